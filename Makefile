@@ -1,0 +1,73 @@
+# make           build everything; the command is then .venv/bin/srdlab
+# make demo      show a READ NACK on upstream's provider
+# make test      unit tests and the pytest suite
+# make test-all  that, and the slow lanes: every fabtests case, other run-times, MPI, CUDA
+# make lint      formatters and linters; `make format` applies what they can fix
+# make bench     latency of the model beside tcp and shm
+#
+# STACK=/opt/amazon/efa uses that prefix's libfabric and rdma-core, if they are new enough.
+
+PYTHON ?= python3
+VENV := .venv/bin
+PYTEST := $(VENV)/pytest -n 2 $(PYTEST_FLAGS)
+
+BUILD_PACKAGES := build-essential cmake ninja-build pkg-config autoconf automake libtool xz-utils \
+	libnl-3-dev libnl-route-3-dev libpci-dev python3-dev python3-venv ca-certificates debian-archive-keyring
+TEST_PACKAGES := libcmocka-dev gdb hwloc-nox tshark
+LINT_PACKAGES := clang-format clang-tidy libcmocka-dev shellcheck
+
+C_FILES := $(wildcard sim/*/*.[ch] pytest/programs/*.c pytest/tests/programs/*.c pytest/srdlab/*/*.[ch])
+
+all: native $(VENV)/srdlab
+
+# Each target checks for all of its packages at once, so that a user is given one command to run.
+packages:
+	@ci/packages $(BUILD_PACKAGES) $(if $(filter test%,$(MAKECMDGOALS)),$(TEST_PACKAGES)) \
+		$(if $(filter lint format,$(MAKECMDGOALS)),$(LINT_PACKAGES))
+
+stack: packages
+	@STACK="$(STACK)" ci/stack
+
+native: stack
+	@$(MAKE) --no-print-directory -j$$(nproc) -f native.mk
+
+$(VENV)/srdlab: pyproject.toml setup.py pytest/build_ffi.py sim/include/srdlab.h $(wildcard pytest/ffi/*) | native
+	@echo "  PIP      srdlab and its tools, into .venv"
+	@$(PYTHON) -m venv .venv
+	@$(VENV)/pip install --quiet --editable '.[dev]'
+	@touch $@
+
+demo: all
+	@$(VENV)/srdlab demo
+
+unit: all
+	@$(MAKE) --no-print-directory -j$$(nproc) -f native.mk unit
+
+test: unit
+	$(PYTEST) -m 'not slow'
+
+test-all: unit
+	@STACK="$(STACK)" ci/stack cuda
+	@ci/runtimes
+	$(PYTEST)
+
+bench: all
+	@$(VENV)/python ci/latency.py
+
+lint: all
+	clang-format --dry-run --Werror $(C_FILES)
+	@$(MAKE) --no-print-directory -j$$(nproc) -f native.mk tidy
+	shellcheck ci/packages ci/stack ci/runtimes .ci/run
+	$(VENV)/ruff format --check .
+	$(VENV)/ruff check .
+	$(VENV)/mypy
+
+format: all
+	clang-format -i $(C_FILES)
+	$(VENV)/ruff format .
+	$(VENV)/ruff check --fix .
+
+clean:
+	rm -rf build .venv pytest/srdlab/lib pytest/srdlab/*.so pytest/*.egg-info
+
+.PHONY: all packages stack native demo unit test test-all bench lint format clean

@@ -1,0 +1,82 @@
+# The C parts, built into the Python package. The Makefile and setup.py call this once the stack is there.
+
+OUT := pytest/srdlab/lib
+PREFIXES := $(CURDIR)/.deps/stack $(STACK)
+
+CFLAGS ?= -O2 -g
+WERROR ?= -Werror
+FLAGS := -std=gnu11 -D_GNU_SOURCE -Isim -Isim/include $(PREFIXES:%=-isystem %/include) \
+	-Wall -Wextra -Wshadow -Wmissing-prototypes -Wno-unused-parameter $(WERROR)
+COMPILE = $(CC) $(FLAGS) -fPIC -fvisibility=hidden $(CPPFLAGS) $(CFLAGS)
+LINK = $(COMPILE) -pthread $(LDFLAGS)
+STACK_LIBRARIES := $(foreach prefix,$(PREFIXES),$(foreach lib,$(wildcard $(prefix)/lib $(prefix)/lib64),-Wl,-rpath,$(lib)))
+
+objects = $(patsubst %.c,build/%.o,$(wildcard $(1)))
+MODEL := $(call objects,sim/fabric/*.c sim/device/*.c sim/fault/*.c sim/trace/*.c)
+DRIVER := $(call objects,sim/uverbs/*.c sim/preload/*.c sim/accel/memory.c)
+UNIT_TESTS := $(patsubst %.c,build/%,$(wildcard sim/test/*_test.c))
+ACCEL := $(addprefix $(OUT)/accel/,libcuda.so.1 libcuda.so libnvidia-ml.so.1 libcudart.so.12 libcudart.so.13 libcudart.so)
+
+all: $(OUT)/libsrdlab.so $(OUT)/libsrdlab-preload.so $(OUT)/include/srdlab.h $(ACCEL) \
+	$(OUT)/bin/srdlab-keeper $(OUT)/bin/srdlab-transfer $(OUT)/prefixes
+
+say = @mkdir -p $(@D) && printf '  %-8s %s\n' $(1) $@
+
+# libc declares paths as never NULL, and yet programs pass NULL and expect EFAULT.
+build/sim/preload/%.o: CFLAGS += -fno-delete-null-pointer-checks
+build/%.o: %.c native.mk
+	$(call say,CC)
+	@$(COMPILE) -MMD -c -o $@ $<
+
+$(OUT)/libsrdlab.so: $(MODEL)
+	$(call say,LD)
+	@$(LINK) -shared -Wl,-soname,$(@F),-Bsymbolic,-z,defs -o $@ $^
+
+$(OUT)/libsrdlab-preload.so: $(MODEL) $(DRIVER)
+	$(call say,LD)
+	@$(LINK) -shared -Wl,-soname,$(@F),-z,defs,--version-script=sim/preload/exports.map -o $@ $^ -ldl
+
+$(OUT)/include/srdlab.h: sim/include/srdlab.h
+	@install -D -m 644 $< $@
+
+# The run-time's symbols carry its soname as their version.
+$(OUT)/accel/libcuda.so.1: build/sim/accel/cuda_driver.o
+$(OUT)/accel/libnvidia-ml.so.1: build/sim/accel/nvml.o
+$(OUT)/accel/libcudart.so.12 $(OUT)/accel/libcudart.so.13: build/sim/accel/cuda_runtime.o
+$(filter-out %.so,$(ACCEL)):
+	$(call say,LD)
+	@$(LINK) -shared -Wl,-soname,$(@F),--default-symver -o $@ $^ -ldl
+
+$(OUT)/accel/libcuda.so: $(OUT)/accel/libcuda.so.1
+$(OUT)/accel/libcudart.so: $(OUT)/accel/libcudart.so.12
+$(filter %.so,$(ACCEL)):
+	@ln -sf $(<F) $@
+
+$(OUT)/bin/srdlab-keeper: build/pytest/programs/keeper.o
+	$(call say,LD)
+	@$(LINK) -o $@ $^
+
+$(OUT)/bin/srdlab-transfer: build/pytest/programs/transfer.o
+	$(call say,LD)
+	@$(LINK) $(STACK_LIBRARIES) -Wl,--enable-new-dtags -o $@ $^ -ldl
+
+# Tells the package where the stack's tools and libraries are.
+$(OUT)/prefixes: FORCE
+	@mkdir -p $(@D) && printf '%s\n' $(PREFIXES) | cmp -s - $@ || printf '%s\n' $(PREFIXES) >$@
+
+build/sim/test/%_test: build/sim/test/%_test.o build/sim/test/bench.o $(MODEL)
+	$(call say,LD)
+	@$(LINK) -o $@ $^ -lcmocka
+
+unit: $(UNIT_TESTS)
+	@set -e; for test in $^; do timeout 120 $$test; done
+
+TIDY := $(addprefix tidy/,$(wildcard sim/*/*.c pytest/programs/*.c pytest/tests/programs/*.c pytest/ffi/*.c))
+tidy: $(TIDY)
+tidy/%: FORCE
+	@echo "  TIDY     $*"
+	@clang-tidy --quiet $* -- $(FLAGS) 2>/dev/null
+
+.PHONY: all unit tidy FORCE
+.SECONDARY:
+-include $(wildcard build/*/*/*.d)

@@ -1,0 +1,33 @@
+"""The cffi modules: srdlab._control for the model's control API, and srdlab._verbs for libibverbs and libefa."""
+
+import os
+import re
+from pathlib import Path
+
+from cffi import FFI
+
+ROOT = Path(__file__).resolve().parents[1]
+PREFIXES = [ROOT / ".deps/stack", *([Path(os.environ["STACK"])] if os.environ.get("STACK") else [])]
+STACK_LIBRARIES = [str(prefix / lib) for prefix in PREFIXES for lib in ("lib", "lib64")]
+
+control = FFI()
+control.cdef(re.sub(r"^#(?!define \w+ \d).*$", "", (ROOT / "sim/include/srdlab.h").read_text(), flags=re.MULTILINE))
+control.set_source(
+    "srdlab._control",
+    "#include <srdlab.h>",
+    include_dirs=[str(ROOT / "sim/include")],
+    library_dirs=[str(ROOT / "pytest/srdlab/lib")],
+    libraries=["srdlab"],
+    runtime_library_dirs=["$ORIGIN/lib"],
+)
+
+verbs = FFI()
+verbs.cdef((ROOT / "pytest/ffi/verbs.cdef").read_text())
+verbs.set_source(
+    "srdlab._verbs",
+    "#include <infiniband/verbs.h>\n#include <infiniband/efadv.h>",
+    include_dirs=[str(prefix / "include") for prefix in PREFIXES],
+    library_dirs=STACK_LIBRARIES,
+    libraries=["ibverbs", "efa"],
+    runtime_library_dirs=STACK_LIBRARIES,
+)

@@ -1,0 +1,5 @@
+import sys
+
+from srdlab.cli import main
+
+sys.exit(main())

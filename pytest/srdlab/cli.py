@@ -1,0 +1,216 @@
+"""The srdlab command: its arguments. Each subcommand lives in srdlab.commands, and is imported only when it runs."""
+
+import argparse
+import importlib
+import os
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from srdlab.errors import SrdlabError, UsageError, unknown
+
+EXAMPLES = {
+    "": """
+  srdlab demo
+  srdlab run -- fi_info -p efa
+  srdlab pair --fault chaos -- fi_rdm_tagged_pingpong -p efa -v""",
+    "run": """
+  srdlab run -- ibv_devinfo -v
+  srdlab run --nodes 4 --report report.json -- mpirun -n 4 ./allreduce
+  srdlab run --name mine --accel 1 -- bash
+
+exit status: the program's (128 + a signal), 124 on timeout, 125 if srdlab fails or --strict objects, 2 for bad usage""",
+    "pair": """
+  srdlab pair -- fi_rdm_tagged_pingpong -p efa -v
+  srdlab pair --fault mr-exhausted:node=0,size=2M..8M --trace nack.pcapng -- srdlab-transfer
+  srdlab pair --device p5,c5n -- ./server {port} ::: ./client {server} {port}
+
+fabtests, fi_pingpong and perftest are given the port and the server's address. Other programs ask for them with
+{port} and {server}.""",
+    "on": """
+  srdlab run -- sh -c 'srdlab on 1 -- hostname'""",
+    "ctl": """
+  srdlab ctl --name mine add hold:to=1,count=1
+  srdlab ctl --name mine status
+  srdlab ctl --name mine release""",
+    "trace": """
+  srdlab trace nack.pcapng
+  srdlab trace --pkt 'READ_NACK,LONG*' --node 0 nack.pcapng
+  srdlab trace --svg nack.svg nack.pcapng
+  srdlab trace --dissector > srdlab.lua && tshark -X lua_script:srdlab.lua -r nack.pcapng""",
+    "list": """
+  srdlab list faults
+  srdlab list devices p5en""",
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **options)
+        self.subcommands: dict[str, Parser] = {}
+
+    def error(self, message: str) -> NoReturn:
+        wrong = re.search(r"argument (\S+): invalid choice: '(.*)' \(choose from (.*)\)", message)
+        if wrong:
+            raise unknown(wrong[1].lower().lstrip("-"), wrong[2], re.findall(r"[\w-]+", wrong[3]))
+        raise UsageError(f"{message}; see '{self.prog} --help'")
+
+    def check_options(self, words: Sequence[str]) -> None:
+        """Names a misspelt option, which argparse would let derail the words after it."""
+        known = list(self._option_string_actions)
+        takes_value = False
+        for word in words:
+            option = word.partition("=")[0]
+            if takes_value:
+                takes_value = False
+            elif option in known:
+                takes_value = self._option_string_actions[option].nargs != 0 and "=" not in word
+            elif word.startswith("-"):
+                raise unknown("option", option, known)
+            elif word in self.subcommands:
+                return self.subcommands[word].check_options(words[words.index(word) + 1 :])
+            elif self.get_default("takes_command") or self.subcommands:
+                return None
+        return None
+
+
+def _add_run_options(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--nodes", default=2, metavar="N", help="nodes on the fabric (2)")
+    add("--nics", default=1, metavar="N", help="cards on each node (1)")
+    add("--device", metavar="PROFILE|FILE", help="the card (p5en); a comma list gives one for each node")
+    add("--set", action="append", default=[], metavar="[NODE:]KEY=VALUE", help="change one value of the profile")
+    add("--accel", default=0, metavar="N", help="model accelerators on each node (0)")
+    add("--libfabric", metavar="DIR", help="prefix of the libfabric to load; a comma list gives one for each node")
+    add("--env", action="append", default=[], metavar="[NODE:]NAME=VALUE", help="set an environment variable")
+    add("--fault", action="append", default=[], metavar="SPEC", help="KIND[:key=value,...]; see 'srdlab list faults'")
+    add("--faults", action="append", default=[], metavar="FILE", help="a TOML file of faults, or a ready one's name")
+    add("--seed", metavar="N", help="for random faults (a new one each run)")
+    add("--timeout", metavar="SECONDS", help="then explain the hang, end the run and exit with 124")
+    add("--trace", metavar="FILE", help="record packets, commands and faults as pcapng")
+    add("--trace-size", default="128M", metavar="SIZE", help="bound on that file (128M)")
+    add("--report", metavar="FILE", help="write counters, packet counts, faults and misuse as JSON")
+    add("--name", help="lets 'srdlab ctl --name' find this run")
+    add("--strict", action="store_true", help="fail on no traffic, a fault that never fired, or device misuse")
+
+
+def build_parser() -> Parser:
+    root = Parser(
+        prog="srdlab",
+        description="Run, break and debug AWS EFA software without EFA hardware.",
+        epilog="examples:" + EXAMPLES[""],
+    )
+    root.add_argument("--version", action="store_true", help="print srdlab's version")
+    group = root.add_subparsers(dest="subcommand", metavar="COMMAND")
+
+    def subcommand(name: str, module: str, summary: str, command: str | None = None) -> Parser:
+        epilog = "examples:" + EXAMPLES[name] if name in EXAMPLES else None
+        usage = command and f"srdlab {name} {command}"
+        parser = root.subcommands[name] = group.add_parser(
+            name, help=summary, description=summary, epilog=epilog, usage=usage
+        )
+        parser.set_defaults(module=module, takes_command=bool(command))
+        return parser
+
+    run = subcommand("run", "launch", "run a command on node 0 of a fresh fabric", "[OPTIONS] -- CMD...")
+    pair = subcommand(
+        "pair", "launch", "run a server on node 0, then a client on node 1", "[OPTIONS] -- CMD... [::: CLIENT...]"
+    )
+    on = subcommand("on", "on", "inside a run, run a command on another node", "NODE -- CMD...")
+    on.add_argument("node", metavar="NODE")
+    for parser in (run, pair):
+        _add_run_options(parser)
+    pair.add_argument("--target", choices=["model"], default="model", help="what to run on")
+    for parser in (run, pair, on):
+        parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+    ctl = subcommand("ctl", "ctl", "change the faults of a live run, or see what it is waiting for")
+    ctl.add_argument("--name", help="the run's --name; not needed inside it")
+    ctl.add_argument(
+        "action",
+        choices=["add", "remove", "release", "status"],
+        metavar="ACTION",
+        help="add SPEC | remove ID | release | status",
+    )
+    ctl.add_argument("operand", nargs="?", metavar="SPEC|ID")
+
+    trace = subcommand("trace", "trace", "draw a recorded run as a ladder diagram")
+    trace.add_argument("file", nargs="?", metavar="FILE")
+    trace.add_argument("--node", action="append", default=[], metavar="N[,N]", help="only what involves these nodes")
+    trace.add_argument(
+        "--qp", action="append", default=[], metavar="[NODE:]QP[,...]", help="only what involves these QPs"
+    )
+    trace.add_argument(
+        "--pkt",
+        action="append",
+        default=[],
+        metavar="TYPE[,TYPE]",
+        help="only these packet types, or send, read, write; * is a wildcard",
+    )
+    trace.add_argument("--last", metavar="N", help="only the last N rows")
+    trace.add_argument("--no-fold", action="store_true", help="give every packet a row")
+    trace.add_argument("--no-commands", action="store_true", help="leave out control commands that succeeded")
+    trace.add_argument("--svg", metavar="FILE", help="write the diagram there as SVG")
+    trace.add_argument("--dissector", action="store_true", help="print the Wireshark dissector")
+
+    listing = subcommand("list", "listing", "list fault kinds, device profiles or packet types")
+    listing.add_argument(
+        "topic", nargs="?", choices=["faults", "devices", "packets"], metavar="TOPIC", help="faults | devices | packets"
+    )
+    listing.add_argument(
+        "device", nargs="?", metavar="PROFILE|FILE", help="after 'devices': show every value of this one"
+    )
+
+    subcommand("doctor", "doctor", "check that this machine can run the model")
+    subcommand("demo", "demo", "make libfabric's efa provider send a READ NACK")
+    return root
+
+
+def say(message: str) -> None:
+    print(f"srdlab: {message}", file=sys.stderr, flush=True)
+
+
+def _dispatch(words: list[str]) -> int:
+    parser = build_parser()
+    own, command = (words[: words.index("--")], words[words.index("--") + 1 :]) if "--" in words else (words, [])
+    parser.check_options(own)
+    arguments = parser.parse_args(own)
+    if arguments.version:
+        from importlib.metadata import version
+
+        print(f"srdlab {version('srdlab')}")
+        return 0
+    if not arguments.subcommand:
+        parser.print_help(sys.stderr)
+        return UsageError.exit_status
+
+    if not arguments.takes_command:
+        arguments = parser.parse_args(words)
+    elif arguments.command and command:
+        raise UsageError(f"'{arguments.command[0]}' is not an option; the command goes after --")
+    else:
+        arguments.command = arguments.command or command
+        if not arguments.command:
+            raise UsageError(f"there is no command to run; see 'srdlab {arguments.subcommand} --help'")
+    arguments.words = words
+    status: int = importlib.import_module(f"srdlab.commands.{arguments.module}").main(arguments)
+    return status
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+    except SrdlabError as error:
+        say(str(error))
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except OSError as error:
+        say(str(error))
+        return SrdlabError.exit_status
+    return status

@@ -1,0 +1,162 @@
+"""srdlab run, and srdlab pair."""
+
+import json
+import os
+import shlex
+import signal
+from argparse import Namespace
+from pathlib import Path
+
+from srdlab import faults, hang, report, values
+from srdlab.cli import say
+from srdlab.config import Config
+from srdlab.errors import EXIT_FAILURE, SrdlabError, UsageError, located
+from srdlab.run import GRACE_SECONDS, Outcome, Run
+
+SEPARATOR = ":::"
+ENDING_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+SENT_BY_TERMINAL = 0x80  # si_code SI_KERNEL
+
+
+class _Interrupted(Exception):
+    def __init__(self, number: int) -> None:
+        self.status = 128 + number
+
+
+def _config(arguments: Namespace) -> Config:
+    rules = [rule for file in arguments.faults for rule in faults.load(file)] + list(map(faults.Fault, arguments.fault))
+    same_name = {
+        name: getattr(arguments, name)
+        for name in ("nodes", "nics", "accel", "device", "set", "libfabric", "env", "name")
+    }
+    seed = {} if arguments.seed is None else {"seed": arguments.seed}
+    return Config(**same_name, **seed, faults=rules, trace_size=arguments.trace_size if arguments.trace else 0)
+
+
+def _output_path(option: str, given: str | None) -> Path | None:
+    """Checked now, so that a long run does not end with nowhere to put its results."""
+    if given is None:
+        return None
+    path = Path(given).absolute()
+    if path.is_dir():
+        raise UsageError(f"{option}: '{given}' is a folder")
+    if not path.parent.is_dir():
+        raise UsageError(f"{option}: there is no folder {path.parent}")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise UsageError(f"{option}: {path} is not writable")
+    return path
+
+
+def _split(command: list[str]) -> tuple[list[str], list[str] | None]:
+    if SEPARATOR not in command:
+        return command, None
+    server, client = command[: command.index(SEPARATOR)], command[command.index(SEPARATOR) + 1 :]
+    if not server or not client or SEPARATOR in client:
+        raise UsageError(f"{SEPARATOR} goes once, between the server's command and the client's")
+    return server, client
+
+
+def _inherited_descriptors() -> list[int]:
+    """Those that the user's shell opened for the program, as in `3>log` or `<(...)`."""
+    open_now = [int(name) for name in os.listdir("/proc/self/fd") if os.path.lexists(f"/proc/self/fd/{name}")]
+    return [fd for fd in open_now if fd > 2 and os.get_inheritable(fd)]
+
+
+def _watch_signals(run: Run, watched: set[signal.Signals]) -> None:
+    received = signal.sigtimedwait(watched, 0)
+    if received is None:
+        return
+    if received.si_signo == signal.SIGUSR1:
+        say(f"as of now:\n{hang.diagnose(run.fabric)}")
+    # The terminal's Ctrl-C has reached the program too, and gdb or a shell means to survive it.
+    elif received.si_signo != signal.SIGINT or received.si_code != SENT_BY_TERMINAL:
+        raise _Interrupted(received.si_signo)
+
+
+def _execute(run: Run, arguments: Namespace, timeout: float | None) -> Outcome:
+    streams = {"inherit": _inherited_descriptors()}
+    try:
+        if arguments.subcommand == "run":
+            return run.run(arguments.command, timeout=timeout, **streams)
+        return run.pair(*_split(arguments.command), timeout, streams, streams)
+    except _Interrupted as interruption:
+        return Outcome(interruption.status)
+    except SrdlabError as error:
+        say(str(error))
+        return Outcome(error.exit_status)
+    finally:
+        run.stop()
+
+
+def _explain_ending(outcome: Outcome, timeout: float | None) -> None:
+    if outcome.timed_out:
+        say(f"timed out after {timeout:g} s\n{outcome.hang}")
+    elif outcome.hang:
+        say(f"one side failed, and the other was still running {GRACE_SECONDS:g} s later\n{outcome.hang}")
+
+
+def _write_trace(run: Run, path: Path) -> bool:
+    try:
+        dropped = run.fabric.write_trace(path)
+    except SrdlabError as error:
+        say(str(error))
+        return False
+    if dropped:
+        say(
+            f"the trace dropped {values.plural(dropped, 'record')} from the middle of the run; --trace-size raises its bound"
+        )
+    return True
+
+
+def _is_random(spec: str) -> bool:
+    try:
+        return faults.Fault(spec).is_random
+    except UsageError:
+        return True  # added through the C API, under a name of the caller's choosing
+
+
+def _repeat_command(arguments: Namespace, seed: int) -> str:
+    subcommand, *rest = arguments.words
+    return shlex.join(["srdlab", subcommand, *(["--seed", str(seed)] if arguments.seed is None else []), *rest])
+
+
+def main(arguments: Namespace) -> int:
+    config = _config(arguments)
+    with located("--timeout"):
+        timeout = None if arguments.timeout is None else values.seconds(arguments.timeout)
+    trace_path, report_path = _output_path("--trace", arguments.trace), _output_path("--report", arguments.report)
+    if trace_path and trace_path == report_path:
+        raise UsageError("--trace and --report name the same file")
+    if arguments.subcommand == "pair":
+        _split(arguments.command)
+
+    # nohup means its SIGHUP to stay ignored.
+    watched = {signal.SIGUSR1, *ENDING_SIGNALS} - (
+        {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
+    )
+    signal.pthread_sigmask(signal.SIG_BLOCK, watched)
+    with Run(config) as run:
+        run.on_tick = lambda: _watch_signals(run, watched)
+        seed_shown = any(rule.is_random for rule in config.rules)
+        if seed_shown:
+            say(f"seed {config.seed}")
+        outcome = _execute(run, arguments, timeout)
+
+        _explain_ending(outcome, timeout)
+        warnings = list(report.objections(run))
+        for warning in warnings:
+            say(f"{'error' if arguments.strict else 'warning'}: {warning}")
+        traced = not trace_path or _write_trace(run, trace_path)
+        status = outcome.status or (EXIT_FAILURE if not traced or (arguments.strict and warnings) else 0)
+
+        if any(_is_random(fault.spec) for fault in run.fabric.faults()):
+            if not seed_shown:
+                say(f"seed {config.seed}")
+            if status:
+                say(f"to repeat these fault decisions: {_repeat_command(arguments, config.seed)}")
+        if report_path:
+            try:
+                report_path.write_text(json.dumps(report.build(run, outcome, status, warnings), indent=2) + "\n")
+            except OSError as error:
+                raise SrdlabError(f"cannot write the report to {report_path}: {error.strerror}") from None
+    return status

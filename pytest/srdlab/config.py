@@ -1,0 +1,143 @@
+"""What a run is made of, checked before anything starts."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from srdlab import profile, values
+from srdlab._control import lib
+from srdlab.errors import UsageError, located, unknown
+from srdlab.faults import Fault
+
+Settings = Sequence[str] | Mapping[str, object]
+PerNode = str | Path | Sequence[str | Path | None] | None
+
+
+@dataclass(frozen=True)
+class NodeConfig:
+    profile: profile.Profile
+    libfabric: Path | None  # the folder that holds libfabric.so.1
+    env: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Config:
+    """The options of `srdlab run`, under the same names. `set` and `env` take "[NODE:]KEY=VALUE" strings or a dict."""
+
+    nodes: int = 2
+    nics: int = 1
+    accel: int = 0
+    device: PerNode = profile.DEFAULT
+    set: Settings = ()
+    libfabric: PerNode = None
+    env: Settings = ()
+    faults: Sequence[Fault | str] = ()
+    seed: int = field(default_factory=lambda: int.from_bytes(os.urandom(4)))
+    trace_size: int | str = 0
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        limits = {
+            "nodes": (1, lib.SRDLAB_MAX_NODES),
+            "nics": (1, lib.SRDLAB_MAX_NICS),
+            "accel": (0, lib.SRDLAB_MAX_ACCELS),
+            "seed": (0, values.U64_MAX),
+        }
+        for option, (low, high) in limits.items():
+            with located(f"--{option}"):
+                object.__setattr__(self, option, values.integer(getattr(self, option), low, high))
+        if self.nodes * self.nics > lib.SRDLAB_MAX_CARDS:
+            raise UsageError(f"{self.nodes} nodes of {self.nics} cards are more than {lib.SRDLAB_MAX_CARDS} cards")
+        if self.name is not None:
+            check_name(self.name)
+        if len(self.rules) > lib.SRDLAB_MAX_FAULTS:
+            raise UsageError(f"{len(self.rules)} faults are more than the {lib.SRDLAB_MAX_FAULTS} that a run can have")
+        for rule in self.rules:
+            rule.check_nodes(self.nodes)
+        _ = self.by_node, self.trace_bytes
+
+    @cached_property
+    def rules(self) -> list[Fault]:
+        return [Fault(fault) if isinstance(fault, str) else fault for fault in self.faults]
+
+    @cached_property
+    def trace_bytes(self) -> int:
+        with located("--trace-size"):
+            return values.size(self.trace_size, 16 * 2**10, 16 * 2**30) if self.trace_size else 0
+
+    @cached_property
+    def by_node(self) -> list[NodeConfig]:
+        devices = [device or profile.DEFAULT for device in self._spread("--device", self.device)]
+        loaded = {device: profile.load(device) for device in devices}
+        profiles = [loaded[device] for device in devices]
+        for nodes, key, value in self._assignments("--set", self.set):
+            with located("--set"):
+                for node in nodes:
+                    profiles[node] = profiles[node].with_value(key, value)
+
+        envs: list[dict[str, str]] = [{} for _ in range(self.nodes)]
+        for nodes, key, value in self._assignments("--env", self.env):
+            for node in nodes:
+                envs[node][key] = value
+
+        libraries = [
+            _libfabric_in(prefix) if prefix else None for prefix in self._spread("--libfabric", self.libfabric)
+        ]
+        return [NodeConfig(*parts) for parts in zip(profiles, libraries, envs, strict=True)]
+
+    def _spread(self, option: str, given: PerNode) -> list[str | Path | None]:
+        """One entry for each node. A shorter list repeats, and an empty entry means the default."""
+        entries: list[str | Path | None]
+        if isinstance(given, str) and not os.path.exists(given):
+            entries = [entry.strip() for entry in given.split(",")]
+        else:
+            entries = [given] if given is None or isinstance(given, str | Path) else list(given) or [None]
+        if len(entries) > self.nodes:
+            raise UsageError(f"{option} has {len(entries)} entries for {values.plural(self.nodes, 'node')}")
+        return [entries[node % len(entries)] for node in range(self.nodes)]
+
+    def _assignments(self, option: str, given: Settings) -> list[tuple[Sequence[int], str, str]]:
+        """Each as (nodes, key, value). Those for one node come last, so that they win."""
+        texts = [f"{key}={value}" for key, value in given.items()] if isinstance(given, Mapping) else given
+        general: list[tuple[Sequence[int], str, str]] = []
+        specific: list[tuple[Sequence[int], str, str]] = []
+        for text in [texts] if isinstance(texts, str) else texts:
+            match = re.fullmatch(r"(?:(\d+):)?([^=:]+)=(.*)", text, re.DOTALL)
+            if not match:
+                raise UsageError(f"{option} '{text}' is not of the form [NODE:]NAME=VALUE")
+            if match[1] is None:
+                general.append((range(self.nodes), match[2], match[3]))
+            else:
+                with located(f"{option} '{text}'"):
+                    specific.append(([check_node(match[1], self.nodes)], match[2], match[3]))
+        return general + specific
+
+    @classmethod
+    def of(cls, options: Mapping[str, object]) -> "Config":
+        """Like Config(**options), with a helpful error for a wrong name."""
+        for name in options.keys() - cls.__dataclass_fields__.keys():
+            raise unknown("option", name, cls.__dataclass_fields__)
+        return cls(**options)  # type: ignore[arg-type]
+
+
+def check_node(node: object, nodes: int) -> int:
+    number = values.integer(node)
+    if number >= nodes:
+        raise UsageError(f"there is no node {number}; they are 0 to {nodes - 1}")
+    return number
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch(r"\w[\w.-]{0,63}", name):
+        raise UsageError(f"--name '{name}' must be up to 64 letters, digits, dots, dashes and underscores")
+
+
+def _libfabric_in(prefix: str | Path) -> Path:
+    root = Path(prefix).absolute()
+    for folder in (root / "lib", root / "lib64", *root.glob("lib/*-linux-gnu"), root / "src/.libs", root):
+        if (folder / "libfabric.so.1").exists():
+            return folder
+    raise UsageError(f"--libfabric: there is no libfabric.so.1 in {prefix} or its lib folder")

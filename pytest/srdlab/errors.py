@@ -1,0 +1,40 @@
+"""The errors that srdlab reports to its user."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+EXIT_USAGE = 2
+EXIT_TIMEOUT = 124
+EXIT_FAILURE = 125
+
+
+class SrdlabError(Exception):
+    """srdlab could not do what was asked."""
+
+    exit_status = EXIT_FAILURE
+
+
+class UsageError(SrdlabError, ValueError):
+    """What was asked is wrong."""
+
+    exit_status = EXIT_USAGE
+
+
+def unknown(what: str, word: str, choices: Iterable[str]) -> UsageError:
+    """Names a word that is not among the choices, and the nearest one that is."""
+    import difflib
+
+    by_folded = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word.lower(), by_folded, n=1, cutoff=0.5)
+    nearest = nearest or [folded for folded in by_folded if word and word.lower() in folded]
+    hint = f"did you mean '{by_folded[nearest[0]]}'?" if nearest else f"choose from {', '.join(by_folded.values())}"
+    return UsageError(f"unknown {what} '{word}'; {hint}")
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Says where a usage error arose."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{place}: {error}") from None

@@ -1,0 +1,167 @@
+"""The hang report: what each QP is waiting for, and the likeliest cause in a sentence."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from srdlab.fabric import Fabric, FaultState, NodeInfo, QpState, RecentPacket
+from srdlab.protocol import status_text
+from srdlab.values import plural
+
+# Two looks this far apart tell what is stuck from what is merely in flight.
+SAMPLE_SECONDS = 0.05
+MAX_QPS_SHOWN = 32
+
+WAITING_TEXT = {
+    "room": "waiting for the target process to take them",
+    "copy": "waiting for the target process to copy",
+    "rnr": "in RNR retry",
+    "held": "held by a fault",
+    "shuffled": "being reordered by a fault",
+    "stalled": "behind a stall",
+    "partitioned": "timing out in a partition",
+}
+
+
+@dataclass(frozen=True)
+class HangReport:
+    kind: str
+    cause: str
+    qps: list[QpState]
+
+    def __str__(self) -> str:
+        shown = sorted(self.qps, key=_is_quiet)[:MAX_QPS_SHOWN]
+        lines = [line for qp in self.qps if qp in shown for line in _describe(qp)]
+        if len(shown) < len(self.qps):
+            lines.append(f"... and {len(self.qps) - len(shown)} more QPs, which the JSON report lists")
+        return "\n".join([*lines, f"Likeliest cause: {self.cause}."])
+
+
+@dataclass(frozen=True)
+class _Sample:
+    qps: list[QpState]
+    counters: list[dict[str, int]]
+    nodes: list[NodeInfo]
+    faults: list[FaultState]
+
+    @classmethod
+    def of(cls, fabric: Fabric) -> "_Sample":
+        nodes = range(fabric.nodes)
+        return cls(fabric.qps(), [fabric.counters(n) for n in nodes], [fabric.node(n) for n in nodes], fabric.faults())
+
+    def total(self, counter: str) -> int:
+        return sum(counters[counter] for counters in self.counters)
+
+
+def _is_quiet(qp: QpState) -> bool:
+    return not (qp.unrung or qp.unfetched or qp.waiting or qp.unread_completions or qp.errors)
+
+
+def _name(qp: QpState) -> str:
+    return f"node {qp.node} QP {qp.qp}" + (f" of card {qp.nic}" if qp.nic else "")
+
+
+def _packet_text(packet: RecentPacket) -> str:
+    direction = f"{'from' if packet.received else 'to'} node {packet.peer_node} QP {packet.peer_qp}"
+    return f"{packet.what}, {packet.length} B, {direction}" + (
+        f", {status_text(packet.status)}" if packet.status else ""
+    )
+
+
+def _describe(qp: QpState) -> Iterator[str]:
+    yield f"{_name(qp)} (pid {qp.pid}, {'UD' if qp.datagram else 'SRD'}, {qp.state})"
+    facts = [f"{plural(qp.receives_posted, 'receive')} posted", plural(qp.unread_completions, "unread completion")]
+    if qp.unrung:
+        facts.append(f"{plural(qp.unrung, 'request')} built but never rung")
+    if qp.unfetched:
+        facts.append(f"{plural(qp.unfetched, 'request')} rung but not taken")
+    facts += [f"{plural(number, 'request')} {WAITING_TEXT[reason]}" for reason, number in qp.waiting.items()]
+    if qp.errors:
+        facts.append(f"{plural(qp.errors, 'error')}, the last with {status_text(qp.last_error)}")
+    yield "    " + "; ".join(facts)
+    for index, packet in enumerate(qp.recent):
+        yield f"    {'last:' if index == 0 else '     '} {_packet_text(packet)}"
+
+
+def _blockage(qp: QpState, sample: _Sample) -> Iterator[tuple[str, str]]:
+    if not qp.blocked:
+        return
+    requests, target = plural(sum(qp.waiting.values()), "request"), f"node {qp.blocked.node} QP {qp.blocked.qp}"
+    if qp.blocked.fault:
+        rule = sample.faults[qp.blocked.fault - 1]
+        yield qp.blocked.reason, f"fault {rule.id} ({rule.spec}) is keeping back {requests} of {_name(qp)}"
+    elif qp.blocked.reason == "rnr":
+        posted = any(
+            other.receives_posted for other in sample.qps if (other.node, other.qp) == (qp.blocked.node, qp.blocked.qp)
+        )
+        why = "an rnr fault keeps refusing them" if posted else "it has no receive posted"
+        yield "rnr", f"{_name(qp)} keeps retrying {requests} to {target} (RNR), and {why}"
+    else:
+        yield "peer-stopped", f"{_name(qp)} has {requests} for {target}, whose process seems to be stopped"
+
+
+def _causes(before: _Sample, now: _Sample) -> Iterator[tuple[str, str]]:
+    """From the most to the least telling."""
+    moving = now.total("rx_pkts") > before.total("rx_pkts")
+    if moving:
+        yield "progressing", "packets are still flowing, so the program may only need more time, or be in a loop"
+    for qp in now.qps:
+        if qp.unrung:
+            yield (
+                "open-batch",
+                f"{_name(qp)} has built {plural(qp.unrung, 'request')} and never rung the doorbell: an FI_MORE batch, or ibv_wr_start, was left open",
+            )
+    for qp in now.qps:
+        if qp.overflowed:
+            yield "cq-overflow", f"a CQ of {_name(qp)} overflowed, and completions were lost"
+    for qp in now.qps:
+        yield from _blockage(qp, now)
+    for node, counters in enumerate(now.counters):
+        if counters["reg_mr_err"] > before.counters[node]["reg_mr_err"]:
+            yield (
+                "registration",
+                f"node {node} keeps trying a memory registration that fails ({counters['reg_mr_err']} times so far)",
+            )
+    for qp in now.qps:
+        if qp.unfetched:
+            yield (
+                "not-sending",
+                f"{_name(qp)} has {plural(qp.unfetched, 'request')} rung, and is in state {qp.state} or in a stopped process",
+            )
+    for node, info in enumerate(now.nodes):
+        if info.lost_processes and now.qps:
+            yield (
+                "peer-died",
+                f"a process on node {node} ended with its QP still open, and the others are waiting for it",
+            )
+    for qp in now.qps:
+        if qp.recent and qp.recent[-1].status:
+            yield (
+                "device-error",
+                f"the last request of {_name(qp)} failed with {status_text(qp.recent[-1].status)}, and the program still waits",
+            )
+    for qp in now.qps:
+        if qp.unread_completions:
+            yield (
+                "not-polling",
+                f"{_name(qp)} has {plural(qp.unread_completions, 'completion')} that its program is not reading",
+            )
+    for qp in now.qps:
+        if qp.errors:
+            yield (
+                "device-error",
+                f"a request of {_name(qp)} failed with {status_text(qp.last_error)}, and may never have been sent again",
+            )
+    if now.total("tx_pkts") > now.total("rx_pkts") and any(qp.datagram for qp in now.qps):
+        yield "datagram-lost", "a datagram was lost, and the program does not send it again"
+    if now.qps:
+        yield "idle", "the card has nothing in flight, so each side is waiting for a message that nobody has sent"
+    yield "no-qp", "no QP is open, so the program is waiting for something other than the card"
+
+
+def diagnose(fabric: Fabric, known_cause: str | None = None) -> HangReport:
+    before = _Sample.of(fabric)
+    time.sleep(SAMPLE_SECONDS)
+    now = _Sample.of(fabric)
+    kind, cause = ("launch", known_cause) if known_cause else next(_causes(before, now))
+    return HangReport(kind, cause, now.qps)

@@ -1,0 +1,20 @@
+"""Where the package's native parts, and the stack that it was built with, are."""
+
+import sysconfig
+from functools import cache
+from pathlib import Path
+
+LIB = Path(__file__).parent / "lib"
+PRELOAD = LIB / "libsrdlab-preload.so"
+KEEPER = LIB / "bin/srdlab-keeper"
+ACCEL_LIBRARIES = LIB / "accel"
+
+
+@cache
+def stack_prefixes() -> list[Path]:
+    return [Path(line) for line in (LIB / "prefixes").read_text().splitlines()]
+
+
+def tool_folders() -> list[Path]:
+    """What a run appends to PATH: the stack's tools, srdlab's own programs, and the srdlab command."""
+    return [*(prefix / "bin" for prefix in stack_prefixes()), LIB / "bin", Path(sysconfig.get_path("scripts"))]

@@ -1,0 +1,88 @@
+"""A run's private folder: its nodes' sysfs, and the link by which its processes find the fabric."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from srdlab.config import check_name
+from srdlab.errors import SrdlabError, UsageError, unknown
+from srdlab.fabric import Fabric
+
+MAX_PATH = 480
+
+# Waits until the launcher and all keepers are gone, however they went. The second pattern is the files that libfabric
+# names after the run's GIDs, and leaves behind when it is killed.
+JANITOR = 'trap "" HUP INT TERM; read -r _; rm -rf -- "$FOLDER" /dev/shm/*"$GID_PREFIX"*'
+
+
+def _prefix() -> str:
+    return f"srdlab-{os.getuid()}-"
+
+
+def _named(name: str) -> Path:
+    return Path(tempfile.gettempdir()).resolve() / f"{_prefix()}{name}"
+
+
+def _is_ours(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink() and path.stat().st_uid == os.getuid()
+
+
+def _is_live(path: Path) -> bool:
+    try:
+        return _is_ours(path) and os.readlink(os.readlink(path / "fabric")).startswith("/memfd:srdlab-fabric")
+    except OSError:
+        return False
+
+
+class RunDirectory:
+    def __init__(self, fabric: Fabric, name: str | None) -> None:
+        self.name = name or f"run-{os.urandom(4).hex()}"
+        self.path = _named(self.name)
+        if len(os.fsencode(self.path)) > MAX_PATH:
+            raise SrdlabError(f"the temporary folder's path is longer than {MAX_PATH} bytes; set TMPDIR to another")
+        if _is_live(self.path):
+            raise UsageError(f"a run named '{self.name}' is already going")
+        if _is_ours(self.path) and (self.path / "fabric").is_symlink():
+            shutil.rmtree(self.path)
+        self.path.mkdir(mode=0o700)
+
+        read_end, self.lifeline = os.pipe()
+        gid_prefix = fabric.card(0).gid.rpartition(":")[0] + ":"
+        self._janitor = subprocess.Popen(
+            ["/bin/sh", "-c", JANITOR],
+            env={"PATH": os.defpath, "FOLDER": str(self.path), "GID_PREFIX": gid_prefix},
+            stdin=read_end,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            cwd="/",
+            start_new_session=True,
+        )
+        os.close(read_end)
+        (self.path / "fabric").symlink_to(fabric.path)
+
+    def remove(self) -> None:
+        # A line does what the end of the pipe would, even if a forked child still holds it open.
+        os.write(self.lifeline, b"\n")
+        os.close(self.lifeline)
+        self._janitor.wait()
+
+
+def live_names() -> list[str]:
+    return sorted(
+        path.name.removeprefix(_prefix()) for path in _named("").parent.glob(f"{_prefix()}*") if _is_live(path)
+    )
+
+
+def connect(name: str | None = None) -> Fabric:
+    """The fabric of the run with that name, or else of the run that this process is in."""
+    if name is None:
+        if "SRDLAB_RUN" not in os.environ:
+            names = ", ".join(live_names()) or "none"
+            raise UsageError(f"this is not inside a run, so --name must say which one; going now: {names}")
+        return Fabric.open(Path(os.environ["SRDLAB_RUN"], "fabric"))
+    check_name(name)
+    if not _is_live(_named(name)):
+        raise unknown("run", name, live_names()) if live_names() else UsageError(f"no run named '{name}' is going")
+    return Fabric.open(_named(name) / "fabric")

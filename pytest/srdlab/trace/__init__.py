@@ -1,0 +1,1 @@
+"""Recorded runs: reading the pcapng files that sim/trace/ writes, and drawing them."""

@@ -1,0 +1,271 @@
+/* Each buffer is a memfd. A dmabuf is a new descriptor of it, whose file position marks where the exported range
+ * starts. */
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "accel/accel.h"
+#include "preload/driver.h"
+#include "preload/run.h"
+
+#define MEMFD_NAME "srdlab-accel"
+#define ACCEL_PAGE_SIZE (64 << 10)
+#define MAX_BUFFER_SIZE (80ULL << 30)
+
+struct allocation {
+	struct srdlab_accel_buffer buffer;
+	int fd;
+	LIST_ENTRY(allocation) link;
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static LIST_HEAD(, allocation) allocations;
+static _Atomic uint64_t last_id;
+
+int srdlab_accel_count(void)
+{
+	const struct srdlab_fabric *fabric = run_fabric();
+
+	return fabric ? (int)fabric->shared->accels : 0;
+}
+
+int *srdlab_accel_current(void)
+{
+	static __thread int device;
+
+	return &device;
+}
+
+/* Under the lock. */
+static struct allocation *containing(uint64_t address)
+{
+	struct allocation *allocation;
+
+	LIST_FOREACH (allocation, &allocations, link)
+		if (address - allocation->buffer.address < allocation->buffer.mapped_size)
+			break;
+	return allocation;
+}
+
+static bool look_up(uint64_t address, struct allocation *copy)
+{
+	const struct allocation *allocation;
+
+	/* Most programs have no accelerator memory, and so need never mind this lock across a fork. */
+	if (!load_acquire(&last_id))
+		return false;
+	pthread_mutex_lock(&lock);
+	allocation = containing(address);
+	if (allocation)
+		*copy = *allocation;
+	pthread_mutex_unlock(&lock);
+	return allocation;
+}
+
+bool srdlab_accel_find(uint64_t address, struct srdlab_accel_buffer *buffer)
+{
+	struct allocation allocation;
+
+	if (!look_up(address, &allocation))
+		return false;
+	*buffer = allocation.buffer;
+	return true;
+}
+
+/* Takes over fd, also on failure. */
+static int add_buffer(int fd, uint64_t size, int device, uint64_t *address)
+{
+	const uint64_t mapped_size = align_up(size, ACCEL_PAGE_SIZE);
+	struct allocation *allocation = malloc(sizeof(*allocation));
+	void *backing, *forbidden;
+
+	if (!allocation)
+		goto close_fd;
+	backing = mmap(NULL, mapped_size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+	if (backing == MAP_FAILED)
+		goto free_allocation;
+	forbidden = mmap(NULL, mapped_size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+	if (forbidden == MAP_FAILED)
+		goto unmap_backing;
+
+	*address = (uintptr_t)forbidden;
+	allocation->fd = fd;
+	allocation->buffer = (struct srdlab_accel_buffer){
+		*address, size, (uintptr_t)backing, mapped_size, atomic_fetch_add(&last_id, 1) + 1, device,
+	};
+	pthread_mutex_lock(&lock);
+	LIST_INSERT_HEAD(&allocations, allocation, link);
+	pthread_mutex_unlock(&lock);
+	return 0;
+
+unmap_backing:
+	munmap(backing, mapped_size);
+free_allocation:
+	free(allocation);
+close_fd:
+	close(fd);
+	return ENOMEM;
+}
+
+/* The descriptors are the model's doing, so they should not run the program out of its usual 1024. */
+static int create_memfd(void)
+{
+	const int fd = memfd_create(MEMFD_NAME, MFD_CLOEXEC);
+	struct rlimit limit;
+
+	if (fd >= 0 && !getrlimit(RLIMIT_NOFILE, &limit) && (rlim_t)fd > limit.rlim_cur / 2) {
+		limit.rlim_cur = limit.rlim_max;
+		setrlimit(RLIMIT_NOFILE, &limit);
+	}
+	return fd;
+}
+
+int srdlab_accel_allocate(uint64_t size, uint64_t *address)
+{
+	int fd;
+
+	if (!srdlab_accel_count())
+		return ENODEV;
+	if (!size)
+		return EINVAL;
+	fd = size <= MAX_BUFFER_SIZE ? create_memfd() : -1;
+	if (fd < 0)
+		return ENOMEM;
+	if (ftruncate(fd, (off_t)align_up(size, ACCEL_PAGE_SIZE))) {
+		close(fd);
+		return ENOMEM;
+	}
+	return add_buffer(fd, size, *srdlab_accel_current(), address);
+}
+
+int srdlab_accel_free(uint64_t address)
+{
+	struct allocation *allocation;
+
+	pthread_mutex_lock(&lock);
+	allocation = containing(address);
+	if (allocation && allocation->buffer.address == address)
+		LIST_REMOVE(allocation, link);
+	else
+		allocation = NULL;
+	pthread_mutex_unlock(&lock);
+	if (!allocation)
+		return EINVAL;
+
+	driver_revoke(allocation->buffer.backing, allocation->buffer.mapped_size);
+	munmap(as_pointer(allocation->buffer.backing), allocation->buffer.mapped_size);
+	munmap(as_pointer(address), allocation->buffer.mapped_size);
+	close(allocation->fd);
+	free(allocation);
+	return 0;
+}
+
+/* Where the CPU can reach these bytes; NULL if they run past the end of a buffer. */
+static void *reach(uint64_t address, uint64_t size)
+{
+	struct srdlab_accel_buffer buffer;
+	uint64_t offset;
+
+	if (!srdlab_accel_find(address, &buffer))
+		return as_pointer(address);
+	offset = address - buffer.address;
+	return offset <= buffer.size && size <= buffer.size - offset ? as_pointer(buffer.backing + offset) : NULL;
+}
+
+int srdlab_accel_copy(uint64_t to, uint64_t from, uint64_t size)
+{
+	void *destination = reach(to, size);
+	const void *source = reach(from, size);
+
+	if (!destination || !source)
+		return size ? EINVAL : 0;
+	memmove(destination, source, size);
+	return 0;
+}
+
+int srdlab_accel_fill(uint64_t address, uint8_t value, uint64_t size)
+{
+	void *destination = reach(address, size);
+
+	if (!destination)
+		return size ? EINVAL : 0;
+	memset(destination, value, size);
+	return 0;
+}
+
+static int reopen(int pid, int fd)
+{
+	char path[48];
+
+	snprintf(path, sizeof(path), "/proc/%d/fd/%d", pid, fd);
+	return open(path, O_RDWR | O_CLOEXEC);
+}
+
+static bool is_buffer(int fd)
+{
+	char path[32], target[sizeof("/memfd:" MEMFD_NAME)] = "";
+
+	snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
+	return readlink(path, target, sizeof(target) - 1) > 0 && !strcmp(target, "/memfd:" MEMFD_NAME);
+}
+
+int srdlab_accel_export_dmabuf(uint64_t address, uint64_t size, int *fd)
+{
+	struct allocation allocation;
+	uint64_t offset;
+
+	if (!look_up(address, &allocation) || !size || (address | size) % sysconf(_SC_PAGESIZE))
+		return EINVAL;
+	offset = address - allocation.buffer.address;
+	if (size > allocation.buffer.mapped_size - offset)
+		return EINVAL;
+	*fd = reopen(getpid(), allocation.fd);
+	if (*fd < 0)
+		return ENOMEM;
+	lseek(*fd, (off_t)offset, SEEK_SET);
+	return 0;
+}
+
+int accel_map_dmabuf(int fd, uint64_t offset, uint64_t length, void **mapping)
+{
+	struct stat status;
+	off_t start;
+
+	if (fstat(fd, &status))
+		return EBADF;
+	start = is_buffer(fd) ? lseek(fd, 0, SEEK_CUR) : -1;
+	if (start < 0 || start > status.st_size || offset + length > (uint64_t)(status.st_size - start))
+		return EINVAL;
+	*mapping = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_SHARED, fd, start + (off_t)offset);
+	return *mapping == MAP_FAILED ? ENOMEM : 0;
+}
+
+int srdlab_accel_share(uint64_t address, struct srdlab_accel_share *share)
+{
+	struct allocation allocation;
+
+	if (!look_up(address, &allocation))
+		return EINVAL;
+	*share = (struct srdlab_accel_share){ getpid(), allocation.fd, allocation.buffer.device,
+					      allocation.buffer.size };
+	return 0;
+}
+
+int srdlab_accel_import(const struct srdlab_accel_share *share, uint64_t *address)
+{
+	const int fd = reopen(share->pid, share->fd);
+
+	if (fd < 0)
+		return EINVAL;
+	if (!is_buffer(fd)) {
+		close(fd);
+		return EINVAL;
+	}
+	return add_buffer(fd, share->size, share->device, address);
+}

@@ -1,0 +1,167 @@
+/* Completion queues and their events. */
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "device/engine.h"
+#include "device/misuse.h"
+
+#define EVENT_FLAGS (MSG_DONTWAIT | MSG_NOSIGNAL)
+
+static void close_channel(const struct cq *cq)
+{
+	if (cq->event_fd >= 0)
+		close(cq->event_fd);
+	if (cq->channel_fd >= 0)
+		close(cq->channel_fd);
+}
+
+static bool open_channel(struct cq *cq, const struct cq_config *config)
+{
+	cq->event_fd = cq->channel_fd = -1;
+	if (config->event_fd < 0)
+		return true;
+	cq->event_fd = fcntl(config->event_fd, F_DUPFD_CLOEXEC, 0);
+	cq->channel_fd = fcntl(config->channel_fd, F_DUPFD_CLOEXEC, 0);
+	return cq->event_fd >= 0 && cq->channel_fd >= 0;
+}
+
+static bool config_valid(const struct srdlab_profile *profile, const struct cq_config *config)
+{
+	return config->entries >= 1 && config->entries <= profile->max_cqe && powerof2(config->entries) &&
+	       config->sub_count == profile->sub_cqs &&
+	       (config->entry_size == sizeof(struct cqe) ||
+		(config->entry_size == SHORT_CQE_SIZE && !config->with_sgid));
+}
+
+int cq_create(struct engine *engine, struct context *context, const struct cq_config *config, struct cq **created)
+{
+	struct card *card = &engine->fabric->cards[context->card];
+	struct cq *cq;
+
+	if (!config_valid(&card->profile, config))
+		return EINVAL;
+	cq = object_claim(engine, card, OBJECT_CQ, context);
+	if (!cq)
+		return ENOMEM;
+	if (!open_channel(cq, config)) {
+		close_channel(cq);
+		object_free(&cq->slot);
+		return EMFILE;
+	}
+
+	/* libefa keeps its mapping a little longer than the CQ, so the last user may have left something. */
+	fabric_clear(engine->fabric, &card->cq_memory, cq->slot.index);
+	cq->depth = config->entries;
+	cq->entry_size = config->entry_size;
+	cq->sub_count = config->sub_count;
+	cq->with_sgid = config->with_sgid;
+	cq->user_handle = config->user_handle;
+	cq->doorbell = array_at(engine->fabric, &card->cq_memory, cq->slot.index);
+	cq->rings = (char *)cq->doorbell + engine->fabric->page_size;
+	LIST_INSERT_HEAD(&engine->cqs, cq, link);
+	object_publish(&cq->slot);
+	*created = cq;
+	return 0;
+}
+
+/* Takes the CQ's unread events out of its channel, as the kernel does, and says how many there were. */
+static uint32_t withdraw_events(const struct cq *cq)
+{
+	uint64_t handles[1024];
+	const ssize_t size = recv(cq->channel_fd, handles, sizeof(handles), MSG_DONTWAIT);
+	uint32_t withdrawn = 0;
+
+	for (ssize_t i = 0; i < size / (ssize_t)sizeof(handles[0]); i++) {
+		if (handles[i] == cq->user_handle)
+			withdrawn++;
+		else
+			send(cq->event_fd, &handles[i], sizeof(handles[i]), EVENT_FLAGS);
+	}
+	return withdrawn;
+}
+
+int cq_destroy(struct engine *engine, struct card *card, struct cq *cq, uint32_t *events_read)
+{
+	if (cq->users)
+		return EBUSY;
+	*events_read = cq->events ? cq->events - withdraw_events(cq) : 0;
+	close_channel(cq);
+	LIST_REMOVE(cq, link);
+	fabric_clear(engine->fabric, &card->cq_memory, cq->slot.index);
+	object_free(&cq->slot);
+	return 0;
+}
+
+uint16_t cq_unread(const struct cq *cq, uint32_t doorbell)
+{
+	const uint16_t produced = load_relaxed(&cq->produced_total);
+	const uint16_t polled = load_relaxed(&cq->polled);
+
+	return produced - (polled ? polled : (uint16_t)doorbell);
+}
+
+void cq_notify(struct fabric *fabric, struct cq *cq)
+{
+	uint32_t doorbell;
+
+	if (cq->event_fd < 0)
+		return;
+	/* Pairs with the program, which arms and then polls: one of us sees the other's write. */
+	atomic_thread_fence(memory_order_seq_cst);
+	doorbell = load_relaxed(cq->doorbell);
+	if ((doorbell & CQ_DOORBELL_ARM) &&
+	    !(((doorbell >> CQ_DOORBELL_EVENTS_SHIFT) ^ cq->events) & CQ_DOORBELL_EVENTS_MASK))
+		cq->armed = true;
+	if (!cq->armed)
+		return;
+	if (!cq_unread(cq, doorbell)) {
+		store_relaxed(&process_by_number(fabric, load_relaxed(&cq->slot.owner))->wants_wake, true);
+	} else if (send(cq->event_fd, &cq->user_handle, sizeof(cq->user_handle), EVENT_FLAGS) > 0) {
+		cq->armed = false;
+		cq->events++;
+	}
+}
+
+static void check_overflow(struct engine *engine, struct cq *cq, const struct culprit *culprit)
+{
+	const uint32_t doorbell = load_relaxed(cq->doorbell);
+	const uint32_t capacity = cq->depth * MIN(cq->sub_count, cq->queues_assigned);
+
+	/* A program that reads the ring itself need not ring the doorbell, and then there is no telling. */
+	if (cq_unread(cq, doorbell) < capacity || (!doorbell && !load_relaxed(&engine->polled_by_verbs)))
+		return;
+	cq->overflowed = true;
+	misuse(engine, culprit, MISUSE_CQ_OVERFLOW, "its completion overwrote an unread one in CQ %u, which holds %u",
+	       cq->slot.index, cq->depth);
+}
+
+void cq_write(struct engine *engine, struct qp *qp, const struct cqe *entry, uint32_t request)
+{
+	const bool receive = entry->flags & CQE_RECV_QUEUE;
+	struct cq *cq = receive ? qp->recv_cq : qp->send_cq;
+	const uint32_t sub = receive ? qp->recv_sub_cq : qp->send_sub_cq;
+	const uint32_t position = cq->produced[sub]++;
+	const uint8_t phase = position & cq->depth ? 0 : CQE_PHASE;
+	struct cqe *slot =
+		(struct cqe *)(cq->rings + (size_t)(sub * cq->depth + (position & (cq->depth - 1))) * cq->entry_size);
+	const size_t body = offsetof(struct cqe, qpn);
+
+	if (unlikely(cq_unread(cq, load_relaxed(cq->doorbell)) >= cq->depth))
+		check_overflow(engine, cq, &(struct culprit){ qp->card, qp, request, receive });
+	if (unlikely(entry->status)) {
+		qp->errors++;
+		qp->last_error = entry->status;
+	}
+
+	store_relaxed(&cq->produced_total, load_relaxed(&cq->produced_total) + 1);
+	slot->id = entry->id;
+	slot->status = entry->status;
+	memcpy((char *)slot + body, (const char *)entry + body, SHORT_CQE_SIZE - body);
+	if (cq->entry_size == sizeof(*entry))
+		memcpy(slot->source_gid, entry->source_gid, sizeof(slot->source_gid));
+	store_release((_Atomic uint8_t *)&slot->flags, entry->flags | phase);
+	cq_notify(engine->fabric, cq);
+}

@@ -1,0 +1,187 @@
+/* Queue pairs and their states. */
+#include <errno.h>
+#include <infiniband/verbs.h>
+#include <string.h>
+
+#include "device/engine.h"
+
+#define PRIVILEGED_QKEY 0x80000000
+#define ADDRESSING (IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY)
+#define RESUMING (IBV_QP_CUR_STATE | IBV_QP_QKEY)
+#define MODIFIABLE \
+	(IBV_QP_STATE | IBV_QP_CUR_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY | ADDRESSING | IBV_QP_SQ_PSN | IBV_QP_RNR_RETRY)
+
+/* Besides these, any state may go to RESET, and any but RESET to ERR, with no attributes. */
+static const struct transition {
+	enum ibv_qp_state from, to;
+	uint32_t required, optional;
+} transitions[] = {
+	{ IBV_QPS_RESET, IBV_QPS_INIT, ADDRESSING, 0 },
+	{ IBV_QPS_INIT, IBV_QPS_INIT, 0, ADDRESSING },
+	{ IBV_QPS_INIT, IBV_QPS_RTR, 0, IBV_QP_PKEY_INDEX | IBV_QP_QKEY },
+	{ IBV_QPS_RTR, IBV_QPS_RTS, IBV_QP_SQ_PSN, RESUMING | IBV_QP_RNR_RETRY },
+	{ IBV_QPS_RTS, IBV_QPS_RTS, 0, RESUMING },
+	{ IBV_QPS_RTS, IBV_QPS_SQD, 0, IBV_QP_EN_SQD_ASYNC_NOTIFY },
+	{ IBV_QPS_SQD, IBV_QPS_SQD, 0, IBV_QP_PKEY_INDEX | IBV_QP_QKEY },
+	{ IBV_QPS_SQD, IBV_QPS_RTS, 0, RESUMING },
+	{ IBV_QPS_SQE, IBV_QPS_RTS, 0, RESUMING },
+};
+
+static bool transition_allowed(uint32_t from, uint32_t to, uint32_t attributes)
+{
+	if (to == IBV_QPS_RESET || (to == IBV_QPS_ERR && from != IBV_QPS_RESET))
+		return !attributes;
+	for (const struct transition *t = transitions; t < transitions + ARRAY_SIZE(transitions); t++)
+		if (t->from == from && t->to == to)
+			return (attributes & ~t->optional) == t->required;
+	return false;
+}
+
+static bool config_valid(const struct srdlab_profile *profile, const struct qp_config *config)
+{
+	const struct qp_limits *limits = &config->limits;
+	const uint32_t wqe_size = limits->send_wr ? config->sq_ring_size / limits->send_wr : WQE_SIZE;
+	const uint32_t rq_depth = config->rq_ring_size / sizeof(struct rx_desc);
+	const bool wide = wqe_size == sizeof(struct wqe);
+
+	return limits->send_wr <= profile->max_sq_wr && powerof2(limits->send_wr) &&
+	       (wqe_size == WQE_SIZE || (wide && profile->inline_size_ex)) &&
+	       config->sq_ring_size <= profile->max_llq_size && limits->recv_wr <= profile->max_rq_wr &&
+	       rq_depth <= profile->max_rq_wr && powerof2(rq_depth) && limits->send_sge <= profile->max_sq_sge &&
+	       limits->recv_sge <= profile->max_rq_sge &&
+	       limits->inline_data <= (wide ? profile->inline_size_ex : profile->inline_size);
+}
+
+static uint32_t join_cq(struct cq *cq)
+{
+	cq->users++;
+	return cq->queues_assigned++ % cq->sub_count;
+}
+
+int qp_create(struct engine *engine, struct context *context, struct pd *pd, const struct qp_config *config,
+	      struct qp **created)
+{
+	struct card *card = &engine->fabric->cards[context->card];
+	struct qp *qp;
+	char *memory;
+
+	if (!config_valid(&card->profile, config))
+		return EINVAL;
+	if (config->unsolicited_write_recv && !card->profile.unsolicited_write_recv)
+		return EOPNOTSUPP;
+	qp = object_claim(engine, card, OBJECT_QP, context);
+	if (!qp)
+		return ENOMEM;
+
+	fabric_clear(engine->fabric, &card->qp_memory, qp->slot.index);
+	memory = qp_memory(engine->fabric, card, qp);
+	qp->slot.pd = pd_id(pd);
+	qp->card = card;
+	qp->datagram = config->datagram;
+	qp->unsolicited_write_recv = config->unsolicited_write_recv;
+	qp->limits = config->limits;
+	qp->user_handle = config->user_handle;
+	qp->rnr_retry = RNR_RETRY_FOREVER;
+	qp->sq_depth = config->limits.send_wr;
+	qp->wqe_size = qp->sq_depth ? config->sq_ring_size / qp->sq_depth : WQE_SIZE;
+	qp->rq_depth = config->rq_ring_size / sizeof(struct rx_desc);
+	qp->doorbells = (struct qp_doorbells *)memory;
+	qp->sq_ring = memory + engine->fabric->page_size;
+	qp->requests = (struct request *)(memory + card->requests_offset);
+	qp->send_cq = config->send_cq;
+	qp->recv_cq = config->recv_cq;
+	qp->send_cq_index = qp->send_cq->slot.index;
+	qp->recv_cq_index = qp->recv_cq->slot.index;
+	qp->send_sub_cq = join_cq(qp->send_cq);
+	qp->recv_sub_cq = join_cq(qp->recv_cq);
+	LIST_INSERT_HEAD(&engine->qps, qp, link);
+	object_publish(&qp->slot);
+	*created = qp;
+	return 0;
+}
+
+/* Stops arrivals, and places those already accepted. */
+static void close_to_senders(struct engine *engine, struct qp *qp, enum ibv_qp_state state)
+{
+	inbox_lock(engine->fabric, engine->self);
+	store_release(&qp->state, state);
+	inbox_unlock(engine->self);
+	engine_place(engine);
+}
+
+static void enter_error(struct engine *engine, struct qp *qp)
+{
+	close_to_senders(engine, qp, IBV_QPS_ERR);
+	for_each_waiting (engine, request, next)
+		if (request->qp == qp)
+			engine_abort(engine, request, STATUS_FLUSHED);
+	receive_flush(engine, qp);
+}
+
+/* libefa starts both queues again from 0, and keeps its send queue's phase. */
+static void enter_reset(struct engine *engine, struct qp *qp)
+{
+	close_to_senders(engine, qp, IBV_QPS_RESET);
+	for_each_waiting (engine, request, next)
+		if (request->qp == qp)
+			engine_retire(engine, request);
+	fabric_clear(engine->fabric, &qp->card->qp_memory, qp->slot.index);
+	qp->free_requests = NULL;
+	qp->requests_used = 0;
+	qp->sq_fetched = qp->rq_taken = qp->rq_rung_seen = 0;
+	qp->rnr_retry = RNR_RETRY_FOREVER;
+}
+
+static int check_change(const struct qp *qp, const struct qp_change *change, uint32_t from, uint32_t to)
+{
+	const uint32_t mask = change->mask;
+
+	if ((mask & IBV_QP_PORT) && change->port != 1)
+		return EINVAL;
+	if ((mask & IBV_QP_QKEY) && (change->qkey & PRIVILEGED_QKEY))
+		return EPERM;
+	if (mask & ~MODIFIABLE)
+		return EOPNOTSUPP;
+	if (!transition_allowed(from, to, mask & ~IBV_QP_STATE) || (qp->datagram && (mask & IBV_QP_RNR_RETRY)))
+		return EINVAL;
+	if ((mask & IBV_QP_PKEY_INDEX) && change->pkey_index)
+		return EOPNOTSUPP;
+	if ((mask & IBV_QP_RNR_RETRY) && (change->rnr_retry > RNR_RETRY_FOREVER || !qp->card->profile.rnr_retry))
+		return EINVAL;
+	return 0;
+}
+
+int qp_modify(struct engine *engine, struct qp *qp, const struct qp_change *change)
+{
+	const uint32_t from = change->mask & IBV_QP_CUR_STATE ? change->current_state : load_relaxed(&qp->state);
+	const uint32_t to = change->mask & IBV_QP_STATE ? change->state : from;
+	const int error = check_change(qp, change, from, to);
+
+	if (error)
+		return error;
+	if (change->mask & IBV_QP_QKEY)
+		store_release(&qp->qkey, change->qkey);
+	if (change->mask & IBV_QP_SQ_PSN)
+		qp->sq_psn = change->sq_psn;
+	if (change->mask & IBV_QP_RNR_RETRY)
+		qp->rnr_retry = change->rnr_retry;
+
+	if (to == IBV_QPS_RESET)
+		enter_reset(engine, qp);
+	else if (to == IBV_QPS_ERR)
+		enter_error(engine, qp);
+	else
+		store_release(&qp->state, to);
+	/* What was posted in SQD now goes out, or is flushed. */
+	engine_ring(engine, qp);
+	return 0;
+}
+
+void qp_destroy(struct engine *engine, struct qp *qp)
+{
+	enter_reset(engine, qp);
+	qp->send_cq->users--;
+	qp->recv_cq->users--;
+	LIST_REMOVE(qp, link);
+	object_free(&qp->slot);
+}

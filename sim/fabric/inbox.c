@@ -1,0 +1,75 @@
+#include "fabric/inbox.h"
+
+#include <errno.h>
+
+#include "device/objects.h"
+
+#define LOCK_ATTEMPTS 64
+
+static void account(struct fabric *fabric, struct process *process, const struct record *record)
+{
+	if (record->kind == RECORD_ARRIVAL) {
+		struct qp *qp = object_at(fabric, &fabric->cards[record->card], OBJECT_QP, record->qpn);
+
+		qp->rq_taken = record->rq_taken;
+		qp->receives_taken = record->receives_taken;
+	}
+	/* The tail moves last, since it tells a repair whether there is anything left to do. */
+	atomic_signal_fence(memory_order_seq_cst);
+	process->inbox_tail += record->size;
+}
+
+static bool acquired(struct fabric *fabric, struct process *process, int result)
+{
+	if (unlikely(result == EOWNERDEAD)) {
+		const struct record *record = inbox_committed_at(fabric, process, process->inbox_tail);
+
+		if (record)
+			account(fabric, process, record);
+		pthread_mutex_consistent(&process->inbox_lock);
+		return true;
+	}
+	return result == 0;
+}
+
+void inbox_lock(struct fabric *fabric, struct process *process)
+{
+	acquired(fabric, process, pthread_mutex_lock(&process->inbox_lock));
+}
+
+bool inbox_try_lock(struct fabric *fabric, struct process *process)
+{
+	for (int attempt = 0; attempt < LOCK_ATTEMPTS; attempt++)
+		if (acquired(fabric, process, pthread_mutex_trylock(&process->inbox_lock)))
+			return true;
+	return false;
+}
+
+void inbox_unlock(struct process *process)
+{
+	pthread_mutex_unlock(&process->inbox_lock);
+}
+
+struct record *inbox_reserve(struct fabric *fabric, struct process *process, uint32_t payload_length)
+{
+	const uint64_t size = align_up(sizeof(struct record) + payload_length, CACHE_LINE);
+	const uint64_t end = process->inbox_tail + size;
+	struct record *record;
+
+	/* The head is on the receiver's cache line, so it is read only when the last sight of it leaves no room. */
+	if (end - process->inbox_head_seen > INBOX_SIZE) {
+		process->inbox_head_seen = load_acquire(&process->inbox_head);
+		if (end - process->inbox_head_seen > INBOX_SIZE)
+			return NULL;
+	}
+	record = inbox_record_at(inbox_of(fabric, process), process->inbox_tail);
+	record->size = size;
+	return record;
+}
+
+void inbox_commit(struct fabric *fabric, struct process *process, struct record *record)
+{
+	store_release(&record->stamp, inbox_stamp(fabric, process->inbox_tail));
+	atomic_signal_fence(memory_order_seq_cst);
+	account(fabric, process, record);
+}

@@ -1,0 +1,65 @@
+/* Faults enter at three places: a control command, a packet on the wire, a completion. */
+#ifndef SIM_FAULT_FAULT_H
+#define SIM_FAULT_FAULT_H
+
+#include "device/request.h"
+
+/* The order is part of the control API: add at the end. */
+#define VERBS(X) \
+	X(open_device) \
+	X(query_device) X(query_port) X(alloc_pd) X(dealloc_pd) X(reg_mr) X(reg_dmabuf_mr) X(query_mr) X(dereg_mr) \
+		X(create_comp_channel) X(create_cq) X(destroy_cq) X(create_qp) X(modify_qp) X(query_qp) X(destroy_qp) \
+			X(create_ah) X(destroy_ah)
+
+#define AS_VERB(name) VERB_##name,
+enum verb { VERBS(AS_VERB) VERB_COUNT };
+#undef AS_VERB
+
+/* rules.c */
+
+static inline struct rule *rule_by_id(struct fabric *fabric, uint32_t id)
+{
+	return &fabric->rules[id - 1];
+}
+
+/* Brings the engine's list of active rules up to date. */
+void rules_refresh(struct engine *engine);
+
+struct decision {
+	uint64_t match;	 /* its index for the rule and node, from 0 */
+	uint64_t random; /* for the effect to draw on */
+};
+
+/* Counts a match on this node and applies the triggers. The outcome depends on seed, rule, node and index alone. */
+bool rule_fires(struct fabric *fabric, uint32_t id, uint32_t node, struct decision *decision);
+
+/* commands.c */
+
+struct command_facts {
+	enum verb verb;
+	uint64_t size;	  /* of a registration */
+	bool accelerator; /* of accelerator memory */
+};
+
+/* The errno that a rule makes this command fail with, or 0. */
+int fault_command(struct engine *engine, const struct card *card, const struct command_facts *facts);
+
+/* requests.c */
+
+/* Lets the rules act on a request before its stage runs. False if it must wait. */
+bool fault_admit(struct engine *engine, struct request *request);
+/* Which request to move on when the waiting list comes to this one: usually itself, or NULL if it is not yet due. */
+struct request *fault_choose_to_resume(struct engine *engine, struct request *request, uint64_t now_ns);
+
+/* effects.c */
+
+/* STAGE_REFUSED stands for each attempt to deliver. */
+bool effect_acts_at(const struct srdlab_fault *fault, enum stage stage);
+/* Whether the kind has any meaning for this request. */
+bool effect_applies(struct engine *engine, const struct srdlab_fault *fault, const struct request *request);
+/* Does what the rule says. False if the request must now wait. */
+bool effect_apply(struct engine *engine, const struct srdlab_fault *fault, struct request *request, uint64_t random);
+/* Ends a request that has waited out a partition. */
+void effect_time_out(struct engine *engine, struct request *request);
+
+#endif

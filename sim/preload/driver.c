@@ -1,0 +1,155 @@
+#include "preload/driver.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <link.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "preload/run.h"
+
+struct driver driver = { .lock = PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP };
+
+/* Tells a vfork child, which shares this memory but not these descriptors, from its parent. */
+static pid_t own_pid;
+static __thread bool locked_for_fork;
+
+static int fail(int error)
+{
+	errno = error;
+	return -1;
+}
+
+static int note_libfabric(struct dl_phdr_info *library, size_t size, void *argument)
+{
+	struct node *node = argument;
+
+	if (!strstr(library->dlpi_name, "/libfabric.so"))
+		return 0;
+	if (!atomic_exchange(&node->libfabric_known, true))
+		snprintf(node->libfabric, sizeof(node->libfabric), "%s", library->dlpi_name);
+	return 1;
+}
+
+static int attach(void)
+{
+	return load_relaxed(&driver.attached) ? 0 : ticker_start(run_fabric()->shared, current_run()->node);
+}
+
+static int adopt(int fd, struct card *card)
+{
+	struct file *stale = file_find(fd);
+	int error = attach();
+
+	/* Its number was closed behind the hooks' back. */
+	if (stale)
+		file_release(&driver.engine, stale);
+	return error ? error : file_add(fd, card, -1);
+}
+
+int driver_open(uint32_t nic, int flags)
+{
+	struct srdlab_fabric *fabric = run_fabric();
+	struct card *card = fabric ? fabric_card(fabric->shared, current_run()->node, nic) : NULL;
+	int fd, error = EDEADLK;
+
+	if (!card)
+		return fabric ? fail(ENOENT) : -1;
+	fd = open(current_run()->fabric_path, O_RDWR | (flags & O_CLOEXEC));
+	if (fd < 0)
+		return -1;
+	/* The file cannot grow, so from here a stray write() fails and harms nothing. */
+	lseek(fd, 0, SEEK_END);
+	dl_iterate_phdr(note_libfabric, &fabric->shared->nodes[card->node]);
+
+	if (driver_lock(true)) {
+		error = adopt(fd, card);
+		driver_unlock();
+	}
+	if (!error)
+		return fd;
+	close(fd);
+	return fail(error);
+}
+
+int driver_ioctl(struct file *file, struct ib_uverbs_ioctl_hdr *header)
+{
+	const int saved_errno = errno;
+	struct qp *modified = NULL;
+	int error;
+
+	if (!driver_lock(true))
+		return fail(EBUSY);
+	error = attach();
+	if (!error)
+		error = uverbs_ioctl(&driver.engine, file, header, &modified);
+	/* libefa fills in its structs after creating a QP, and no QP is of use before it has been modified. */
+	if (modified)
+		verbs_hooks_install(modified);
+	driver_unlock();
+	errno = saved_errno;
+	return error ? fail(error) : 0;
+}
+
+void driver_close(struct file *file)
+{
+	if (getpid() != own_pid || !driver_lock(true))
+		return;
+	file_release(&driver.engine, file);
+	driver_unlock();
+}
+
+void driver_revoke(uint64_t address, uint64_t length)
+{
+	if (!load_acquire(&driver.attached) || !driver_lock(true))
+		return;
+	engine_step(&driver.engine);
+	mr_revoke_range(&driver.engine, address, length);
+	driver_unlock();
+}
+
+static void before_fork(void)
+{
+	locked_for_fork = driver_lock(true);
+}
+
+static void after_fork_in_parent(void)
+{
+	if (locked_for_fork)
+		driver_unlock();
+}
+
+/* Objects and memory stay the parent's. The child gets an engine of its own if it issues a command. */
+static void after_fork_in_child(void)
+{
+	own_pid = getpid();
+	driver.lock = (pthread_mutex_t)PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP;
+	store_relaxed(&driver.attached, false);
+	files_forget_contexts();
+}
+
+__attribute__((constructor)) static void driver_init(void)
+{
+	own_pid = getpid();
+	pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+}
+
+/* A card would have taken the last doorbells before the process was gone. */
+__attribute__((destructor)) static void driver_finish(void)
+{
+	if (!load_acquire(&driver.attached) || !driver_lock(true))
+		return;
+	engine_ring_all(&driver.engine);
+	driver_unlock();
+}
+
+/* libibverbs would ask the kernel, by netlink, whether fork() is safe with registered memory. On the model it is. */
+EXPORT int ibv_is_fork_initialized(void);
+
+int ibv_is_fork_initialized(void)
+{
+	enum { FORK_UNNEEDED = 2 };
+
+	return FORK_UNNEEDED;
+}

@@ -1,0 +1,48 @@
+/* This process's engine, and the lock that its three callers take turns under: commands, verbs hooks, and the ticker.
+ */
+#ifndef SIM_PRELOAD_DRIVER_H
+#define SIM_PRELOAD_DRIVER_H
+
+#include "uverbs/uverbs.h"
+
+#define UVERBS_MAJOR 231
+#define UVERBS_FIRST_MINOR 192
+
+struct driver {
+	pthread_mutex_t lock;
+	_Atomic bool attached; /* the engine is running */
+	_Atomic bool polled;   /* a hook has polled since the ticker last looked */
+	_Atomic bool crowded;  /* the run has more processes than cores */
+	struct engine engine;
+};
+
+extern struct driver driver;
+
+/* False if this thread has the lock already, as when a signal handler calls exit(). */
+static inline bool driver_lock(bool careful)
+{
+	if (pthread_mutex_lock(&driver.lock))
+		return false;
+	driver.engine.careful = careful;
+	return true;
+}
+
+static inline void driver_unlock(void)
+{
+	pthread_mutex_unlock(&driver.lock);
+}
+
+/* These two return as the system calls do. */
+int driver_open(uint32_t nic, int flags);
+int driver_ioctl(struct file *file, struct ib_uverbs_ioctl_hdr *header);
+void driver_close(struct file *file);
+/* The memory is going away under any MRs that cover it. */
+void driver_revoke(uint64_t address, uint64_t length);
+
+/* ticker.c: starts the thread, which attaches the process to the fabric. Returns 0 or an errno. */
+int ticker_start(struct fabric *fabric, uint32_t node);
+
+/* verbs_hooks.c: puts the hooks into the verbs structs of a QP, its CQs and its context. */
+void verbs_hooks_install(const struct qp *qp);
+
+#endif

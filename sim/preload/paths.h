@@ -1,0 +1,18 @@
+/* The card's part of /sys and /dev, which the launcher has laid out in a folder for each node. */
+#ifndef SIM_PRELOAD_PATHS_H
+#define SIM_PRELOAD_PATHS_H
+
+#include <limits.h>
+
+/* The path to hand to the system: the given one, or its counterpart for this node, written into buffer. */
+const char *path_redirect(const char *path, char buffer[PATH_MAX]);
+/* The reverse, in place. */
+void path_restore(char *path);
+/* N for /dev/infiniband/uverbsN, and otherwise -1. */
+int path_uverbs_number(const char *path);
+/* If fd has just been opened on a hardware counter, makes it read as the counter's value now. */
+void path_fill_counter(const char *path, int fd);
+
+#define REDIRECT(path) path_redirect(path, __builtin_alloca(PATH_MAX))
+
+#endif

@@ -1,0 +1,152 @@
+#include "preload/run.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define NODE_VARIABLE "SRDLAB_NODE"
+
+static struct run run;
+
+/* Reads the array itself: shells replace getenv() with their own, which is not ready this early. */
+static char **find_variable(char **environment, const char *name, size_t length)
+{
+	for (; environment && *environment; environment++)
+		if (!strncmp(*environment, name, length) && (*environment)[length] == '=')
+			return environment;
+	return NULL;
+}
+
+static const char *variable(const char *name)
+{
+	char **entry = find_variable(environ, name, strlen(name));
+
+	return entry ? *entry + strlen(name) + 1 : NULL;
+}
+
+static uint32_t number_in(const char *text)
+{
+	return text ? strtoul(text, NULL, 10) : 0;
+}
+
+/* SRDLAB_RANK is the rank, if any, that was in force when SRDLAB_NODE was chosen. A newer one overrides that choice. */
+static uint32_t choose_node(uint32_t node_count)
+{
+	const char *rank = variable("PMIX_RANK") ?: variable("PMI_RANK") ?: variable("OMPI_COMM_WORLD_RANK");
+	const char *rank_then = variable("SRDLAB_RANK") ?: "";
+
+	return number_in(rank && strcmp(rank, rank_then) != 0 ? rank : variable(NODE_VARIABLE)) % node_count;
+}
+
+/* The first call comes before main(), while there is one thread. */
+const struct run *current_run(void)
+{
+	static bool known;
+
+	if (!known && environ) {
+		const char *directory = variable("SRDLAB_RUN");
+
+		known = true;
+		if (directory && strlen(directory) < MAX_RUN_PATH - sizeof("/node4294967295"))
+			run.node_count = number_in(variable("SRDLAB_NODES"));
+		if (run.node_count) {
+			run.node = choose_node(run.node_count);
+			snprintf(run.fabric_path, sizeof(run.fabric_path), "%s/fabric", directory);
+			snprintf(run.root, sizeof(run.root), "%s/node%u", directory, run.node);
+		}
+	}
+	return run.node_count ? &run : NULL;
+}
+
+struct srdlab_fabric *run_fabric(void)
+{
+	static struct srdlab_fabric *_Atomic mapped;
+	struct srdlab_fabric *fabric = load_acquire(&mapped), *none = NULL;
+	int error;
+
+	if (fabric)
+		return fabric;
+	error = current_run() ? -srdlab_open(run.fabric_path, &fabric) : ENODEV;
+	if (error) {
+		errno = error;
+		return NULL;
+	}
+	if (!atomic_compare_exchange_strong(&mapped, &none, fabric)) {
+		srdlab_close(fabric);
+		return none;
+	}
+	/* The mapping is enough, and programs close descriptors that they do not know. */
+	close(fabric->fd);
+	fabric->fd = -1;
+	return fabric;
+}
+
+/* The node's own variables: NAME=VALUE to set or NAME to unset, each ended by a NUL. NULL if nodes do not differ. */
+static char *read_node_environment(size_t *size)
+{
+	char path[PATH_MAX], *text = NULL;
+	struct stat status;
+	int fd;
+
+	snprintf(path, sizeof(path), "%s/environment", run.root);
+	fd = open(path, O_RDONLY | O_CLOEXEC);
+	if (fd < 0)
+		return NULL;
+	if (!fstat(fd, &status) && status.st_size) {
+		*size = status.st_size;
+		text = calloc(*size + 1, 1);
+	}
+	if (text && read(fd, text, *size) != status.st_size) {
+		free(text);
+		text = NULL;
+	}
+	close(fd);
+	return text;
+}
+
+/* Only a new exec makes the dynamic loader see a changed LD_LIBRARY_PATH. */
+static void restart_with(char **argv, char *changes, size_t size)
+{
+	char program[PATH_MAX] = "", **environment;
+	size_t count = 0;
+
+	while (environ[count])
+		count++;
+	environment = calloc(count + size + 1, sizeof(*environment));
+	if (environment && readlink("/proc/self/exe", program, sizeof(program) - 1) > 0) {
+		memcpy(environment, environ, count * sizeof(*environment));
+		for (char *change = changes; change < changes + size; change += strlen(change) + 1) {
+			char **old = find_variable(environment, change, strcspn(change, "="));
+
+			if (old) {
+				*old = environment[--count];
+				environment[count] = NULL;
+			}
+			if (strchr(change, '='))
+				environment[count++] = change;
+		}
+		execve(program, argv, environment);
+	}
+	fprintf(stderr, "srdlab: cannot give %s the environment of node %u: %m\n", argv[0], run.node);
+	_exit(125);
+}
+
+/* An MPI launcher starts every rank with its own node's environment. */
+__attribute__((constructor)) static void move_to_rank_node(int argc, char **argv)
+{
+	static char assignment[sizeof(NODE_VARIABLE) + 16];
+	char **entry = find_variable(environ, NODE_VARIABLE, strlen(NODE_VARIABLE)), *changes;
+	size_t size;
+
+	if (!current_run() || !entry || !argc || number_in(variable(NODE_VARIABLE)) == run.node)
+		return;
+	snprintf(assignment, sizeof(assignment), NODE_VARIABLE "=%u", run.node);
+	*entry = assignment;
+	changes = read_node_environment(&size);
+	if (changes)
+		restart_with(argv, changes, size);
+}

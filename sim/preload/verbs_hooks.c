@@ -1,0 +1,212 @@
+/*
+ * Running the engine inline. The data path of verbs goes through function pointers in public structs; wrapping those
+ * works however the program came by libibverbs, and costs no system call.
+ */
+#include <errno.h>
+#include <infiniband/verbs.h>
+#include <sched.h>
+
+#include "device/memory.h"
+#include "preload/driver.h"
+
+/* Empty polls in a row before giving up the core: with more processes than cores, and otherwise. */
+#define POLLS_WHEN_CROWDED 2
+#define POLLS_WITH_ROOM 512
+
+/* libefa's own functions, the same for every object. */
+static struct {
+	__typeof__(((struct ibv_context_ops *)0)->post_send) post_send;
+	__typeof__(((struct ibv_context_ops *)0)->poll_cq) poll_cq;
+	__typeof__(((struct ibv_context_ops *)0)->req_notify_cq) req_notify_cq;
+	__typeof__(((struct ibv_qp_ex *)0)->wr_set_ud_addr) wr_set_ud_addr;
+	__typeof__(((struct ibv_qp_ex *)0)->wr_complete) wr_complete;
+	__typeof__(((struct ibv_qp_ex *)0)->wr_abort) wr_abort;
+	__typeof__(((struct ibv_cq_ex *)0)->start_poll) start_poll;
+	__typeof__(((struct ibv_cq_ex *)0)->next_poll) next_poll;
+} libefa;
+
+static _Atomic uint32_t empty_polls;
+
+/* NULL for what a forked child has inherited: the parent's ticker serves that. */
+static void *own_object(enum object_kind kind, uint32_t handle)
+{
+	struct slot *slot =
+		load_acquire(&driver.attached) ? object_by_handle(driver.engine.fabric, kind, handle) : NULL;
+
+	return slot && load_relaxed(&slot->owner) == driver.engine.number ? slot : NULL;
+}
+
+static struct qp *before_post(const struct ibv_qp *verbs_qp)
+{
+	struct qp *qp = own_object(OBJECT_QP, verbs_qp->handle);
+
+	if (qp) {
+		store_relaxed(&qp->posts_by_verbs, true);
+		store_relaxed(&qp->unrung, 0);
+	}
+	return qp;
+}
+
+static int after_post(struct qp *qp, int result)
+{
+	if (qp && driver_lock(false)) {
+		engine_ring(&driver.engine, qp);
+		driver_unlock();
+	}
+	return result;
+}
+
+static int post_send(struct ibv_qp *verbs_qp, struct ibv_send_wr *request, struct ibv_send_wr **bad)
+{
+	struct qp *qp = before_post(verbs_qp);
+
+	return after_post(qp, libefa.post_send(verbs_qp, request, bad));
+}
+
+static int wr_complete(struct ibv_qp_ex *verbs_qp)
+{
+	struct qp *qp = before_post(&verbs_qp->qp_base);
+
+	return after_post(qp, libefa.wr_complete(verbs_qp));
+}
+
+static void wr_abort(struct ibv_qp_ex *verbs_qp)
+{
+	before_post(&verbs_qp->qp_base);
+	libefa.wr_abort(verbs_qp);
+}
+
+/* Called once for each request of a batch, under libefa's lock on the queue. */
+static void wr_set_ud_addr(struct ibv_qp_ex *verbs_qp, struct ibv_ah *ah, uint32_t qpn, uint32_t qkey)
+{
+	struct qp *qp = own_object(OBJECT_QP, verbs_qp->qp_base.handle);
+
+	if (qp)
+		store_relaxed(&qp->unrung, load_relaxed(&qp->unrung) + 1);
+	libefa.wr_set_ud_addr(verbs_qp, ah, qpn, qkey);
+}
+
+static void before_poll(void)
+{
+	if (!load_acquire(&driver.attached))
+		return;
+	if (!load_relaxed(&driver.polled)) {
+		store_relaxed(&driver.polled, true);
+		store_relaxed(&driver.engine.polled_by_verbs, true);
+	}
+	if (engine_has_work(&driver.engine) && driver_lock(false)) {
+		engine_progress(&driver.engine);
+		driver_unlock();
+	}
+}
+
+static void found_nothing(void)
+{
+	const uint32_t polls = load_relaxed(&empty_polls) + 1;
+	const bool give_way = polls >= (load_relaxed(&driver.crowded) ? POLLS_WHEN_CROWDED : POLLS_WITH_ROOM);
+
+	store_relaxed(&empty_polls, give_way ? 0 : polls);
+	if (give_way)
+		sched_yield();
+}
+
+static void found_entries(uint32_t cq_handle, int entries)
+{
+	struct cq *cq = own_object(OBJECT_CQ, cq_handle);
+
+	store_relaxed(&empty_polls, 0);
+	if (cq)
+		add_relaxed(&cq->polled, entries);
+}
+
+static int poll_cq(struct ibv_cq *cq, int capacity, struct ibv_wc *completions)
+{
+	int found;
+
+	before_poll();
+	found = libefa.poll_cq(cq, capacity, completions);
+	/* An error stands for one entry, of a QP that is gone. */
+	if (found)
+		found_entries(cq->handle, MAX(found, 1));
+	else
+		found_nothing();
+	return found;
+}
+
+static int start_poll(struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *attributes)
+{
+	int result;
+
+	before_poll();
+	result = libefa.start_poll(cq, attributes);
+	if (result == ENOENT)
+		found_nothing();
+	else
+		found_entries(cq->handle, 1);
+	return result;
+}
+
+static int next_poll(struct ibv_cq_ex *cq)
+{
+	const int result = libefa.next_poll(cq);
+
+	if (result != ENOENT)
+		found_entries(cq->handle, 1);
+	return result;
+}
+
+/* The next poll rewrites the doorbell, so the arming is taken at once. */
+static int req_notify_cq(struct ibv_cq *verbs_cq, int solicited_only)
+{
+	const int result = libefa.req_notify_cq(verbs_cq, solicited_only);
+	struct cq *cq = own_object(OBJECT_CQ, verbs_cq->handle);
+
+	if (cq && driver_lock(false)) {
+		cq_notify(driver.engine.fabric, cq);
+		engine_progress(&driver.engine);
+		/* The program is about to sleep, and leave waiting requests to the ticker. */
+		store_relaxed(&driver.polled, false);
+		if (load_relaxed(&driver.engine.has_waiting))
+			process_wake(driver.engine.self);
+		driver_unlock();
+	}
+	return result;
+}
+
+/* Leaves alone a pointer that is empty, wrapped already, or from a second copy of libefa. */
+#define WRAP(table, name) \
+	do { \
+		if (!libefa.name) \
+			libefa.name = (table)->name; \
+		if (libefa.name && (table)->name == libefa.name) \
+			(table)->name = name; \
+	} while (0)
+
+static void wrap_cq(struct ibv_cq *plain)
+{
+	struct ibv_cq_ex *cq = (struct ibv_cq_ex *)plain;
+
+	WRAP(cq, start_poll);
+	WRAP(cq, next_poll);
+}
+
+void verbs_hooks_install(const struct qp *qp)
+{
+	struct ibv_qp_ex *verbs_qp = as_pointer(qp->user_handle), copy;
+
+	/* libibverbs passes its struct as the user handle; a program that makes the ioctl itself may pass anything. */
+	if (!verbs_qp || !memory_copy_carefully(&copy, verbs_qp, sizeof(copy)) ||
+	    copy.qp_base.handle != handle_of(qp->card, &qp->slot) ||
+	    (uintptr_t)copy.qp_base.send_cq != qp->send_cq->user_handle)
+		return;
+	WRAP(verbs_qp, wr_set_ud_addr);
+	WRAP(verbs_qp, wr_complete);
+	WRAP(verbs_qp, wr_abort);
+	wrap_cq(copy.qp_base.send_cq);
+	wrap_cq(copy.qp_base.recv_cq);
+	WRAP(&copy.qp_base.context->ops, post_send);
+	WRAP(&copy.qp_base.context->ops, poll_cq);
+	WRAP(&copy.qp_base.context->ops, req_notify_cq);
+	/* It may be sleeping long, for want of any QP. */
+	process_wake(driver.engine.self);
+}
