@@ -100,6 +100,7 @@ class Card:
         self.can_write_unsolicited = bool(self.efa.device_caps & lib.EFADV_DEVICE_ATTR_CAPS_UNSOLICITED_WRITE_RECV)
         self.full_access = LOCAL_WRITE | REMOTE_READ * self.can_read | REMOTE_WRITE * self.can_write
         self.pd = _made(lib.ibv_alloc_pd(self.context))
+        self.registered_memory: list[mmap.mmap] = []  # must stay mapped while requests may name it
 
     def free_pd(self) -> None:
         _check(lib.ibv_dealloc_pd(self.pd))
@@ -151,6 +152,7 @@ class Buffer(Region):
             self.memory[:] = content
         with ffi.from_buffer(self.memory) as view:
             super().__init__(card, int(ffi.cast("uintptr_t", view)), len(self.memory), access)
+        card.registered_memory.append(self.memory)
 
     def __bytes__(self) -> bytes:
         return self.memory[:]

@@ -131,7 +131,7 @@ static void check_overflow(struct engine *engine, struct cq *cq, const struct cu
 	const uint32_t capacity = cq->depth * MIN(cq->sub_count, cq->queues_assigned);
 
 	/* A program that reads the ring itself need not ring the doorbell, and then there is no telling. */
-	if (cq_unread(cq, doorbell) < capacity || (!doorbell && !load_relaxed(&engine->polled_by_verbs)))
+	if (cq_unread(cq, doorbell) < capacity || (!doorbell && engine->rings_driven_directly))
 		return;
 	cq->overflowed = true;
 	misuse(engine, culprit, MISUSE_CQ_OVERFLOW, "its completion overwrote an unread one in CQ %u, which holds %u",

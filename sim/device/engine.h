@@ -14,12 +14,10 @@ struct engine {
 	struct process *self;
 	uint32_t number, node;
 
-	/*
-	 * Copy the program's memory by system call. That is slower, but survives the program having unmapped it, which
-	 * a card's pinned pages do too.
-	 */
+	/* Copy the program's memory by system call: slower, but safe from unmapped memory under any signal handler. */
 	bool careful;
 	_Atomic bool polled_by_verbs;
+	bool rings_driven_directly;
 
 	LIST_HEAD(, qp) qps;
 	LIST_HEAD(, cq) cqs;

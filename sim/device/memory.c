@@ -1,6 +1,8 @@
 #include "device/memory.h"
 
 #include <errno.h>
+#include <setjmp.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -30,9 +32,53 @@ bool memory_copy_carefully(void *to, const void *from, size_t length)
 	const int error = memory_copy_remote(syscall(SYS_gettid), (uintptr_t)from, to, length, false);
 
 	errno = saved_errno;
-	if (error == EPERM)
+	return error == EPERM ? memory_copy_quickly(to, from, length) : !error;
+}
+
+static __thread sigjmp_buf *recovery __attribute__((tls_model("initial-exec")));
+static struct sigaction earlier_action;
+
+static void on_fault(int number, siginfo_t *info, void *context)
+{
+	const bool sent = info->si_code <= 0;
+
+	if (recovery && !sent)
+		siglongjmp(*recovery, 1);
+	/* On return the instruction faults again, and meets what the program had in place. */
+	sigaction(number, &earlier_action, NULL);
+	if (sent)
+		raise(number);
+}
+
+void memory_guard_copies(void)
+{
+	static bool installed;
+	const struct sigaction action = { .sa_sigaction = on_fault, .sa_flags = SA_SIGINFO | SA_ONSTACK };
+
+	if (!installed)
+		sigaction(SIGSEGV, &action, &earlier_action);
+	installed = true;
+}
+
+bool memory_copy_quickly(void *to, const void *from, size_t length)
+{
+	sigjmp_buf landing;
+	sigset_t segv;
+
+	/* Saving the signal mask would cost a system call. */
+	if (!sigsetjmp(landing, 0)) {
+		recovery = &landing;
+		atomic_signal_fence(memory_order_seq_cst);
 		memcpy(to, from, length);
-	return error != EFAULT;
+		atomic_signal_fence(memory_order_seq_cst);
+		recovery = NULL;
+		return true;
+	}
+	recovery = NULL;
+	sigemptyset(&segv);
+	sigaddset(&segv, SIGSEGV);
+	sigprocmask(SIG_UNBLOCK, &segv, NULL);
+	return false;
 }
 
 static bool mappings_cover(uint64_t start, uint64_t end, bool writable)

@@ -14,12 +14,16 @@ bool memory_copy_carefully(void *to, const void *from, size_t length);
 /* Whether the kernel would agree to pin these pages. */
 bool memory_is_pinnable(uint64_t address, uint64_t length, bool writable);
 
+/*
+ * Lets memory_copy_quickly() recover from unmapped memory, for as long as the program installs no SIGSEGV handler of its
+ * own. Any other fault goes on to the handler that was there before.
+ */
+void memory_guard_copies(void);
+bool memory_copy_quickly(void *to, const void *from, size_t length);
+
 static inline bool memory_copy(void *to, const void *from, size_t length, bool careful)
 {
-	if (careful)
-		return memory_copy_carefully(to, from, length);
-	memcpy(to, from, length);
-	return true;
+	return careful ? memory_copy_carefully(to, from, length) : memory_copy_quickly(to, from, length);
 }
 
 #endif

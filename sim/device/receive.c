@@ -191,14 +191,14 @@ bool receive_deliver(struct engine *engine, struct request *request)
 	return status == STATUS_RNR ? target_refuse(engine, request) : target_reject(engine, request, status);
 }
 
-static bool scatter(const struct engine *engine, const struct record *record)
+/* A buffer that has been unmapped is passed over: a card would write to the pinned pages, and nobody would see it. */
+static void scatter(const struct engine *engine, const struct record *record)
 {
 	const uint8_t *from = record->payload, *end = from + record->arrival.payload_length;
 
 	for (const struct span *part = record->arrival.parts; from < end; from += part->length, part++)
-		if (part->length && !memory_copy(as_pointer(part->address), from, part->length, engine->careful))
-			return false;
-	return true;
+		if (part->length)
+			memory_copy(as_pointer(part->address), from, part->length, engine->careful);
 }
 
 void receive_place(struct engine *engine, const struct record *record)
@@ -208,10 +208,7 @@ void receive_place(struct engine *engine, const struct record *record)
 	struct cqe cqe = record->arrival.cqe;
 	const bool write = cqe.flags & WIRE_WRITE << CQE_OP_SHIFT;
 
-	/* A card would have written to the pinned pages and carried on. */
-	if (!scatter(engine, record))
-		misuse(engine, &(struct culprit){ qp->card, qp, record->receives_taken, true }, MISUSE_BUFFER_UNMAPPED,
-		       "its receive buffer at %#lx is no longer mapped", (uint64_t)record->arrival.parts[0].address);
+	scatter(engine, record);
 	qp_remember(qp, (struct srdlab_recent_packet){
 				.length = write ? (uint32_t)cqe.length_high << 16 | cqe.length :
 						  record->arrival.payload_length,

@@ -10,6 +10,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "device/memory.h"
 #include "preload/driver.h"
 
 #define SHORTEST_SLEEP_NS (20 * NS_PER_US)
@@ -75,6 +76,7 @@ static bool tick(struct engine *engine, bool program_polls)
 	LIST_FOREACH (qp, &engine->qps, link)
 		if (!load_relaxed(&qp->posts_by_verbs))
 			needed |= engine_ring(engine, qp);
+	engine->rings_driven_directly |= needed;
 	return (engine_step(engine) && !load_relaxed(&engine->polled_by_verbs)) || needed;
 }
 
@@ -143,6 +145,7 @@ int ticker_start(struct fabric *fabric, uint32_t node)
 	/* Where Yama guards process memory, this opens it to the launcher's descendants, and to nobody else. */
 	prctl(PR_SET_PTRACER, (unsigned long)fabric->launcher_pid);
 
+	memory_guard_copies();
 	sem_init(&start.done, 0, 0);
 	sigfillset(&all);
 	pthread_sigmask(SIG_SETMASK, &all, &before);

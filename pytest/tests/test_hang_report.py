@@ -1,0 +1,162 @@
+"""Each cause of a hang has a small program that the report names."""
+
+import os
+import signal
+import threading
+import time
+
+import pytest
+
+from raw_ring import RawSendQueue
+from srdlab import hang
+from srdlab.verbs import Buffer, Card, CompletionQueue, QueuePair
+from support import Link, eventually, fabric, srdlab
+
+pytestmark = pytest.mark.srdlab(nics=2)
+
+
+def open_batch(link):
+    link.open_batch = link.sender.batch()
+    link.open_batch.__enter__()
+    link.send_numbered(range(3))
+
+
+def unrung_ring(link):
+    ring = RawSendQueue(link.sender, 256)
+    ring.write(link.peer)
+    ring.write(link.peer)
+
+
+def no_receive(link):
+    link.send_numbered(range(2))
+
+
+def with_fault(spec):
+    def program(link):
+        link.post_receives(2)
+        fabric().add_fault(spec)
+        link.send_numbered(range(2))
+
+    return program
+
+
+def unread(link):
+    link.post_receives(2)
+    link.send_numbered(range(2))
+    link.statuses(2)
+
+
+def overflow(link):
+    link.post_receives(3)
+    qp = QueuePair(link.sender.card, CompletionQueue(link.sender.card, 2))
+    for _ in range(3):
+        qp.send(link.peer, inline=b"x")
+
+
+def ignored_error(link):
+    link.sender.send(link.peer._replace(qpn=9), inline=b"x")
+    link.statuses()
+
+
+def drained(link):
+    link.sender.modify("SQD")
+    link.send_numbered([1])
+
+
+def forever(action):
+    def loop():
+        while True:
+            action()
+            time.sleep(0.001)
+
+    threading.Thread(target=loop, daemon=True).start()
+
+
+def registration_loop(link):
+    def attempt():
+        with pytest.raises(OSError, match="Cannot allocate"):
+            link.source(8)
+
+    fabric().add_fault("mr-exhausted")
+    forever(attempt)
+
+
+def busy(link):
+    local, remote = link.source(8), link.sink(8)
+    forever(lambda: (link.sender.write(link.peer, local.local, remote.remote), link.statuses()))
+
+
+def peer_process(link, then):
+    if not (pid := os.fork()):
+        qp = QueuePair(Card(1), depth=1024)
+        sink = Buffer(qp.card, 8192)
+        for _ in range(200):
+            qp.recv(sink.local)
+        os.kill(os.getpid(), then)
+    os.waitpid(pid, os.WUNTRACED)
+    return link.peer._replace(qpn=1)
+
+
+def stopped_peer(link):
+    peer, source = peer_process(link, signal.SIGSTOP), link.source(8192)
+    for _ in range(200):
+        link.sender.send(peer, source.local)
+
+
+def lost_datagram(_):
+    link = Link.open(datagram=True)
+    link.send_numbered([1])
+    link.statuses()
+
+
+def clean_exchange(link):
+    unread(link)
+    link.arrivals(2)
+
+
+CAUSES = [
+    ("open-batch", open_batch, "3 requests built but never rung"),
+    ("open-batch", unrung_ring, "2 requests built but never rung"),
+    ("rnr", no_receive, "has no receive posted"),
+    ("rnr", with_fault("rnr"), "an rnr fault keeps refusing"),
+    ("held", with_fault("hold:count=1"), "fault 1 (hold:count=1) is keeping back 1 request"),
+    ("stalled", with_fault("stall"), "2 requests behind a stall"),
+    ("partitioned", with_fault("partition:time=1min"), "2 requests timing out"),
+    ("not-polling", unread, "2 unread completions"),
+    ("cq-overflow", overflow, "completions were lost"),
+    ("device-error", ignored_error, "status 9 (bad-dest-qp)"),
+    ("not-sending", drained, "in state SQD"),
+    ("registration", registration_loop, "registration that fails"),
+    ("peer-died", lambda link: peer_process(link, signal.SIGKILL), "ended with its QP still open"),
+    ("peer-stopped", stopped_peer, "seems to be stopped"),
+    ("datagram-lost", lost_datagram, "a datagram was lost"),
+    ("progressing", busy, "still flowing"),
+    ("idle", clean_exchange, "last: send, 1 B, to node 0 QP 0"),
+]
+
+
+@pytest.mark.parametrize(("kind", "program", "words"), CAUSES, ids=[f"{kind}-{each.__name__}" for kind, each, _ in CAUSES])
+def test_cause_is_named(lab, child, tmp_path, kind, program, words):
+    def hang_after(ready):
+        link = Link.open()
+        program(link)
+        ready.touch()
+        time.sleep(60)
+
+    lab.start(child.command(hang_after, tmp_path / "ready"))
+    eventually((tmp_path / "ready").exists)
+    # What moves shows only if its process gets a turn between the report's two looks.
+    report = eventually(lambda: (now := hang.diagnose(lab.fabric)).kind == kind and now)
+    assert words in str(report)
+
+
+def test_timeout_prints_the_report_and_exits_124():
+    done = srdlab("pair", "--timeout", 3, "--fault", "hold:node=1,pkt=LONGREAD_*", "--", "srdlab-transfer")
+    assert done.returncode == 124
+    assert "1 request held by a fault" in done.stderr
+    assert "EAGER_TAGRTM" in done.stderr
+    assert "Likeliest cause: fault 1 (hold:node=1,pkt=LONGREAD_*) is keeping back 1 request of node 1 QP 0." in done.stderr
+
+
+def test_program_without_a_qp():
+    assert "no QP is open" in srdlab("run", "--timeout", 0.2, "--", "sleep", 30).stderr

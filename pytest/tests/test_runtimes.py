@@ -1,0 +1,75 @@
+"""Other people's builds on the model: libfabric 1.17 and 2.6, MPICH and Open MPI."""
+
+import pytest
+
+from fabtests_cases import CASES, Case, run_case
+from support import build, reported, runtime
+
+pytestmark = pytest.mark.slow
+NO_REGISTRATION = "mr-exhausted:node=0,size=2M..8M"
+SAMPLE = [case for case in CASES if case.quick and not case.alone]
+
+
+@pytest.mark.parametrize(
+    "case", [*SAMPLE, Case("fi_efa_rnr_read_cq_error -f efa"), Case("fi_efa_rnr_read_cq_error -f efa-direct")], ids=lambda case: case.id
+)
+def test_fabtests_on_2_6(lab, case):
+    prefix = runtime("libfabric-2.6")
+    run_case(lab, case, libfabric=prefix)
+    assert lab.fabric.node(0).libfabric.startswith(str(prefix))
+
+
+@pytest.mark.parametrize("newer_node", [0, 1])
+def test_2_1_and_2_6_talk_and_nack(lab, newer_node):
+    prefix = runtime("libfabric-2.6")
+    lab.configure(libfabric=[prefix if node == newer_node else None for node in (0, 1)])
+    with lab.fault(NO_REGISTRATION):
+        assert "intact" in lab.pair("srdlab-transfer").output
+    assert lab.packets["READ_NACK"] == 1
+    assert [lab.fabric.node(node).libfabric.startswith(str(prefix)) for node in (0, 1)] == [node == newer_node for node in (0, 1)]
+
+
+def test_1_17_retries_for_ever_where_2_1_nacks(tmp_path):
+    prefix = runtime("debian")
+    if not list(prefix.glob("libfabric1_1.17*.deb")):
+        pytest.skip("needs Debian 12, whose libfabric is 1.17")
+    options = ("--libfabric", prefix, "--env", "FI_EFA_USE_DEVICE_RDMA=1", "--timeout", 5)
+
+    done, report = reported(tmp_path, "pair", *options, "--strict", "--", "srdlab-transfer")
+    assert (done.returncode, report["nodes"][0]["counters"]["rdma_read_wrs"]) == (0, 1)
+
+    done, report = reported(tmp_path, "pair", *options, "--fault", NO_REGISTRATION, "--", "srdlab-transfer")
+    assert done.returncode == report["exit"] == 124
+    assert report["faults"][0]["fired"] > 100
+    assert "READ_NACK" not in report["packets"]
+    assert report["hang"]["kind"] == "registration"
+
+
+MPI_SETTINGS = {
+    "mpich": {"MPIR_CVAR_CH4_NETMOD": "ofi", "MPIR_CVAR_NOLOCAL": 1},
+    "openmpi": {"OMPI_ALLOW_RUN_AS_ROOT": 1, "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1, "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe"},
+}
+
+
+def allreduce(name, folder):
+    prefix = runtime(name)
+    program = build("allreduce", folder, f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lmpi", stack=False)
+    return [prefix / "bin/mpiexec", "-n", 4, program]
+
+
+@pytest.mark.parametrize("faults", [[], ["chaos"]], ids=["healthy", "chaos"])
+@pytest.mark.parametrize("name", MPI_SETTINGS)
+def test_mpi_allreduce(lab, tmp_path, name, faults):
+    lab.configure(nodes=4, env=MPI_SETTINGS[name], faults=faults)
+    output = lab.run(allreduce(name, tmp_path), timeout=150).output
+    for rank in range(4):
+        assert f"rank {rank} of 4 on srdlab-node{rank}: 0 wrong" in output
+        assert lab.counters(rank)["rx_bytes"] >= 8 * 2**20
+    assert all(fault.fired for fault in lab.fabric.faults())
+
+
+def test_mpich_that_bypasses_the_card_is_warned_about(tmp_path):
+    done, _ = reported(tmp_path, "run", "--nodes", 4, "--", *allreduce("mpich", tmp_path))
+    assert done.returncode == 0
+    assert "carried no traffic" in done.stderr
+    assert "MPIR_CVAR_NOLOCAL=1" in done.stderr
