@@ -19,7 +19,9 @@ RNR_PACKETS = {
     **{
         f"{dc}{protocol}_{kind}RTM": f"-c 1 {tagged} {flag} -S {size}"
         for (dc, flag), (protocol, size), (kind, tagged) in product(
-            (("", ""), ("DC_", "-U")), (("EAGER", 4), ("MEDIUM", 16384), ("LONGCTS", 1048576)), (("MSG", ""), ("TAG", "-T"))
+            (("", ""), ("DC_", "-U")),
+            (("EAGER", 4), ("MEDIUM", 16384), ("LONGCTS", 1048576)),
+            (("MSG", ""), ("TAG", "-T")),
         )
     },
     "EAGER_RTW": "-c 1 -o write -S 4",
@@ -82,7 +84,10 @@ def _functional():
         yield Case(f"fi_rdm_atomic -I 5 -f efa {semantic}", quick=not semantic)
         for size, count in product((1, 512, 9000, 1048576), (1, 1024, 2048)):
             if 2 * size * count < 2**31:  # more would need gigabytes on each side
-                yield Case(f"fi_unexpected_msg -e rdm -M {count} -I 5 -v -S {size} -f efa {semantic}", quick=(size, count, semantic) == (9000, 1024, ""))
+                yield Case(
+                    f"fi_unexpected_msg -e rdm -M {count} -I 5 -v -S {size} -f efa {semantic}",
+                    quick=(size, count, semantic) == (9000, 1024, ""),
+                )
         yield Case(f"fi_unexpected_msg -e rdm -M 64 -I 5 -v -S 1048576 -f efa {semantic}")
     for size in (1024, 8192):
         yield Case(f"fi_multi_recv -e rdm -I 5 -S {size} -f efa", quick=size == 1024)
@@ -100,10 +105,19 @@ def _messages():
         yield Case(f"fi_rdm_tagged_bw -W 128 -I 5 -v -S all -f efa {semantic}", SMALL_QUEUES)
         yield Case(f"fi_rdm_tagged_bw --use-fi-more -I 5 -v -S r:8000,4,9000 -f efa {semantic}", quick=not semantic)
         for sizes, options in product(("r:0,4,32", "r:0,1024,8192"), ("", "-j 0", "-t counter")):
-            yield Case(f"fi_rdm_pingpong {options} -I 5 -v -S {sizes} -f efa-direct {semantic}", quick=not (semantic or options))
+            yield Case(
+                f"fi_rdm_pingpong {options} -I 5 -v -S {sizes} -f efa-direct {semantic}",
+                quick=not (semantic or options),
+            )
     yield Case("fi_rdm_pingpong -W 1 -I 2 -w 0 -v -S 1073741824 -f efa")
-    for program, sizes in product(("fi_rdm_pingpong", "fi_rdm_bw", "fi_rdm_bw --use-fi-more"), ("r:0,4,32", "r:0,1024,8192")):
-        yield Case(f"{program} --max-msg-size 8192 -I 5 -v -S {sizes} -f efa", {"FI_EFA_ENABLE_SHM_TRANSFER": 0}, quick=sizes.endswith("8192"))
+    for program, sizes in product(
+        ("fi_rdm_pingpong", "fi_rdm_bw", "fi_rdm_bw --use-fi-more"), ("r:0,4,32", "r:0,1024,8192")
+    ):
+        yield Case(
+            f"{program} --max-msg-size 8192 -I 5 -v -S {sizes} -f efa",
+            {"FI_EFA_ENABLE_SHM_TRANSFER": 0},
+            quick=sizes.endswith("8192"),
+        )
     yield Case("fi_dgram_pingpong -k -I 5", quick=True)
     yield Case("fi_dgram_pingpong -k")
 

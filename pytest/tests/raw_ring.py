@@ -22,12 +22,18 @@ class RawSendQueue:
         assert qp.number == 0
         mappings = _write_only_mappings()
         first, self._doorbell, _ = mappings[0]
-        self._ring = next(address + first + mmap.PAGESIZE - offset for offset, address, size in mappings if offset <= first + mmap.PAGESIZE < offset + size)
+        self._ring = next(
+            address + first + mmap.PAGESIZE - offset
+            for offset, address, size in mappings
+            if offset <= first + mmap.PAGESIZE < offset + size
+        )
         self._depth, self._written = depth, 0
 
     def write(self, peer, kind=INLINE_SEND, count=1):
         phase = self._written // self._depth % 2
-        wqe = struct.pack("<HBBHHIHHI", 0, kind, WHOLE_AND_SIGNALLED | phase, peer.qpn, count, 0, peer.ah.number, 0, peer.qkey)
+        wqe = struct.pack(
+            "<HBBHHIHHI", 0, kind, WHOLE_AND_SIGNALLED | phase, peer.qpn, count, 0, peer.ah.number, 0, peer.qkey
+        )
         ctypes.memmove(self._ring + self._written % self._depth * 64, wqe.ljust(64, b"\0"), 64)
         self._written += 1
 

@@ -46,7 +46,11 @@ def build(name, folder, *flags, stack=True):
         for flag in (f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib")
     ]
     output = folder / name
-    subprocess.run(["cc", "-D_GNU_SOURCE", "-g", TESTS / f"programs/{name}.c", "-o", output, *paths, *flags], check=True, timeout=60)
+    subprocess.run(
+        ["cc", "-D_GNU_SOURCE", "-g", TESTS / f"programs/{name}.c", "-o", output, *paths, *flags],
+        check=True,
+        timeout=60,
+    )
     return output
 
 

@@ -31,11 +31,20 @@ class DeviceBuffer:
 
     def attribute(self, which, offset=0):
         value = c_uint64()
-        return None if self.driver.cuPointerGetAttribute(byref(value), which, c_uint64(self.address + offset)) else value.value
+        return (
+            None
+            if self.driver.cuPointerGetAttribute(byref(value), which, c_uint64(self.address + offset))
+            else value.value
+        )
 
     def dmabuf(self, start=0):
         fd = c_int()
-        assert self.driver.cuMemGetHandleForAddressRange(byref(fd), c_uint64(self.address + start), c_size_t(SIZE - start), 1, c_uint64(0)) == 0
+        assert (
+            self.driver.cuMemGetHandleForAddressRange(
+                byref(fd), c_uint64(self.address + start), c_size_t(SIZE - start), 1, c_uint64(0)
+            )
+            == 0
+        )
         return fd.value
 
     def register(self, card, how):
@@ -50,7 +59,10 @@ def test_allocation_copy_and_attributes():
     first = DeviceBuffer(b"abc")
     assert (first.runtime.cudaSetDevice(2), first.runtime.cudaSetDevice(1)) == (101, 0)
     second = DeviceBuffer(b"xyz")
-    assert [(each.attribute(MEMORY_TYPE, 1), each.attribute(DEVICE_ORDINAL)) for each in (first, second)] == [(2, 0), (2, 1)]
+    assert [(each.attribute(MEMORY_TYPE, 1), each.attribute(DEVICE_ORDINAL)) for each in (first, second)] == [
+        (2, 0),
+        (2, 1),
+    ]
     assert first.attribute(BUFFER_ID) != second.attribute(BUFFER_ID)
     assert first.runtime.cudaMemcpy(first.pointer, second.pointer, c_size_t(2), 3) == 0
     assert first.runtime.cudaMemcpy(first.pointer, b"long", c_size_t(4), 1) == 1

@@ -21,7 +21,9 @@ def test_send_gathers_and_scatters():
     link.receiver.recv(sink.part(0, 2), sink.part(4, 3), sink.part(9, 7), id=5)
     link.sender.send(link.peer, source.part(6, 4), source.part(0, 3), immediate=0x01020304, id=9)
     assert link.sender.cq.wait() == [Completion(9, 0, "send")]
-    assert link.receiver.cq.wait() == [Completion(5, 0, "recv", 7, 0x01020304, link.sender.number, link.way_back.ah.number)]
+    assert link.receiver.cq.wait() == [
+        Completion(5, 0, "recv", 7, 0x01020304, link.sender.number, link.way_back.ah.number)
+    ]
     assert bytes(sink) == b"gh..ija..bc....."
 
 
@@ -48,7 +50,10 @@ def test_rings_and_their_16_bit_counts_wrap(_sub_cqs):
             for index in range(29):
                 qp.recv(sink.part(0, 1), sink.part(1, 1), sink.part(2, 1)) if index % 2 else qp.recv(sink.local)
                 qp.send(peer, inline=b"abc", immediate=lap)
-        assert sorted((each.op, each.immediate, each.status) for each in qp.cq.wait(58)) == [("recv", lap, 0)] * 29 + [("send", None, 0)] * 29
+        assert (
+            sorted((each.op, each.immediate, each.status) for each in qp.cq.wait(58))
+            == [("recv", lap, 0)] * 29 + [("send", None, 0)] * 29
+        )
     assert fabric().misuse() == []
 
 
@@ -141,7 +146,12 @@ def test_rdma_read_and_write(size):
     assert bytes(back) == b"\0" + payload
     assert link.receiver.cq.poll() == []
     here, there = fabric().counters(0, 0), fabric().counters(0, 1)
-    assert (here["rdma_read_wrs"], here["rdma_read_bytes"], here["rdma_write_wrs"], here["rdma_write_bytes"]) == (1, size, 1, size)
+    assert (here["rdma_read_wrs"], here["rdma_read_bytes"], here["rdma_write_wrs"], here["rdma_write_bytes"]) == (
+        1,
+        size,
+        1,
+        size,
+    )
     assert (there["rdma_read_resp_bytes"], there["rdma_write_recv_bytes"]) == (size, size)
 
 

@@ -41,11 +41,16 @@ def test_rnr_error_is_read(lab, fabric):
 
 
 @pytest.mark.parametrize(
-    "packet", [pytest.param(name, marks=[] if name in ("CTS", "EAGER_TAGRTM") else pytest.mark.slow) for name in RNR_PACKETS]
+    "packet",
+    [pytest.param(name, marks=[] if name in ("CTS", "EAGER_TAGRTM") else pytest.mark.slow) for name in RNR_PACKETS],
 )
 def test_rnr_packet_is_sent_again(lab, packet):
     """The emulated protocols need a card without RDMA."""
-    run_case(lab, Case(f"fi_efa_rnr_queue_resend -f efa {RNR_PACKETS[packet]}"), device="p5en" if packet == "writedata" else "c5n")
+    run_case(
+        lab,
+        Case(f"fi_efa_rnr_queue_resend -f efa {RNR_PACKETS[packet]}"),
+        device="p5en" if packet == "writedata" else "c5n",
+    )
     assert lab.counters(0)["rx_drops"] > 0
     assert lab.counters(1)["rdma_write_wrs"] if packet == "writedata" else lab.packets[packet]
 
@@ -59,7 +64,8 @@ def test_mr_exhaustion_reaches_the_real_limit(lab, semantic):
 
 
 @pytest.mark.parametrize(
-    ("program", "suffix"), [("fi_rdm_pingpong -f efa", "rdm"), ("fi_rdm_pingpong -f efa-direct", "rdm"), ("fi_dgram_pingpong -k", "dgrm")]
+    ("program", "suffix"),
+    [("fi_rdm_pingpong -f efa", "rdm"), ("fi_rdm_pingpong -f efa-direct", "rdm"), ("fi_dgram_pingpong -k", "dgrm")],
 )
 def test_device_selection(lab, program, suffix):
     lab.configure(nics=3)

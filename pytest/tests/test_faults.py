@@ -73,7 +73,10 @@ def each_operation():
 def payloads():
     """The offsets at which a send, a write and a read came out wrong; the sources must stay as they were."""
     link = Link.open()
-    sources, sinks = [link.source(100), link.source(100), link.sink(100)], [link.sink(100), link.sink(100), link.source(100)]
+    sources, sinks = (
+        [link.source(100), link.source(100), link.sink(100)],
+        [link.sink(100), link.sink(100), link.source(100)],
+    )
     link.receiver.recv(sinks[0].local)
     link.sender.send(link.peer, sources[0].local)
     link.sender.write(link.peer, sources[1].local, sinks[1].remote)
@@ -152,7 +155,9 @@ def test_every_kind_is_tested():
 
 
 def test_selectors_that_do_not_match_leave_traffic_alone(lab, child):
-    rules = [lab.fault(spec) for spec in ("error:status=8,node=1", "error:status=8,to=1", "error:status=8,size=2..", "drop")]
+    rules = [
+        lab.fault(spec) for spec in ("error:status=8,node=1", "error:status=8,to=1", "error:status=8,size=2..", "drop")
+    ]
     assert child.call(lab, statuses) == FINE
     assert [rule.fired for rule in rules] == [0] * 4
 
@@ -304,13 +309,17 @@ def test_one_seed_gives_the_same_decisions_and_another_others(child, tmp_path):
         return [(each.id, each.status) for each in link.sender.cq.wait(200)]
 
     def run(seed):
-        lab = Lab(nics=2, seed=seed, trace_size="1M", faults=["error:status=8,p=0.3", "reorder:window=5,p=0.5,time=50ms"])
+        lab = Lab(
+            nics=2, seed=seed, trace_size="1M", faults=["error:status=8,p=0.3", "reorder:window=5,p=0.5,time=50ms"]
+        )
         try:
             completions = child.call(lab, program)
             lab.write_trace(tmp_path / "trace")
         finally:
             lab.close()
-        return completions, [each.text for each in reader.read(tmp_path / "trace").events if each.kind == reader.Kind.FAULT]
+        return completions, [
+            each.text for each in reader.read(tmp_path / "trace").events if each.kind == reader.Kind.FAULT
+        ]
 
     first, again, other = run(7), run(7), run(8)
     assert first == again

@@ -135,7 +135,9 @@ CAUSES = [
 ]
 
 
-@pytest.mark.parametrize(("kind", "program", "words"), CAUSES, ids=[f"{kind}-{each.__name__}" for kind, each, _ in CAUSES])
+@pytest.mark.parametrize(
+    ("kind", "program", "words"), CAUSES, ids=[f"{kind}-{each.__name__}" for kind, each, _ in CAUSES]
+)
 def test_cause_is_named(lab, child, tmp_path, kind, program, words):
     def hang_after(ready):
         link = Link.open()
@@ -155,7 +157,9 @@ def test_timeout_prints_the_report_and_exits_124():
     assert done.returncode == 124
     assert "1 request held by a fault" in done.stderr
     assert "EAGER_TAGRTM" in done.stderr
-    assert "Likeliest cause: fault 1 (hold:node=1,pkt=LONGREAD_*) is keeping back 1 request of node 1 QP 0." in done.stderr
+    assert (
+        "Likeliest cause: fault 1 (hold:node=1,pkt=LONGREAD_*) is keeping back 1 request of node 1 QP 0." in done.stderr
+    )
 
 
 def test_program_without_a_qp():

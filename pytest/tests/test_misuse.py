@@ -109,7 +109,13 @@ def test_misuse_is_named(lab, child, name):
 
     pid, (qp, request) = child.call(lab, lambda: (os.getpid(), program(True)), node=1)
     (finding,) = lab.misuse
-    assert (finding.kind, finding.node, finding.pid, finding.qp, finding.request) == (name.split()[0], 1, pid, qp, request)
+    assert (finding.kind, finding.node, finding.pid, finding.qp, finding.request) == (
+        name.split()[0],
+        1,
+        pid,
+        qp,
+        request,
+    )
     assert finding.queue == ("receive" if name.endswith("receive") else "send")
 
 
@@ -124,7 +130,9 @@ def test_oversized_batch_on_a_ring_driven_directly(batch, findings):
         ring.write(link.peer)
     ring.ring(batch)
     eventually(lambda: not any(qp.unfetched for qp in fabric().qps()))
-    assert [(each.kind, each.detail[-len(text) :]) for each, text in zip(fabric().misuse(), findings, strict=True)] == [("oversized-batch", text) for text in findings]
+    assert [(each.kind, each.detail[-len(text) :]) for each, text in zip(fabric().misuse(), findings, strict=True)] == [
+        ("oversized-batch", text) for text in findings
+    ]
     if batch <= 16:
         assert len(link.receiver.cq.wait(batch)) == batch
 

@@ -34,7 +34,10 @@ def use_memory(note):
     """A read, a write, a read of that, and a send; returns their statuses."""
     gid, qpn, remote = pickle.loads(note.read_bytes())
     qp, payload = QueuePair(Card()), os.urandom(MEGABYTE)
-    peer, first, source, second = Peer(AddressHandle(qp.card, gid), qpn), *(Buffer(qp.card, each) for each in (MEGABYTE, payload, MEGABYTE))
+    peer, first, source, second = (
+        Peer(AddressHandle(qp.card, gid), qpn),
+        *(Buffer(qp.card, each) for each in (MEGABYTE, payload, MEGABYTE)),
+    )
     statuses = []
     for post in (
         lambda: qp.read(peer, first.local, remote),
@@ -141,13 +144,19 @@ def test_processes_killed_at_any_moment_wedge_nobody(lab, child, tmp_path, denie
         assert [each.receives_posted for each in fabric().qps()] == [256]
 
     lab.configure(set={"max_qp": 4, "max_mr": 12, "max_contexts": 4})
-    lab.run([*([build("deny_remote_copy", tmp_path)] if denied else []), *child.command(receive_through_the_killing)], timeout=150)
+    lab.run(
+        [*([build("deny_remote_copy", tmp_path)] if denied else []), *child.command(receive_through_the_killing)],
+        timeout=150,
+    )
 
 
 @pytest.mark.parametrize("how", ["plain", "asan", "gdb", "strace"])
 def test_threaded_program(lab, tmp_path, how):
     program = build("loopback", tmp_path, "-libverbs", "-pthread", *["-fsanitize=address"] * (how == "asan"))
-    wrapper = {"gdb": ["gdb", "-batch", "-return-child-result", "-ex", "run"], "strace": ["strace", "-fo", os.devnull]}.get(how, [])
+    wrapper = {
+        "gdb": ["gdb", "-batch", "-return-child-result", "-ex", "run"],
+        "strace": ["strace", "-fo", os.devnull],
+    }.get(how, [])
     if wrapper and not shutil.which(how):
         pytest.skip(f"needs {how}")
     lab.run([*wrapper, program])

@@ -10,9 +10,8 @@ NO_REGISTRATION = "mr-exhausted:node=0,size=2M..8M"
 SAMPLE = [case for case in CASES if case.quick and not case.alone]
 
 
-@pytest.mark.parametrize(
-    "case", [*SAMPLE, Case("fi_efa_rnr_read_cq_error -f efa"), Case("fi_efa_rnr_read_cq_error -f efa-direct")], ids=lambda case: case.id
-)
+# 2.1's RNR program is left out on efa-direct: it waits for a zero-length fi_cq_read to free its queue, as 2.6's does not.
+@pytest.mark.parametrize("case", [*SAMPLE, Case("fi_efa_rnr_read_cq_error -f efa")], ids=lambda case: case.id)
 def test_fabtests_on_2_6(lab, case):
     prefix = runtime("libfabric-2.6")
     run_case(lab, case, libfabric=prefix)
@@ -26,7 +25,9 @@ def test_2_1_and_2_6_talk_and_nack(lab, newer_node):
     with lab.fault(NO_REGISTRATION):
         assert "intact" in lab.pair("srdlab-transfer").output
     assert lab.packets["READ_NACK"] == 1
-    assert [lab.fabric.node(node).libfabric.startswith(str(prefix)) for node in (0, 1)] == [node == newer_node for node in (0, 1)]
+    assert [lab.fabric.node(node).libfabric.startswith(str(prefix)) for node in (0, 1)] == [
+        node == newer_node for node in (0, 1)
+    ]
 
 
 def test_1_17_retries_for_ever_where_2_1_nacks(tmp_path):
@@ -47,13 +48,19 @@ def test_1_17_retries_for_ever_where_2_1_nacks(tmp_path):
 
 MPI_SETTINGS = {
     "mpich": {"MPIR_CVAR_CH4_NETMOD": "ofi", "MPIR_CVAR_NOLOCAL": 1},
-    "openmpi": {"OMPI_ALLOW_RUN_AS_ROOT": 1, "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1, "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe"},
+    "openmpi": {
+        "OMPI_ALLOW_RUN_AS_ROOT": 1,
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1,
+        "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    },
 }
 
 
 def allreduce(name, folder):
     prefix = runtime(name)
-    program = build("allreduce", folder, f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lmpi", stack=False)
+    program = build(
+        "allreduce", folder, f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lmpi", stack=False
+    )
     return [prefix / "bin/mpiexec", "-n", 4, program]
 
 
@@ -69,7 +76,9 @@ def test_mpi_allreduce(lab, tmp_path, name, faults):
 
 
 def test_mpich_that_bypasses_the_card_is_warned_about(tmp_path):
-    done, _ = reported(tmp_path, "run", "--nodes", 4, "--", *allreduce("mpich", tmp_path))
+    done, _ = reported(
+        tmp_path, "run", "--nodes", 4, "--env", "MPIR_CVAR_CH4_NETMOD=ofi", "--", *allreduce("mpich", tmp_path)
+    )
     assert done.returncode == 0
     assert "carried no traffic" in done.stderr
     assert "MPIR_CVAR_NOLOCAL=1" in done.stderr

@@ -15,8 +15,8 @@ bool memory_copy_carefully(void *to, const void *from, size_t length);
 bool memory_is_pinnable(uint64_t address, uint64_t length, bool writable);
 
 /*
- * Lets memory_copy_quickly() recover from unmapped memory, for as long as the program installs no SIGSEGV handler of its
- * own. Any other fault goes on to the handler that was there before.
+ * Lets memory_copy_quickly() recover from unmapped memory, for as long as the program installs no SIGSEGV handler of
+ * its own. Any other fault goes on to the handler that was there before.
  */
 void memory_guard_copies(void);
 bool memory_copy_quickly(void *to, const void *from, size_t length);

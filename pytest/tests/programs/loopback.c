@@ -73,7 +73,8 @@ static void *talk_to_self(void *context)
 	REQUIRE(mr && ah);
 	for (buffers->sent = 1; buffers->sent <= MESSAGES; buffers->sent++)
 		exchange(qp, ah, buffers, mr->lkey);
-	REQUIRE(!ibv_destroy_qp(qp) && !ibv_destroy_ah(ah) && !ibv_dereg_mr(mr) && !ibv_destroy_cq(cq) && !ibv_dealloc_pd(pd));
+	REQUIRE(!ibv_destroy_qp(qp) && !ibv_destroy_ah(ah) && !ibv_dereg_mr(mr) && !ibv_destroy_cq(cq) &&
+		!ibv_dealloc_pd(pd));
 	free(buffers);
 	return NULL;
 }

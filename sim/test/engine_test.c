@@ -1,0 +1,221 @@
+/* What only a hand-driven engine can show: exact timing, staging, and a death between two given instructions. */
+#include <errno.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "test/bench.h"
+
+#define SIDES(state) \
+	struct bench *bench = *(state); \
+	struct side *sender = &bench->sides[0], *receiver = &bench->sides[1]
+
+static void expect_completion(struct side *side, uint16_t id, enum status status)
+{
+	const struct cqe *entry = side_next_completion(side);
+
+	assert_non_null(entry);
+	assert_int_equal(entry->id, id);
+	assert_int_equal(entry->status, status);
+}
+
+/* Shows that nothing completes until exactly that much time has passed. */
+static void pass_time(struct bench *bench, struct side *side, uint64_t time_ns)
+{
+	srdlab_advance_clock(bench->fabric, time_ns - 1);
+	assert_false(engine_step(&side->engine));
+	assert_null(side_next_completion(side));
+	srdlab_advance_clock(bench->fabric, 1);
+	assert_true(engine_step(&side->engine));
+}
+
+static void send_completes_before_the_receiver_runs(void **state)
+{
+	SIDES(state);
+
+	memcpy(sender->memory[3], "staged", 7);
+	side_post_receive(receiver, 5);
+	side_post_send(sender, 3, 7);
+	engine_step(&sender->engine);
+	expect_completion(sender, 3, STATUS_OK);
+	assert_null(side_next_completion(receiver));
+
+	memset(sender->memory[3], 0, 7);
+	engine_step(&receiver->engine);
+	expect_completion(receiver, 5, STATUS_OK);
+	assert_string_equal((char *)receiver->memory[5], "staged");
+}
+
+static void rnr_retries_are_spaced_by_the_clock(void **state)
+{
+	SIDES(state);
+
+	side_post_send(sender, 0, 1);
+	engine_step(&sender->engine);
+	pass_time(bench, sender, BENCH_RNR_DELAY_NS);
+	pass_time(bench, sender, BENCH_RNR_DELAY_NS);
+	expect_completion(sender, 0, STATUS_RNR);
+	assert_false(engine_step(&receiver->engine));
+}
+
+static void delay_and_partition_follow_the_clock(void **state)
+{
+	SIDES(state);
+	struct srdlab_fault fault;
+
+	srdlab_fault_init(&fault, SRDLAB_FAULT_DELAY);
+	fault.time_ns = 777;
+	assert_int_equal(srdlab_fault_add(bench->fabric, &fault), 1);
+	srdlab_fault_init(&fault, SRDLAB_FAULT_PARTITION);
+	assert_int_equal(srdlab_fault_add(bench->fabric, &fault), 2);
+
+	side_post_send(sender, 0, 1);
+	engine_step(&sender->engine);
+	pass_time(bench, sender, 777);
+	pass_time(bench, sender, BENCH_TIMEOUT_NS);
+	expect_completion(sender, 0, STATUS_UNREACHABLE);
+	assert_false(engine_step(&receiver->engine));
+}
+
+static void full_inbox_delays_and_keeps_order(void **state)
+{
+	SIDES(state);
+
+	for (int id = 0; id < BENCH_DEPTH; id++) {
+		side_post_receive(receiver, id);
+		memset(sender->memory[id], id, BENCH_SLOT_SIZE);
+		/* A small one would fit where a large one did not. */
+		side_post_send(sender, id, id % 4 ? BENCH_SLOT_SIZE : 1);
+	}
+	engine_step(&sender->engine);
+	assert_true(sender->engine.has_waiting);
+	while (engine_step(&receiver->engine))
+		engine_step(&sender->engine);
+	for (int id = 0; id < BENCH_DEPTH; id++) {
+		expect_completion(sender, id, STATUS_OK);
+		expect_completion(receiver, id, STATUS_OK);
+		assert_memory_equal(receiver->memory[id], sender->memory[id], id % 4 ? BENCH_SLOT_SIZE : 1);
+	}
+}
+
+static void in_dying_process(struct bench *bench, void (*act)(struct bench *bench))
+{
+	const pid_t child = fork();
+	int status;
+
+	if (!child) {
+		act(bench);
+		_exit(0);
+	}
+	assert_int_equal(waitpid(child, &status, 0), child);
+	assert_int_equal(status, 0);
+}
+
+static void lock_and_reserve(struct bench *bench)
+{
+	struct process *target = bench->sides[1].engine.self;
+
+	inbox_lock(bench->fabric->shared, target);
+	memset(inbox_reserve(bench->fabric->shared, target, 64)->payload, 0xff, 64);
+}
+
+/* Leaves things as they are between writing the stamp and the bookkeeping after it. */
+static void commit_halfway(struct bench *bench)
+{
+	struct side *receiver = &bench->sides[1];
+
+	side_open(&bench->sides[0], bench->fabric, 0);
+	side_post_send(&bench->sides[0], 0, 1);
+	engine_step(&bench->sides[0].engine);
+	inbox_lock(bench->fabric->shared, receiver->engine.self);
+	receiver->engine.self->inbox_tail = receiver->qp->rq_taken = 0;
+}
+
+static void sender_dies_holding_the_lock(void **state, void (*act)(struct bench *), int delivered)
+{
+	SIDES(state);
+
+	side_post_receive(receiver, 0);
+	side_post_receive(receiver, 1);
+	in_dying_process(bench, act);
+	side_post_send(sender, 9, 1);
+	engine_step(&sender->engine);
+	expect_completion(sender, 9, STATUS_OK);
+
+	engine_step(&receiver->engine);
+	for (int id = 0; id <= delivered; id++)
+		expect_completion(receiver, id, STATUS_OK);
+	assert_null(side_next_completion(receiver));
+}
+
+static void death_before_the_stamp_delivers_nothing(void **state)
+{
+	sender_dies_holding_the_lock(state, lock_and_reserve, 0);
+}
+
+static void death_after_the_stamp_delivers_once(void **state)
+{
+	sender_dies_holding_the_lock(state, commit_halfway, 1);
+}
+
+static void claim_without_publishing(struct bench *bench)
+{
+	struct side *side = &bench->sides[0];
+
+	side_open(side, bench->fabric, 0);
+	while (object_claim(&side->engine, side->qp->card, OBJECT_MR, NULL))
+		;
+}
+
+static void half_made_objects_are_reaped(void **state)
+{
+	struct bench *bench = *state;
+	struct side *side = &bench->sides[0];
+	int claimed = 0;
+
+	in_dying_process(bench, claim_without_publishing);
+	while (object_claim(&side->engine, side->qp->card, OBJECT_MR, NULL))
+		claimed++;
+	assert_int_equal(claimed, side->qp->card->profile.max_mr - 1);
+}
+
+static void control_api_refuses_nonsense(void **state)
+{
+	struct bench *bench = *state;
+	struct srdlab_fault_state fault_state;
+	struct srdlab_fabric *other;
+	struct srdlab_fault fault;
+
+	assert_int_equal(srdlab_create(&(struct srdlab_config){ .nodes = 1, .nics = 1 }, &other), -EINVAL);
+	assert_int_equal(srdlab_open("/dev/zero", &other), -EPROTO);
+	srdlab_fault_init(&fault, SRDLAB_FAULT_ERROR);
+	assert_int_equal(srdlab_fault_add(bench->fabric, &fault), -EINVAL);
+	srdlab_fault_init(&fault, SRDLAB_FAULT_RNR);
+	fault.to = 2;
+	assert_int_equal(srdlab_fault_add(bench->fabric, &fault), -EINVAL);
+	assert_int_equal(srdlab_fault_remove(bench->fabric, 1), -ENOENT);
+	assert_int_equal(srdlab_fault_get(bench->fabric, 0, &fault_state), -ENOENT);
+
+	fault.to = 1;
+	for (int id = 1; id <= SRDLAB_MAX_FAULTS; id++)
+		assert_int_equal(srdlab_fault_add(bench->fabric, &fault), id);
+	assert_int_equal(srdlab_fault_add(bench->fabric, &fault), -ENOSPC);
+}
+
+#define ON_BENCH(test) cmocka_unit_test_setup_teardown(test, bench_set_up, bench_tear_down)
+
+int main(void)
+{
+	const struct CMUnitTest tests[] = {
+		ON_BENCH(send_completes_before_the_receiver_runs),
+		ON_BENCH(rnr_retries_are_spaced_by_the_clock),
+		ON_BENCH(delay_and_partition_follow_the_clock),
+		ON_BENCH(full_inbox_delays_and_keeps_order),
+		ON_BENCH(death_before_the_stamp_delivers_nothing),
+		ON_BENCH(death_after_the_stamp_delivers_once),
+		ON_BENCH(half_made_objects_are_reaped),
+		ON_BENCH(control_api_refuses_nonsense),
+	};
+
+	return cmocka_run_group_tests(tests, NULL, NULL);
+}
