@@ -16,7 +16,7 @@ BUILD_PACKAGES := build-essential cmake ninja-build pkg-config autoconf automake
 TEST_PACKAGES := libcmocka-dev gdb hwloc-nox tshark
 LINT_PACKAGES := clang-format clang-tidy libcmocka-dev shellcheck
 
-C_FILES := $(wildcard sim/*/*.[ch] pytest/programs/*.c pytest/tests/programs/*.c pytest/srdlab/*/*.[ch])
+C_FILES := $(wildcard sim/*/*.[ch] pytest/programs/*.c pytest/tests/programs/*.c)
 
 all: native $(VENV)/srdlab
 

@@ -71,11 +71,17 @@ build/sim/test/%_test: build/sim/test/%_test.o build/sim/test/bench.o $(MODEL)
 unit: $(UNIT_TESTS)
 	@set -e; for test in $^; do timeout 120 $$test; done
 
-TIDY := $(addprefix tidy/,$(wildcard sim/*/*.c pytest/programs/*.c pytest/tests/programs/*.c pytest/ffi/*.c))
+MPI_HEADERS := .deps/mpi-headers
+TIDY := $(addprefix tidy/,$(wildcard sim/*/*.c pytest/programs/*.c pytest/tests/programs/*.c))
 tidy: $(TIDY)
-tidy/%: FORCE
+tidy/%: FORCE | $(MPI_HEADERS)
 	@echo "  TIDY     $*"
-	@clang-tidy --quiet $* -- $(FLAGS) 2>/dev/null
+	@clang-tidy --quiet $* -- $(FLAGS) -isystem $(MPI_HEADERS) 2>/dev/null
+
+# One test program includes mpi.h, which is no reason to install a whole MPI.
+$(MPI_HEADERS):
+	@rm -rf $@.new && mkdir -p $@.new && cd $@.new && apt-get -qq -o APT::Sandbox::User=$$(id -un) download libmpich-dev
+	@dpkg-deb --extract $@.new/*.deb $@.new && mv $@.new/usr/include/*/mpich $@ && rm -r $@.new
 
 .PHONY: all unit tidy FORCE
 .SECONDARY:

@@ -20,7 +20,8 @@ EXAMPLES = {
   srdlab run --nodes 4 --report report.json -- mpirun -n 4 ./allreduce
   srdlab run --name mine --accel 1 -- bash
 
-exit status: the program's (128 + a signal), 124 on timeout, 125 if srdlab fails or --strict objects, 2 for bad usage""",
+exit status: the program's (128 + a signal); 124 on timeout;
+  125 if srdlab fails or --strict objects; 2 for bad usage""",
     "pair": """
   srdlab pair -- fi_rdm_tagged_pingpong -p efa -v
   srdlab pair --fault mr-exhausted:node=0,size=2M..8M --trace nack.pcapng -- srdlab-transfer

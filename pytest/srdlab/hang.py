@@ -102,59 +102,40 @@ def _blockage(qp: QpState, sample: _Sample) -> Iterator[tuple[str, str]]:
 
 def _causes(before: _Sample, now: _Sample) -> Iterator[tuple[str, str]]:
     """From the most to the least telling."""
-    moving = now.total("rx_pkts") > before.total("rx_pkts")
-    if moving:
+    qps = [(_name(qp), qp) for qp in now.qps]
+    if now.total("rx_pkts") > before.total("rx_pkts"):
         yield "progressing", "packets are still flowing, so the program may only need more time, or be in a loop"
-    for qp in now.qps:
+    for name, qp in qps:
         if qp.unrung:
-            yield (
-                "open-batch",
-                f"{_name(qp)} has built {plural(qp.unrung, 'request')} and never rung the doorbell: an FI_MORE batch, or ibv_wr_start, was left open",
-            )
-    for qp in now.qps:
+            built = plural(qp.unrung, "request")
+            yield "open-batch", f"{name} has built {built} and never rung the doorbell: an FI_MORE batch was left open"
         if qp.overflowed:
-            yield "cq-overflow", f"a CQ of {_name(qp)} overflowed, and completions were lost"
+            yield "cq-overflow", f"a CQ of {name} overflowed, and completions were lost"
     for qp in now.qps:
         yield from _blockage(qp, now)
     for node, counters in enumerate(now.counters):
-        if counters["reg_mr_err"] > before.counters[node]["reg_mr_err"]:
-            yield (
-                "registration",
-                f"node {node} keeps trying a memory registration that fails ({counters['reg_mr_err']} times so far)",
-            )
-    for qp in now.qps:
+        if (failures := counters["reg_mr_err"]) > before.counters[node]["reg_mr_err"]:
+            yield "registration", f"node {node} keeps trying a memory registration that fails ({failures} times so far)"
+    for name, qp in qps:
         if qp.unfetched:
-            yield (
-                "not-sending",
-                f"{_name(qp)} has {plural(qp.unfetched, 'request')} rung, and is in state {qp.state} or in a stopped process",
-            )
+            why = "its process seems to be stopped" if qp.state == "RTS" else f"it is in state {qp.state}"
+            yield "not-sending", f"the card is not taking the requests of {name}: {why}"
     for node, info in enumerate(now.nodes):
-        if info.lost_processes and now.qps:
-            yield (
-                "peer-died",
-                f"a process on node {node} ended with its QP still open, and the others are waiting for it",
-            )
-    for qp in now.qps:
-        if qp.recent and qp.recent[-1].status:
-            yield (
-                "device-error",
-                f"the last request of {_name(qp)} failed with {status_text(qp.recent[-1].status)}, and the program still waits",
-            )
-    for qp in now.qps:
+        if info.lost_processes and qps:
+            yield "peer-died", f"a process on node {node} ended with its QP still open, and others are waiting for it"
+    for name, qp in qps:
+        if qp.recent and (status := qp.recent[-1].status):
+            yield "device-error", f"the last request of {name} failed with {status_text(status)}, and nothing followed"
+    for name, qp in qps:
         if qp.unread_completions:
-            yield (
-                "not-polling",
-                f"{_name(qp)} has {plural(qp.unread_completions, 'completion')} that its program is not reading",
-            )
-    for qp in now.qps:
+            unread = plural(qp.unread_completions, "completion")
+            yield "not-polling", f"{name} has {unread} that its program is not reading"
+    for name, qp in qps:
         if qp.errors:
-            yield (
-                "device-error",
-                f"a request of {_name(qp)} failed with {status_text(qp.last_error)}, and may never have been sent again",
-            )
+            yield "device-error", f"a request of {name} failed with {status_text(qp.last_error)}, perhaps for good"
     if now.total("tx_pkts") > now.total("rx_pkts") and any(qp.datagram for qp in now.qps):
         yield "datagram-lost", "a datagram was lost, and the program does not send it again"
-    if now.qps:
+    if qps:
         yield "idle", "the card has nothing in flight, so each side is waiting for a message that nobody has sent"
     yield "no-qp", "no QP is open, so the program is waiting for something other than the card"
 

@@ -66,7 +66,7 @@ class TomlFile:
         return result
 
     def at(self, key: str = "", within: str = "", index: int = 0) -> AbstractContextManager[None]:
-        """Blames usage errors on a key, in the index-th table of that name; or on the table, if the key is not there."""
+        """Blames usage errors on a key, in the index-th table of that name; or else on that table."""
         start, end = 0, len(self._text)
         headers = list(re.finditer(rf"(?m)^[ \t]*\[\[?[ \t]*{within}[ \t]*\]", self._text)) if within else []
         if index < len(headers):

@@ -73,7 +73,11 @@ def test_a_pass_that_proves_nothing_warns_or_fails(words, complaint):
 
 
 def test_strict_fails_on_misuse(tmp_path):
-    code = "from srdlab.verbs import *; q = QueuePair(Card(), rnr_retry=0); p = q.peer(q); q.send(p, inline=b''); q.send(p, Span(8, 8, 9))"
+    code = """if 1:
+        from srdlab.verbs import *
+        qp = QueuePair(Card(), rnr_retry=0)
+        qp.send(qp.peer(qp), inline=b"")
+        qp.send(qp.peer(qp), Span(8, 8, 9))"""
     done, report = reported(tmp_path, "run", "--strict", "--", sys.executable, "-c", code)
     assert done.returncode == 125
     assert (
@@ -248,7 +252,9 @@ def test_ctl_steers_a_live_run(tmp_path):
 
 
 def test_ctl_from_inside():
-    script = "id=$(srdlab ctl add fail:verb=open_device); ibv_devinfo; echo $?; srdlab ctl remove $id; ibv_devinfo >/dev/null; echo $?"
+    script = """
+        id=$(srdlab ctl add fail:verb=open_device); ibv_devinfo; echo $?
+        srdlab ctl remove $id; ibv_devinfo >/dev/null; echo $?"""
     first, second = srdlab("run", "--", "sh", "-c", script).stdout.split()
     assert first != second == "0"
 
@@ -316,7 +322,8 @@ def test_nothing_is_left_behind(tmp_path, ending):
 
 
 def test_runs_side_by_side_do_not_see_each_other(lab):
-    code = f"from srdlab.verbs import *; AddressHandle(Card(), socket.inet_pton(socket.AF_INET6, '{lab.fabric.card(1).gid}'))"
+    gid = ipaddress.ip_address(lab.fabric.card(1).gid).packed
+    code = f"from srdlab.verbs import *; AddressHandle(Card(), {gid!r})"
     lab.run([sys.executable, "-c", code])
     assert "Invalid argument" in srdlab("run", "--", sys.executable, "-c", code).stderr
     assert "Invalid argument" in lab.run(["srdlab", "run", "--", sys.executable, "-c", code], check=False).output

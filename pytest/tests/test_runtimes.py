@@ -10,7 +10,7 @@ NO_REGISTRATION = "mr-exhausted:node=0,size=2M..8M"
 SAMPLE = [case for case in CASES if case.quick and not case.alone]
 
 
-# 2.1's RNR program is left out on efa-direct: it waits for a zero-length fi_cq_read to free its queue, as 2.6's does not.
+# The RNR program is left out on efa-direct: it expects a zero-length fi_cq_read to drain the CQ, as 2.6's does not.
 @pytest.mark.parametrize("case", [*SAMPLE, Case("fi_efa_rnr_read_cq_error -f efa")], ids=lambda case: case.id)
 def test_fabtests_on_2_6(lab, case):
     prefix = runtime("libfabric-2.6")

@@ -64,7 +64,7 @@ def test_counters_in_sysfs_are_live(lab):
         [
             "sh",
             "-c",
-            "for card in /sys/class/infiniband/*; do cd $card/ports/1/hw_counters; read n <rdma_read_bytes; echo $n; done",
+            "for c in /sys/class/infiniband/*; do cd $c/ports/1/hw_counters; read n <rdma_read_bytes; echo $n; done",
         ],
         [sys.executable, "-c", f"import glob; [print(open(path).read()) for path in glob.glob('{read[4:]}')]"],
     ):

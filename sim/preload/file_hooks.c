@@ -167,7 +167,7 @@ ALIAS(__fxstatat64, __fxstatat);
 #define FORWARD(type, name, parameters, arguments) \
 	EXPORT type name parameters \
 	{ \
-		return NEXT(name) arguments; \
+		return NEXT(name) arguments; /* NOLINT(bugprone-macro-parentheses) */ \
 	}
 
 FORWARD(int, access, (const char *path, int mode), (REDIRECT(path), mode))

@@ -14,6 +14,11 @@ struct dmabuf_request {
 	int fd;
 };
 
+/* The kernel's structs end in an empty array that marks where the driver's data would follow. */
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Wgnu-variable-sized-type-not-at-end"
+#endif
+
 /* Handlers work on these copies, which are zero wherever the program passed nothing. */
 struct call {
 	struct engine *engine;

@@ -75,7 +75,7 @@ def _machine() -> Iterator[Finding]:
     if free < needed:
         yield (
             NOTE,
-            f"/dev/shm has {show_size(free)} free; the model needs none, but libfabric's shm provider wants {show_size(needed)}",
+            f"/dev/shm has {show_size(free)} free; only libfabric's shm provider needs any: {show_size(needed)}",
         )
     else:
         yield OK, f"/dev/shm has {show_size(free)} free, enough for libfabric's shm provider"

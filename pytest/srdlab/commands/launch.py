@@ -77,7 +77,7 @@ def _execute(run: Run, arguments: Namespace, timeout: float | None) -> Outcome:
     streams = {"inherit": _inherited_descriptors()}
     try:
         if arguments.subcommand == "run":
-            return run.run(arguments.command, timeout=timeout, **streams)
+            return run.run(arguments.command, 0, timeout, **streams)
         return run.pair(*_split(arguments.command), timeout, streams, streams)
     except _Interrupted as interruption:
         return Outcome(interruption.status)
@@ -102,9 +102,7 @@ def _write_trace(run: Run, path: Path) -> bool:
         say(str(error))
         return False
     if dropped:
-        say(
-            f"the trace dropped {values.plural(dropped, 'record')} from the middle of the run; --trace-size raises its bound"
-        )
+        say(f"the trace dropped {values.plural(dropped, 'record')} in its middle; see --trace-size")
     return True
 
 
