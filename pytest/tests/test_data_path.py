@@ -3,6 +3,7 @@
 import ctypes
 import os
 import select
+import stat
 
 import pytest
 
@@ -350,3 +351,35 @@ def test_ring_driven_directly(kind, count, status):
     ring.ring(1)
     (sent,) = eventually(lambda: fabric().qps()[0].recent)
     assert sent.status == status
+
+
+def test_rdma_comes_after_a_send_that_has_completed():
+    link = Link.open()
+    sink, copy, newer = link.sink(4), link.source(4), link.source(b"late")
+    for number in range(100):
+        link.receiver.recv(sink.local)
+        with link.sender.batch():
+            link.sender.send(link.peer, inline=b"%04d" % number)
+            link.sender.read(link.peer, copy.local, sink.remote)
+            link.sender.write(link.peer, newer.local, sink.remote)
+        assert (link.statuses(3), len(link.receiver.cq.wait())) == ([0] * 3, 1)
+        assert (bytes(copy), bytes(sink)) == (b"%04d" % number, b"late")
+
+
+def test_a_forked_childs_ah_leaves_the_parents_alone():
+    link = Link.open()
+    if not (pid := os.fork()):
+        AddressHandle(link.receiver.card, link.sender.card.gid).destroy()
+        os._exit(0)
+    os.waitpid(pid, 0)
+    link.sender.write(link.peer, link.source(8).local, link.sink(8).remote)
+    assert link.statuses() == [0]
+
+
+def test_descriptors_closed_behind_the_hooks_are_ordinary_files_again():
+    CompletionQueue(Card(), events=True)
+    os.closerange(3, 64)
+    reopened = [os.open(__file__, os.O_RDONLY) for _ in range(16)]
+    for fd in reopened:
+        assert stat.S_ISREG(os.fstat(fd).st_mode)
+        os.close(fd)

@@ -217,6 +217,34 @@ def test_partition_that_heals_in_time_loses_nothing():
 
 
 @inside
+def test_partition_catches_a_request_in_rnr_retry():
+    link = Link.open()
+    link.send_numbered([1])
+    fabric().add_fault("partition:time=1ms")
+    assert link.statuses() == [13]
+
+
+@inside
+def test_queue_goes_on_when_its_stalled_request_is_aborted():
+    link, control = Link.open(), fabric()
+    link.post_receives(2)
+    source = link.source(8)
+    control.add_fault("stall:size=8")
+    control.add_fault("stall:size=1,time=5ms")
+    link.sender.send(link.peer, source.local)
+    link.send_numbered([1])
+    source.deregister()
+    link.send_numbered([2])
+    assert (link.statuses(3), link.arrivals(2)) == ([5, 0, 0], [1, 2])
+
+
+def test_a_failed_request_goes_by_once(lab, child):
+    lab.fault("hold:what=completion,passed=4,count=1")
+    lab.fault("error:status=9,after=1")
+    assert child.call(lab, orders)[1] == [1, 2, 3, 4, 0, 5, 6, 7, 8, 9]
+
+
+@inside
 def test_rules_on_one_request_apply_in_turn():
     link, control = Link.open(), fabric()
     control.add_fault("hold")

@@ -94,6 +94,26 @@ def test_exec_frees_what_the_old_program_had():
     os.execv(sys.executable, [sys.executable, "-c", code])
 
 
+def test_process_ends_with_its_last_thread(lab, child):
+    def leave_by_pthread_exit():
+        QueuePair(Card())
+        ctypes.CDLL(None).pthread_exit(None)
+
+    assert lab.run(child.command(leave_by_pthread_exit), timeout=20).status == 0
+
+
+def test_unmapped_receive_buffer_is_survived_where_careful_copies_are_denied(lab, child, tmp_path):
+    def receive_into_nothing():
+        qp = QueuePair(Card())
+        sink = Buffer(qp.card, 8)
+        qp.recv(sink.local)
+        ctypes.CDLL(None).mprotect(ctypes.c_void_p(sink.local.address), 4096, 0)
+        qp.send(qp.peer(qp), inline=b"x")
+        eventually(lambda: fabric().qps()[0].unread_completions == 2)
+
+    assert lab.run([build("deny_remote_copy", tmp_path), *child.command(receive_into_nothing)]).status == 0
+
+
 @pytest.mark.parametrize("denied", [False, True], ids=["direct", "denied"])
 def test_processes_killed_at_any_moment_wedge_nobody(lab, child, tmp_path, denied):
     """Short-lived senders flood one receiver and are killed; it must see each message whole, and once."""

@@ -3,12 +3,18 @@
 #include <fcntl.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "device/engine.h"
 #include "device/misuse.h"
 
-#define EVENT_FLAGS (MSG_DONTWAIT | MSG_NOSIGNAL)
+/* A raw call, since send() would let the program's thread be cancelled in the middle of the engine. */
+static bool post_event(const struct cq *cq, uint64_t user_handle)
+{
+	return syscall(SYS_sendto, cq->event_fd, &user_handle, sizeof(user_handle), MSG_DONTWAIT | MSG_NOSIGNAL, NULL,
+		       0) > 0;
+}
 
 static void close_channel(const struct cq *cq)
 {
@@ -78,7 +84,7 @@ static uint32_t withdraw_events(const struct cq *cq)
 		if (handles[i] == cq->user_handle)
 			withdrawn++;
 		else
-			send(cq->event_fd, &handles[i], sizeof(handles[i]), EVENT_FLAGS);
+			post_event(cq, handles[i]);
 	}
 	return withdrawn;
 }
@@ -119,7 +125,7 @@ void cq_notify(struct fabric *fabric, struct cq *cq)
 		return;
 	if (!cq_unread(cq, doorbell)) {
 		store_relaxed(&process_by_number(fabric, load_relaxed(&cq->slot.owner))->wants_wake, true);
-	} else if (send(cq->event_fd, &cq->user_handle, sizeof(cq->user_handle), EVENT_FLAGS) > 0) {
+	} else if (post_event(cq, cq->user_handle)) {
 		cq->armed = false;
 		cq->events++;
 	}

@@ -65,12 +65,23 @@ int pd_destroy(struct engine *engine, struct card *card, struct pd *pd)
 	return 0;
 }
 
+static bool ah_leads(const struct ah *ah, uint32_t from_pd, const struct card *destination)
+{
+	return ah->slot.pd == from_pd && ah->card == destination->index;
+}
+
 static struct ah *ah_in_pd(struct fabric *fabric, const struct card *card, uint32_t id, const struct card *destination)
 {
 	const struct pd *pd = object_at(fabric, card, OBJECT_PD, id & UINT16_MAX);
 	struct ah *ah = object_find(fabric, card, OBJECT_AH, load_relaxed(&pd->ahn_by_card[destination->index]));
 
-	return ah && ah->slot.pd == id && ah->card == destination->index ? ah : NULL;
+	if (ah && ah_leads(ah, id, destination))
+		return ah;
+	for (uint32_t index = 0;
+	     load_relaxed(&pd->has_twin_ahs) && (ah = object_next(fabric, card, OBJECT_AH, &index));)
+		if (ah_leads(ah, id, destination))
+			return ah;
+	return NULL;
 }
 
 uint16_t ah_reverse(struct fabric *fabric, const struct card *card, const struct qp *qp, const struct card *source)
@@ -92,6 +103,8 @@ int ah_create(struct engine *engine, struct context *context, struct pd *pd, con
 		(*ah)->references++;
 		return 0;
 	}
+	if (*ah)
+		store_relaxed(&pd->has_twin_ahs, true);
 
 	*ah = object_claim(engine, card, OBJECT_AH, context);
 	if (!*ah)

@@ -62,6 +62,7 @@ void engine_retire(struct engine *engine, struct request *request)
 		rdma_abandon_copy(engine, request);
 		if (request->qp->stalled == request) {
 			request->qp->stalled = NULL;
+			engine->revisit = true;
 			note_due(engine, 0);
 		}
 	}
@@ -101,7 +102,7 @@ static bool resume_round(struct engine *engine)
 	bool moved = false;
 
 	engine->round++;
-	engine->overtaken = false;
+	engine->revisit = false;
 	store_relaxed(&engine->fault_epoch_seen, load_acquire(&engine->fabric->fault_epoch));
 	store_relaxed(&engine->next_due_ns, NEVER);
 
@@ -114,8 +115,8 @@ static bool resume_round(struct engine *engine)
 		}
 		advance_with_faults(engine, chosen);
 		moved |= chosen->wait != SRDLAB_WAIT_ROOM && chosen->wait != SRDLAB_WAIT_COPY;
-		engine->overtaken |= chosen != request;
-		if (engine->overtaken)
+		engine->revisit |= chosen != request;
+		if (engine->revisit)
 			break;
 	}
 	return moved;
@@ -130,7 +131,7 @@ static bool resume(struct engine *engine)
 	engine->careful |= load_relaxed(&engine->fabric->rule_count) != 0;
 	do
 		moved |= resume_round(engine);
-	while (engine->overtaken);
+	while (engine->revisit);
 	engine->careful = was_careful;
 	return moved;
 }
@@ -168,7 +169,7 @@ bool engine_ring(struct engine *engine, struct qp *qp)
 	while (qp->sq_fetched != rung && (request = request_fetch(engine, qp))) {
 		if (unlikely(load_relaxed(&engine->fabric->active_rules) | (uintptr_t)qp->stalled)) {
 			advance_with_faults(engine, request);
-			if (engine->overtaken)
+			if (engine->revisit)
 				resume(engine);
 		} else {
 			advance(engine, request, false);

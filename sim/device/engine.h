@@ -26,7 +26,7 @@ struct engine {
 	_Atomic bool has_waiting;
 	_Atomic uint64_t next_due_ns;
 	_Atomic uint32_t fault_epoch_seen;
-	bool overtaken; /* a waiting request has just been passed often enough */
+	bool revisit; /* a request earlier in the list may have become due */
 
 	/* A target is full if its entry equals the round; later requests then queue up, and keep their order. */
 	uint32_t round, full_in_round[MAX_PROCESSES];

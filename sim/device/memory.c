@@ -83,7 +83,7 @@ bool memory_copy_quickly(void *to, const void *from, size_t length)
 
 static bool mappings_cover(uint64_t start, uint64_t end, bool writable)
 {
-	FILE *maps = fopen("/proc/self/maps", "re");
+	FILE *maps = fopen("/proc/thread-self/maps", "re");
 	char *line = NULL, *rest;
 	size_t size = 0;
 

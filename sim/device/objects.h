@@ -34,6 +34,7 @@ struct context {
 struct pd {
 	struct slot slot;
 	uint32_t family;
+	_Atomic bool has_twin_ahs;	/* two of the family have made one for the same card */
 	_Atomic uint16_t ahn_by_card[]; /* a hint, checked against the AH itself */
 };
 

@@ -64,8 +64,14 @@ bool rdma_arrive(struct engine *engine, struct request *request)
 	    (request->faults.no_receive || !receive_is_posted(engine->fabric, &target)))
 		return target_refuse(engine, request);
 
+	/* A write that lost its receive to another sender at the last moment has only its immediate left to deliver. */
+	if (request->target_generation == target.qp->slot.generation) {
+		request->stage = STAGE_PLACED;
+		return true;
+	}
 	trace_request(engine, request, STATUS_OK, NULL);
 	request->target_generation = target.qp->slot.generation;
+	request->moved = 0;
 	request->stage = STAGE_ACCEPTED;
 	return true;
 }
@@ -78,18 +84,23 @@ static struct wqe_buffer next_piece(const struct request *request, uint32_t limi
 				    remote->address + request->moved };
 }
 
-/* Returns 0, an errno of memory_copy_remote(), or EACCES if the key has stopped working. */
+/*
+ * Returns 0, an errno of memory_copy_remote(), or EACCES if the key has stopped working. EPERM also asks for the way
+ * through the target's inbox where an earlier send to the same bytes is still staged there.
+ */
 static int copy_directly(struct engine *engine, struct request *request, const struct target *target)
 {
 	const struct wqe_buffer piece = next_piece(request, PIECE_SIZE);
 	const bool write = request->op != SRDLAB_OP_READ;
 	uint64_t address;
-	int error = EACCES;
+	int error = EPERM;
 
 	if (target->process->pid_namespace != engine->self->pid_namespace || request->faults.corrupt_bytes)
 		return EPERM;
 	process_announce(engine->fabric, engine->self, mr_slot(engine->fabric, target->card, piece.key));
-	if (mr_resolve(engine->fabric, target->card, target->qp, &piece, access_needed(write), &address) == KEY_OK)
+	if (mr_resolve(engine->fabric, target->card, target->qp, &piece, access_needed(write), &address) != KEY_OK)
+		error = EACCES;
+	else if (!inbox_overlaps(engine->fabric, target->process, address, piece.length))
 		error = memory_copy_remote(load_relaxed(&target->process->tid), address,
 					   as_pointer(request->local[0].address + request->moved), piece.length, write);
 	process_withdraw(engine->self);

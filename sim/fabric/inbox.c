@@ -73,3 +73,38 @@ void inbox_commit(struct fabric *fabric, struct process *process, struct record 
 	atomic_signal_fence(memory_order_seq_cst);
 	account(fabric, process, record);
 }
+
+static bool bound_for(const struct record *record, uint64_t address, uint32_t length)
+{
+	uint32_t left = record->kind == RECORD_ARRIVAL ? record->arrival.payload_length : 0;
+
+	for (int i = 0; i < MAX_RECV_SGE && left; i++) {
+		const struct span part = record->arrival.parts[i];
+
+		if (part.address < address + length && address < part.address + part.length)
+			return true;
+		left -= MIN(left, part.length);
+	}
+	return false;
+}
+
+bool inbox_overlaps(struct fabric *fabric, const struct process *process, uint64_t address, uint32_t length)
+{
+	uint64_t position = load_acquire(&process->inbox_head);
+
+	for (const uint64_t end = position + INBOX_SIZE; position < end;) {
+		const struct record *record = inbox_committed_at(fabric, process, position);
+		const bool overlaps = record && bound_for(record, address, length);
+		const uint32_t size = record ? record->size : 0;
+		uint64_t head;
+
+		/* Once the head has passed a record, it has been placed, and may have been overwritten as it was read.
+		 */
+		atomic_thread_fence(memory_order_acquire);
+		head = load_acquire(&process->inbox_head);
+		if (head <= position && (overlaps || !record))
+			return overlaps;
+		position = head > position ? head : position + size;
+	}
+	return false;
+}

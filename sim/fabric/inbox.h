@@ -90,6 +90,9 @@ static inline void inbox_consume(struct process *self, const struct record *reco
 	store_release(&self->inbox_head, load_relaxed(&self->inbox_head) + record->size);
 }
 
+/* Whether a payload that is staged, and not yet placed, is bound for any of these bytes. Takes no lock. */
+bool inbox_overlaps(struct fabric *fabric, const struct process *process, uint64_t address, uint32_t length);
+
 void inbox_lock(struct fabric *fabric, struct process *process);
 /* Senders never block: the holder may be descheduled or stopped. */
 bool inbox_try_lock(struct fabric *fabric, struct process *process);

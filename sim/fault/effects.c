@@ -1,5 +1,6 @@
 /* What each kind of fault does to a work request. */
 #include <signal.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "device/engine.h"
@@ -120,7 +121,7 @@ static bool kill_process(const struct firing *firing)
 	kill((pid_t)target.process->pid, SIGKILL);
 	/* So that this very request meets a dead peer, whatever the scheduler does. */
 	for (int waited_ms = 0; waited_ms < DEATH_WAIT_MS && process_alive(target.process); waited_ms++)
-		usleep(1000);
+		syscall(SYS_clock_nanosleep, CLOCK_MONOTONIC, 0, &(struct timespec){ .tv_nsec = NS_PER_MS }, NULL);
 	return true;
 }
 
@@ -169,6 +170,7 @@ bool effect_acts_at(const struct srdlab_fault *fault, enum stage stage)
 	case SRDLAB_FAULT_STALL:
 		return stage == STAGE_FETCHED;
 	case SRDLAB_FAULT_RNR:
+	case SRDLAB_FAULT_PARTITION:
 		return stage == STAGE_REFUSED;
 	case SRDLAB_FAULT_REORDER:
 	case SRDLAB_FAULT_DELAY:

@@ -49,6 +49,8 @@ static bool selects(struct engine *engine, const struct srdlab_fault *fault, str
 static bool fire(struct engine *engine, uint32_t id, struct request *request)
 {
 	const struct srdlab_fault *fault = &rule_by_id(engine->fabric, id)->fault;
+	/* Read before the firing shows, or a release in answer to it could be missed. */
+	const uint32_t releases = load_acquire(&engine->fabric->releases);
 	struct decision decision;
 
 	if (!selects(engine, fault, request) || !rule_fires(engine->fabric, id, engine->node, &decision))
@@ -59,7 +61,7 @@ static bool fire(struct engine *engine, uint32_t id, struct request *request)
 		return true;
 
 	request->faults.waiting_for = id;
-	request->faults.releases = load_acquire(&engine->fabric->releases);
+	request->faults.releases = releases;
 	if (!request->faults.fingerprinted)
 		payload_watch(engine, request);
 	return false;
@@ -92,7 +94,7 @@ static void note_overtaking(struct engine *engine, const struct request *request
 			continue;
 		if (other->faults.passes_left && !--other->faults.passes_left) {
 			other->faults.overtaken = true;
-			engine->overtaken = true;
+			engine->revisit = true;
 		}
 	}
 }
@@ -106,7 +108,7 @@ static bool clear_stage(struct engine *engine, struct request *request)
 	if (!run_rules(engine, request, stage))
 		return false;
 	request->faults.cleared = stage;
-	if (engine->rule_count && stage != STAGE_FETCHED)
+	if (engine->rule_count && stage != STAGE_FETCHED && request->stage == stage)
 		note_overtaking(engine, request);
 	return true;
 }
@@ -115,10 +117,9 @@ static bool admit_to_wire(struct engine *engine, struct request *request, bool b
 {
 	if (!clear_stage(engine, request))
 		return false;
-	/* Every attempt to deliver is a match for the rnr rules. */
-	if (request->stage == STAGE_ON_WIRE && !back_from_full_inbox)
-		run_rules(engine, request, STAGE_REFUSED);
-	return true;
+	/* Every attempt to deliver is a match for rnr and partition. Waiting for room is the model's affair, and no
+	 * attempt. */
+	return request->stage != STAGE_ON_WIRE || back_from_full_inbox || run_rules(engine, request, STAGE_REFUSED);
 }
 
 static bool admit_to_cq(struct engine *engine, struct request *request)
@@ -137,8 +138,10 @@ static void end_wait(struct engine *engine, struct request *request)
 	if (request->wait == SRDLAB_WAIT_TIMEOUT &&
 	    load_acquire(&rule_by_id(engine->fabric, request->faults.waiting_for)->active))
 		effect_time_out(engine, request);
-	if (request->qp->stalled == request)
+	if (request->qp->stalled == request) {
 		request->qp->stalled = NULL;
+		engine->revisit = true;
+	}
 	request->wait = SRDLAB_WAIT_NONE;
 	request->faults.waiting_for = request->faults.passes_left = 0;
 	request->faults.overtaken = false;

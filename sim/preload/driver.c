@@ -21,6 +21,24 @@ static int fail(int error)
 	return -1;
 }
 
+static __thread int cancel_state;
+
+/* Takes the lock for a control command, which like a system call cannot be cancelled halfway. */
+static bool enter_kernel(void)
+{
+	if (!driver_lock())
+		return false;
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+	driver.engine.careful = true;
+	return true;
+}
+
+static void leave_kernel(void)
+{
+	driver_unlock();
+	pthread_setcancelstate(cancel_state, NULL);
+}
+
 static int note_libfabric(struct dl_phdr_info *library, size_t size, void *argument)
 {
 	struct node *node = argument;
@@ -35,17 +53,6 @@ static int note_libfabric(struct dl_phdr_info *library, size_t size, void *argum
 static int attach(void)
 {
 	return load_relaxed(&driver.attached) ? 0 : ticker_start(run_fabric()->shared, current_run()->node);
-}
-
-static int adopt(int fd, struct card *card)
-{
-	struct file *stale = file_find(fd);
-	int error = attach();
-
-	/* Its number was closed behind the hooks' back. */
-	if (stale)
-		file_release(&driver.engine, stale);
-	return error ? error : file_add(fd, card, -1);
 }
 
 int driver_open(uint32_t nic, int flags)
@@ -63,9 +70,9 @@ int driver_open(uint32_t nic, int flags)
 	lseek(fd, 0, SEEK_END);
 	dl_iterate_phdr(note_libfabric, &fabric->shared->nodes[card->node]);
 
-	if (driver_lock(true)) {
-		error = adopt(fd, card);
-		driver_unlock();
+	if (enter_kernel()) {
+		error = attach() ?: file_add(&driver.engine, fd, card, -1);
+		leave_kernel();
 	}
 	if (!error)
 		return fd;
@@ -79,7 +86,7 @@ int driver_ioctl(struct file *file, struct ib_uverbs_ioctl_hdr *header)
 	struct qp *modified = NULL;
 	int error;
 
-	if (!driver_lock(true))
+	if (!enter_kernel())
 		return fail(EBUSY);
 	error = attach();
 	if (!error)
@@ -87,43 +94,45 @@ int driver_ioctl(struct file *file, struct ib_uverbs_ioctl_hdr *header)
 	/* libefa fills in its structs after creating a QP, and no QP is of use before it has been modified. */
 	if (modified)
 		verbs_hooks_install(modified);
-	driver_unlock();
+	leave_kernel();
 	errno = saved_errno;
 	return error ? fail(error) : 0;
 }
 
 void driver_close(struct file *file)
 {
-	if (getpid() != own_pid || !driver_lock(true))
+	if (getpid() != own_pid || !enter_kernel())
 		return;
 	file_release(&driver.engine, file);
-	driver_unlock();
+	leave_kernel();
 }
 
 void driver_revoke(uint64_t address, uint64_t length)
 {
-	if (!load_acquire(&driver.attached) || !driver_lock(true))
+	if (!load_acquire(&driver.attached) || !enter_kernel())
 		return;
 	engine_step(&driver.engine);
 	mr_revoke_range(&driver.engine, address, length);
-	driver_unlock();
+	leave_kernel();
 }
 
 static void before_fork(void)
 {
-	locked_for_fork = driver_lock(true);
+	locked_for_fork = enter_kernel();
 }
 
 static void after_fork_in_parent(void)
 {
 	if (locked_for_fork)
-		driver_unlock();
+		leave_kernel();
 }
 
 /* Objects and memory stay the parent's. The child gets an engine of its own if it issues a command. */
 static void after_fork_in_child(void)
 {
 	own_pid = getpid();
+	if (locked_for_fork)
+		pthread_setcancelstate(cancel_state, NULL);
 	driver.lock = (pthread_mutex_t)PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP;
 	store_relaxed(&driver.attached, false);
 	files_forget_contexts();
@@ -138,10 +147,10 @@ __attribute__((constructor)) static void driver_init(void)
 /* A card would have taken the last doorbells before the process was gone. */
 __attribute__((destructor)) static void driver_finish(void)
 {
-	if (!load_acquire(&driver.attached) || !driver_lock(true))
+	if (!load_acquire(&driver.attached) || !enter_kernel())
 		return;
 	engine_ring_all(&driver.engine);
-	driver_unlock();
+	leave_kernel();
 }
 
 /* libibverbs would ask the kernel, by netlink, whether fork() is safe with registered memory. On the model it is. */

@@ -18,12 +18,12 @@ struct driver {
 
 extern struct driver driver;
 
-/* False if this thread has the lock already, as when a signal handler calls exit(). */
-static inline bool driver_lock(bool careful)
+/* For the data path. False if this thread has the lock already, as when a signal handler calls exit(). */
+static inline bool driver_lock(void)
 {
 	if (pthread_mutex_lock(&driver.lock))
 		return false;
-	driver.engine.careful = careful;
+	driver.engine.careful = false;
 	return true;
 }
 

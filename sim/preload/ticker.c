@@ -6,7 +6,9 @@
 #include <sched.h>
 #include <semaphore.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <sys/prctl.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -18,6 +20,7 @@
 #define IDLE_SLEEP_NS (50 * NS_PER_MS) /* without any QP */
 #define IDLE_TO_SLEEP_RATIO 32
 #define CENSUS_PERIOD_NS (8 * NS_PER_MS)
+#define CENSUSES_PER_EXIT_CHECK 8
 
 struct start {
 	struct fabric *fabric;
@@ -64,6 +67,17 @@ static void take_census(struct engine *engine)
 	store_relaxed(&driver.crowded, processes > __builtin_popcountll(cpus));
 }
 
+/* After pthread_exit() in main(), a process ends with its last thread. This one must not count. */
+static bool only_thread_left(void)
+{
+	const nlink_t dots_main_and_ticker = 4;
+	struct stat tasks;
+	char byte;
+
+	return readlink("/proc/self/exe", &byte, 1) < 0 && errno == ENOENT && !stat("/proc/self/task", &tasks) &&
+	       tasks.st_nlink == dots_main_and_ticker;
+}
+
 /* Runs the engine once. True if it found work that the hooks would not have. */
 static bool tick(struct engine *engine, bool program_polls)
 {
@@ -96,7 +110,7 @@ static uint64_t time_to_sleep(const struct engine *engine, uint64_t idle_ns, boo
 
 __attribute__((noreturn)) static void keep_ticking(struct engine *engine)
 {
-	uint64_t needed_at_ns = 0, census_at_ns = 0, sleep_ns = SHORTEST_SLEEP_NS;
+	uint64_t needed_at_ns = 0, census_at_ns = 0, censuses = 0, sleep_ns = SHORTEST_SLEEP_NS;
 
 	for (;;) {
 		const uint32_t futex_seen = atomic_load(&engine->self->wake_futex);
@@ -104,6 +118,8 @@ __attribute__((noreturn)) static void keep_ticking(struct engine *engine)
 		const bool program_polls = atomic_exchange(&driver.polled, false);
 
 		if (now_ns - census_at_ns > CENSUS_PERIOD_NS) {
+			if (++censuses % CENSUSES_PER_EXIT_CHECK == 0 && only_thread_left())
+				exit(0);
 			take_census(engine);
 			census_at_ns = now_ns;
 		}
@@ -148,6 +164,7 @@ int ticker_start(struct fabric *fabric, uint32_t node)
 	memory_guard_copies();
 	sem_init(&start.done, 0, 0);
 	sigfillset(&all);
+	sigdelset(&all, SIGSEGV);
 	pthread_sigmask(SIG_SETMASK, &all, &before);
 	error = pthread_create(&thread, NULL, ticker_main, &start);
 	if (!error) {

@@ -49,7 +49,7 @@ static struct qp *before_post(const struct ibv_qp *verbs_qp)
 
 static int after_post(struct qp *qp, int result)
 {
-	if (qp && driver_lock(false)) {
+	if (qp && driver_lock()) {
 		engine_ring(&driver.engine, qp);
 		driver_unlock();
 	}
@@ -94,7 +94,7 @@ static void before_poll(void)
 		store_relaxed(&driver.polled, true);
 		store_relaxed(&driver.engine.polled_by_verbs, true);
 	}
-	if (engine_has_work(&driver.engine) && driver_lock(false)) {
+	if (engine_has_work(&driver.engine) && driver_lock()) {
 		engine_progress(&driver.engine);
 		driver_unlock();
 	}
@@ -110,13 +110,14 @@ static void found_nothing(void)
 		sched_yield();
 }
 
-static void found_entries(uint32_t cq_handle, int entries)
+/* The doorbell says how much has been read, but for what an open poll has taken since. */
+static void found_entries(uint32_t cq_handle, bool poll_is_open)
 {
 	struct cq *cq = own_object(OBJECT_CQ, cq_handle);
 
 	store_relaxed(&empty_polls, 0);
 	if (cq)
-		add_relaxed(&cq->polled, entries);
+		store_relaxed(&cq->polled, poll_is_open ? load_relaxed(&cq->polled) + 1U : load_relaxed(cq->doorbell));
 }
 
 static int poll_cq(struct ibv_cq *cq, int capacity, struct ibv_wc *completions)
@@ -125,9 +126,9 @@ static int poll_cq(struct ibv_cq *cq, int capacity, struct ibv_wc *completions)
 
 	before_poll();
 	found = libefa.poll_cq(cq, capacity, completions);
-	/* An error stands for one entry, of a QP that is gone. */
+	/* An error stands for one entry, of a QP that is gone, and rings no doorbell. */
 	if (found)
-		found_entries(cq->handle, MAX(found, 1));
+		found_entries(cq->handle, found < 0);
 	else
 		found_nothing();
 	return found;
@@ -142,7 +143,7 @@ static int start_poll(struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *attributes)
 	if (result == ENOENT)
 		found_nothing();
 	else
-		found_entries(cq->handle, 1);
+		found_entries(cq->handle, true);
 	return result;
 }
 
@@ -151,7 +152,7 @@ static int next_poll(struct ibv_cq_ex *cq)
 	const int result = libefa.next_poll(cq);
 
 	if (result != ENOENT)
-		found_entries(cq->handle, 1);
+		found_entries(cq->handle, true);
 	return result;
 }
 
@@ -161,7 +162,7 @@ static int req_notify_cq(struct ibv_cq *verbs_cq, int solicited_only)
 	const int result = libefa.req_notify_cq(verbs_cq, solicited_only);
 	struct cq *cq = own_object(OBJECT_CQ, verbs_cq->handle);
 
-	if (cq && driver_lock(false)) {
+	if (cq && driver_lock()) {
 		cq_notify(driver.engine.fabric, cq);
 		engine_progress(&driver.engine);
 		/* The program is about to sleep, and leave waiting requests to the ticker. */

@@ -1,5 +1,7 @@
 /* Which of the process's descriptors are the model's. Every close() asks, so looking is lock-free. */
 #include <errno.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "uverbs/uverbs.h"
@@ -9,28 +11,46 @@
 static struct file files[MAX_FILES];
 static _Atomic uint32_t high_water;
 
+/* 0 for a descriptor that is not open. */
+static uint64_t identity_of(int fd)
+{
+	const int saved_errno = errno;
+	struct stat status;
+	const long failed = syscall(SYS_fstat, fd, &status);
+
+	errno = saved_errno;
+	return failed ? 0 : mix(status.st_dev, status.st_ino);
+}
+
 struct file *file_find(int fd)
 {
 	for (uint32_t i = 0; fd >= 0 && i < load_acquire(&high_water); i++)
-		if (load_acquire(&files[i].fd_plus_one) - 1 == fd)
+		if (load_acquire(&files[i].fd_plus_one) - 1 == fd && files[i].identity == identity_of(fd))
 			return &files[i];
 	return NULL;
 }
 
-int file_add(int fd, struct card *card, int event_fd)
+int file_add(struct engine *engine, int fd, struct card *card, int event_fd)
 {
-	for (uint32_t i = 0; i < MAX_FILES; i++) {
-		if (load_relaxed(&files[i].fd_plus_one))
-			continue;
-		files[i].card = card;
-		files[i].family = 0;
-		files[i].context = NULL;
-		files[i].event_fd = event_fd;
-		store_release(&files[i].fd_plus_one, fd + 1);
-		raise_to(&high_water, i + 1);
-		return 0;
-	}
-	return EMFILE;
+	struct file *file = files;
+
+	/* An entry with this number was closed behind the hooks' back. */
+	for (uint32_t i = 0; i < load_relaxed(&high_water); i++)
+		if (load_relaxed(&files[i].fd_plus_one) - 1 == fd)
+			file_release(engine, &files[i]);
+
+	while (load_relaxed(&file->fd_plus_one))
+		if (++file == files + MAX_FILES)
+			return EMFILE;
+	file->card = card;
+	file->family = 0;
+	file->context = NULL;
+	file->identity = identity_of(fd);
+	file->event_fd = event_fd;
+	file->event_identity = identity_of(event_fd);
+	store_release(&file->fd_plus_one, fd + 1);
+	raise_to(&high_water, file - files + 1);
+	return 0;
 }
 
 void file_release(struct engine *engine, struct file *file)
@@ -40,7 +60,7 @@ void file_release(struct engine *engine, struct file *file)
 		engine_step(engine);
 		context_destroy(engine, file->context);
 	}
-	if (file->event_fd >= 0)
+	if (file->event_fd >= 0 && file->event_identity == identity_of(file->event_fd))
 		close(file->event_fd);
 }
 

@@ -113,6 +113,7 @@ static int execute(struct call *call, enum verb verb)
 	error = fault_command(call->engine, call->card, &facts);
 	if (!error)
 		error = verbs[verb].run(call);
+	engine_progress(call->engine);
 
 	count(call->card, submitted_cmds, 1);
 	count(call->card, completed_cmds, 1);

@@ -17,7 +17,7 @@ int command_create_comp_channel(struct call *call)
 	/* A socket, since writing to a pipe whose reader is gone would raise SIGPIPE. */
 	if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends))
 		return errno;
-	error = file_add(ends[0], NULL, ends[1]);
+	error = file_add(call->engine, ends[0], NULL, ends[1]);
 	if (error) {
 		close(ends[0]);
 		close(ends[1]);

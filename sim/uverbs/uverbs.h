@@ -22,17 +22,17 @@ static inline void *object_by_handle(struct fabric *fabric, enum object_kind kin
 
 /* An open descriptor of the device, or of a completion channel. */
 struct file {
-	_Atomic int fd_plus_one; /* 0 while the entry is free */
-	struct card *card;	 /* NULL for a channel */
-	uint32_t family;	 /* 0 until the context is made */
-	struct context *context; /* NULL in a forked child until it uses the descriptor */
-	int event_fd;		 /* a channel's writing end */
+	_Atomic int fd_plus_one;	   /* 0 while the entry is free */
+	int event_fd;			   /* a channel's writing end */
+	uint64_t identity, event_identity; /* of what they led to; dup2() and close_range() pass the hooks by */
+	struct card *card;		   /* NULL for a channel */
+	struct context *context;	   /* NULL in a forked child until it uses the descriptor */
+	uint32_t family;		   /* 0 until the context is made */
 };
 
 /* files.c. Only file_find() may be called without the engine's lock. */
 struct file *file_find(int fd);
-int file_add(int fd, struct card *card, int event_fd);
-/* engine is NULL in a process that has none. */
+int file_add(struct engine *engine, int fd, struct card *card, int event_fd);
 void file_release(struct engine *engine, struct file *file);
 void files_forget_contexts(void);
 
