@@ -77,6 +77,9 @@ static void open_endpoint(struct link *link, const char *provider)
 	check("fi_getinfo", library.fi_getinfo(version, NULL, NULL, 0, hints, &info));
 	check("fi_fabric", library.fi_fabric(info->fabric_attr, &link->fabric, NULL));
 	check("fi_domain", fi_domain(link->fabric, info, &link->domain, NULL));
+	/* libfabric 2.1 reports success here when it cannot register memory for the domain. */
+	if (!link->domain)
+		fail("fi_domain", "it returned no domain");
 	check("fi_av_open", fi_av_open(link->domain, &(struct fi_av_attr){ .type = FI_AV_TABLE }, &link->av, NULL));
 	check("fi_cq_open",
 	      fi_cq_open(link->domain, &(struct fi_cq_attr){ .format = FI_CQ_FORMAT_MSG }, &link->cq, NULL));
@@ -163,7 +166,7 @@ int main(int argc, char **argv)
 {
 	const char *provider = "efa", *server;
 	size_t size = 4 << 20;
-	struct link link;
+	struct link link = { 0 };
 	char greeting = 0;
 	uint8_t *message;
 	int option;

@@ -25,6 +25,8 @@ exit status: the program's (128 + a signal); 124 on timeout;
     "pair": """
   srdlab pair -- fi_rdm_tagged_pingpong -p efa -v
   srdlab pair --fault mr-exhausted:node=0,size=2M..8M --trace nack.pcapng -- srdlab-transfer
+  srdlab pair -- ib_send_bw -c SRD -x 0 -s 4096
+  srdlab pair -- fi_dgram_pingpong -p efa -k
   srdlab pair --device p5,c5n -- ./server {port} ::: ./client {server} {port}
 
 fabtests, fi_pingpong and perftest are given the port and the server's address. Other programs ask for them with
@@ -88,7 +90,11 @@ def _add_run_options(parser: Parser) -> None:
     add("--fault", action="append", default=[], metavar="SPEC", help="KIND[:key=value,...]; see 'srdlab list faults'")
     add("--faults", action="append", default=[], metavar="FILE", help="a TOML file of faults, or a ready one's name")
     add("--seed", metavar="N", help="for random faults (a new one each run)")
-    add("--timeout", metavar="SECONDS", help="then explain the hang, end the run and exit with 124")
+    add(
+        "--timeout",
+        metavar="SECONDS",
+        help="then explain the hang (as SIGUSR1 does), and exit with 124",
+    )
     add("--trace", metavar="FILE", help="record packets, commands and faults as pcapng")
     add("--trace-size", default="128M", metavar="SIZE", help="bound on that file (128M)")
     add("--report", metavar="FILE", help="write counters, packet counts, faults and misuse as JSON")
@@ -169,7 +175,9 @@ def build_parser() -> Parser:
 
 
 def say(message: str) -> None:
-    print(f"srdlab: {message}", file=sys.stderr, flush=True)
+    # With standard error closed, print() would fall back on standard output, which is the program's.
+    if sys.stderr:
+        print(f"srdlab: {message}", file=sys.stderr, flush=True)
 
 
 def _dispatch(words: list[str]) -> int:
@@ -200,9 +208,14 @@ def _dispatch(words: list[str]) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # Or the next file to be opened would stand in for a closed standard stream.
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(spare, True)
+    os.close(spare)
     try:
         status = _dispatch(list(sys.argv[1:] if argv is None else argv))
-        sys.stdout.flush()
+        if sys.stdout:
+            sys.stdout.flush()
     except SrdlabError as error:
         say(str(error))
         return error.exit_status

@@ -39,6 +39,7 @@ class CardInfo:
 class NodeInfo:
     processes: int
     lost_processes: int
+    last_error: int
     libfabric: str | None
 
 
@@ -218,7 +219,7 @@ class Fabric:
     def node(self, node: int) -> NodeInfo:
         info = ffi.new("struct srdlab_node_info *")
         _check(lib.srdlab_get_node(self._handle, node, info), f"find node {node}")
-        return NodeInfo(info.processes, info.lost_processes, _text(info.libfabric) or None)
+        return NodeInfo(info.processes, info.lost_processes, info.last_error, _text(info.libfabric) or None)
 
     def counters(self, node: int, nic: int | None = None) -> dict[str, int]:
         """By the real card's names; summed over the node's cards unless one is given."""

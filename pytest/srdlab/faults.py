@@ -159,7 +159,7 @@ class Fault:
             for setting in filter(str.strip, rest.split(",")):
                 key, equals, value = setting.partition("=")
                 if not equals:
-                    raise UsageError(f"'{setting}' is not key=value; join several values of one key with +")
+                    raise UsageError(f"'{setting}' is not key=value; only op and pkt take several values, joined by +")
                 self._set(key, value)
             for key, given in keys.items():
                 self._set(key, given)
@@ -179,6 +179,10 @@ class Fault:
         if key in self._settings:
             raise UsageError(f"'{key}' is given twice")
         with located(key):
+            if isinstance(value, list | tuple) and key not in ("op", "pkt"):
+                raise UsageError("it takes one value; write a fault for each")
+            if isinstance(value, bool) and key not in ("delivered", "both"):
+                raise UsageError("it is not a switch, so true and false mean nothing here")
             self._settings[key] = _as_text(value)
             self._fields.update(READERS[key](self._settings[key]))
 
@@ -217,7 +221,7 @@ class Fault:
         return f"Fault({self.spec!r})"
 
     @classmethod
-    def _from_table(cls, file: tomlfile.TomlFile, index: int, table: dict[str, Any]) -> "Fault":
+    def _from_table(cls, file: tomlfile.TomlFile, index: int, table: dict[str, Any], nodes: int) -> "Fault":
         fault = cls.__new__(cls)
         fault._settings = {}
         with file.at("kind", "fault", index):
@@ -227,12 +231,13 @@ class Fault:
         for key, value in table.items():
             with file.at(key, "fault", index):
                 fault._set(key, value)
+                fault.check_nodes(nodes)
         with file.at("", "fault", index):
             fault._finish()
         return fault
 
 
-def load(name: str | Path) -> list[Fault]:
+def load(name: str | Path, nodes: int = lib.SRDLAB_MAX_NODES) -> list[Fault]:
     """The rules of a shipped fault file by its name, or of the user's own."""
     file = tomlfile.TomlFile(tomlfile.find(name, SHIPPED, "fault file"), "fault file", FORMAT_VERSION)
     tables = file.top.pop("fault", [])
@@ -245,4 +250,6 @@ def load(name: str | Path) -> list[Fault]:
         tables = [tables] if isinstance(tables, dict) else tables
         if not tables or not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
             raise UsageError("there is no [[fault]] table")
-    return [Fault._from_table(file, index, file.folded(table, "fault", index)) for index, table in enumerate(tables)]
+    return [
+        Fault._from_table(file, index, file.folded(table, "fault", index), nodes) for index, table in enumerate(tables)
+    ]

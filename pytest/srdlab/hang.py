@@ -121,8 +121,11 @@ def _causes(before: _Sample, now: _Sample) -> Iterator[tuple[str, str]]:
             why = "its process seems to be stopped" if qp.state == "RTS" else f"it is in state {qp.state}"
             yield "not-sending", f"the card is not taking the requests of {name}: {why}"
     for node, info in enumerate(now.nodes):
+        after = f" after a request failed with {status_text(info.last_error)}" if info.last_error else ""
         if info.lost_processes and qps:
-            yield "peer-died", f"a process on node {node} ended with its QP still open, and others are waiting for it"
+            yield "peer-died", f"a process on node {node} ended{after} with its QP still open, and others wait for it"
+        elif now.counters[node]["tx_pkts"] and qps and all(qp.node != node for qp in now.qps):
+            yield "peer-left", f"node {node} closed its QPs{after}, and others wait for it"
     for name, qp in qps:
         if qp.recent and (status := qp.recent[-1].status):
             yield "device-error", f"the last request of {name} failed with {status_text(status)}, and nothing followed"
@@ -130,13 +133,15 @@ def _causes(before: _Sample, now: _Sample) -> Iterator[tuple[str, str]]:
         if qp.unread_completions:
             unread = plural(qp.unread_completions, "completion")
             yield "not-polling", f"{name} has {unread} that its program is not reading"
-    for name, qp in qps:
-        if qp.errors:
-            yield "device-error", f"a request of {name} failed with {status_text(qp.last_error)}, perhaps for good"
+    for node, info in enumerate(now.nodes):
+        if info.last_error and qps:
+            yield "device-error", f"an earlier request of node {node} failed with {status_text(info.last_error)}"
     if now.total("tx_pkts") > now.total("rx_pkts") and any(qp.datagram for qp in now.qps):
         yield "datagram-lost", "a datagram was lost, and the program does not send it again"
     if qps:
-        yield "idle", "the card has nothing in flight, so each side is waiting for a message that nobody has sent"
+        fired = ", ".join(f"fault {rule.id} ({rule.spec})" for rule in now.faults if rule.fired)
+        idle = "the card has nothing in flight, so each side is waiting for a message that nobody has sent"
+        yield "idle", f"{idle}; {fired} fired earlier" if fired else idle
     yield "no-qp", "no QP is open, so the program is waiting for something other than the card"
 
 

@@ -148,7 +148,7 @@ def _result(outcome: Outcome, logs: Sequence[IO[bytes]], check: bool) -> Result:
         log.seek(0)
         outputs.append(log.read().decode(errors="replace"))
     if check and outcome.status:
-        lines = ["timed out" if outcome.timed_out else f"exit status {outcome.status}"]
+        lines = ["timed out" if outcome.timed_out and not outcome.failed else f"exit status {outcome.status}"]
         for process, output in zip(outcome.processes, outputs, strict=True):
             lines += [f"$ {shlex.join(process.command)}  (exit status {process.status})", output.rstrip()]
         raise AssertionError("\n".join([*lines, str(outcome.hang or "")]))

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import select
-import signal
 import socket
 import struct
 import subprocess
@@ -32,7 +31,8 @@ class Process:
         inherit: Sequence[int] = (),
     ) -> None:
         self.command = list(command)
-        self.ended_at: float | None = None
+        self.ended_at = float("inf")
+        self.signal: int | None = None  # that ended it
         self._status: int | None = None
         self._line, theirs = socket.socketpair()
         with theirs, open(os.memfd_create("environment"), "w+b") as variables:
@@ -66,6 +66,7 @@ class Process:
         if self._status is None and wait_for_any([self], timeout):
             raw = self._receive()
             code = EXIT_FAILURE if raw is None else os.waitstatus_to_exitcode(raw)
+            self.signal = -code if code < 0 else None
             self._status, self.ended_at = code if code >= 0 else 128 - code, time.monotonic()
         return self._status
 
@@ -73,7 +74,7 @@ class Process:
     def status(self) -> int | None:
         return self.wait(0)
 
-    def send_signal(self, number: signal.Signals) -> None:
+    def send_signal(self, number: int) -> None:
         if self.status is None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, number)

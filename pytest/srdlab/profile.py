@@ -117,6 +117,9 @@ def _base_of(file: tomlfile.TomlFile) -> Profile:
 def load(name: str | Path) -> Profile:
     """A shipped profile by its name, or a file. What a file leaves out comes from its base, and counts as assumed."""
     file = tomlfile.TomlFile(tomlfile.find(name, SHIPPED, "device profile"), "device profile", FORMAT_VERSION)
+    if not file.top:
+        with file.at():
+            raise UsageError("this profile is empty; give it a base or some values")
     base = _base_of(file)
     profile = Profile(
         name=file.path.stem,

@@ -10,13 +10,14 @@ from srdlab.run import Outcome, Run
 from srdlab.values import plural
 
 FORMAT_VERSION = 1
+COUNTED_VERBS = ("alloc_ucontext", "alloc_pd", "reg_mr", "create_cq", "create_qp", "create_ah")
 
 
 def hostname(node: int) -> str:
     return f"srdlab-node{node}"
 
 
-def _no_traffic(fabric: Fabric) -> str:
+def _why_no_traffic(fabric: Fabric) -> str:
     users = [node for node in range(fabric.nodes) if fabric.node(node).processes]
     if not users:
         why = "no process opened a card; a libfabric without the efa provider, or Debian 12's MPICH, never does"
@@ -27,14 +28,22 @@ def _no_traffic(fabric: Fabric) -> str:
             "cards were opened, and then another provider or shared memory was used; "
             "MPICH needs MPIR_CVAR_CH4_NETMOD=ofi and MPIR_CVAR_NOLOCAL=1"
         )
-    return f"the device carried no traffic: {why}"
+    return why
 
 
-def objections(run: Run) -> Iterator[str]:
+def failed_commands(fabric: Fabric) -> Iterator[str]:
+    for node in range(fabric.nodes):
+        counters = fabric.counters(node)
+        if failed := [f"{verb} x{counters[f'{verb}_err']}" for verb in COUNTED_VERBS if counters[f"{verb}_err"]]:
+            yield f"control commands that failed on node {node}: {', '.join(failed)}"
+
+
+def objections(run: Run, outcome: Outcome) -> Iterator[str]:
     """The reasons why a pass may prove nothing. --strict makes each a failure."""
     fabric = run.fabric
     if not any(fabric.counters(node)[name] for node in range(fabric.nodes) for name in ("tx_pkts", "rdma_write_wrs")):
-        yield _no_traffic(fabric)
+        # A program that failed has its own reason, and a guess would only mislead.
+        yield "the device carried no traffic" + ("" if outcome.status else f": {_why_no_traffic(fabric)}")
     for fault in fabric.faults():
         if not fault.fired:
             matches = f"its triggers spared {plural(fault.matched, 'match')}" if fault.matched else "nothing matched it"

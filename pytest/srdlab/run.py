@@ -24,8 +24,14 @@ LISTEN_TICK_SECONDS = 0.01
 class Outcome:
     status: int = 0
     processes: list[Process] = field(default_factory=list)
+    failed: list[Process] = field(default_factory=list)  # by themselves, and not because the run was ended
     timed_out: bool = False
     hang: HangReport | None = None  # taken just before anything still running was ended
+
+
+def _blame(process: Process) -> tuple[bool, float]:
+    """One that a signal ended is more likely the cause of another's failure than its effect."""
+    return process.signal is None, process.ended_at
 
 
 class Run:
@@ -100,26 +106,19 @@ class Run:
     def wait(self, processes: list[Process], timeout: float | None = None, cause: str | None = None) -> Outcome:
         """Waits for all, then ends whatever they left running. The status is that of the first to fail."""
         deadline = float("inf") if timeout is None else time.monotonic() + timeout
-        outcome = Outcome(processes=processes)
         while True:
             running = [process for process in processes if process.status is None]
-            # One that a signal ended is more likely the cause of the other's failure than its effect.
-            failed = sorted(
-                (status <= 128, process.ended_at or 0, status)
-                for process in processes
-                if process not in running and (status := process.status)
-            )
-            outcome.status = failed[0][2] if failed else 0
-            remaining = min([deadline, *(ended_at + GRACE_SECONDS for _, ended_at, _ in failed)]) - time.monotonic()
+            failed = sorted((process for process in processes if process not in running and process.status), key=_blame)
+            remaining = min([deadline, *(process.ended_at + GRACE_SECONDS for process in failed)]) - time.monotonic()
             if not running or remaining <= 0:
                 break
             self.on_tick()
             wait_for_any(running, min(remaining, TICK_SECONDS))
 
+        outcome = Outcome((failed[0].status or 0) if failed else EXIT_TIMEOUT if running else 0, processes, failed)
         if running:
+            outcome.timed_out = time.monotonic() >= deadline
             outcome.hang = diagnose(self.fabric, cause)
-            outcome.timed_out = not failed
-            outcome.status = outcome.status or EXIT_TIMEOUT
         self.stop(processes)
         return outcome
 

@@ -245,6 +245,16 @@ def test_a_failed_request_goes_by_once(lab, child):
 
 
 @inside
+def test_corrupt_waits_for_a_packet_that_arrives():
+    link = Link.open(rnr_retry=0)
+    fabric().add_fault("corrupt:count=1")
+    link.sender.send(link.peer, inline=b"\0")
+    sink = link.post_receives(1, 1)
+    link.sender.send(link.peer, inline=b"\0")
+    assert (link.statuses(2), len(link.receiver.cq.wait()), bytes(sink)) == ([10, 0], 1, b"\xff")
+
+
+@inside
 def test_rules_on_one_request_apply_in_turn():
     link, control = Link.open(), fabric()
     control.add_fault("hold")

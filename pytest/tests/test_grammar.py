@@ -143,6 +143,16 @@ def test_files_load_the_same_however_saved(tmp_path, form):
         (faults.load, FAULT_FILE, 'kind = "error"', "", "7: this [[fault]] has no 'kind'"),
         (faults.load, FAULT_FILE, "[[fault]]", "[[faults]]", "3: unknown key 'faults'; did you mean 'fault'?"),
         (faults.load, FAULT_FILE, "version = 1", "version = 2", "1: this fault file has version 2"),
+        (
+            lambda path: faults.load(path, 2),
+            FAULT_FILE,
+            "delivered = true",
+            "to = 2",
+            "10: fault 'error:status=rnr,to=2': there",
+        ),
+        (faults.load, FAULT_FILE, "delivered = true", "to = [0, 1]", "10: to: it takes one value"),
+        (faults.load, FAULT_FILE, "delivered", "p", "10: p: it is not a switch"),
+        (profile.load, "", "", "", "1: this profile is empty"),
         (faults.load, "", "", "", "1: there is no [[fault]] table"),
         (
             profile.load,

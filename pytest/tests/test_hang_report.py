@@ -162,5 +162,12 @@ def test_timeout_prints_the_report_and_exits_124():
     )
 
 
+def test_side_that_gave_up_is_named_with_its_error():
+    done = srdlab("pair", "--fault", "partition:node=1,time=1ms", "--", "srdlab-transfer")
+    assert done.returncode == 1
+    assert "the client exited with 1" in done.stderr
+    assert "Likeliest cause: node 1 closed its QPs after a request failed with status 15" in done.stderr
+
+
 def test_program_without_a_qp():
     assert "no QP is open" in srdlab("run", "--timeout", 0.2, "--", "sleep", 30).stderr

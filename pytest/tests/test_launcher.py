@@ -45,6 +45,23 @@ def test_streams_and_descriptors_are_the_programs(tmp_path):
     assert (tmp_path / "extra").read_text() == "extra\n"
 
 
+def test_closed_standard_error_leaves_standard_output_alone():
+    done = subprocess.run(["sh", "-c", '"$0" run -- echo mine 2>&- <&-', SRDLAB], capture_output=True, timeout=60)
+    assert (done.returncode, done.stdout) == (0, b"mine\n")
+
+
+def test_an_input_is_not_overwritten(tmp_path):
+    (path := tmp_path / "faults.toml").write_text(text := '[[fault]]\nkind = "rnr"\n')
+    assert srdlab("run", "--faults", path, "--report", path, "--", "true").returncode == 2
+    assert path.read_text() == text
+
+
+def test_failure_names_the_failed_commands_and_guesses_nothing():
+    errors = srdlab("pair", "--fault", "fail:verb=create_qp", "--", "srdlab-transfer").stderr
+    assert "control commands that failed on node 0: create_qp" in errors
+    assert "the device carried no traffic\n" in errors
+
+
 def test_report_of_a_read_nack(tmp_path):
     done, report = reported(
         tmp_path, "pair", "--strict", "--seed", 5, "--fault", NO_REGISTRATION, "--", "srdlab-transfer"

@@ -160,6 +160,8 @@ void cq_write(struct engine *engine, struct qp *qp, const struct cqe *entry, uin
 	if (unlikely(entry->status)) {
 		qp->errors++;
 		qp->last_error = entry->status;
+		if (entry->status != STATUS_RNR && entry->status != STATUS_FLUSHED)
+			store_relaxed(&engine->fabric->nodes[engine->node].last_error, entry->status);
 	}
 
 	store_relaxed(&cq->produced_total, load_relaxed(&cq->produced_total) + 1);

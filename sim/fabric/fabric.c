@@ -249,7 +249,11 @@ int srdlab_get_node(struct srdlab_fabric *fabric, uint32_t node, struct srdlab_n
 		return -ENOENT;
 	process_reap_dead(fabric->shared);
 	state = &fabric->shared->nodes[node];
-	*info = (struct srdlab_node_info){ .processes = state->processes, .lost_processes = state->lost_processes };
+	*info = (struct srdlab_node_info){
+		.processes = state->processes,
+		.lost_processes = state->lost_processes,
+		.last_error = state->last_error,
+	};
 	memcpy(info->libfabric, state->libfabric, sizeof(info->libfabric) - 1);
 	return 0;
 }

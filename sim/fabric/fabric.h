@@ -52,7 +52,7 @@ struct card {
 };
 
 struct node {
-	_Atomic uint32_t processes, lost_processes;
+	_Atomic uint32_t processes, lost_processes, last_error;
 	_Atomic bool libfabric_known;
 	char libfabric[256];
 };

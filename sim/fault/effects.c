@@ -142,6 +142,15 @@ static bool takes_a_receive(const struct request *request)
 	       (request->op == SRDLAB_OP_WRITE_IMM && !request->qp->unsolicited_write_recv);
 }
 
+static bool will_arrive(struct engine *engine, const struct request *request)
+{
+	struct target target;
+
+	return target_find(engine, request, &target) &&
+	       (!takes_a_receive(request) ||
+		(!request->faults.no_receive && receive_is_posted(engine->fabric, &target)));
+}
+
 /* Only what a healthy card may do: reorder or delay a packet or completion, or refuse a packet that it will retry. */
 static bool chaos(const struct firing *firing)
 {
@@ -171,6 +180,7 @@ bool effect_acts_at(const struct srdlab_fault *fault, enum stage stage)
 		return stage == STAGE_FETCHED;
 	case SRDLAB_FAULT_RNR:
 	case SRDLAB_FAULT_PARTITION:
+	case SRDLAB_FAULT_CORRUPT:
 		return stage == STAGE_REFUSED;
 	case SRDLAB_FAULT_REORDER:
 	case SRDLAB_FAULT_DELAY:
@@ -198,7 +208,8 @@ bool effect_applies(struct engine *engine, const struct srdlab_fault *fault, con
 	case SRDLAB_FAULT_DROP:
 		return request->qp->datagram;
 	case SRDLAB_FAULT_CORRUPT:
-		return request->length > fault->offset;
+		return request->length > fault->offset && !request->faults.corrupt_bytes &&
+		       will_arrive(engine, request);
 	default:
 		return true;
 	}

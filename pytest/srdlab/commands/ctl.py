@@ -3,6 +3,7 @@
 from argparse import Namespace
 
 from srdlab import hang, rundir, values
+from srdlab.cli import say
 from srdlab.errors import UsageError, located
 from srdlab.fabric import Fabric
 
@@ -38,7 +39,9 @@ def main(arguments: Namespace) -> int:
         with located("remove"):
             fabric.remove_fault(values.integer(operand, high=2**31 - 1))
     elif action == "release":
+        kept = sum(qp.waiting.get(reason, 0) for qp in fabric.qps() for reason in ("held", "shuffled", "stalled"))
         fabric.release()
+        say(f"released {values.plural(kept, 'request')}; the rules stay in force until they are removed")
     else:
         _print_status(fabric)
     return 0

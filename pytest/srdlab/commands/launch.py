@@ -9,12 +9,13 @@ from pathlib import Path
 
 from srdlab import faults, hang, report, values
 from srdlab.cli import say
+from srdlab.commands.output import output_path
 from srdlab.config import Config
 from srdlab.errors import EXIT_FAILURE, SrdlabError, UsageError, located
 from srdlab.run import GRACE_SECONDS, Outcome, Run
 
 SEPARATOR = ":::"
-ENDING_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+ENDING_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 SENT_BY_TERMINAL = 0x80  # si_code SI_KERNEL
 
 
@@ -24,27 +25,16 @@ class _Interrupted(Exception):
 
 
 def _config(arguments: Namespace) -> Config:
-    rules = [rule for file in arguments.faults for rule in faults.load(file)] + list(map(faults.Fault, arguments.fault))
+    nodes = Config(nodes=arguments.nodes).nodes
+    rules = [rule for file in arguments.faults for rule in faults.load(file, nodes)] + list(
+        map(faults.Fault, arguments.fault)
+    )
     same_name = {
         name: getattr(arguments, name)
         for name in ("nodes", "nics", "accel", "device", "set", "libfabric", "env", "name")
     }
     seed = {} if arguments.seed is None else {"seed": arguments.seed}
     return Config(**same_name, **seed, faults=rules, trace_size=arguments.trace_size if arguments.trace else 0)
-
-
-def _output_path(option: str, given: str | None) -> Path | None:
-    """Checked now, so that a long run does not end with nowhere to put its results."""
-    if given is None:
-        return None
-    path = Path(given).absolute()
-    if path.is_dir():
-        raise UsageError(f"{option}: '{given}' is a folder")
-    if not path.parent.is_dir():
-        raise UsageError(f"{option}: there is no folder {path.parent}")
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise UsageError(f"{option}: {path} is not writable")
-    return path
 
 
 def _split(command: list[str]) -> tuple[list[str], list[str] | None]:
@@ -88,11 +78,19 @@ def _execute(run: Run, arguments: Namespace, timeout: float | None) -> Outcome:
         run.stop()
 
 
-def _explain_ending(outcome: Outcome, timeout: float | None) -> None:
+def _explain_ending(run: Run, outcome: Outcome, is_pair: bool, timeout: float | None) -> None:
+    for process in outcome.failed:
+        who = ("the server", "the client")[outcome.processes.index(process)] if is_pair else "the program"
+        if process.signal:
+            say(f"{who} was ended by signal {process.signal} ({signal.strsignal(process.signal)})")
+        elif is_pair:
+            say(f"{who} exited with {process.status}")
+    for line in report.failed_commands(run.fabric) if outcome.failed else ():
+        say(line)
     if outcome.timed_out:
         say(f"timed out after {timeout:g} s\n{outcome.hang}")
     elif outcome.hang:
-        say(f"one side failed, and the other was still running {GRACE_SECONDS:g} s later\n{outcome.hang}")
+        say(f"the other side was still running {GRACE_SECONDS:g} s later\n{outcome.hang}")
 
 
 def _write_trace(run: Run, path: Path) -> bool:
@@ -122,9 +120,16 @@ def main(arguments: Namespace) -> int:
     config = _config(arguments)
     with located("--timeout"):
         timeout = None if arguments.timeout is None else values.seconds(arguments.timeout)
-    trace_path, report_path = _output_path("--trace", arguments.trace), _output_path("--report", arguments.report)
-    if trace_path and trace_path == report_path:
-        raise UsageError("--trace and --report name the same file")
+    trace_path, report_path = output_path("--trace", arguments.trace), output_path("--report", arguments.report)
+    taken = {
+        Path(name).resolve()
+        for name in (*arguments.faults, *(arguments.device or "").split(","))
+        if os.path.isfile(name)
+    }
+    for path in filter(None, (trace_path, report_path)):
+        if path.resolve() in taken:
+            raise UsageError(f"{path} is named twice, and would be overwritten")
+        taken.add(path.resolve())
     if arguments.subcommand == "pair":
         _split(arguments.command)
 
@@ -140,8 +145,8 @@ def main(arguments: Namespace) -> int:
             say(f"seed {config.seed}")
         outcome = _execute(run, arguments, timeout)
 
-        _explain_ending(outcome, timeout)
-        warnings = list(report.objections(run))
+        _explain_ending(run, outcome, arguments.subcommand == "pair", timeout)
+        warnings = list(report.objections(run, outcome))
         for warning in warnings:
             say(f"{'error' if arguments.strict else 'warning'}: {warning}")
         traced = not trace_path or _write_trace(run, trace_path)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from srdlab import protocol, values
 from srdlab.cli import say
+from srdlab.commands.output import output_path
 from srdlab.errors import UsageError, located
 from srdlab.trace import dissector, ladder, reader, svg
 
@@ -41,7 +42,8 @@ def main(arguments: Namespace) -> int:
         return 0
     if not arguments.file:
         raise UsageError("there is no trace file to draw; 'srdlab run --trace FILE' records one")
-    if arguments.svg and Path(arguments.svg).resolve() == Path(arguments.file).resolve():
+    svg_path = output_path("--svg", arguments.svg)
+    if svg_path and svg_path.resolve() == Path(arguments.file).resolve():
         raise UsageError("--svg would overwrite the trace")
     with located("--last"):
         last = values.integer(arguments.last, low=1) if arguments.last is not None else 0
@@ -49,8 +51,8 @@ def main(arguments: Namespace) -> int:
 
     diagram = ladder.rows(trace.events, only, fold=not arguments.no_fold)[-last:]
     origin_ns = trace.events[0].time_ns if trace.events else 0
-    if arguments.svg:
-        Path(arguments.svg).write_text(svg.as_svg(diagram, origin_ns), encoding="utf-8")
+    if svg_path:
+        svg_path.write_text(svg.as_svg(diagram, origin_ns), encoding="utf-8")
     else:
         print(ladder.as_text(diagram, origin_ns), flush=True)
     if trace.dropped:
