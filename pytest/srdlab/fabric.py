@@ -103,7 +103,7 @@ class QpState:
     unfetched: int
     waiting: dict[str, int]
     blocked: Blocked | None
-    unread_completions: int
+    unread_completions: int | None  # None if the program reads the CQ ring itself
     overflowed: bool
     errors: int
     last_error: int
@@ -145,7 +145,7 @@ def _qp_state(entry: Any) -> QpState:
         unfetched=entry.unfetched,
         waiting={reason: number for reason, number in zip(WAITS, entry.waiting, strict=False) if number},
         blocked=blocked if blocked.reason else None,
-        unread_completions=entry.unread,
+        unread_completions=None if entry.unread_unknown else entry.unread,
         overflowed=entry.overflowed,
         errors=entry.errors,
         last_error=entry.last_error,

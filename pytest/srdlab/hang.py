@@ -70,7 +70,9 @@ def _packet_text(packet: RecentPacket) -> str:
 
 def _describe(qp: QpState) -> Iterator[str]:
     yield f"{_name(qp)} (pid {qp.pid}, {'UD' if qp.datagram else 'SRD'}, {qp.state})"
-    facts = [f"{plural(qp.receives_posted, 'receive')} posted", plural(qp.unread_completions, "unread completion")]
+    facts = [f"{plural(qp.receives_posted, 'receive')} posted"]
+    if qp.unread_completions is not None:
+        facts.append(plural(qp.unread_completions, "unread completion"))
     if qp.unrung:
         facts.append(f"{plural(qp.unrung, 'request')} built but never rung")
     if qp.unfetched:

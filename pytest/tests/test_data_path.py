@@ -52,7 +52,7 @@ def test_rings_and_their_16_bit_counts_wrap(_sub_cqs):
                 qp.recv(sink.part(0, 1), sink.part(1, 1), sink.part(2, 1)) if index % 2 else qp.recv(sink.local)
                 qp.send(peer, inline=b"abc", immediate=lap)
         assert (
-            sorted((each.op, each.immediate, each.status) for each in qp.cq.wait(58))
+            sorted((each.op, each.immediate, each.status) for each in qp.cq.poll())
             == [("recv", lap, 0)] * 29 + [("send", None, 0)] * 29
         )
     assert fabric().misuse() == []

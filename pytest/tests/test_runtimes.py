@@ -18,6 +18,12 @@ def test_fabtests_on_2_6(lab, case):
     assert lab.fabric.node(0).libfabric.startswith(str(prefix))
 
 
+def test_2_6_reading_the_ring_itself_is_not_taken_for_an_overflow(lab):
+    run_case(lab, Case("fi_rdm_tagged_bw -f efa -S 8 -I 100000"), libfabric=runtime("libfabric-2.6"))
+    assert lab.counters(0)["recv_wrs"] > 2**16
+    assert lab.misuse == []
+
+
 @pytest.mark.parametrize("newer_node", [0, 1])
 def test_2_1_and_2_6_talk_and_nack(lab, newer_node):
     prefix = runtime("libfabric-2.6")

@@ -101,12 +101,10 @@ int cq_destroy(struct engine *engine, struct card *card, struct cq *cq, uint32_t
 	return 0;
 }
 
-uint16_t cq_unread(const struct cq *cq, uint32_t doorbell)
+/* An arming doorbell carries the count of what has been read by then. */
+static bool has_unread(const struct cq *cq, uint32_t doorbell)
 {
-	const uint16_t produced = load_relaxed(&cq->produced_total);
-	const uint16_t polled = load_relaxed(&cq->polled);
-
-	return produced - (polled ? polled : (uint16_t)doorbell);
+	return load_relaxed(&cq->by_verbs) ? cq_unread(cq) : load_relaxed(&cq->produced_total) != (uint16_t)doorbell;
 }
 
 void cq_notify(struct fabric *fabric, struct cq *cq)
@@ -123,7 +121,7 @@ void cq_notify(struct fabric *fabric, struct cq *cq)
 		cq->armed = true;
 	if (!cq->armed)
 		return;
-	if (!cq_unread(cq, doorbell)) {
+	if (!has_unread(cq, doorbell)) {
 		store_relaxed(&process_by_number(fabric, load_relaxed(&cq->slot.owner))->wants_wake, true);
 	} else if (post_event(cq, cq->user_handle)) {
 		cq->armed = false;
@@ -133,11 +131,8 @@ void cq_notify(struct fabric *fabric, struct cq *cq)
 
 static void check_overflow(struct engine *engine, struct cq *cq, const struct culprit *culprit)
 {
-	const uint32_t doorbell = load_relaxed(cq->doorbell);
-	const uint32_t capacity = cq->depth * MIN(cq->sub_count, cq->queues_assigned);
-
-	/* A program that reads the ring itself need not ring the doorbell, and then there is no telling. */
-	if (cq_unread(cq, doorbell) < capacity || (!doorbell && engine->rings_driven_directly))
+	/* Which sub-CQ was read from is not known, so only what exceeds them all is certain. */
+	if (!load_relaxed(&cq->by_verbs) || cq_unread(cq) < cq->depth * MIN(cq->sub_count, cq->queues_assigned))
 		return;
 	cq->overflowed = true;
 	misuse(engine, culprit, MISUSE_CQ_OVERFLOW, "its completion overwrote an unread one in CQ %u, which holds %u",
@@ -155,7 +150,7 @@ void cq_write(struct engine *engine, struct qp *qp, const struct cqe *entry, uin
 		(struct cqe *)(cq->rings + (size_t)(sub * cq->depth + (position & (cq->depth - 1))) * cq->entry_size);
 	const size_t body = offsetof(struct cqe, qpn);
 
-	if (unlikely(cq_unread(cq, load_relaxed(cq->doorbell)) >= cq->depth))
+	if (unlikely(cq_unread(cq) >= cq->depth))
 		check_overflow(engine, cq, &(struct culprit){ qp->card, qp, request, receive });
 	if (unlikely(entry->status)) {
 		qp->errors++;

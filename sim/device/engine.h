@@ -17,7 +17,6 @@ struct engine {
 	/* Copy the program's memory by system call: slower, but safe from unmapped memory under any signal handler. */
 	bool careful;
 	_Atomic bool polled_by_verbs;
-	bool rings_driven_directly;
 
 	LIST_HEAD(, qp) qps;
 	LIST_HEAD(, cq) cqs;

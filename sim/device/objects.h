@@ -60,7 +60,12 @@ struct cq {
 	uint32_t users, queues_assigned;
 	uint32_t produced[MAX_SUB_CQS];
 	_Atomic uint16_t produced_total;
-	_Atomic uint16_t polled; /* as the polling hooks count; the doorbell lags while a poll is open */
+	/*
+	 * A poll that runs dry rings no doorbell, so only the hooks can count what has been read. For a program that
+	 * reads the ring itself there is no telling.
+	 */
+	_Atomic bool by_verbs;
+	_Atomic uint16_t polled;
 	uint32_t events;
 	int event_fd, channel_fd; /* both ends of its completion channel, or -1 */
 	uint64_t user_handle;
@@ -197,7 +202,12 @@ int cq_destroy(struct engine *engine, struct card *card, struct cq *cq, uint32_t
 void cq_write(struct engine *engine, struct qp *qp, const struct cqe *entry, uint32_t request);
 /* Acts on an arming doorbell. */
 void cq_notify(struct fabric *fabric, struct cq *cq);
-uint16_t cq_unread(const struct cq *cq, uint32_t doorbell);
+
+/* Means nothing unless the CQ is read by verbs. */
+static inline uint16_t cq_unread(const struct cq *cq)
+{
+	return load_relaxed(&cq->produced_total) - load_relaxed(&cq->polled);
+}
 
 /* Queue pairs (qp.c) */
 

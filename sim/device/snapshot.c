@@ -43,9 +43,11 @@ static void describe_waiting(struct fabric *fabric, const struct request *reques
 static void describe_cq(struct fabric *fabric, const struct card *card, uint32_t index, struct srdlab_qp_state *state)
 {
 	const struct cq *cq = object_at(fabric, card, OBJECT_CQ, index);
-	const _Atomic uint32_t *doorbell = array_at(fabric, &card->cq_memory, index);
 
-	state->unread += cq_unread(cq, load_relaxed(doorbell));
+	if (load_relaxed(&cq->by_verbs))
+		state->unread += cq_unread(cq);
+	else if (load_relaxed(&cq->produced_total))
+		state->unread_unknown = true;
 	state->overflowed |= cq->overflowed;
 }
 

@@ -192,6 +192,7 @@ struct srdlab_qp_state {
 	uint32_t node, nic, qpn, pid;
 	uint32_t state; /* enum ibv_qp_state */
 	bool datagram, overflowed;
+	bool unread_unknown; /* its program reads the CQ ring itself */
 	uint32_t receives_posted;
 	uint32_t unrung;					     /* requests built, with no doorbell yet */
 	uint32_t unfetched;					     /* requests rung, which the card has not taken */

@@ -90,7 +90,6 @@ static bool tick(struct engine *engine, bool program_polls)
 	LIST_FOREACH (qp, &engine->qps, link)
 		if (!load_relaxed(&qp->posts_by_verbs))
 			needed |= engine_ring(engine, qp);
-	engine->rings_driven_directly |= needed;
 	return (engine_step(engine) && !load_relaxed(&engine->polled_by_verbs)) || needed;
 }
 

@@ -16,6 +16,7 @@
 /* libefa's own functions, the same for every object. */
 static struct {
 	__typeof__(((struct ibv_context_ops *)0)->post_send) post_send;
+	__typeof__(((struct ibv_context_ops *)0)->post_recv) post_recv;
 	__typeof__(((struct ibv_context_ops *)0)->poll_cq) poll_cq;
 	__typeof__(((struct ibv_context_ops *)0)->req_notify_cq) req_notify_cq;
 	__typeof__(((struct ibv_qp_ex *)0)->wr_set_ud_addr) wr_set_ud_addr;
@@ -42,6 +43,7 @@ static struct qp *before_post(const struct ibv_qp *verbs_qp)
 
 	if (qp) {
 		store_relaxed(&qp->posts_by_verbs, true);
+		store_relaxed(&qp->send_cq->by_verbs, true);
 		store_relaxed(&qp->unrung, 0);
 	}
 	return qp;
@@ -61,6 +63,16 @@ static int post_send(struct ibv_qp *verbs_qp, struct ibv_send_wr *request, struc
 	struct qp *qp = before_post(verbs_qp);
 
 	return after_post(qp, libefa.post_send(verbs_qp, request, bad));
+}
+
+/* Senders find receives by themselves. This only learns that the program goes through verbs. */
+static int post_recv(struct ibv_qp *verbs_qp, struct ibv_recv_wr *request, struct ibv_recv_wr **bad)
+{
+	struct qp *qp = own_object(OBJECT_QP, verbs_qp->handle);
+
+	if (qp)
+		store_relaxed(&qp->recv_cq->by_verbs, true);
+	return libefa.post_recv(verbs_qp, request, bad);
 }
 
 static int wr_complete(struct ibv_qp_ex *verbs_qp)
@@ -110,7 +122,7 @@ static void found_nothing(void)
 		sched_yield();
 }
 
-/* The doorbell says how much has been read, but for what an open poll has taken since. */
+/* A finished ibv_poll_cq() has put its count in the doorbell, with any entries that it skipped. */
 static void found_entries(uint32_t cq_handle, bool poll_is_open)
 {
 	struct cq *cq = own_object(OBJECT_CQ, cq_handle);
@@ -206,6 +218,7 @@ void verbs_hooks_install(const struct qp *qp)
 	wrap_cq(copy.qp_base.send_cq);
 	wrap_cq(copy.qp_base.recv_cq);
 	WRAP(&copy.qp_base.context->ops, post_send);
+	WRAP(&copy.qp_base.context->ops, post_recv);
 	WRAP(&copy.qp_base.context->ops, poll_cq);
 	WRAP(&copy.qp_base.context->ops, req_notify_cq);
 	/* It may be sleeping long, for want of any QP. */
