@@ -32,9 +32,9 @@ $(OUT)/libsrdlab.so: $(MODEL)
 	$(call say,LD)
 	@$(LINK) -shared -Wl,-soname,$(@F),-Bsymbolic,-z,defs -o $@ $^
 
-$(OUT)/libsrdlab-preload.so: $(MODEL) $(DRIVER)
+$(OUT)/libsrdlab-preload.so: $(MODEL) $(DRIVER) sim/preload/exports.map
 	$(call say,LD)
-	@$(LINK) -shared -Wl,-soname,$(@F),-z,defs,--version-script=sim/preload/exports.map -o $@ $^ -ldl
+	@$(LINK) -shared -Wl,-soname,$(@F),-z,defs,--version-script=sim/preload/exports.map -o $@ $(filter %.o,$^) -ldl
 
 $(OUT)/include/srdlab.h: sim/include/srdlab.h
 	@install -D -m 644 $< $@

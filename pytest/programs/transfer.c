@@ -87,6 +87,8 @@ static void open_endpoint(struct link *link, const char *provider)
 	check("fi_ep_bind", fi_ep_bind(link->ep, &link->av->fid, 0));
 	check("fi_ep_bind", fi_ep_bind(link->ep, &link->cq->fid, FI_SEND | FI_RECV));
 	check("fi_enable", fi_enable(link->ep));
+	/* The efa provider posts its receives at first progress; until then the peer would meet RNR. */
+	fi_cq_read(link->cq, NULL, 0);
 }
 
 static void close_endpoint(const struct link *link)

@@ -12,9 +12,16 @@ from srdlab.fabric import Fabric
 
 MAX_PATH = 480
 
-# Waits until the launcher and all keepers are gone, however they went. The second pattern is the files that libfabric
-# names after the run's GIDs, and leaves behind when it is killed.
-JANITOR = 'trap "" HUP INT TERM; read -r _; rm -rf -- "$FOLDER" /dev/shm/*"$GID_PREFIX"*'
+# Waits until the launcher and all keepers are gone, however they went. sim/preload/shm_hook.c writes the notes.
+JANITOR = """
+trap '' HUP INT TERM
+read -r _
+for note in "$FOLDER"/node*/shm.*; do
+    object=/dev/shm/${note#"$FOLDER"/node*/shm.}
+    [ -e "$object" ] && [ "$(stat -c %i "$object")" = "$(readlink "$note")" ] && rm -f "$object"
+done
+rm -rf "$FOLDER"
+"""
 
 
 def _prefix() -> str:
@@ -49,10 +56,9 @@ class RunDirectory:
         self.path.mkdir(mode=0o700)
 
         read_end, self.lifeline = os.pipe()
-        gid_prefix = fabric.card(0).gid.rpartition(":")[0] + ":"
         self._janitor = subprocess.Popen(
             ["/bin/sh", "-c", JANITOR],
-            env={"PATH": os.defpath, "FOLDER": str(self.path), "GID_PREFIX": gid_prefix},
+            env={"PATH": os.defpath, "FOLDER": str(self.path)},
             stdin=read_end,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

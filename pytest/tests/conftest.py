@@ -10,6 +10,7 @@ import sys
 import cloudpickle
 import pytest
 
+from srdlab import installation
 from support import IN_CHILD, TESTS
 
 
@@ -17,6 +18,8 @@ from support import IN_CHILD, TESTS
 def _plain_environment(monkeypatch):
     for name in [name for name in os.environ if name.startswith("FI_")]:
         monkeypatch.delenv(name)
+    # Ahead of any older fabtests or perftest that the machine has.
+    monkeypatch.setenv("PATH", ":".join(map(str, installation.tool_folders())), prepend=":")
 
 
 class Child:

@@ -1,14 +1,13 @@
 """The examples in docs/faults.md do what the page says."""
 
-import os
+import errno
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from srdlab import faults, profile
-from support import ROOT, SRDLAB, runtime
+from support import ROOT, reported, runtime
 
 PAGE = (ROOT / "docs/faults.md").read_text()
 # Under each kind's heading: a command, and a comment with its exit status.
@@ -28,8 +27,23 @@ def test_every_kind_and_profile_key_is_documented():
 def test_example(kind, command, status):
     if ".deps/cuda" in command:
         runtime("cuda")
-    env = {**os.environ, "PATH": f"{Path(SRDLAB).parent}:{os.environ['PATH']}"}
-    done = subprocess.run(command, shell=True, cwd=ROOT, env=env, capture_output=True, text=True, timeout=120)
+    done = subprocess.run(command, shell=True, cwd=ROOT, capture_output=True, text=True, timeout=120)
     assert f"--fault {kind}" in command
     assert done.returncode == int(status), done.stderr
     assert "never fired" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "command", "status"),
+    [
+        ("busy-network", "fi_rdm_tagged_pingpong -p efa -v -I 500 -S 64", 0),
+        ("slow-receiver", "fi_rdm_tagged_pingpong -p efa -v -I 50 -S 64", 0),
+        ("read-nack", "srdlab-transfer", 0),
+        ("network-split", "fi_rdm_pingpong -p efa -f efa-direct -S 64", errno.ECONNABORTED),
+    ],
+)
+def test_ready_fault_file(tmp_path, name, command, status):
+    done, report = reported(tmp_path, "pair", "--faults", name, "--seed", 1, "--", *command.split())
+    assert f"| `{name}` |" in PAGE
+    assert done.returncode == status
+    assert all(fault["fired"] for fault in report["faults"])

@@ -19,7 +19,8 @@ def test_getinfo(lab, fabric):
 
 
 def test_signal_handlers(lab):
-    assert "Pass" in lab.run("sighandler_test -p efa").output
+    """A shell starts background jobs with SIGINT ignored, which this program would inherit."""
+    assert "Pass" in lab.run("env --default-signal sighandler_test -p efa").output
 
 
 @pytest.mark.parametrize(

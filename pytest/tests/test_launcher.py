@@ -299,6 +299,7 @@ def test_nothing_is_left_behind(tmp_path, ending):
     temporary.mkdir()
     script = f"""
         (trap '' TERM; env -i setsid sleep {marker} &)
+        {sys.executable} -c 'import ctypes; ctypes.CDLL(None).shm_open(b"{marker}", {os.O_CREAT}, 0o600)'
         cat /sys/class/infiniband/*/ports/1/gids/0 >{tmp_path}/gid
         srdlab-transfer {pairing.free_port()} & wait"""
     terminal, inner = pty.openpty()
@@ -315,12 +316,16 @@ def test_nothing_is_left_behind(tmp_path, ending):
         "-c",
         script,
     ]
-    run = subprocess.Popen(["setsid", "--ctty", *command], stdin=inner, env={**os.environ, "TMPDIR": str(temporary)})
+    run = subprocess.Popen(
+        ["setsid", "--ctty", "env", "--default-signal", *command],
+        stdin=inner,
+        env={**os.environ, "TMPDIR": str(temporary)},
+    )
     try:
         status = ("ctl", "--name", "left", "status")
         eventually(lambda: "(pid" in srdlab(*status, env={"TMPDIR": str(temporary)}).stdout)
         gid_start = str(ipaddress.ip_address((tmp_path / "gid").read_text().strip())).rpartition(":")[0]
-        Path(f"/dev/shm/{gid_start}:0_left_by_a_killed_process").touch()
+        assert Path("/dev/shm", marker).exists()
         if ending == "Ctrl-C":
             os.write(terminal, b"\x03")
         elif ending != "timeout":
@@ -335,7 +340,25 @@ def test_nothing_is_left_behind(tmp_path, ending):
             processes_with(marker) or list(temporary.iterdir()) or list(Path("/dev/shm").glob(f"{gid_start}*"))
         )
     )
+    assert not Path("/dev/shm", marker).exists()
     assert (tmp_path / "report").exists() == ("KILL" not in ending)
+
+
+def test_shared_memory_that_the_run_did_not_create_stays():
+    theirs, replaced = (Path(f"/dev/shm/srdlab-test-{os.getpid()}-{name}") for name in ("theirs", "replaced"))
+    code = f"""if 1:
+        import ctypes, os
+        for name in ({theirs.name!r}, {replaced.name!r}):
+            assert ctypes.CDLL(None).shm_open(name.encode(), os.O_CREAT, 0o600) >= 0
+        os.unlink("{replaced}")
+        open("{replaced}", "w").close()"""
+    theirs.touch()
+    try:
+        assert srdlab("run", "--", sys.executable, "-c", code).returncode == 0
+        assert (theirs.exists(), replaced.exists()) == (True, True)
+    finally:
+        theirs.unlink(missing_ok=True)
+        replaced.unlink(missing_ok=True)
 
 
 def test_runs_side_by_side_do_not_see_each_other(lab):

@@ -170,14 +170,14 @@ def test_processes_killed_at_any_moment_wedge_nobody(lab, child, tmp_path, denie
     )
 
 
-@pytest.mark.parametrize("how", ["plain", "asan", "gdb", "strace"])
+@pytest.mark.parametrize("how", ["plain", "address", "thread", "gdb"])
 def test_threaded_program(lab, tmp_path, how):
-    program = build("loopback", tmp_path, "-libverbs", "-pthread", *["-fsanitize=address"] * (how == "asan"))
-    wrapper = {
-        "gdb": ["gdb", "-batch", "-return-child-result", "-ex", "run"],
-        "strace": ["strace", "-fo", os.devnull],
-    }.get(how, [])
-    if wrapper and not shutil.which(how):
-        pytest.skip(f"needs {how}")
+    program = build(
+        "loopback", tmp_path, "-libverbs", "-pthread", *[f"-fsanitize={how}"] * (how in ("address", "thread"))
+    )
+    # Older sanitizers cannot start with the address randomisation of newer kernels.
+    wrapper = {"gdb": ["gdb", "-batch", "-return-child-result", "-ex", "run"], "plain": []}.get(how, ["setarch", "-R"])
+    if wrapper and not shutil.which(wrapper[0]):
+        pytest.skip(f"needs {wrapper[0]}")
     lab.run([*wrapper, program])
     assert lab.counters(0)["recv_wrs"] == 8000

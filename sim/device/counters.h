@@ -10,9 +10,10 @@
 	X(send_wrs) \
 	X(rdma_read_wrs) \
 	X(rdma_read_bytes) \
-	X(rdma_read_wr_err) X(rdma_write_wrs) X(rdma_write_bytes) X(rdma_write_wr_err) X(retrans_bytes) \
-		X(retrans_pkts) X(retrans_timeout_events) X(unresponsive_remote_events) X(impaired_remote_conn_events) \
-			X(rx_drops) X(rx_bytes) X(rx_pkts) X(recv_bytes) X(recv_wrs) X(rdma_read_resp_bytes) \
+	X(rdma_read_wr_err) \
+	X(rdma_write_wrs) X(rdma_write_bytes) X(rdma_write_wr_err) X(retrans_bytes) X(retrans_pkts) \
+		X(retrans_timeout_events) X(unresponsive_remote_events) X(impaired_remote_conn_events) X(rx_drops) \
+			X(rx_bytes) X(rx_pkts) X(recv_bytes) X(recv_wrs) X(rdma_read_resp_bytes) \
 				X(rdma_write_recv_bytes)
 
 #define DRIVER_COUNTERS(X) \

@@ -18,12 +18,15 @@ struct driver {
 
 extern struct driver driver;
 
+/* There under ThreadSanitizer, which would take the card's memcpy() for a race with the thread that owns the buffer. */
+EXPORT __attribute__((weak)) void __tsan_init(void);
+
 /* For the data path. False if this thread has the lock already, as when a signal handler calls exit(). */
 static inline bool driver_lock(void)
 {
 	if (pthread_mutex_lock(&driver.lock))
 		return false;
-	driver.engine.careful = false;
+	driver.engine.careful = __tsan_init;
 	return true;
 }
 
