@@ -83,12 +83,11 @@ def _functional():
         yield Case(f"fi_flood -e rdm -v -T 1 -f efa {semantic}", quick=not semantic)
         yield Case(f"fi_rdm_atomic -I 5 -f efa {semantic}", quick=not semantic)
         for size, count in product((1, 512, 9000, 1048576), (1, 1024, 2048)):
-            if 2 * size * count < 2**31:  # more would need gigabytes on each side
+            if 2 * size * count < 2**32:  # upstream's own bound
                 yield Case(
                     f"fi_unexpected_msg -e rdm -M {count} -I 5 -v -S {size} -f efa {semantic}",
                     quick=(size, count, semantic) == (9000, 1024, ""),
                 )
-        yield Case(f"fi_unexpected_msg -e rdm -M 64 -I 5 -v -S 1048576 -f efa {semantic}")
     for size in (1024, 8192):
         yield Case(f"fi_multi_recv -e rdm -I 5 -S {size} -f efa", quick=size == 1024)
 
