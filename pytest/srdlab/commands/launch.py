@@ -15,6 +15,7 @@ from srdlab.errors import EXIT_FAILURE, SrdlabError, UsageError, located
 from srdlab.run import GRACE_SECONDS, Outcome, Run
 
 SEPARATOR = ":::"
+CONFIG_OPTIONS = ("nodes", "nics", "accel", "device", "set", "libfabric", "env", "name")
 ENDING_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 SENT_BY_TERMINAL = 0x80  # si_code SI_KERNEL
 
@@ -26,15 +27,22 @@ class _Interrupted(Exception):
 
 def _config(arguments: Namespace) -> Config:
     nodes = Config(nodes=arguments.nodes).nodes
-    rules = [rule for file in arguments.faults for rule in faults.load(file, nodes)] + list(
-        map(faults.Fault, arguments.fault)
-    )
-    same_name = {
-        name: getattr(arguments, name)
-        for name in ("nodes", "nics", "accel", "device", "set", "libfabric", "env", "name")
-    }
+    from_files = [rule for file in arguments.faults for rule in faults.load(file, nodes)]
+    rules = from_files + [faults.Fault(spec) for spec in arguments.fault]
+    same_name = {name: getattr(arguments, name) for name in CONFIG_OPTIONS}
     seed = {} if arguments.seed is None else {"seed": arguments.seed}
     return Config(**same_name, **seed, faults=rules, trace_size=arguments.trace_size if arguments.trace else 0)
+
+
+def _outputs(arguments: Namespace) -> tuple[Path | None, Path | None]:
+    outputs = output_path("--trace", arguments.trace), output_path("--report", arguments.report)
+    inputs = [*arguments.faults, *(arguments.device or "").split(",")]
+    taken = {Path(name).resolve() for name in inputs if os.path.isfile(name)}
+    for path in filter(None, outputs):
+        if path.resolve() in taken:
+            raise UsageError(f"{path} is named twice, and would be overwritten")
+        taken.add(path.resolve())
+    return outputs
 
 
 def _split(command: list[str]) -> tuple[list[str], list[str] | None]:
@@ -120,23 +128,13 @@ def main(arguments: Namespace) -> int:
     config = _config(arguments)
     with located("--timeout"):
         timeout = None if arguments.timeout is None else values.seconds(arguments.timeout)
-    trace_path, report_path = output_path("--trace", arguments.trace), output_path("--report", arguments.report)
-    taken = {
-        Path(name).resolve()
-        for name in (*arguments.faults, *(arguments.device or "").split(","))
-        if os.path.isfile(name)
-    }
-    for path in filter(None, (trace_path, report_path)):
-        if path.resolve() in taken:
-            raise UsageError(f"{path} is named twice, and would be overwritten")
-        taken.add(path.resolve())
+    trace_path, report_path = _outputs(arguments)
     if arguments.subcommand == "pair":
         _split(arguments.command)
 
-    # nohup means its SIGHUP to stay ignored.
-    watched = {signal.SIGUSR1, *ENDING_SIGNALS} - (
-        {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
-    )
+    watched = {signal.SIGUSR1, *ENDING_SIGNALS}
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # as under nohup
+        watched.remove(signal.SIGHUP)
     signal.pthread_sigmask(signal.SIG_BLOCK, watched)
     with Run(config) as run:
         run.on_tick = lambda: _watch_signals(run, watched)
