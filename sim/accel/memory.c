@@ -1,5 +1,7 @@
-/* Each buffer is a memfd. A dmabuf is a new descriptor of it, whose file position marks where the exported range
- * starts. */
+/*
+ * Each buffer is a memfd. A dmabuf is a new descriptor of it, whose file position marks where the exported range
+ * starts.
+ */
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>

@@ -1,5 +1,7 @@
-/* A look at every QP from outside its process, for the hang report. It takes no lock, so a busy QP may come out
- * blurred. */
+/*
+ * A look at every QP from outside its process, for the hang report. It takes no lock, so a busy QP may come out
+ * blurred.
+ */
 #include "device/request.h"
 
 /* WQEs of the current lap that lie beyond the doorbell: the open batch of a program that writes the ring itself. */

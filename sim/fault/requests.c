@@ -117,8 +117,10 @@ static bool admit_to_wire(struct engine *engine, struct request *request, bool b
 {
 	if (!clear_stage(engine, request))
 		return false;
-	/* Every attempt to deliver is a match for the rules that act then. Waiting for room is the model's affair, and
-	 * no attempt. */
+	/*
+	 * Every attempt to deliver is a match for the rules that act then. Waiting for room is the model's affair, and
+	 * no attempt.
+	 */
 	return request->stage != STAGE_ON_WIRE || back_from_full_inbox || run_rules(engine, request, STAGE_REFUSED);
 }
 

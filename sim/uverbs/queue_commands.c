@@ -1,5 +1,7 @@
-/* Commands on completion channels, CQs and QPs. The descriptor is the fabric's memfd, so an mmap key is an offset in
- * it. */
+/*
+ * Commands on completion channels, CQs and QPs. The descriptor is the fabric's memfd, so an mmap key is an offset in
+ * it.
+ */
 #include <errno.h>
 #include <infiniband/verbs.h>
 #include <sys/socket.h>
