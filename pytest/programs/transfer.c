@@ -2,7 +2,7 @@
  * srdlab-transfer [-p PROVIDER] [-s BYTES] PORT [SERVER]: one message from a client to a server, checked byte for byte.
  *
  * The buffers are left unregistered, so the provider must register them itself to use RDMA. libfabric is loaded at run
- * time and asked for an old API version, so that one binary serves every release from 1.15 on.
+ * time and asked for an old API version, so that one binary serves 1.x releases as well as 2.x.
  */
 #include <arpa/inet.h>
 #include <dlfcn.h>
