@@ -42,6 +42,17 @@ fabtests, fi_pingpong and perftest are given the port and the server's address. 
   srdlab trace --pkt 'READ_NACK,LONG*' --node 0 nack.pcapng
   srdlab trace --svg nack.svg nack.pcapng
   srdlab trace --dissector > srdlab.lua && tshark -X lua_script:srdlab.lua -r nack.pcapng""",
+    "test": """
+  srdlab test
+  srdlab test read-nack av-paths --libfabric /opt/libfabric-2.6 --fault chaos
+  srdlab test --target hw --hosts gpu-1,gpu-2 --junit results.xml
+  srdlab test messages -- -x -v -k long
+
+What follows -- goes to pytest.
+exit status: 1 if a scenario fails; 125 if srdlab or a host fails, or all were skipped; 2 for bad usage""",
+    "conform": """
+  srdlab conform --hosts gpu-1 --output card.toml
+  srdlab conform --device p4d""",
     "list": """
   srdlab list faults
   srdlab list devices p5en""",
@@ -98,8 +109,46 @@ def _add_run_options(parser: Parser) -> None:
     add("--trace", metavar="FILE", help="record packets, commands and faults as pcapng")
     add("--trace-size", default="128M", metavar="SIZE", help="bound on that file (128M)")
     add("--report", metavar="FILE", help="write counters, packet counts, faults and misuse as JSON")
+    add("--ssh-stand-in", action="store_true", help="make 'ssh srdlab-nodeN CMD' run CMD on node N")
     add("--name", help="lets 'srdlab ctl --name' find this run")
     add("--strict", action="store_true", help="fail on no traffic, a fault that never fired, or device misuse")
+
+
+def _add_target_options(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--target", choices=["model", "hw"], help="what to run on (the model; with --hosts, hardware)")
+    add("--hosts", metavar="A,B", help="the hosts with the cards, as ssh knows them; 'localhost' needs no ssh")
+    add("--ssh-command", metavar="COMMAND", help="how to reach them (ssh)")
+    add("--python", metavar="PATH", help="their Python that has srdlab (the path of this one)")
+
+
+def _add_test(test: Parser) -> None:
+    add = test.add_argument
+    add("names", nargs="*", metavar="NAME", help="a group or a scenario; see 'srdlab list scenarios' (all)")
+    add("--provider", metavar="P[,P]", help="the libfabric provider (efa); a comma list gives one for each node")
+    _add_target_options(test)
+    add("--device", metavar="PROFILE|FILE", help="the model's card (p5en); a comma list gives one for each node")
+    add("--libfabric", metavar="DIR", help="prefix of the libfabric to load; a comma list gives one for each node")
+    add("--env", action="append", default=[], metavar="[NODE:]NAME=VALUE", help="set an environment variable")
+    add("--fault", action="append", default=[], metavar="SPEC", help="in force in every scenario, such as chaos")
+    add("--seed", metavar="N", help="for random faults and data (a new one for each scenario)")
+    add("--no-tap", action="store_true", help="on hardware, put nothing between libfabric and the card")
+    add("--all", action="store_true", help="also run the slow cases")
+    add("--jobs", metavar="N", help="scenarios at a time, with pytest-xdist (on the model, one for each core)")
+    add("--junit", metavar="FILE", help="write the results as JUnit XML")
+    add("--traces", metavar="DIR", help="where the traces of failures go (pytest's temporary folder)")
+    test.set_defaults(passes_on=[])
+
+
+def _add_conform(conform: Parser) -> None:
+    add = conform.add_argument
+    _add_target_options(conform)
+    add("--device", metavar="PROFILE|FILE", help="without hardware, the model's card to probe (p5en)")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="change one value of that profile")
+    add("--nic", default="0", metavar="N", help="which of the host's cards, in the order of their names (0)")
+    add("--output", metavar="FILE", help="write the card's profile there, for --device")
+    add("--report", metavar="FILE", help="write every question and both answers as JSON")
+    add("--disruptive", action="store_true", help="also run the probes that could disturb the card's other users")
 
 
 def build_parser() -> Parser:
@@ -128,7 +177,7 @@ def build_parser() -> Parser:
     on.add_argument("node", metavar="NODE")
     for parser in (run, pair):
         _add_run_options(parser)
-    pair.add_argument("--target", choices=["model"], default="model", help="what to run on")
+    _add_target_options(pair)
     for parser in (run, pair, on):
         parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
@@ -161,10 +210,12 @@ def build_parser() -> Parser:
     trace.add_argument("--svg", metavar="FILE", help="write the diagram there as SVG")
     trace.add_argument("--dissector", action="store_true", help="print the Wireshark dissector")
 
-    listing = subcommand("list", "listing", "list fault kinds, device profiles or packet types")
-    listing.add_argument(
-        "topic", nargs="?", choices=["faults", "devices", "packets"], metavar="TOPIC", help="faults | devices | packets"
-    )
+    _add_test(subcommand("test", "test", "run the scenario suite on the model or on hardware"))
+    _add_conform(subcommand("conform", "conform", "probe a card, write its profile, and compare it with the model"))
+
+    listing = subcommand("list", "listing", "list fault kinds, device profiles, packet types or scenarios")
+    topics = ["faults", "devices", "packets", "scenarios"]
+    listing.add_argument("topic", nargs="?", choices=topics, metavar="TOPIC", help=" | ".join(topics))
     listing.add_argument(
         "device", nargs="?", metavar="PROFILE|FILE", help="after 'devices': show every value of this one"
     )
@@ -194,7 +245,9 @@ def _dispatch(words: list[str]) -> int:
         parser.print_help(sys.stderr)
         return UsageError.exit_status
 
-    if not arguments.takes_command:
+    if "passes_on" in arguments:
+        arguments.passes_on = command
+    elif not arguments.takes_command:
         arguments = parser.parse_args(words)
     elif arguments.command and command:
         raise UsageError(f"'{arguments.command[0]}' is not an option; the command goes after --")

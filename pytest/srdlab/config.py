@@ -38,6 +38,7 @@ class Config:
     seed: int = field(default_factory=lambda: int.from_bytes(os.urandom(4)))
     trace_size: int | str = 0
     name: str | None = None
+    ssh_stand_in: bool = False
 
     def __post_init__(self) -> None:
         limits = {

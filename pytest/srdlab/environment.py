@@ -1,6 +1,7 @@
 """The environment that puts a process on a node. sim/preload/run.c is its reader."""
 
 import os
+import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -37,6 +38,8 @@ def _for_node(directory: Path, config: Config, node: NodeConfig) -> dict[str, st
 
     runtime_tools = node.libfabric and node.libfabric.parent / "bin"
     env["PATH"] = _joined(env.get("PATH", os.defpath), runtime_tools, *installation.tool_folders())
+    if config.ssh_stand_in:
+        env |= {"PATH": _joined(installation.STAND_INS, env["PATH"]), "SRDLAB_PYTHON": sys.executable}
     libraries = _joined(config.accel and installation.ACCEL_LIBRARIES, node.libfabric, env.get("LD_LIBRARY_PATH"))
     if libraries:
         env["LD_LIBRARY_PATH"] = libraries

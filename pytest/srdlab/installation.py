@@ -8,6 +8,7 @@ LIB = Path(__file__).parent / "lib"
 PRELOAD = LIB / "libsrdlab-preload.so"
 KEEPER = LIB / "bin/srdlab-keeper"
 ACCEL_LIBRARIES = LIB / "accel"
+STAND_INS = Path(__file__).parent / "stand_ins"
 
 
 @cache

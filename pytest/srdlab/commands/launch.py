@@ -15,7 +15,7 @@ from srdlab.errors import EXIT_FAILURE, SrdlabError, UsageError, located
 from srdlab.run import GRACE_SECONDS, Outcome, Run
 
 SEPARATOR = ":::"
-CONFIG_OPTIONS = ("nodes", "nics", "accel", "device", "set", "libfabric", "env", "name")
+CONFIG_OPTIONS = ("nodes", "nics", "accel", "device", "set", "libfabric", "env", "name", "ssh_stand_in")
 ENDING_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 SENT_BY_TERMINAL = 0x80  # si_code SI_KERNEL
 

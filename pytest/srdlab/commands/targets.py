@@ -1,0 +1,24 @@
+"""The options by which several commands choose between the model and hardware."""
+
+from argparse import Namespace
+
+from srdlab.errors import UsageError
+
+HARDWARE_ONLY = ("hosts", "ssh_command", "python")
+MODEL_ONLY = ("device", "set")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def lab_options(arguments: Namespace) -> dict[str, object]:
+    """For Lab(**options). Options of the other target are refused, since to ignore them would mislead."""
+    target = arguments.target or ("hw" if arguments.hosts else "model")
+    own, foreign = (HARDWARE_ONLY, MODEL_ONLY) if target == "hw" else (MODEL_ONLY, HARDWARE_ONLY)
+    for name in foreign:
+        if getattr(arguments, name, None):
+            raise UsageError(f"{flag(name)} does not go with the target '{target}'")
+    if target == "hw" and not arguments.hosts:
+        raise UsageError("--target hw needs --hosts, as in --hosts gpu-1,gpu-2")
+    return {"target": target, **{name: getattr(arguments, name) for name in own if getattr(arguments, name, None)}}
