@@ -85,16 +85,25 @@ class Profile:
         return replace(self, values=changed, observed=self.observed | {key} if observed else self.observed - {key})
 
     def shown(self, key: str) -> str:
-        value = self.values[key]
-        if isinstance(value, bool):
-            return str(value).lower()
-        if KEYS[key].read is values.duration_ns:
-            return next(
-                f"{value // scale}{unit}"
-                for unit, scale in (("ms", 10**6), ("us", 10**3), ("ns", 1))
-                if not value % scale
-            )
-        return hex(value) if key == "device_id" else str(value)
+        return show(key, self.values[key])
+
+
+def is_time(key: str) -> bool:
+    return KEYS[key].read is values.duration_ns
+
+
+def show_time(nanoseconds: int) -> str:
+    units = (("ms", 10**6), ("us", 10**3), ("ns", 1))
+    return next(f"{nanoseconds // scale}{unit}" for unit, scale in units if not nanoseconds % scale)
+
+
+def show(key: str, value: int) -> str:
+    """In a form that the key reads back."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if is_time(key):
+        return show_time(value)
+    return hex(value) if key == "device_id" else str(value)
 
 
 def canonical_key(name: str) -> str:

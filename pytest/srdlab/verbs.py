@@ -5,7 +5,7 @@ import mmap
 import os
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -22,7 +22,9 @@ OPCODES = {
     lib.IBV_WC_RECV: "recv",
     lib.IBV_WC_RECV_RDMA_WITH_IMM: "recv-write",
 }
+STATES = ("RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR")
 ATTRIBUTE_BITS = {
+    "qp_state": lib.IBV_QP_STATE,
     "qkey": lib.IBV_QP_QKEY,
     "sq_psn": lib.IBV_QP_SQ_PSN,
     "pkey_index": lib.IBV_QP_PKEY_INDEX,
@@ -73,21 +75,31 @@ class Completion:
     unsolicited: bool = False
 
 
+def open_context(which: int | str) -> Any:
+    """A device by its name, or by its place in the order of names."""
+    found = ffi.new("int *")
+    devices = _made(lib.ibv_get_device_list(found))
+    try:
+        by_name = dict(sorted((ffi.string(devices[i].name).decode(), devices[i]) for i in range(found[0])))
+        name = which if isinstance(which, str) else dict(enumerate(by_name)).get(which)
+        if name not in by_name:
+            raise FileNotFoundError(f"there is no RDMA device {which}; libibverbs lists {', '.join(by_name) or 'none'}")
+        return _made(lib.ibv_open_device(by_name[name]))
+    finally:
+        lib.ibv_free_device_list(devices)
+
+
+def allocate_pd(context: Any) -> Any:
+    return _made(lib.ibv_alloc_pd(context))
+
+
 class Card:
     """An open device, with one protection domain."""
 
-    def __init__(self, index: int = 0) -> None:
-        found = ffi.new("int *")
-        devices = _made(lib.ibv_get_device_list(found))
-        try:
-            ordered = sorted((ffi.string(devices[i].name).decode(), i) for i in range(found[0]))
-            if index >= len(ordered):
-                raise FileNotFoundError(f"there is no RDMA device {index}; libibverbs lists {len(ordered)}")
-            self.name, position = ordered[index]
-            self.context = _made(lib.ibv_open_device(devices[position]))
-        finally:
-            lib.ibv_free_device_list(devices)
-
+    def __init__(self, which: int | str = 0) -> None:
+        self.context = open_context(which)
+        self.name: str = ffi.string(self.context.device.name).decode()
+        self.uverbs_name: str = ffi.string(self.context.device.dev_name).decode()
         self.attributes, self.port = ffi.new("struct ibv_device_attr *"), ffi.new("struct ibv_port_attr *")
         gid = ffi.new("union ibv_gid *")
         _check(lib.ibv_query_device(self.context, self.attributes))
@@ -98,8 +110,9 @@ class Card:
         self.can_read = bool(self.efa.device_caps & lib.EFADV_DEVICE_ATTR_CAPS_RDMA_READ)
         self.can_write = bool(self.efa.device_caps & lib.EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE)
         self.can_write_unsolicited = bool(self.efa.device_caps & lib.EFADV_DEVICE_ATTR_CAPS_UNSOLICITED_WRITE_RECV)
+        self.can_limit_rnr = bool(self.efa.device_caps & lib.EFADV_DEVICE_ATTR_CAPS_RNR_RETRY)
         self.full_access = LOCAL_WRITE | REMOTE_READ * self.can_read | REMOTE_WRITE * self.can_write
-        self.pd = _made(lib.ibv_alloc_pd(self.context))
+        self.pd = allocate_pd(self.context)
         self.registered_memory: list[mmap.mmap] = []  # must stay mapped while requests may name it
 
     def free_pd(self) -> None:
@@ -171,6 +184,7 @@ class CompletionQueue:
             )
         )
         self.raw = lib.ibv_cq_ex_to_cq(self._ex)
+        self.entries: int = self._ex.cqe
 
     def _current(self) -> Completion:
         cq, efa, gid = self._ex, lib.efadv_cq_from_ibv_cq_ex(self._ex), ffi.new("union ibv_gid *")
@@ -190,8 +204,8 @@ class CompletionQueue:
             unsolicited=self._unsolicited and lib.efadv_wc_is_unsolicited(efa),
         )
 
-    def poll(self, limit: int | None = None) -> list[Completion]:
-        """What is there now."""
+    def poll(self, limit: int | None = None, before_end: Callable[[], None] | None = None) -> list[Completion]:
+        """What is there now. before_end is called when entries have been read, and the card not yet told so."""
         result = lib.ibv_start_poll(self._ex, ffi.new("struct ibv_poll_cq_attr *"))
         if result:
             _check(0 if result == errno.ENOENT else result)
@@ -199,6 +213,8 @@ class CompletionQueue:
         found = [self._current()]
         while len(found) != limit and not lib.ibv_next_poll(self._ex):
             found.append(self._current())
+        if before_end:
+            before_end()
         lib.ibv_end_poll(self._ex)
         return found
 
@@ -237,6 +253,7 @@ class QueuePair:
         unsolicited: bool = False,
         rnr_retry: int | None = None,
         ready: bool = True,
+        service_level: int = 0,
     ) -> None:
         self.card, self.cq, self._in_batch = card, cq or CompletionQueue(card), False
         operations = lib.IBV_QP_EX_WITH_SEND | lib.IBV_QP_EX_WITH_SEND_WITH_IMM
@@ -252,9 +269,8 @@ class QueuePair:
         if datagram:
             self.raw = _made(lib.ibv_create_qp_ex(card.context, attributes))
         else:
-            efa = ffi.new(
-                "struct efadv_qp_init_attr *", {"flags": lib.EFADV_QP_FLAGS_UNSOLICITED_WRITE_RECV * unsolicited}
-            )
+            efa = ffi.new("struct efadv_qp_init_attr *")
+            efa.flags, efa.sl = lib.EFADV_QP_FLAGS_UNSOLICITED_WRITE_RECV * unsolicited, service_level
             self.raw = _made(lib.efadv_create_qp_ex(card.context, attributes, efa, ffi.sizeof(efa[0])))
         self._ex = lib.ibv_qp_to_qp_ex(self.raw)
         self.number: int = self.raw.qp_num
@@ -274,6 +290,12 @@ class QueuePair:
         attributes = ffi.new("struct ibv_qp_attr *")
         _check(lib.ibv_query_qp(self.raw, attributes, ATTRIBUTE_BITS[name], ffi.new("struct ibv_qp_init_attr *")))
         return int(getattr(attributes, name))
+
+    @property
+    def state(self) -> str:
+        """As the card has it, which is not always what it was last told."""
+        number = self.query("qp_state")
+        return next((name for name in STATES if getattr(lib, f"IBV_QPS_{name}") == number), str(number))
 
     def peer(self, other: "QueuePair") -> Peer:
         return Peer(AddressHandle(self.card, other.card.gid), other.number)

@@ -1,0 +1,89 @@
+"""srdlab conform."""
+
+import json
+import tempfile
+from argparse import Namespace
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from srdlab import values
+from srdlab._control import lib
+from srdlab.cli import say
+from srdlab.commands.output import output_path
+from srdlab.commands.targets import lab_options
+from srdlab.conform import compare, survey
+from srdlab.conform.derive import Derived, derive
+from srdlab.errors import SrdlabError, UsageError, located
+
+REPORT_VERSION = 1
+
+
+def _outputs(arguments: Namespace) -> tuple[Path | None, Path | None]:
+    outputs = output_path("--output", arguments.output), output_path("--report", arguments.report)
+    taken = {Path(arguments.device).resolve()} if arguments.device and Path(arguments.device).is_file() else set()
+    for path in filter(None, outputs):
+        if path.resolve() in taken:
+            raise UsageError(f"{path} is named twice, and would be overwritten")
+        taken.add(path.resolve())
+    return outputs
+
+
+def _write(what: str, path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise SrdlabError(f"cannot write the {what} to {path}: {error.strerror}") from None
+
+
+def _survey_model(derived: Derived, disruptive: bool) -> survey.Survey:
+    with tempfile.TemporaryDirectory(prefix="srdlab-conform-") as folder:
+        path = Path(folder, "card.toml")
+        _write("profile", path, derived.text)
+        return survey.take({"target": "model", "device": path}, disruptive=disruptive)
+
+
+def _report(derived: Derived, rows: list[compare.Row], disruptive: bool) -> dict[str, Any]:
+    return {
+        "version": REPORT_VERSION,
+        "target": "hw" if derived.on_hardware else "model",
+        "disruptive": disruptive,
+        "card": derived.identity,
+        "base": derived.base,
+        "profile": {key: entry._asdict() for key, entry in derived.entries.items()},
+        "questions": [
+            {
+                "name": row.probe.name,
+                "topic": row.topic,
+                "question": row.probe.question,
+                "card": asdict(row.card),
+                "model": asdict(row.model),
+                "verdict": row.verdict,
+            }
+            for row in rows
+        ],
+    }
+
+
+def main(arguments: Namespace) -> int:
+    options = lab_options(arguments)
+    on_hardware = options["target"] == "hw"
+    with located("--nic"):
+        nic = values.integer(arguments.nic, high=values.U64_MAX if on_hardware else lib.SRDLAB_MAX_NICS - 1)
+    profile_path, report_path = _outputs(arguments)
+
+    card = survey.take(options, nic, arguments.disruptive)
+    derived = derive(card, on_hardware)
+    if not on_hardware:
+        say("the card under test is the model's own, so this says nothing about hardware; see --hosts")
+    # Before the model runs, so that nothing which goes wrong there costs the card's answers.
+    if profile_path:
+        _write("profile", profile_path, derived.text)
+    else:
+        print(derived.text)
+
+    rows = compare.rows(card, _survey_model(derived, arguments.disruptive))
+    if report_path:
+        _write("report", report_path, json.dumps(_report(derived, rows, arguments.disruptive), indent=2) + "\n")
+    print(compare.table(rows))
+    return 0
