@@ -1,7 +1,6 @@
 """Running the probes on a lab's card, and collecting the answers."""
 
 import json
-import sys
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -44,9 +43,9 @@ def parse(output: str, status: int) -> Survey:
 def take(options: Mapping[str, object], nic: int = 0, disruptive: bool = False) -> Survey:
     """The options are a Lab's."""
     timeout = TIMEOUT_SECONDS + sum(probe.timeout for probe in PROBES if disruptive or not probe.disruptive)
-    if options["target"] == "model":
-        options = {**options, "nics": nic + 1}
-    with closing(Lab(**{k: v for k, v in options.items() if k != "target"}, nodes=1)) as lab:
-        command = [sys.executable, "-m", runner.__name__, f"--nic={nic}", *["--disruptive"] * disruptive]
+    # On hardware, nothing may stand between the probes and the card.
+    for_target = {"nics": nic + 1} if options["target"] == "model" else {"tap": False}
+    with closing(Lab(**options, **for_target, nodes=1)) as lab:
+        command = [lab.python, "-m", runner.__name__, f"--nic={nic}", *["--disruptive"] * disruptive]
         result = lab.run(command, timeout=timeout, check=False)
     return parse(result.output, result.status)
