@@ -13,12 +13,13 @@ STACK_LIBRARIES := $(foreach prefix,$(PREFIXES),$(foreach lib,$(wildcard $(prefi
 
 objects = $(patsubst %.c,build/%.o,$(wildcard $(1)))
 MODEL := $(call objects,sim/fabric/*.c sim/device/*.c sim/fault/*.c sim/trace/*.c)
+TAP := $(call objects,sim/tap/*.c sim/fault/rule.c sim/device/packets.c)
 DRIVER := $(call objects,sim/uverbs/*.c sim/preload/*.c sim/accel/memory.c)
 UNIT_TESTS := $(patsubst %.c,build/%,$(wildcard sim/test/*_test.c))
 ACCEL := $(addprefix $(OUT)/accel/,libcuda.so.1 libcuda.so libnvidia-ml.so.1 libcudart.so.12 libcudart.so.13 libcudart.so)
 
-all: $(OUT)/libsrdlab.so $(OUT)/libsrdlab-preload.so $(OUT)/include/srdlab.h $(ACCEL) \
-	$(OUT)/bin/srdlab-keeper $(OUT)/bin/srdlab-transfer $(OUT)/prefixes
+all: $(OUT)/libsrdlab.so $(OUT)/libsrdlab-preload.so $(OUT)/libsrdlab-tap.so $(OUT)/include/srdlab.h \
+	$(ACCEL) $(OUT)/bin/srdlab-keeper $(OUT)/bin/srdlab-transfer $(OUT)/prefixes
 
 say = @mkdir -p $(@D) && printf '  %-8s %s\n' $(1) $@
 
@@ -28,13 +29,17 @@ build/%.o: %.c native.mk
 	$(call say,CC)
 	@$(COMPILE) -MMD -c -o $@ $<
 
-$(OUT)/libsrdlab.so: $(MODEL)
+$(OUT)/libsrdlab.so: $(MODEL) build/sim/tap/file.o
 	$(call say,LD)
 	@$(LINK) -shared -Wl,-soname,$(@F),-Bsymbolic,-z,defs -o $@ $^
 
 $(OUT)/libsrdlab-preload.so: $(MODEL) $(DRIVER) sim/preload/exports.map
 	$(call say,LD)
 	@$(LINK) -shared -Wl,-soname,$(@F),-z,defs,--version-script=sim/preload/exports.map -o $@ $(filter %.o,$^) -ldl
+
+$(OUT)/libsrdlab-tap.so: $(TAP) sim/tap/exports.map
+	$(call say,LD)
+	@$(LINK) -shared -Wl,-soname,$(@F),-z,defs,--version-script=sim/tap/exports.map -o $@ $(filter %.o,$^) -ldl
 
 $(OUT)/include/srdlab.h: sim/include/srdlab.h
 	@install -D -m 644 $< $@

@@ -16,3 +16,13 @@ uint64_t srdlab_counter(const struct srdlab_fabric *fabric, uint32_t node, uint3
 
 	return card && index < COUNTER_COUNT ? load_relaxed(&card->counters[index]) : 0;
 }
+
+uint64_t srdlab_packet_count(const struct srdlab_fabric *fabric, uint32_t node, uint8_t type)
+{
+	const struct card *card;
+	uint64_t total = 0;
+
+	for (uint32_t nic = 0; (card = fabric_card(fabric->shared, node, nic)); nic++)
+		total += load_relaxed(&card->packets[type]);
+	return total;
+}

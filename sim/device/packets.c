@@ -1,7 +1,9 @@
 /* The one table of packet types: counts, the pkt selector, the ladder diagram and the dissector all come from it. */
 #include "device/packets.h"
 
-#include "fabric/fabric.h"
+#include <srdlab.h>
+
+#include "fabric/util.h"
 
 #define PROTOCOL_VERSION 4
 
@@ -64,14 +66,4 @@ const struct srdlab_packet_type *srdlab_packet_type(uint32_t index)
 		if (types[id].name && !index--)
 			return &types[id];
 	return NULL;
-}
-
-uint64_t srdlab_packet_count(const struct srdlab_fabric *fabric, uint32_t node, uint8_t type)
-{
-	const struct card *card;
-	uint64_t total = 0;
-
-	for (uint32_t nic = 0; (card = fabric_card(fabric->shared, node, nic)); nic++)
-		total += load_relaxed(&card->packets[type]);
-	return total;
 }

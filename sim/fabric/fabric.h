@@ -16,6 +16,7 @@
 #include "device/counters.h"
 #include "fabric/util.h"
 #include "srdlab.h"
+#include "fault/rule.h"
 
 #define MAX_PROCESSES 1024
 #define MAX_FINDINGS 1024
@@ -74,14 +75,6 @@ struct process {
 	alignas(CACHE_LINE) _Atomic uint32_t wake_futex;
 	_Atomic bool wants_wake;
 	_Atomic uint64_t copy_ticket, copy_result;
-};
-
-struct rule {
-	_Atomic bool written, active;
-	struct srdlab_fault fault;
-	struct {
-		_Atomic uint64_t matched, fired;
-	} by_node[SRDLAB_MAX_NODES];
 };
 
 struct finding {

@@ -3,18 +3,7 @@
 #define SIM_FAULT_FAULT_H
 
 #include "device/request.h"
-
-/* The order is part of the control API: add at the end. */
-// clang-format off
-#define VERBS(X) \
-	X(open_device) X(query_device) X(query_port) X(alloc_pd) X(dealloc_pd) X(reg_mr) X(reg_dmabuf_mr) X(query_mr) \
-	X(dereg_mr) X(create_comp_channel) X(create_cq) X(destroy_cq) X(create_qp) X(modify_qp) X(query_qp) \
-	X(destroy_qp) X(create_ah) X(destroy_ah)
-// clang-format on
-
-#define AS_VERB(name) VERB_##name,
-enum verb { VERBS(AS_VERB) VERB_COUNT };
-#undef AS_VERB
+#include "fault/rule.h"
 
 /* rules.c */
 
@@ -26,21 +15,7 @@ static inline struct rule *rule_by_id(struct fabric *fabric, uint32_t id)
 /* Brings the engine's list of active rules up to date. */
 void rules_refresh(struct engine *engine);
 
-struct decision {
-	uint64_t match;	 /* its index for the rule and node, from 0 */
-	uint64_t random; /* for the effect to draw on */
-};
-
-/* Counts a match on this node and applies the triggers. The outcome depends on seed, rule, node and index alone. */
-bool rule_fires(struct fabric *fabric, uint32_t id, uint32_t node, struct decision *decision);
-
 /* commands.c */
-
-struct command_facts {
-	enum verb verb;
-	uint64_t size;	  /* of a registration */
-	bool accelerator; /* of accelerator memory */
-};
 
 /* The errno that a rule makes this command fail with, or 0. */
 int fault_command(struct engine *engine, const struct card *card, const struct command_facts *facts);

@@ -213,6 +213,41 @@ size_t srdlab_list_qps(struct srdlab_fabric *fabric, struct srdlab_qp_state *ent
 /* Writes what has been recorded so far as pcapng, and says how many records the size bound left out. */
 int srdlab_write_trace(const struct srdlab_fabric *fabric, const char *path, uint64_t *dropped);
 
+/*
+ * Taps. A process that preloads libsrdlab-tap.so, with SRDLAB_TAP naming a tap's file, reports its posts there and
+ * obeys the faults on commands that it finds there. The card behind it may be real.
+ */
+
+#define SRDLAB_TAP_POSTS 65536 /* the latest ones that a tap remembers */
+
+struct srdlab_tap;
+
+/* One work request. */
+struct srdlab_post {
+	uint64_t time_ns;	  /* CLOCK_REALTIME */
+	uint64_t batch;		  /* the same for all that were posted in one call */
+	uint64_t address, length; /* of its first buffer, or 0 if inline; of all its buffers */
+	uint32_t pid, qpn, peer_qpn;
+	bool receive;
+	uint8_t op, status; /* status is the device's, once a failure has been polled */
+	uint8_t peer_gid[16];
+	uint8_t header[48]; /* the start of a send's payload */
+	uint64_t reserved[4];
+};
+
+/* node and seed are those that its fault decisions depend on. The file must not exist yet. */
+int srdlab_tap_create(const char *path, uint32_t node, uint64_t seed, struct srdlab_tap **tap);
+void srdlab_tap_close(struct srdlab_tap *tap);
+/* As srdlab_fault_*(). Adding gives -EOPNOTSUPP for a fault that a tap cannot carry out. */
+int srdlab_tap_fault_add(struct srdlab_tap *tap, const struct srdlab_fault *fault);
+int srdlab_tap_fault_remove(struct srdlab_tap *tap, int id);
+int srdlab_tap_fault_get(const struct srdlab_tap *tap, int id, struct srdlab_fault_state *state);
+/* Packets of that type which were posted and have not been seen to fail. */
+uint64_t srdlab_tap_packet_count(const struct srdlab_tap *tap, uint8_t type);
+uint64_t srdlab_tap_post_count(const struct srdlab_tap *tap);
+/* -ENOENT for one that is forgotten, or not yet written. */
+int srdlab_tap_post_get(const struct srdlab_tap *tap, uint64_t index, struct srdlab_post *post);
+
 #pragma GCC visibility pop
 
 #endif

@@ -8,6 +8,7 @@
 
 #include "device/memory.h"
 #include "preload/driver.h"
+#include "preload/wrap.h"
 
 /* Empty polls in a row before giving up the core: with more processes than cores, and otherwise. */
 #define POLLS_WHEN_CROWDED 2
@@ -186,21 +187,12 @@ static int req_notify_cq(struct ibv_cq *verbs_cq, int solicited_only)
 	return result;
 }
 
-/* Leaves alone a pointer that is empty, wrapped already, or from a second copy of libefa. */
-#define WRAP(table, name) \
-	do { \
-		if (!libefa.name) \
-			libefa.name = (table)->name; \
-		if (libefa.name && (table)->name == libefa.name) \
-			(table)->name = name; \
-	} while (0)
-
 static void wrap_cq(struct ibv_cq *plain)
 {
 	struct ibv_cq_ex *cq = (struct ibv_cq_ex *)plain;
 
-	WRAP(cq, start_poll);
-	WRAP(cq, next_poll);
+	WRAP(libefa, cq, start_poll);
+	WRAP(libefa, cq, next_poll);
 }
 
 void verbs_hooks_install(const struct qp *qp)
@@ -212,15 +204,15 @@ void verbs_hooks_install(const struct qp *qp)
 	    copy.qp_base.handle != handle_of(qp->card, &qp->slot) ||
 	    (uintptr_t)copy.qp_base.send_cq != qp->send_cq->user_handle)
 		return;
-	WRAP(verbs_qp, wr_set_ud_addr);
-	WRAP(verbs_qp, wr_complete);
-	WRAP(verbs_qp, wr_abort);
+	WRAP(libefa, verbs_qp, wr_set_ud_addr);
+	WRAP(libefa, verbs_qp, wr_complete);
+	WRAP(libefa, verbs_qp, wr_abort);
 	wrap_cq(copy.qp_base.send_cq);
 	wrap_cq(copy.qp_base.recv_cq);
-	WRAP(&copy.qp_base.context->ops, post_send);
-	WRAP(&copy.qp_base.context->ops, post_recv);
-	WRAP(&copy.qp_base.context->ops, poll_cq);
-	WRAP(&copy.qp_base.context->ops, req_notify_cq);
+	WRAP(libefa, &copy.qp_base.context->ops, post_send);
+	WRAP(libefa, &copy.qp_base.context->ops, post_recv);
+	WRAP(libefa, &copy.qp_base.context->ops, poll_cq);
+	WRAP(libefa, &copy.qp_base.context->ops, req_notify_cq);
 	/* It may be sleeping long, for want of any QP. */
 	process_wake(driver.engine.self);
 }

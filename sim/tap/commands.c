@@ -1,0 +1,161 @@
+/* The tap's hooks on libibverbs' control commands. One that a rule fails never reaches the driver. */
+#include <dlfcn.h>
+#include <errno.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include "tap/tap.h"
+
+#undef ibv_reg_mr
+#undef ibv_reg_mr_iova
+
+/* Not RTLD_NEXT, which misses a libibverbs that came in with a library opened by dlopen(). */
+#define REAL(name) ((__typeof__(&(name)))find_verb(#name))
+
+static struct srdlab_tap *tap;
+
+__attribute__((noreturn)) static void give_up(const char *what, const char *why)
+{
+	fprintf(stderr, "srdlab: the tap cannot find %s: %s\n", what, why);
+	_exit(125);
+}
+
+static void *find_verb(const char *name)
+{
+	void *library = dlopen("libibverbs.so.1", RTLD_LAZY | RTLD_NOLOAD);
+	void *function = library ? dlsym(library, name) : NULL;
+
+	if (!function)
+		give_up(name, "no libibverbs.so.1 with it is loaded");
+	dlclose(library);
+	return function;
+}
+
+static void open_tap(void)
+{
+	const char *path = getenv("SRDLAB_TAP");
+	const int error = path ? -tap_open(path, &tap) : 0;
+
+	if (error)
+		give_up(path, strerror(error));
+}
+
+struct srdlab_tap *current_tap(void)
+{
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+	pthread_once(&once, open_tap);
+	return tap;
+}
+
+bool read_own_memory(void *to, uint64_t address, size_t length)
+{
+	const struct iovec local = { to, length }, remote = { as_pointer(address), length };
+	const int errno_before = errno;
+	const ssize_t copied = process_vm_readv(getpid(), &local, 1, &remote, 1, 0);
+	const bool denied = copied < 0 && errno != EFAULT;
+
+	errno = errno_before;
+	/* A seccomp profile may deny the call. A write to a pipe checks its source as well. */
+	if (denied) {
+		int ends[2];
+		bool readable;
+
+		if (pipe(ends))
+			return false;
+		readable = write(ends[1], remote.iov_base, length) == (ssize_t)length &&
+			   read(ends[0], to, length) == (ssize_t)length;
+		close(ends[0]);
+		close(ends[1]);
+		return readable;
+	}
+	return copied == (ssize_t)length;
+}
+
+/* Returns the error, which is also left in errno, or 0. */
+static int refusal_of(struct command_facts facts)
+{
+	const int error = current_tap() ? tap_fault_command(tap, &facts) : 0;
+
+	if (error)
+		errno = error;
+	return error;
+}
+
+static int refusal(enum verb verb)
+{
+	return refusal_of((struct command_facts){ .verb = verb });
+}
+
+EXPORT struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t length, uint64_t iova,
+				       unsigned int access)
+{
+	uint8_t byte;
+	/* What the CPU cannot read, the kernel cannot pin; only a peer-memory provider can register it. */
+	const bool accelerator = length && !read_own_memory(&byte, (uintptr_t)address, 1);
+
+	if (refusal_of((struct command_facts){ VERB_reg_mr, length, accelerator }))
+		return NULL;
+	return REAL(ibv_reg_mr_iova2)(pd, address, length, iova, access);
+}
+
+EXPORT struct ibv_mr *ibv_reg_mr_iova(struct ibv_pd *pd, void *address, size_t length, uint64_t iova, int access)
+{
+	return ibv_reg_mr_iova2(pd, address, length, iova, access);
+}
+
+EXPORT struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t length, int access)
+{
+	return ibv_reg_mr_iova2(pd, address, length, (uintptr_t)address, access);
+}
+
+EXPORT struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t length, uint64_t iova, int fd,
+					int access)
+{
+	if (refusal_of((struct command_facts){ VERB_reg_dmabuf_mr, length, true }))
+		return NULL;
+	return REAL(ibv_reg_dmabuf_mr)(pd, offset, length, iova, fd, access);
+}
+
+EXPORT struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attributes)
+{
+	struct ibv_ah *ah = refusal(VERB_create_ah) ? NULL : REAL(ibv_create_ah)(pd, attributes);
+
+	if (ah && tap)
+		ledger_note_ah(ah, &attributes->grh.dgid);
+	return ah;
+}
+
+/* Every QP is modified before it is used, however it was made. */
+EXPORT int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attributes, int mask)
+{
+	const int error = refusal(VERB_modify_qp) ?: REAL(ibv_modify_qp)(qp, attributes, mask);
+
+	if (!error && tap)
+		posts_watch(qp, REAL(ibv_qp_to_qp_ex)(qp));
+	return error;
+}
+
+#define MAKER(made, verb, from) \
+	EXPORT struct made *ibv_##verb(struct from *owner) \
+	{ \
+		return refusal(VERB_##verb) ? NULL : REAL(ibv_##verb)(owner); \
+	}
+#define DESTROYER(verb, type) \
+	EXPORT int ibv_##verb(struct type *object) \
+	{ \
+		return refusal(VERB_##verb) ?: REAL(ibv_##verb)(object); \
+	}
+
+MAKER(ibv_context, open_device, ibv_device)
+MAKER(ibv_pd, alloc_pd, ibv_context)
+MAKER(ibv_comp_channel, create_comp_channel, ibv_context)
+DESTROYER(dealloc_pd, ibv_pd)
+DESTROYER(dereg_mr, ibv_mr)
+DESTROYER(destroy_cq, ibv_cq)
+DESTROYER(destroy_qp, ibv_qp)
+DESTROYER(destroy_ah, ibv_ah)
