@@ -13,10 +13,10 @@ PYTEST := $(VENV)/pytest -n 2 $(PYTEST_FLAGS)
 
 BUILD_PACKAGES := build-essential cmake ninja-build pkg-config autoconf automake libtool xz-utils \
 	libnl-3-dev libnl-route-3-dev libpci-dev python3-dev python3-venv ca-certificates debian-archive-keyring
-TEST_PACKAGES := libcmocka-dev gdb hwloc-nox tshark
+TEST_PACKAGES := libcmocka-dev gdb hwloc-nox tshark openssh-client openssh-server
 LINT_PACKAGES := clang-format clang-tidy libcmocka-dev shellcheck
 
-C_FILES := $(wildcard sim/*/*.[ch] pytest/programs/*.c pytest/tests/programs/*.c)
+C_FILES := $(wildcard sim/*/*.[ch] pytest/ffi/*.c pytest/programs/*.c pytest/tests/programs/*.c)
 
 all: native $(VENV)/srdlab
 

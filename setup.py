@@ -14,5 +14,5 @@ class BuildWithNativeParts(build_py):
 
 setup(
     cmdclass={"build_py": BuildWithNativeParts},
-    cffi_modules=["pytest/build_ffi.py:control", "pytest/build_ffi.py:verbs"],
+    cffi_modules=[f"pytest/build_ffi.py:{module}" for module in ("control", "verbs", "fabric")],
 )

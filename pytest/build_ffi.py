@@ -1,4 +1,4 @@
-"""The cffi modules: srdlab._control for the model's control API, and srdlab._verbs for libibverbs and libefa."""
+"""The cffi modules: _control for the model's control API, _verbs for libibverbs and libefa, _fabric for libfabric."""
 
 import os
 import re
@@ -30,4 +30,16 @@ verbs.set_source(
     library_dirs=STACK_LIBRARIES,
     libraries=["ibverbs", "efa"],
     runtime_library_dirs=STACK_LIBRARIES,
+)
+
+fabric = FFI()
+fabric.cdef((ROOT / "pytest/ffi/fabric.cdef").read_text())
+fabric.set_source(
+    "srdlab._fabric",
+    (ROOT / "pytest/ffi/fabric.c").read_text(),
+    include_dirs=[str(prefix / "include") for prefix in PREFIXES],
+    libraries=["dl"],
+    runtime_library_dirs=STACK_LIBRARIES,
+    # RUNPATH, unlike RPATH, gives way to LD_LIBRARY_PATH, by which --libfabric works.
+    extra_link_args=["-Wl,--enable-new-dtags"],
 )

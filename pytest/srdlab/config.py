@@ -39,6 +39,7 @@ class Config:
     trace_size: int | str = 0
     name: str | None = None
     ssh_stand_in: bool = False
+    tap: bool = False
 
     def __post_init__(self) -> None:
         limits = {
@@ -71,7 +72,7 @@ class Config:
 
     @cached_property
     def by_node(self) -> list[NodeConfig]:
-        devices = [device or profile.DEFAULT for device in self._spread("--device", self.device)]
+        devices = [device or profile.DEFAULT for device in spread("--device", self.device, self.nodes)]
         loaded = {device: profile.load(device) for device in devices}
         profiles = [loaded[device] for device in devices]
         for nodes, key, value in self._assignments("--set", self.set):
@@ -85,27 +86,15 @@ class Config:
                 envs[node][key] = value
 
         libraries = [
-            _libfabric_in(prefix) if prefix else None for prefix in self._spread("--libfabric", self.libfabric)
+            libfabric_in(prefix) if prefix else None for prefix in spread("--libfabric", self.libfabric, self.nodes)
         ]
         return [NodeConfig(*parts) for parts in zip(profiles, libraries, envs, strict=True)]
 
-    def _spread(self, option: str, given: PerNode) -> list[str | Path | None]:
-        """One entry for each node. A shorter list repeats, and an empty entry means the default."""
-        entries: list[str | Path | None]
-        if isinstance(given, str) and not os.path.exists(given):
-            entries = [entry.strip() for entry in given.split(",")]
-        else:
-            entries = [given] if given is None or isinstance(given, str | Path) else list(given) or [None]
-        if len(entries) > self.nodes:
-            raise UsageError(f"{option} has {len(entries)} entries for {values.plural(self.nodes, 'node')}")
-        return [entries[node % len(entries)] for node in range(self.nodes)]
-
     def _assignments(self, option: str, given: Settings) -> list[tuple[Sequence[int], str, str]]:
         """Each as (nodes, key, value). Those for one node come last, so that they win."""
-        texts = [f"{key}={value}" for key, value in given.items()] if isinstance(given, Mapping) else given
         general: list[tuple[Sequence[int], str, str]] = []
         specific: list[tuple[Sequence[int], str, str]] = []
-        for text in [texts] if isinstance(texts, str) else texts:
+        for text in as_assignments(given):
             match = re.fullmatch(r"(?:(\d+):)?([^=:]+)=(.*)", text, re.DOTALL)
             if not match:
                 raise UsageError(f"{option} '{text}' is not of the form [NODE:]NAME=VALUE")
@@ -124,6 +113,24 @@ class Config:
         return cls(**options)  # type: ignore[arg-type]
 
 
+def as_assignments(given: Settings) -> list[str]:
+    if isinstance(given, Mapping):
+        return [f"{key}={value}" for key, value in given.items()]
+    return [given] if isinstance(given, str) else list(given)
+
+
+def spread(option: str, given: PerNode, nodes: int) -> list[str | Path | None]:
+    """One entry for each node. A shorter list repeats, and an empty entry means the default."""
+    entries: list[str | Path | None]
+    if isinstance(given, str) and not os.path.exists(given):
+        entries = [entry.strip() for entry in given.split(",")]
+    else:
+        entries = [given] if given is None or isinstance(given, str | Path) else list(given) or [None]
+    if len(entries) > nodes:
+        raise UsageError(f"{option} has {len(entries)} entries for {values.plural(nodes, 'node')}")
+    return [entries[node % len(entries)] for node in range(nodes)]
+
+
 def check_node(node: object, nodes: int) -> int:
     number = values.integer(node)
     if number >= nodes:
@@ -136,7 +143,7 @@ def check_name(name: str) -> None:
         raise UsageError(f"--name '{name}' must be up to 64 letters, digits, dots, dashes and underscores")
 
 
-def _libfabric_in(prefix: str | Path) -> Path:
+def libfabric_in(prefix: str | Path) -> Path:
     root = Path(prefix).absolute()
     for folder in (root / "lib", root / "lib64", *root.glob("lib/*-linux-gnu"), root / "src/.libs", root):
         if (folder / "libfabric.so.1").exists():

@@ -8,6 +8,7 @@ from pathlib import Path
 from srdlab import installation
 from srdlab.config import Config, NodeConfig
 
+TAP_FILE = "tap"
 RANK_VARIABLES = ("PMIX_RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK")
 
 
@@ -15,34 +16,42 @@ def _joined(*parts: object) -> str:
     return ":".join(str(part) for part in parts if part)
 
 
-def _preload_path(directory: Path) -> Path:
-    """LD_PRELOAD has no way to quote a space or a colon."""
-    if not {" ", ":"} & set(str(installation.PRELOAD)):
-        return installation.PRELOAD
-    link = directory / installation.PRELOAD.name
-    if not link.is_symlink():
-        link.symlink_to(installation.PRELOAD)
-    return link
-
-
-def _for_node(directory: Path, config: Config, node: NodeConfig) -> dict[str, str]:
-    env = {**os.environ, **node.env, "SRDLAB_RUN": str(directory), "SRDLAB_NODES": str(config.nodes)}
-    env.pop("SYSFS_PATH", None)
-
-    theirs = [entry for entry in env.get("LD_PRELOAD", "").replace(" ", ":").split(":") if entry]
-    env["LD_PRELOAD"] = _joined(
-        *(entry for entry in theirs if not entry.endswith(installation.PRELOAD.name)), _preload_path(directory)
-    )
-    # AddressSanitizer refuses to start behind any preloaded library; this one does not replace malloc.
+def _preload(env: dict[str, str], library: Path, directory: Path) -> None:
+    # LD_PRELOAD has no way to quote a space or a colon.
+    if {" ", ":"} & set(str(library)):
+        link = directory / library.name
+        if not link.is_symlink():
+            link.symlink_to(library)
+        library = link
+    theirs = env.get("LD_PRELOAD", "").replace(" ", ":").split(":")
+    env["LD_PRELOAD"] = _joined(*(entry for entry in theirs if not entry.endswith(library.name)), library)
+    # AddressSanitizer refuses to start behind any preloaded library; ours do not replace malloc.
     env["ASAN_OPTIONS"] = _joined("verify_asan_link_order=0", env.get("ASAN_OPTIONS"))
 
-    runtime_tools = node.libfabric and node.libfabric.parent / "bin"
+
+def for_any_node(own: Mapping[str, str], libfabric: Path | None, tap: Path | None) -> dict[str, str]:
+    """What the model and hardware have in common: this process's variables, the tools, the run-time and the tap."""
+    env = {**os.environ, **own}
+    runtime_tools = libfabric and libfabric.parent / "bin"
     env["PATH"] = _joined(env.get("PATH", os.defpath), runtime_tools, *installation.tool_folders())
+    if libfabric:
+        env["LD_LIBRARY_PATH"] = _joined(libfabric, env.get("LD_LIBRARY_PATH"))
+    if tap:
+        _preload(env, installation.TAP, tap.parent)
+        # Otherwise newer releases of libfabric drive the rings themselves, past the tap.
+        env |= {"SRDLAB_TAP": str(tap), "FI_EFA_USE_DATA_PATH_DIRECT": "0"}
+    return env
+
+
+def _for_node(directory: Path, config: Config, number: int, node: NodeConfig) -> dict[str, str]:
+    env = for_any_node(node.env, node.libfabric, directory / f"node{number}" / TAP_FILE if config.tap else None)
+    env |= {"SRDLAB_RUN": str(directory), "SRDLAB_NODES": str(config.nodes)}
+    env.pop("SYSFS_PATH", None)
+    _preload(env, installation.PRELOAD, directory)
     if config.ssh_stand_in:
         env |= {"PATH": _joined(installation.STAND_INS, env["PATH"]), "SRDLAB_PYTHON": sys.executable}
-    libraries = _joined(config.accel and installation.ACCEL_LIBRARIES, node.libfabric, env.get("LD_LIBRARY_PATH"))
-    if libraries:
-        env["LD_LIBRARY_PATH"] = libraries
+    if config.accel:
+        env["LD_LIBRARY_PATH"] = _joined(installation.ACCEL_LIBRARIES, env.get("LD_LIBRARY_PATH"))
     return env
 
 
@@ -52,7 +61,7 @@ def encode(entries: Iterable[str]) -> bytes:
 
 def prepare(directory: Path, config: Config) -> dict[str, str]:
     """Returns node 0's environment, and leaves in each node's folder the variables in which nodes differ."""
-    envs = [_for_node(directory, config, node) for node in config.by_node]
+    envs = [_for_node(directory, config, number, node) for number, node in enumerate(config.by_node)]
     differing = sorted(name for name in set().union(*envs) if len({env.get(name) for env in envs}) > 1)
     for number, env in enumerate(envs):
         entries = (f"{name}={env[name]}" if name in env else name for name in differing)

@@ -20,6 +20,10 @@ class UsageError(SrdlabError, ValueError):
     exit_status = EXIT_USAGE
 
 
+class Unavailable(SrdlabError):
+    """This target, card or libfabric lacks what was asked for. A test that meets this is skipped."""
+
+
 def unknown(what: str, word: str, choices: Iterable[str]) -> UsageError:
     """Names a word that is not among the choices, and the nearest one that is."""
     import difflib

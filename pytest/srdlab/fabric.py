@@ -51,6 +51,14 @@ class FaultState:
     matched: int
     fired: int
 
+    @classmethod
+    def all_of(cls, get: Callable[[int, Any], int]) -> list["FaultState"]:
+        states: list[FaultState] = []
+        state = ffi.new("struct srdlab_fault_state *")
+        while get(len(states) + 1, state) == 0:
+            states.append(cls(len(states) + 1, _text(state.spec), state.active, state.matched, state.fired))
+        return states
+
 
 @dataclass(frozen=True)
 class Misuse:
@@ -259,11 +267,7 @@ class Fabric:
 
     def faults(self) -> list[FaultState]:
         """Every rule that was ever added; rule N is at index N - 1."""
-        states: list[FaultState] = []
-        state = ffi.new("struct srdlab_fault_state *")
-        while lib.srdlab_fault_get(self._handle, len(states) + 1, state) == 0:
-            states.append(FaultState(len(states) + 1, _text(state.spec), state.active, state.matched, state.fired))
-        return states
+        return FaultState.all_of(lambda fault_id, state: lib.srdlab_fault_get(self._handle, fault_id, state))
 
     def _list(self, fill: Callable[[Any, Any, int], int], struct: str) -> tuple[Any, range]:
         capacity = fill(self._handle, ffi.NULL, 0) + 16

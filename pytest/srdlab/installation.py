@@ -6,6 +6,7 @@ from pathlib import Path
 
 LIB = Path(__file__).parent / "lib"
 PRELOAD = LIB / "libsrdlab-preload.so"
+TAP = LIB / "libsrdlab-tap.so"
 KEEPER = LIB / "bin/srdlab-keeper"
 ACCEL_LIBRARIES = LIB / "accel"
 STAND_INS = Path(__file__).parent / "stand_ins"

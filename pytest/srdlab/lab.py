@@ -1,23 +1,35 @@
-"""What the `lab` fixture gives a test: a fabric to run programs on, faults to inject, and the evidence afterwards."""
+"""What the `lab` fixture gives a test: nodes for programs and endpoints, faults, and the evidence afterwards."""
 
 import shlex
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import permutations
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Any, Self
 
-from srdlab.config import Config
-from srdlab.errors import UsageError
+from srdlab import needs, values
+from srdlab.config import Config, as_assignments, check_node, spread
+from srdlab.errors import Unavailable, UsageError, located, unknown
+from srdlab.evidence import Evidence
 from srdlab.fabric import Fabric, Misuse
 from srdlab.faults import Fault
 from srdlab.hang import HangReport
+from srdlab.libfabric.terms import PATHS, Completion, Wishes
 from srdlab.process import Process
-from srdlab.run import Outcome, Run
+from srdlab.run import Run
+from srdlab.testbed import CardFacts, Controls, Outcome, Testbed
+from srdlab.workers.crew import Crew
+from srdlab.workers.endpoint import Endpoint
+from srdlab.workers.operation import Operation
 
+DEFAULT_PROVIDER = "efa"
 DEFAULT_TIMEOUT_SECONDS = 60.0
+DEFAULT_PATIENCE_SECONDS = 20.0
+OWN_OPTIONS = ("target", "provider", "needs", "patience", "common_env", "common_faults")
+TARGETS = {"model": "model", "hw": "hw"}
 Command = str | Sequence[object]
 
 
@@ -36,16 +48,16 @@ class Result:
 class ActiveFault:
     """In force from the moment it is made. A `with` block removes it, and fails the test if it never fired."""
 
-    def __init__(self, fabric: Fabric, fault: Fault) -> None:
-        self._fabric, self.spec, self.id = fabric, fault.spec, fabric.add_fault(fault)
+    def __init__(self, controls: Controls, fault: Fault) -> None:
+        self._controls, self.spec, self.id = controls, fault.spec, controls.add_fault(fault)
 
     @property
     def fired(self) -> int:
-        return self._fabric.faults()[self.id - 1].fired
+        return self._controls.faults()[self.id - 1].fired
 
     def remove(self) -> None:
-        if self._fabric.faults()[self.id - 1].active:
-            self._fabric.remove_fault(self.id)
+        if self._controls.faults()[self.id - 1].active:
+            self._controls.remove_fault(self.id)
 
     def __enter__(self) -> Self:
         return self
@@ -62,64 +74,194 @@ def _words(command: Command) -> list[str]:
 
 
 class Lab:
-    """The fabric starts on first use, and lasts for the test. Counts add up over all commands that ran on it."""
+    """Its nodes come up on first use, and last for the test. docs/writing-tests.md lists the options."""
 
     def __init__(self, **options: object) -> None:
-        self._options = options
-        self._run: Run | None = None
+        self._options: dict[str, Any] = options
+        self._testbed: Testbed | None = None
 
     def configure(self, **options: object) -> None:
-        """Takes the fields of srdlab.config.Config."""
-        if self._run:
+        if self._testbed:
             raise UsageError("the lab's fabric has already started; configure it first")
         self._options |= options
 
+    def require(self, *what: str) -> None:
+        """Skips the test unless the target has these, as the srdlab_needs marker does."""
+        if self._testbed:
+            needs.check(self._testbed, needs.canonical(what))
+        else:
+            self._options["needs"] = [*self._options.get("needs", ()), *needs.canonical(what)]
+
     @property
-    def _started(self) -> Run:
-        if not self._run:
-            self._run = Run(Config.of(self._options))
-        return self._run
+    def target(self) -> str:
+        default = "hw" if self._options.get("hosts") else "model"
+        return values.choice("target", self._options.get("target") or default, TARGETS)
+
+    def _open_testbed(self, wanted: set[str]) -> Testbed:
+        options = {name: value for name, value in self._options.items() if name not in OWN_OPTIONS}
+        options["env"] = [*as_assignments(self._options.get("common_env", ())), *as_assignments(options.get("env", ()))]
+        options["faults"] = [*options.get("faults", ()), *self._options.get("common_faults", ())]
+        if self.target == "model":
+            return Run(Config.of(needs.model_options(wanted) | options))
+        from srdlab.hardware.run import HardwareRun
+
+        return HardwareRun(options)
+
+    @property
+    def testbed(self) -> Testbed:
+        if not self._testbed:
+            wanted = needs.canonical(self._options.get("needs", ()))
+            with located("patience"):
+                patience = values.seconds(self._options.get("patience", DEFAULT_PATIENCE_SECONDS))
+            self._testbed = self._open_testbed(wanted)
+            self._crew = Crew(self._testbed, Evidence(self._testbed), patience)
+            needs.check(self._testbed, wanted)
+        return self._testbed
+
+    @property
+    def evidence(self) -> Evidence:
+        return self.crew.evidence
+
+    @property
+    def crew(self) -> Crew:
+        _ = self.testbed
+        return self._crew
 
     @property
     def seed(self) -> int | None:
-        """None until the fabric has started."""
-        return self._run.config.seed if self._run else None
+        """None until the nodes are up."""
+        return self._testbed.seed if self._testbed else None
 
     @property
-    def fabric(self) -> Fabric:
-        return self._started.fabric
+    def python(self) -> str:
+        """The nodes' interpreter that has srdlab."""
+        return self.testbed.python
+
+    def provider(self, node: int = 0) -> str:
+        nodes = self.testbed.nodes
+        return str(
+            spread("--provider", self._options.get("provider"), nodes)[check_node(node, nodes)] or DEFAULT_PROVIDER
+        )
+
+    def card(self, node: int = 0, nic: int = 0) -> CardFacts:
+        cards = self.testbed.cards(check_node(node, self.testbed.nodes))
+        with located("nic"):
+            return cards[values.integer(nic, high=len(cards) - 1)]
+
+    # Evidence
 
     @property
     def packets(self) -> Counter[str]:
-        return self.fabric.packets()
+        return self.evidence.packets()
+
+    def counters(self, node: int, nic: int | None = None) -> dict[str, int]:
+        return self.evidence.counters(node, nic)
+
+    def reset_counts(self) -> None:
+        self.crew.reset_counts()
+
+    @property
+    def fabric(self) -> Fabric:
+        if not isinstance(self.testbed, Run):
+            raise Unavailable("needs the model: a card does not show its queues, and holds nothing back")
+        return self.testbed.fabric
 
     @property
     def misuse(self) -> list[Misuse]:
         return self.fabric.misuse()
 
-    def counters(self, node: int, nic: int | None = None) -> dict[str, int]:
-        return self.fabric.counters(node, nic)
-
-    def fault(self, spec: str, /, **keys: object) -> ActiveFault:
-        return ActiveFault(self.fabric, Fault(spec, **keys))
-
-    def release(self) -> None:
-        self.fabric.release()
-
     def write_trace(self, path: Path) -> int:
         """Needs a trace_size. Returns how many records that bound left out."""
         return self.fabric.write_trace(path)
 
+    # Faults
+
+    def fault(self, spec: str, /, **keys: object) -> ActiveFault:
+        """`node` and `to` also take an endpoint."""
+        keys = {key: value.node if isinstance(value, Endpoint) else value for key, value in keys.items()}
+        return ActiveFault(self.testbed.controls, Fault(spec, **keys))
+
+    def release(self) -> None:
+        self.fabric.release()
+
+    # Endpoints
+
+    def _open(
+        self, nodes: Sequence[int], env: Mapping[str, object], tunables: Mapping[str, object], wishes: dict[str, Any]
+    ) -> list[Endpoint]:
+        __tracebackhide__ = True
+        for name in wishes.keys() - Wishes.__dataclass_fields__.keys():
+            raise unknown("endpoint option", name, [*Wishes.__dataclass_fields__, "env", "tunables", "warm", "connect"])
+        wishes["path"] = values.choice("path", wishes.get("path", "rdm"), {path: path for path in PATHS})
+        if wishes.get("accelerator"):
+            self.require("accelerator")
+        places = []
+        for node in nodes:
+            provider = self.provider(node)
+            variables = {**{f"FI_{provider.upper()}_{name}": value for name, value in tunables.items()}, **env}
+            places.append((node, provider, {name: str(value) for name, value in variables.items()}))
+        return self.crew.open(places, Wishes(**wishes))
+
+    def endpoint(
+        self,
+        node: int = 0,
+        env: Mapping[str, object] | None = None,
+        tunables: Mapping[str, object] | None = None,
+        **wishes: Any,
+    ) -> Endpoint:
+        """One that knows no peer yet, in a new worker. Tunables get the provider's prefix, such as FI_EFA_."""
+        __tracebackhide__ = True
+        return self._open([node], env or {}, tunables or {}, wishes)[0]
+
+    def endpoints(
+        self,
+        count: int = 2,
+        connect: bool = True,
+        warm: bool = True,
+        env: Mapping[str, object] | None = None,
+        tunables: Mapping[str, object] | None = None,
+        **wishes: Any,
+    ) -> list[Endpoint]:
+        """One on each of the first nodes."""
+        __tracebackhide__ = True
+        if not self._testbed:
+            self._options.setdefault("nodes", max(count, 2))
+        endpoints = self._open(range(count), env or {}, tunables or {}, wishes)
+        if connect:
+            self.connect(*endpoints, warm=warm)
+        return endpoints
+
+    def connect(self, *endpoints: Endpoint, warm: bool = True) -> None:
+        """Each inserts the others. Warming up gets their handshakes done, and then resets the counts."""
+        __tracebackhide__ = True
+        pairs = [(one, other) for one, other in permutations(endpoints, 2) if not one.knows(other)]
+        for one, other in pairs:
+            one.insert(other)
+        if warm:
+            self.crew.warm_up(pairs)
+
+    def wait(self, *operations: Operation, timeout: float | None = None, check: bool = True) -> list[Completion]:
+        """Until all have completed. Unless check is false, an error entry fails the test."""
+        __tracebackhide__ = True
+        self.crew.wait(operations, timeout, check)
+        return [operation.completions[-1] for operation in operations]
+
+    def until(self, condition: Callable[[], object], what: str = "a condition", timeout: float | None = None) -> None:
+        __tracebackhide__ = True
+        self.crew.until(condition, what, timeout)
+
+    # Programs
+
     def start(self, command: Command, node: int = 0, **streams: IO[bytes] | int) -> Process:
         """Leaves the command running, until the test's end at most."""
-        return self._started.start(_words(command), node, **streams)
+        return self.testbed.start(_words(command), node, None, **streams)
 
     def run(
         self, command: Command, node: int = 0, timeout: float = DEFAULT_TIMEOUT_SECONDS, check: bool = True
     ) -> Result:
         __tracebackhide__ = True
         with tempfile.TemporaryFile() as log:
-            return _result(self._started.run(_words(command), node, timeout, stdout=log, stderr=log), [log], check)
+            return _result(self.testbed.run(_words(command), node, timeout, stdout=log, stderr=log), [log], check)
 
     def pair(
         self,
@@ -133,12 +275,23 @@ class Lab:
         with ExitStack() as stack:
             logs = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(2)]
             streams = [{"stdout": log, "stderr": log} for log in logs]
-            outcome = self._started.pair(_words(server), None if client is None else _words(client), timeout, *streams)
+            outcome = self.testbed.pair(_words(server), None if client is None else _words(client), timeout, *streams)
             return _result(outcome, logs, check)
 
+    # The end
+
+    def finish(self) -> None:
+        """Closes the endpoints of a test that has passed so far; this can still fail it."""
+        __tracebackhide__ = True
+        if self._testbed and self._crew.endpoints:
+            if isinstance(self._testbed, Run):
+                self.release()
+            self._crew.finish()
+
     def close(self) -> None:
-        if self._run:
-            self._run.close()
+        if self._testbed:
+            self._testbed.close()
+            self._crew.close()
 
 
 def _result(outcome: Outcome, logs: Sequence[IO[bytes]], check: bool) -> Result:

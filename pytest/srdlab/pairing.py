@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from srdlab.errors import SrdlabError
 
-SERVER_ADDRESS = "127.0.0.1"
+LOOPBACK = "127.0.0.1"
 # Below the range that the kernel hands out to clients, which could take a port between its choice and its use.
 PORTS = range(10000, 32000)
 
@@ -38,23 +38,23 @@ class Pairing:
     port: int | None  # None if the server chooses for itself
 
 
-def free_port() -> int:
+def free_port(address: str = LOOPBACK) -> int:
     for _ in range(100):
         port = PORTS[int.from_bytes(os.urandom(4)) % len(PORTS)]
         with socket.socket() as probe:
             try:
-                probe.bind((SERVER_ADDRESS, port))
+                probe.bind((address, port))
             except OSError:
                 continue
         return port
-    raise SrdlabError("cannot find a free TCP port on loopback")
+    raise SrdlabError("cannot find a free TCP port")
 
 
 def _mentions(command: Sequence[str], placeholder: str) -> bool:
     return any(placeholder in word for word in command)
 
 
-def _complete(command: Sequence[str], is_client: bool) -> list[str]:
+def _complete(command: Sequence[str], is_client: bool, address: str) -> list[str]:
     """Adds the port and the address that a known tool lacks. It may stand behind env, taskset or gdb."""
     words = list(command)
     found = [
@@ -72,17 +72,17 @@ def _complete(command: Sequence[str], is_client: bool) -> list[str]:
             arguments = [f"{word}={{port}}" if word in ("-E", "-b") else word for word in arguments]
         else:
             arguments = [*(tool.client_port if is_client else tool.server_port), *arguments]
-    if is_client and not _mentions(words, "{server}") and not {SERVER_ADDRESS, "localhost"} & set(arguments[-1:]):
+    if is_client and not _mentions(words, "{server}") and not {address, "localhost"} & set(arguments[-1:]):
         arguments.append("{server}")
     return words[: start + 1] + arguments
 
 
-def plan(server: Sequence[str], client: Sequence[str] | None = None) -> Pairing:
+def plan(server: Sequence[str], client: Sequence[str] | None, address: str, port: int) -> Pairing:
     if client is None:
         server, client = [word for word in server if word != "{server}"], server
-    server, client, port = _complete(server, is_client=False), _complete(client, is_client=True), free_port()
+    server, client = _complete(server, False, address), _complete(client, True, address)
 
     def filled(command: Sequence[str]) -> list[str]:
-        return [word.replace("{port}", str(port)).replace("{server}", SERVER_ADDRESS) for word in command]
+        return [word.replace("{port}", str(port)).replace("{server}", address) for word in command]
 
     return Pairing(filled(server), filled(client), port if _mentions(server, "{port}") else None)

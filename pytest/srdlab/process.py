@@ -1,4 +1,4 @@
-"""A command of a run, under its keeper (programs/keeper.c)."""
+"""A command of a run."""
 
 import contextlib
 import os
@@ -7,6 +7,7 @@ import socket
 import struct
 import subprocess
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -19,7 +20,55 @@ _INT = struct.Struct("i")
 _TCP_LISTEN = "0A"
 
 
-class Process:
+class Process(ABC):
+    """A command that was started, here or on another host."""
+
+    pid: int
+
+    def __init__(self, command: Sequence[str]) -> None:
+        self.command = list(command)
+        self.ended_at = float("inf")
+        self.signal: int | None = None  # that ended it
+        self._status: int | None = None
+
+    @abstractmethod
+    def fileno(self) -> int:
+        """Readable once the command has ended."""
+
+    @abstractmethod
+    def _exit_code(self) -> int:
+        """Of a command that has ended; negative for a signal."""
+
+    @abstractmethod
+    def send_signal(self, number: int) -> None: ...
+
+    @abstractmethod
+    def listens(self, port: int | None = None) -> bool:
+        """Whether it, or something that it started, listens on that TCP port, or on any."""
+
+    @abstractmethod
+    def begin_close(self) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """Ends the command and everything that it started."""
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        """Its exit status, with 128 added to a signal's number; None if it is still running."""
+        if self._status is None and wait_for_any([self], timeout):
+            code = self._exit_code()
+            self.signal = -code if code < 0 else None
+            self._status, self.ended_at = code if code >= 0 else 128 - code, time.monotonic()
+        return self._status
+
+    @property
+    def status(self) -> int | None:
+        return self.wait(0)
+
+
+class LocalProcess(Process):
+    """Runs under a keeper (programs/keeper.c), which ends it and its descendants even if we are killed."""
+
     def __init__(
         self,
         command: Sequence[str],
@@ -30,10 +79,7 @@ class Process:
         stderr: Stream = None,
         inherit: Sequence[int] = (),
     ) -> None:
-        self.command = list(command)
-        self.ended_at = float("inf")
-        self.signal: int | None = None  # that ended it
-        self._status: int | None = None
+        super().__init__(command)
         self._line, theirs = socket.socketpair()
         with theirs, open(os.memfd_create("environment"), "w+b") as variables:
             variables.write(environment.encode(f"{name}={value}" for name, value in env.items()))
@@ -58,21 +104,11 @@ class Process:
         return _INT.unpack(data)[0] if len(data) == _INT.size else None
 
     def fileno(self) -> int:
-        """Readable once the command has ended."""
         return self._line.fileno()
 
-    def wait(self, timeout: float | None = None) -> int | None:
-        """Its exit status, with 128 added to a signal's number; None if it is still running."""
-        if self._status is None and wait_for_any([self], timeout):
-            raw = self._receive()
-            code = EXIT_FAILURE if raw is None else os.waitstatus_to_exitcode(raw)
-            self.signal = -code if code < 0 else None
-            self._status, self.ended_at = code if code >= 0 else 128 - code, time.monotonic()
-        return self._status
-
-    @property
-    def status(self) -> int | None:
-        return self.wait(0)
+    def _exit_code(self) -> int:
+        raw = self._receive()
+        return EXIT_FAILURE if raw is None else os.waitstatus_to_exitcode(raw)
 
     def send_signal(self, number: int) -> None:
         if self.status is None:
@@ -84,7 +120,6 @@ class Process:
             self._line.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
-        """Ends the command and everything that it started."""
         self.begin_close()
         self._keeper.wait()
         self.wait()
@@ -101,7 +136,6 @@ class Process:
         return family
 
     def listens(self, port: int | None = None) -> bool:
-        """Whether it, or something that it started, listens on that TCP port, or on any."""
         sockets = _listening_sockets(port)
         for pid in self._family() if sockets else ():
             with contextlib.suppress(OSError):

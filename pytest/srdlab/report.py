@@ -6,15 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from srdlab.fabric import Fabric
-from srdlab.run import Outcome, Run
+from srdlab.run import Run
+from srdlab.testbed import Outcome, Testbed
 from srdlab.values import plural
 
 FORMAT_VERSION = 1
 COUNTED_VERBS = ("alloc_ucontext", "alloc_pd", "reg_mr", "create_cq", "create_qp", "create_ah")
-
-
-def hostname(node: int) -> str:
-    return f"srdlab-node{node}"
 
 
 def _why_no_traffic(fabric: Fabric) -> str:
@@ -31,23 +28,30 @@ def _why_no_traffic(fabric: Fabric) -> str:
     return why
 
 
-def failed_commands(fabric: Fabric) -> Iterator[str]:
-    for node in range(fabric.nodes):
-        counters = fabric.counters(node)
+def failed_commands(run: Testbed) -> Iterator[str]:
+    for node in range(run.nodes):
+        counters = run.controls.counters(node)
         if failed := [f"{verb} x{counters[f'{verb}_err']}" for verb in COUNTED_VERBS if counters[f"{verb}_err"]]:
             yield f"control commands that failed on node {node}: {', '.join(failed)}"
 
 
-def objections(run: Run, outcome: Outcome) -> Iterator[str]:
+def objections(run: Testbed, outcome: Outcome) -> Iterator[str]:
     """The reasons why a pass may prove nothing. --strict makes each a failure."""
-    fabric = run.fabric
-    if not any(fabric.counters(node)[name] for node in range(fabric.nodes) for name in ("tx_pkts", "rdma_write_wrs")):
+    by_node = [run.controls.counters(node) for node in range(run.nodes)]
+    if not any(counters.get(name) for counters in by_node for name in ("tx_pkts", "rdma_write_wrs")):
         # A program that failed has its own reason, and a guess would only mislead.
-        yield "the device carried no traffic" + ("" if outcome.status else f": {_why_no_traffic(fabric)}")
-    for fault in fabric.faults():
+        guess = f": {_why_no_traffic(run.fabric)}" if isinstance(run, Run) and not outcome.status else ""
+        yield "the device carried no traffic" + guess
+    for fault in run.controls.faults():
         if not fault.fired:
             matches = f"its triggers spared {plural(fault.matched, 'match')}" if fault.matched else "nothing matched it"
             yield f"fault '{fault.spec}' never fired: {matches}"
+    if isinstance(run, Run):
+        yield from _objections_of_the_model(run)
+
+
+def _objections_of_the_model(run: Run) -> Iterator[str]:
+    fabric = run.fabric
     for number, node in enumerate(run.config.by_node):
         loaded = fabric.node(number).libfabric
         if node.libfabric and loaded and Path(loaded).resolve() != (node.libfabric / "libfabric.so.1").resolve():
@@ -56,33 +60,31 @@ def objections(run: Run, outcome: Outcome) -> Iterator[str]:
         yield f"device misuse: {misuse}"
 
 
-def build(run: Run, outcome: Outcome, exit_status: int, warnings: list[str]) -> dict[str, Any]:
-    fabric = run.fabric
+def build(run: Testbed, outcome: Outcome, exit_status: int, warnings: list[str]) -> dict[str, Any]:
+    controls = run.controls
     return {
         "version": FORMAT_VERSION,
-        "seed": fabric.seed,
+        "seed": run.seed,
+        "target": "model" if isinstance(run, Run) else "hw",
         "exit": exit_status,
         "timed_out": outcome.timed_out,
         "commands": [{"argv": process.command, "exit": process.status} for process in outcome.processes],
         "nodes": [
             {
-                "node": number,
-                "hostname": hostname(number),
-                "device": node.profile.name,
-                "libfabric": fabric.node(number).libfabric,
-                "counters": fabric.counters(number),
-                "packets": dict(fabric.packets(number)),
+                "node": node,
+                **run.identity(node),
+                "counters": controls.counters(node),
+                "packets": dict(controls.packets(node)),
                 "nics": [
-                    {"name": card.name, "gid": card.gid, "counters": fabric.counters(number, nic)}
-                    for nic in range(fabric.nics)
-                    for card in [fabric.card(number, nic)]
+                    {"name": card.name, "gid": card.gid, "counters": controls.counters(node, nic)}
+                    for nic, card in enumerate(run.cards(node))
                 ],
             }
-            for number, node in enumerate(run.config.by_node)
+            for node in range(run.nodes)
         ],
-        "packets": dict(fabric.packets()),
-        "faults": [asdict(fault) for fault in fabric.faults()],
-        "misuse": [asdict(misuse) for misuse in fabric.misuse()],
+        "packets": dict(controls.packets()),
+        "faults": [asdict(fault) for fault in controls.faults()],
+        "misuse": [asdict(misuse) for misuse in run.fabric.misuse()] if isinstance(run, Run) else [],
         "warnings": warnings,
         "hang": outcome.hang and asdict(outcome.hang),
     }

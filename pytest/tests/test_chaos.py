@@ -2,7 +2,7 @@
 
 import pytest
 
-from fabtests_cases import Case, run_case
+from srdlab.scenarios.fabtests_cases import Case, run_case
 
 LINES = [
     "fi_rdm_tagged_pingpong -f efa -v -I 10",

@@ -1,15 +1,36 @@
-"""libfabric 2.1's own tests, on its own efa provider, on the model."""
+"""libfabric 2.1's own tests, where they need more of the model than the fabtests scenarios do."""
+
+from itertools import product
 
 import pytest
 
-from fabtests_cases import CASES, FABRICS, RNR_PACKETS, Case, run_case
+from srdlab.scenarios.fabtests_cases import FABRICS, Case, run_case
 
-
-@pytest.mark.parametrize("case", [case.param() for case in CASES])
-def test_passes(lab, case):
-    run_case(lab, case)
-    # That program removes an address while the provider may still be retrying a packet to it.
-    assert {each.kind for each in lab.misuse} <= ({"ah-destroyed"} if "av_xfer" in case.line else set())
+RNR_PACKETS = {
+    "CTS": "-c 0 -S 1048576",
+    "READRSP": "-c 0 -o read -S 4",
+    "ATOMRSP": "-c 0 -A read -S 4",
+    "RECEIPT": "-c 0 -U -S 4",
+    **{
+        f"{dc}{protocol}_{kind}RTM": f"-c 1 {tagged} {flag} -S {size}"
+        for (dc, flag), (protocol, size), (kind, tagged) in product(
+            (("", ""), ("DC_", "-U")),
+            (("EAGER", 4), ("MEDIUM", 16384), ("LONGCTS", 1048576)),
+            (("MSG", ""), ("TAG", "-T")),
+        )
+    },
+    "EAGER_RTW": "-c 1 -o write -S 4",
+    "LONGCTS_RTW": "-c 1 -o write -S 1048576",
+    "DC_EAGER_RTW": "-c 1 -o write -U -S 4",
+    "DC_LONGCTS_RTW": "-c 1 -o write -U -S 1048576",
+    "SHORT_RTR": "-c 1 -o read -S 4",
+    "LONGCTS_RTR": "-c 1 -o read -S 1048576",
+    "WRITE_RTA": "-c 1 -A write -S 4",
+    "DC_WRITE_RTA": "-c 1 -A write -U -S 4",
+    "FETCH_RTA": "-c 1 -A read -S 4",
+    "COMPARE_RTA": "-c 1 -A cswap -S 4",
+    "writedata": "-c 1 -o writedata -S 4",
+}
 
 
 @pytest.mark.parametrize("fabric", FABRICS)

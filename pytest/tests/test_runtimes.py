@@ -2,7 +2,7 @@
 
 import pytest
 
-from fabtests_cases import CASES, Case, run_case
+from srdlab.scenarios.fabtests_cases import CASES, Case, run_case
 from support import build, reported, runtime
 
 pytestmark = pytest.mark.slow

@@ -14,7 +14,8 @@ int fault_command(struct engine *engine, const struct card *card, const struct c
 
 		if (!error || !rule_fires(rule, engine->fabric->seed, id, card->node, &decision))
 			continue;
-		trace_note(engine, TRACE_FAULT, card, NO_QP, "%s fired on match %lu", rule->fault.spec, decision.match + 1);
+		trace_note(engine, TRACE_FAULT, card, NO_QP, "%s fired on match %lu", rule->fault.spec,
+			   decision.match + 1);
 		return error;
 	}
 	return 0;

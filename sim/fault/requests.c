@@ -53,7 +53,8 @@ static bool fire(struct engine *engine, uint32_t id, struct request *request)
 	const uint32_t releases = load_acquire(&engine->fabric->releases);
 	struct decision decision;
 
-	if (!selects(engine, fault, request) || !rule_fires(rule_by_id(engine->fabric, id), engine->fabric->seed, id, engine->node, &decision))
+	if (!selects(engine, fault, request) ||
+	    !rule_fires(rule_by_id(engine->fabric, id), engine->fabric->seed, id, engine->node, &decision))
 		return true;
 	trace_note(engine, TRACE_FAULT, request->qp->card, request->qp->slot.index, "%s fired on match %lu, request %u",
 		   fault->spec, decision.match + 1, request->sequence);

@@ -38,8 +38,9 @@ bool fault_valid(const struct srdlab_fault *fault, uint32_t node_count)
 	if (fault->kind == SRDLAB_FAULT_ERROR && (!fault->status || fault->status > UINT8_MAX))
 		return false;
 	return fault->kind >= SRDLAB_FAULT_MR_EXHAUSTED && fault->kind <= SRDLAB_FAULT_CHAOS &&
-	       node_valid(fault->node, node_count) && node_valid(fault->to, node_count) && fault->min_size <= fault->max_size &&
-	       fault->every && fault->window && fault->probability >= 0 && fault->probability <= 1;
+	       node_valid(fault->node, node_count) && node_valid(fault->to, node_count) &&
+	       fault->min_size <= fault->max_size && fault->every && fault->window && fault->probability >= 0 &&
+	       fault->probability <= 1;
 }
 
 int fault_error_for(const struct srdlab_fault *fault, uint32_t node, const struct command_facts *facts)

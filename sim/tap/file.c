@@ -19,7 +19,8 @@ static int map_file(const char *path, int flags, struct srdlab_tap **tap)
 		return -errno;
 	/* Blocks are taken now, so that a full disk is an error here and not SIGBUS later. Few rules are ever used. */
 	if (flags & O_CREAT)
-		error = ftruncate(fd, sizeof(**tap)) ? errno : posix_fallocate(fd, 0, offsetof(struct srdlab_tap, rules[16]));
+		error = ftruncate(fd, sizeof(**tap)) ? errno :
+						       posix_fallocate(fd, 0, offsetof(struct srdlab_tap, rules[16]));
 	else if (fstat(fd, &status) || status.st_size != sizeof(**tap))
 		error = EPROTO;
 	if (!error && (*tap = mmap(NULL, sizeof(**tap), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)) == MAP_FAILED)
@@ -87,7 +88,9 @@ int srdlab_tap_fault_add(struct srdlab_tap *tap, const struct srdlab_fault *faul
 
 int srdlab_tap_fault_remove(struct srdlab_tap *tap, int id)
 {
-	return id >= 1 && (uint32_t)id <= rules_added(tap) && atomic_exchange(&tap->rules[id - 1].active, false) ? 0 : -ENOENT;
+	return id >= 1 && (uint32_t)id <= rules_added(tap) && atomic_exchange(&tap->rules[id - 1].active, false) ?
+		       0 :
+		       -ENOENT;
 }
 
 int srdlab_tap_fault_get(const struct srdlab_tap *tap, int id, struct srdlab_fault_state *state)

@@ -82,7 +82,8 @@ void ledger_note_request(const void *cq, uint64_t wr_id, const struct srdlab_pos
 
 	if (type)
 		add_relaxed(&tap->packets[type], 1);
-	remember(&requests, (struct record){ .key = { cq, wr_id }, .log_index = tap_log(tap, post), .packet_type = type });
+	remember(&requests,
+		 (struct record){ .key = { cq, wr_id }, .log_index = tap_log(tap, post), .packet_type = type });
 }
 
 void ledger_settle(const void *cq, uint64_t wr_id, bool failed, uint8_t status)

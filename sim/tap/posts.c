@@ -71,7 +71,8 @@ static int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *first, struct ibv_re
 	const int error = context_driver.post_recv(qp, first, bad);
 	const struct srdlab_post common = new_post(qp, new_batch());
 
-	for (const struct ibv_recv_wr *request = first; request && !(error && request == *bad); request = request->next) {
+	for (const struct ibv_recv_wr *request = first; request && !(error && request == *bad);
+	     request = request->next) {
 		struct srdlab_post post = common;
 
 		post.receive = true;

@@ -10,22 +10,18 @@ from typing import Any
 from srdlab import values
 from srdlab._control import lib
 from srdlab.cli import say
-from srdlab.commands.output import output_path
+from srdlab.commands.output import output_path, refuse_overlap
 from srdlab.commands.targets import lab_options
 from srdlab.conform import compare, survey
 from srdlab.conform.derive import Derived, derive
-from srdlab.errors import SrdlabError, UsageError, located
+from srdlab.errors import SrdlabError, located
 
 REPORT_VERSION = 1
 
 
 def _outputs(arguments: Namespace) -> tuple[Path | None, Path | None]:
     outputs = output_path("--output", arguments.output), output_path("--report", arguments.report)
-    taken = {Path(arguments.device).resolve()} if arguments.device and Path(arguments.device).is_file() else set()
-    for path in filter(None, outputs):
-        if path.resolve() in taken:
-            raise UsageError(f"{path} is named twice, and would be overwritten")
-        taken.add(path.resolve())
+    refuse_overlap(outputs, [arguments.device or ""])
     return outputs
 
 

@@ -5,14 +5,19 @@ import os
 import shlex
 import signal
 from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from srdlab import faults, hang, report, values
+from srdlab import faults, report, values
 from srdlab.cli import say
-from srdlab.commands.output import output_path
+from srdlab.commands.output import output_path, refuse_overlap
+from srdlab.commands.targets import lab_options
 from srdlab.config import Config
 from srdlab.errors import EXIT_FAILURE, SrdlabError, UsageError, located
-from srdlab.run import GRACE_SECONDS, Outcome, Run
+from srdlab.run import Run
+from srdlab.testbed import GRACE_SECONDS, Outcome, Testbed
 
 SEPARATOR = ":::"
 CONFIG_OPTIONS = ("nodes", "nics", "accel", "device", "set", "libfabric", "env", "name", "ssh_stand_in")
@@ -25,23 +30,30 @@ class _Interrupted(Exception):
         self.status = 128 + number
 
 
-def _config(arguments: Namespace) -> Config:
+def _options(arguments: Namespace) -> dict[str, Any]:
     nodes = Config(nodes=arguments.nodes).nodes
     from_files = [rule for file in arguments.faults for rule in faults.load(file, nodes)]
-    rules = from_files + [faults.Fault(spec) for spec in arguments.fault]
-    same_name = {name: getattr(arguments, name) for name in CONFIG_OPTIONS}
-    seed = {} if arguments.seed is None else {"seed": arguments.seed}
-    return Config(**same_name, **seed, faults=rules, trace_size=arguments.trace_size if arguments.trace else 0)
+    options = {name: getattr(arguments, name) for name in CONFIG_OPTIONS}
+    options["faults"] = from_files + [faults.Fault(spec) for spec in arguments.fault]
+    options["trace_size"] = arguments.trace_size if arguments.trace else 0
+    return options if arguments.seed is None else {**options, "seed": arguments.seed}
+
+
+def _testbed_maker(arguments: Namespace) -> Callable[[], Testbed]:
+    """Checks the options now; nothing starts until the result is called."""
+    options = _options(arguments)
+    target = lab_options(arguments) if arguments.subcommand == "pair" else {"target": "model"}
+    if target.pop("target") == "model":
+        return partial(Run, Config(**options))
+    from srdlab.hardware.run import HardwareRun
+
+    del options["device"]
+    return partial(HardwareRun, options | target)
 
 
 def _outputs(arguments: Namespace) -> tuple[Path | None, Path | None]:
     outputs = output_path("--trace", arguments.trace), output_path("--report", arguments.report)
-    inputs = [*arguments.faults, *(arguments.device or "").split(",")]
-    taken = {Path(name).resolve() for name in inputs if os.path.isfile(name)}
-    for path in filter(None, outputs):
-        if path.resolve() in taken:
-            raise UsageError(f"{path} is named twice, and would be overwritten")
-        taken.add(path.resolve())
+    refuse_overlap(outputs, [*arguments.faults, *(arguments.device or "").split(",")])
     return outputs
 
 
@@ -60,19 +72,19 @@ def _inherited_descriptors() -> list[int]:
     return [fd for fd in open_now if fd > 2 and os.get_inheritable(fd)]
 
 
-def _watch_signals(run: Run, watched: set[signal.Signals]) -> None:
+def _watch_signals(run: Testbed, watched: set[signal.Signals]) -> None:
     received = signal.sigtimedwait(watched, 0)
     if received is None:
         return
     if received.si_signo == signal.SIGUSR1:
-        say(f"as of now:\n{hang.diagnose(run.fabric)}")
+        say(f"as of now:\n{run.diagnose()}")
     # The terminal's Ctrl-C has reached the program too, and gdb or a shell means to survive it.
-    elif received.si_signo != signal.SIGINT or received.si_code != SENT_BY_TERMINAL:
+    elif received.si_signo != signal.SIGINT or received.si_code != SENT_BY_TERMINAL or not isinstance(run, Run):
         raise _Interrupted(received.si_signo)
 
 
-def _execute(run: Run, arguments: Namespace, timeout: float | None) -> Outcome:
-    streams = {"inherit": _inherited_descriptors()}
+def _execute(run: Testbed, arguments: Namespace, timeout: float | None) -> Outcome:
+    streams = {"inherit": _inherited_descriptors()} if isinstance(run, Run) else {}
     try:
         if arguments.subcommand == "run":
             return run.run(arguments.command, 0, timeout, **streams)
@@ -86,14 +98,14 @@ def _execute(run: Run, arguments: Namespace, timeout: float | None) -> Outcome:
         run.stop()
 
 
-def _explain_ending(run: Run, outcome: Outcome, is_pair: bool, timeout: float | None) -> None:
+def _explain_ending(run: Testbed, outcome: Outcome, is_pair: bool, timeout: float | None) -> None:
     for process in outcome.failed:
         who = ("the server", "the client")[outcome.processes.index(process)] if is_pair else "the program"
         if process.signal:
             say(f"{who} was ended by signal {process.signal} ({signal.strsignal(process.signal)})")
         elif is_pair:
             say(f"{who} exited with {process.status}")
-    for line in report.failed_commands(run.fabric) if outcome.failed else ():
+    for line in report.failed_commands(run) if outcome.failed else ():
         say(line)
     if outcome.timed_out:
         say(f"timed out after {timeout:g} s\n{outcome.hang}")
@@ -125,7 +137,7 @@ def _repeat_command(arguments: Namespace, seed: int) -> str:
 
 
 def main(arguments: Namespace) -> int:
-    config = _config(arguments)
+    make_testbed = _testbed_maker(arguments)
     with located("--timeout"):
         timeout = None if arguments.timeout is None else values.seconds(arguments.timeout)
     trace_path, report_path = _outputs(arguments)
@@ -136,25 +148,25 @@ def main(arguments: Namespace) -> int:
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # as under nohup
         watched.remove(signal.SIGHUP)
     signal.pthread_sigmask(signal.SIG_BLOCK, watched)
-    with Run(config) as run:
+    with make_testbed() as run:
         run.on_tick = lambda: _watch_signals(run, watched)
-        seed_shown = any(rule.is_random for rule in config.rules)
+        seed_shown = any(_is_random(fault.spec) for fault in run.controls.faults())
         if seed_shown:
-            say(f"seed {config.seed}")
+            say(f"seed {run.seed}")
         outcome = _execute(run, arguments, timeout)
 
         _explain_ending(run, outcome, arguments.subcommand == "pair", timeout)
         warnings = list(report.objections(run, outcome))
         for warning in warnings:
             say(f"{'error' if arguments.strict else 'warning'}: {warning}")
-        traced = not trace_path or _write_trace(run, trace_path)
+        traced = not trace_path or not isinstance(run, Run) or _write_trace(run, trace_path)
         status = outcome.status or (EXIT_FAILURE if not traced or (arguments.strict and warnings) else 0)
 
-        if any(_is_random(fault.spec) for fault in run.fabric.faults()):
+        if any(_is_random(fault.spec) for fault in run.controls.faults()):
             if not seed_shown:
-                say(f"seed {config.seed}")
+                say(f"seed {run.seed}")
             if status:
-                say(f"to repeat these fault decisions: {_repeat_command(arguments, config.seed)}")
+                say(f"to repeat these fault decisions: {_repeat_command(arguments, run.seed)}")
         if report_path:
             try:
                 report_path.write_text(json.dumps(report.build(run, outcome, status, warnings), indent=2) + "\n")

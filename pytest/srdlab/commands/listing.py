@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from srdlab import faults, profile, protocol
 from srdlab.errors import UsageError
+from srdlab.scenarios import groups
 
 GRAMMAR = """\
 A fault is KIND[:key=value,...].
@@ -60,13 +61,19 @@ def _packets() -> None:
     )
 
 
+def _scenarios() -> None:
+    for group in groups.groups():
+        print(f"{group.name}: {group.summary}")
+        print(*(f"    {name}" for name in groups.scenario_names(group)), sep="\n")
+
+
 def main(arguments: Namespace) -> int:
     if arguments.device and arguments.topic != "devices":
         raise UsageError(f"'{arguments.topic}' takes nothing after it")
     if arguments.device:
         _device(arguments.device)
     elif arguments.topic:
-        {"faults": _faults, "devices": _devices, "packets": _packets}[arguments.topic]()
+        {"faults": _faults, "devices": _devices, "packets": _packets, "scenarios": _scenarios}[arguments.topic]()
     else:
         _devices()
         print()

@@ -1,6 +1,7 @@
 """Files that a command is asked to write."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from srdlab.errors import UsageError
@@ -18,3 +19,11 @@ def output_path(option: str, given: str | None) -> Path | None:
     if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise UsageError(f"{option}: {path} is not writable")
     return path
+
+
+def refuse_overlap(outputs: Iterable[Path | None], inputs: Iterable[str]) -> None:
+    taken = {Path(name).resolve() for name in inputs if os.path.isfile(name)}
+    for path in filter(None, outputs):
+        if path.resolve() in taken:
+            raise UsageError(f"{path} is named twice, and would be overwritten")
+        taken.add(path.resolve())

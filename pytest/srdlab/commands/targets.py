@@ -5,7 +5,7 @@ from argparse import Namespace
 from srdlab.errors import UsageError
 
 HARDWARE_ONLY = ("hosts", "ssh_command", "python")
-MODEL_ONLY = ("device", "set")
+MODEL_ONLY = ("device", "set", "trace", "accel", "name", "ssh_stand_in")
 
 
 def flag(name: str) -> str:

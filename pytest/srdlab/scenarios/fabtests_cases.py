@@ -1,64 +1,50 @@
 """The fabtests programs that upstream runs for efa on host memory, with the variations that it runs them in."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import product
 
 import pytest
 
+from srdlab.errors import Unavailable
+from srdlab.lab import Lab, Result
+
+TIMEOUT_SECONDS = 170
 FABRICS = ("efa", "efa-direct")
 SEMANTICS = ("", "-U")  # transmit complete, delivery complete
 MANUAL = "--data-progress manual --control-progress unified"
 RANGES = ("r:0,4,64", "r:4048,4,4148", "r:8000,4,9000", "r:17000,4,18000", "r:0,65536,1048576")
 SMALL_QUEUES = {"FI_EFA_TX_SIZE": 64, "FI_EFA_RX_SIZE": 64}
 
-RNR_PACKETS = {
-    "CTS": "-c 0 -S 1048576",
-    "READRSP": "-c 0 -o read -S 4",
-    "ATOMRSP": "-c 0 -A read -S 4",
-    "RECEIPT": "-c 0 -U -S 4",
-    **{
-        f"{dc}{protocol}_{kind}RTM": f"-c 1 {tagged} {flag} -S {size}"
-        for (dc, flag), (protocol, size), (kind, tagged) in product(
-            (("", ""), ("DC_", "-U")),
-            (("EAGER", 4), ("MEDIUM", 16384), ("LONGCTS", 1048576)),
-            (("MSG", ""), ("TAG", "-T")),
-        )
-    },
-    "EAGER_RTW": "-c 1 -o write -S 4",
-    "LONGCTS_RTW": "-c 1 -o write -S 1048576",
-    "DC_EAGER_RTW": "-c 1 -o write -U -S 4",
-    "DC_LONGCTS_RTW": "-c 1 -o write -U -S 1048576",
-    "SHORT_RTR": "-c 1 -o read -S 4",
-    "LONGCTS_RTR": "-c 1 -o read -S 1048576",
-    "WRITE_RTA": "-c 1 -A write -S 4",
-    "DC_WRITE_RTA": "-c 1 -A write -U -S 4",
-    "FETCH_RTA": "-c 1 -A read -S 4",
-    "COMPARE_RTA": "-c 1 -A cswap -S 4",
-    "writedata": "-c 1 -o writedata -S 4",
-}
-
 
 @dataclass(frozen=True)
 class Case:
+    """Written for efa; a node with another provider gets that one's names in their place."""
+
     line: str
-    env: dict = field(default_factory=dict)
+    env: Mapping[str, object] = field(default_factory=dict)
     alone: bool = False  # a unit test, with no peer
-    quick: bool = False  # part of `make test`, and of the sample for other run-times
+    quick: bool = False
 
-    @property
-    def command(self):
+    def command(self, provider: str) -> list[str]:
         program, *options = self.line.split()
-        return [program, "-p", "efa", *options]
+        variables = [f"{name.replace('_EFA_', f'_{provider.upper()}_')}={value}" for name, value in self.env.items()]
+        words = [word.replace("efa", provider) if word in FABRICS else word for word in options]
+        return [*(["env", *variables] if variables else []), program, "-p", provider, *words]
 
     @property
-    def id(self):
+    def id(self) -> str:
         return "_".join([*self.line.split(), *(f"{name}={value}" for name, value in self.env.items())])
 
-    def param(self, *marks):
-        return pytest.param(self, id=self.id, marks=[*marks, *([] if self.quick else [pytest.mark.slow])])
+    def param(self) -> object:
+        return pytest.param(self, id=self.id, marks=[] if self.quick else [pytest.mark.slow])
+
+    def check_cards(self, lab: Lab) -> None:
+        if "efa-direct" in self.line and ("_rma_" in self.line or "writedata" in self.line):
+            lab.require("rdma-read", "rdma-write", "unsolicited-write-recv")
 
 
-def _unit():
+def _unit() -> Iterator[Case]:
     for line in ("fi_cntr_test", "fi_dom_test -n 2", "fi_eq_test", "fi_mr_test", "fi_efa_info_test"):
         yield Case(line, alone=True, quick=True)
     for program, fabric in product(("fi_cq_test", "fi_setopt_test"), FABRICS):
@@ -66,7 +52,7 @@ def _unit():
     yield Case("fi_mr_test", {"FI_EFA_FORK_SAFE": 1, "FI_EFA_USE_HUGE_PAGE": 1}, alone=True)
 
 
-def _functional():
+def _functional() -> Iterator[Case]:
     for line in ("fi_av_xfer -e rdm -f efa", "fi_recv_cancel -e rdm -V", "fi_rdm_tagged_peek"):
         yield Case(line, quick=True)
     for fabric in FABRICS:
@@ -92,7 +78,7 @@ def _functional():
         yield Case(f"fi_multi_recv -e rdm -I 5 -S {size} -f efa", quick=size == 1024)
 
 
-def _messages():
+def _messages() -> Iterator[Case]:
     for program, semantic in product(("fi_rdm_pingpong", "fi_rdm_tagged_pingpong", "fi_rdm_tagged_bw"), SEMANTICS):
         short = f"{program} -I 5 -v -f efa {semantic}"
         for completion in ("", "-t counter"):
@@ -121,7 +107,7 @@ def _messages():
     yield Case("fi_dgram_pingpong -k")
 
 
-def _rma():
+def _rma() -> Iterator[Case]:
     for operation, semantic in product(("read", "write", "writedata"), SEMANTICS):
         short = f"fi_rma_bw -e rdm -o {operation} -I 5 -v {semantic}"
         yield Case(f"{short} {MANUAL} -S all -f efa", quick=bool(semantic))
@@ -140,7 +126,7 @@ def _rma():
     yield Case(f"{pingpong} -S r:1,1024,8192 -f efa-direct", quick=True)
 
 
-def _remote_exit():
+def _remote_exit() -> Iterator[Case]:
     for options, size in product(("", "-o tagged", "-o writedata", "--post-rx"), (65536, 131072, 1048576)):
         yield Case(f"fi_efa_rdm_remote_exit_early {options} -S {size}", quick=size == 1048576)
 
@@ -148,12 +134,18 @@ def _remote_exit():
 CASES = [*_unit(), *_functional(), *_messages(), *_rma(), *_remote_exit()]
 
 
-def run_case(lab, case, **options):
+def run_case(lab: Lab, case: Case, **options: object) -> Result:
     """Runs the case on a fresh lab, and shows that the device carried it."""
-    lab.configure(env=case.env, **options)
-    result = lab.run(case.command) if case.alone else lab.pair(case.command, timeout=170)
+    __tracebackhide__ = True
+    lab.configure(**options)
+    case.check_cards(lab)
+    program = case.line.split()[0]
+    if lab.run(["sh", "-c", 'command -v "$0"', program], check=False).status:
+        raise Unavailable(f"needs {program} of fabtests, which is not on the nodes' PATH")
     if case.alone:
+        result = lab.run(case.command(lab.provider(0)))
         assert lab.counters(0)["submitted_cmds"] > 0
     else:
-        assert lab.counters(0)["rx_pkts"] + lab.counters(1)["rx_pkts"] > 0
+        result = lab.pair(case.command(lab.provider(0)), case.command(lab.provider(1)), timeout=TIMEOUT_SECONDS)
+        assert lab.counters(0)["rx_pkts"] + lab.counters(1 % lab.testbed.nodes)["rx_pkts"] > 0
     return result

@@ -1,0 +1,55 @@
+"""What a testbed has counted since the last reset, and the end of its ladder diagram."""
+
+from collections import Counter
+
+from srdlab.errors import Unavailable
+from srdlab.run import Run
+from srdlab.tap import Post
+from srdlab.testbed import Testbed
+from srdlab.trace import ladder
+
+LADDER_ROWS = 20
+
+
+class Evidence:
+    def __init__(self, testbed: Testbed) -> None:
+        self._testbed, self._controls = testbed, testbed.controls
+        self.sees_packets = testbed.tapped or isinstance(testbed, Run)
+        self._counters_before: dict[tuple[int, int], dict[str, int]] = {}
+        self._packets_before: dict[int, Counter[str]] = {}
+        self._posts_before: dict[int, int] = {}
+
+    def _nics(self, node: int) -> range:
+        return range(len(self._testbed.cards(node)))
+
+    def reset(self) -> None:
+        for node in range(self._testbed.nodes):
+            for nic in self._nics(node):
+                self._counters_before[node, nic] = self._controls.counters(node, nic)
+            if self.sees_packets:
+                self._packets_before[node] = self._controls.packets(node)
+            if self._testbed.tapped:
+                self._posts_before[node] = self._testbed.posts(node, -1)[1]
+
+    def counters(self, node: int, nic: int | None = None) -> dict[str, int]:
+        now = self._controls.counters(node, nic)
+        before = [self._counters_before.get((node, each), {}) for each in (self._nics(node) if nic is None else [nic])]
+        return {name: value - sum(card.get(name, 0) for card in before) for name, value in now.items()}
+
+    def packets(self, node: int | None = None) -> Counter[str]:
+        before = (counts for sender, counts in self._packets_before.items() if node in (None, sender))
+        return self._controls.packets(node) - sum(before, Counter())
+
+    def posts(self, node: int) -> list[Post]:
+        if not self._testbed.tapped:
+            raise Unavailable('posts need the tap: mark the test with srdlab_needs("tap")')
+        return self._testbed.posts(node, self._posts_before.get(node, 0))[0]
+
+    def ladder(self, last_rows: int = 0) -> str:
+        events = self._testbed.events()
+        rows = ladder.rows(events, ladder.Filter(commands=False))[-last_rows:]
+        return ladder.as_text(rows, events[0].time_ns) if rows else ""
+
+    def end_of_ladder(self) -> str:
+        diagram = self.ladder(LADDER_ROWS)
+        return diagram and f"End of the ladder diagram:\n{diagram}"

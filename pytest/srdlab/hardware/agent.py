@@ -1,0 +1,214 @@
+"""What runs on a host: it surveys the cards, reads their counters, keeps the tap, and starts and ends commands."""
+
+import atexit
+import contextlib
+import ipaddress
+import os
+import queue
+import select
+import shutil
+import socket
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import execnet
+
+from srdlab import environment, verbs
+from srdlab.config import libfabric_in
+from srdlab.errors import SrdlabError
+from srdlab.fabric import FaultState
+from srdlab.process import LocalProcess
+from srdlab.tap import Post, Tap
+from srdlab.testbed import CardFacts
+
+CARDS = Path("/sys/class/infiniband")
+LEASE_SECONDS = 60
+CHUNK_SIZE = 1 << 16
+
+_visits: set["Visit"] = set()
+_processes: dict[int, LocalProcess] = {}
+
+
+@dataclass(frozen=True)
+class Survey:
+    address: str  # by which other hosts can reach this one
+    cards: list[CardFacts]
+    others: list[str]  # why each other RDMA device does not count
+
+
+def _own_address() -> str:
+    connection = os.environ.get("SSH_CONNECTION", "").split()
+    return connection[2] if connection else socket.gethostname()
+
+
+def survey() -> Survey:
+    cards, others = [], []
+    for name in sorted(os.listdir(CARDS) if CARDS.is_dir() else ()):
+        try:
+            card = verbs.Card(name)
+        except OSError as error:
+            others.append(f"{name}: {error.strerror or error}")
+            continue
+        abilities = card.can_read, card.can_write, card.can_write_unsolicited
+        gid = str(ipaddress.IPv6Address(card.gid))
+        cards.append(CardFacts(card.name, gid, card.attributes.vendor_part_id, card.port.max_msg_sz, *abilities))
+        card.free_pd()
+        card.close()
+    return Survey(_own_address(), cards, others)
+
+
+def _read_counters(card: str) -> dict[str, int]:
+    files = [file for folder in ("hw_counters", "ports/1/hw_counters") for file in (CARDS / card / folder).iterdir()]
+    # The kernel answers from a copy for this many milliseconds.
+    time.sleep(max((int(file.read_text()) for file in files if file.name == "lifespan"), default=0) / 1000)
+    return {file.name: int(file.read_text()) for file in files if file.name != "lifespan"}
+
+
+class Visit:
+    """One lab's use of this host."""
+
+    def __init__(
+        self, cards: Sequence[CardFacts], node: int, seed: int, tapped: bool, libfabric: str, env: Mapping[str, str]
+    ) -> None:
+        library_folder = libfabric_in(libfabric) if libfabric else None
+        self._cards, self._leftovers = cards, list[str]()
+        self._claim = socket.socket(socket.AF_UNIX)
+        self._folder = Path(tempfile.mkdtemp(prefix="srdlab-host-"))
+        _visits.add(self)
+        if tapped:
+            self._tap = Tap(self._folder, node, seed)
+        self._env = environment.for_any_node(env, library_folder, self._tap.path if tapped else None)
+
+    def claim(self) -> bool:
+        """Counters are the whole card's, so labs take turns. The kernel frees this name however we end."""
+        try:
+            self._claim.bind(f"\0srdlab-{self._cards[0].gid}")
+        except OSError:
+            return False
+        self._before = [_read_counters(card.name) for card in self._cards]
+        return True
+
+    def counters(self, nics: Sequence[int]) -> dict[str, int]:
+        total = Counter[str]()
+        for nic in nics:
+            total.update(_read_counters(self._cards[nic].name))
+            total.subtract(self._before[nic])
+        return dict(total)
+
+    def environment(self) -> dict[str, str]:
+        return self._env
+
+    def packets(self) -> Counter[str]:
+        return self._tap.packets()
+
+    def posts(self, start: int) -> tuple[list[Post], int]:
+        return self._tap.posts(start)
+
+    def add_fault(self, spec: str) -> int:
+        return self._tap.add_fault(spec)
+
+    def remove_fault(self, fault_id: int) -> None:
+        self._tap.remove_fault(fault_id)
+
+    def faults(self) -> list[FaultState]:
+        return self._tap.faults()
+
+    def remove_afterwards(self, paths: Sequence[str]) -> None:
+        self._leftovers += paths
+
+    def close(self) -> None:
+        for path in self._leftovers:
+            Path(path).unlink(missing_ok=True)
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._claim.close()
+        _visits.discard(self)
+        vars(self).pop("_tap", None)
+
+
+def listens(pid: int, port: int | None) -> bool:
+    return pid in _processes and _processes[pid].listens(port)
+
+
+def _feed(chunks: "queue.SimpleQueue[bytes]", fd: int) -> None:
+    with contextlib.suppress(BrokenPipeError), open(fd, "wb") as pipe:
+        while chunk := chunks.get():
+            pipe.write(chunk)
+            pipe.flush()
+
+
+def _relay(channel: execnet.Channel, process: LocalProcess, outputs: dict[int, str], closing: int) -> None:
+    """Until told to close; then it ends the command and passes on the rest of what that wrote."""
+    watched, reported = [closing, process.fileno()], False
+    while watched or outputs:
+        ready = select.select([*outputs, *watched], [], [])[0]
+        for fd in outputs.keys() & ready:
+            if chunk := os.read(fd, CHUNK_SIZE):
+                channel.send((outputs[fd], chunk))
+            else:
+                os.close(fd)
+                del outputs[fd]
+        if closing in ready:
+            process.close()
+            watched = []
+        # Output goes first, so that whoever sees the end also sees the last words.
+        if not reported and process.status is not None and not select.select(list(outputs), [], [], 0)[0]:
+            channel.send(("exit", -process.signal if process.signal else process.status))
+            watched, reported = watched[:1], True
+
+
+def run_command(channel: execnet.Channel) -> None:
+    """The far end of a RemoteProcess."""
+    command, env, merged = channel.receive()
+    (stdin, feeding), (out, stdout), (closing, close_now) = os.pipe(), os.pipe(), os.pipe()
+    err, stderr = (out, os.dup(stdout)) if merged else os.pipe()
+    try:
+        process = LocalProcess(command, env, closing, stdin, stdout, stderr)
+    finally:
+        for fd in (stdin, stdout, stderr):
+            os.close(fd)
+    _processes[process.pid] = process
+    chunks = queue.SimpleQueue[bytes]()
+    threading.Thread(target=_feed, args=(chunks, feeding), daemon=True).start()
+
+    def obey(order: tuple[str, bytes | int]) -> None:
+        if isinstance(order[1], bytes):
+            chunks.put(order[1])
+        elif order[0] == "signal":
+            with contextlib.suppress(ProcessLookupError):
+                if process.ended_at == float("inf"):
+                    os.kill(process.pid, order[1])
+        elif not closed.is_set():
+            closed.set()
+            os.close(close_now)
+
+    closed = threading.Event()
+    channel.setcallback(obey, endmarker=("close", 0))
+    try:
+        channel.send(("pid", process.pid))
+        _relay(channel, process, {err: "stderr", out: "stdout"}, closing)
+    finally:
+        chunks.put(b"")
+        process.close()
+        os.close(closing)
+        del _processes[process.pid]
+
+
+@atexit.register
+def _leave() -> None:
+    for visit in list(_visits):
+        visit.close()
+
+
+def hold_lease(channel: execnet.Channel) -> None:
+    """A controller can vanish without its connection closing. When we end, the keepers end every command."""
+    try:
+        while True:
+            channel.receive(LEASE_SECONDS)
+    except execnet.TimeoutError:
+        _leave()
+        os._exit(SrdlabError.exit_status)

@@ -1,0 +1,138 @@
+"""The way to one host: ssh, and the agent at its far end."""
+
+import atexit
+import contextlib
+import shlex
+import subprocess
+import tempfile
+import threading
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any
+
+import execnet
+
+from srdlab import link
+from srdlab.errors import SrdlabError, UsageError, located
+from srdlab.hardware import agent
+
+THIS_HOST = "localhost"
+SSH_OPTIONS = ("BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=5", "ServerAliveCountMax=4")
+PREAMBLE = "srdlab agent"
+ANSWER_SECONDS = 60
+EXIT_SECONDS = 10
+
+
+class HostLost(SrdlabError):
+    """No later test can run either."""
+
+
+def _command(name: str, ssh_command: str, python: str) -> list[str]:
+    script = f"echo {PREAMBLE}; exec {shlex.join(link.command(python))}"
+    if name == THIS_HOST:
+        return ["/bin/sh", "-c", script]
+    try:
+        ssh = shlex.split(ssh_command)
+    except ValueError as error:
+        raise UsageError(f"--ssh-command: {error}") from None
+    # ssh keeps the first value that it is given for an option, so the user's win.
+    return [*ssh, *(word for option in SSH_OPTIONS for word in ("-o", option)), "-T", "--", name, script]
+
+
+class Host:
+    def __init__(self, name: str, ssh_command: str, python: str) -> None:
+        self.name, self.lost = name, False
+        command = _command(name, ssh_command, python)
+        self._link, self._complaints, self._closing = link.Link(), tempfile.TemporaryFile(), threading.Event()  # noqa: SIM115
+        try:
+            # In a session of its own, it outlives Ctrl-C and can still clean up.
+            self._ssh = subprocess.Popen(
+                command,
+                stdin=self._link.their_input,
+                stdout=self._link.their_output,
+                stderr=self._complaints,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise SrdlabError(f"cannot reach {name}: cannot run {command[0]}: {error.strerror}") from None
+        atexit.register(self.close)
+        try:
+            self._meet(python)
+        except BaseException:
+            self.close()
+            raise
+
+    def _meet(self, python: str) -> None:
+        try:
+            self._link.connect(f"{PREAMBLE}\n".encode(), ANSWER_SECONDS)
+        except (link.Gone, link.Silent):
+            raise SrdlabError(f"cannot reach {self.name}: {self._last_words()}") from None
+        try:
+            theirs = self.call(version, "srdlab")
+        except HostLost:
+            problem = f"{self.name} cannot run srdlab with {python}: {self._last_words()}"
+            raise SrdlabError(f"{problem}; install srdlab there, or name another Python") from None
+        if theirs != version("srdlab"):
+            raise SrdlabError(
+                f"{self.name} has srdlab {theirs}, and this is {version('srdlab')}; they must be the same"
+            )
+        threading.Thread(target=self._renew, args=(self.stream_to(agent.hold_lease),), daemon=True).start()
+
+        self.survey: agent.Survey = self.call(agent.survey)
+        if not self.survey.cards:
+            found = "; ".join(self.survey.others) or "it has no RDMA device at all"
+            raise SrdlabError(f"{self.name} has no EFA device that this user can open: {found}")
+
+    def _renew(self, lease: execnet.Channel) -> None:
+        with contextlib.suppress(OSError):
+            while not self._closing.wait(agent.LEASE_SECONDS / 6):
+                lease.send(None)
+
+    def _last_words(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._ssh.wait(1)
+        self._complaints.seek(0)
+        lines = self._complaints.read().decode(errors="replace").strip().splitlines()
+        return lines[-1].rstrip(".") if lines else "no answer"
+
+    def loss(self) -> HostLost:
+        self.lost = True
+        return HostLost(f"lost the host {self.name}: {self._last_words()}")
+
+    def call(self, function: Callable[..., object], *arguments: object) -> Any:
+        if self.lost:
+            raise self.loss()
+        try:
+            self._link.submit(function, *arguments)
+            with located(self.name):
+                return self._link.result(ANSWER_SECONDS)
+        except (link.Gone, link.Silent):
+            raise self.loss() from None
+
+    def stream_to(self, function: Callable[[execnet.Channel], None]) -> execnet.Channel:
+        try:
+            return self._link.stream_to(function)
+        except link.Gone:
+            raise self.loss() from None
+
+    def close(self) -> None:
+        """At the end of its input, the agent ends everything that it started."""
+        atexit.unregister(self.close)
+        self._closing.set()
+        self._link.close()
+        try:
+            self._ssh.wait(0 if self.lost else EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._ssh.kill()
+            self._ssh.wait()
+
+
+_connected: dict[tuple[str, str, str], Host] = {}
+
+
+def connect(name: str, ssh_command: str, python: str) -> Host:
+    """One connection serves every lab of this process."""
+    key = name, ssh_command, python
+    if key not in _connected:
+        _connected[key] = Host(*key)
+    return _connected[key]

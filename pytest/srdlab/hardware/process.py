@@ -1,0 +1,105 @@
+"""A command on a host, with its standard streams brought here. agent.run_command is the far end."""
+
+import contextlib
+import os
+import queue
+import select
+import subprocess
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from srdlab.errors import EXIT_FAILURE
+from srdlab.hardware import agent
+from srdlab.hardware.host import ANSWER_SECONDS, Host
+from srdlab.process import Process, Stream
+
+
+def _own_copy(stream: Stream, default: int) -> int:
+    if stream == subprocess.DEVNULL:
+        return os.open(os.devnull, os.O_RDWR)
+    return os.dup(default if stream is None else stream if isinstance(stream, int) else stream.fileno())
+
+
+class RemoteProcess(Process):
+    def __init__(
+        self,
+        host: Host,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        stdin: Stream = subprocess.DEVNULL,
+        stdout: Stream = None,
+        stderr: Stream = None,
+    ) -> None:
+        super().__init__(command)
+        self._host, self._code, self._finished = host, EXIT_FAILURE, threading.Event()
+        self._channel = host.stream_to(agent.run_command)
+        merged = stderr == subprocess.STDOUT or (stderr is not None and stderr == stdout)
+        self._outputs = {"stdout": _own_copy(stdout, 1)} | ({} if merged else {"stderr": _own_copy(stderr, 2)})
+        self._ended, self._announce_end = os.pipe()
+        self._pids = queue.SimpleQueue[int]()
+        self._channel.setcallback(self._hear, endmarker=("finished", None))
+        self._tell(self.command, dict(env), merged)
+        with contextlib.suppress(queue.Empty):
+            self.pid = self._pids.get(timeout=ANSWER_SECONDS)
+        if not getattr(self, "pid", 0):
+            raise host.loss()
+        threading.Thread(target=self._feed, args=(_own_copy(stdin, 0), os.dup(self._ended)), daemon=True).start()
+
+    def _tell(self, *words: object) -> None:
+        with contextlib.suppress(OSError):
+            self._channel.send(words)
+
+    def _feed(self, stdin: int, ended: int) -> None:
+        chunk = b"."
+        while chunk and ended not in select.select([stdin, ended], [], [])[0]:
+            chunk = os.read(stdin, agent.CHUNK_SIZE)
+            self._tell("stdin", chunk)
+        os.close(stdin)
+        os.close(ended)
+
+    def _hear(self, news: tuple[str, Any]) -> None:
+        kind, value = news
+        if kind == "pid":
+            self._pids.put(value)
+        elif kind == "exit":
+            self._code = value
+            self._end()
+        elif kind == "finished":
+            self._pids.put(0)
+            self._end()
+            self._finished.set()
+        elif kind in self._outputs:
+            with contextlib.suppress(OSError):
+                while value:
+                    value = value[os.write(self._outputs[kind], value) :]
+
+    def _end(self) -> None:
+        if self._outputs:
+            for fd in (*self._outputs.values(), self._announce_end):
+                os.close(fd)
+            self._outputs = {}
+
+    def fileno(self) -> int:
+        return self._ended
+
+    def _exit_code(self) -> int:
+        return self._code
+
+    def send_signal(self, number: int) -> None:
+        self._tell("signal", int(number))
+
+    def listens(self, port: int | None = None) -> bool:
+        return bool(self._host.call(agent.listens, self.pid, port))
+
+    def begin_close(self) -> None:
+        self._tell("close", 0)
+
+    def close(self) -> None:
+        if self._ended >= 0:
+            self.begin_close()
+            if not self._finished.wait(0 if self._host.lost else ANSWER_SECONDS):
+                self._end()
+            self.wait()
+            os.close(self._ended)
+            self._ended = -1

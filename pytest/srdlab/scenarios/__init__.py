@@ -1,0 +1,1 @@
+"""The scenario suite. Each test_*.py is a group; `srdlab test` runs them, and so does `pytest --pyargs`."""

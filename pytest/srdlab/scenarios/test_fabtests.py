@@ -1,0 +1,13 @@
+"""libfabric's own test programs, in the variations that it runs them in for efa."""
+
+import pytest
+
+from srdlab.scenarios.fabtests_cases import CASES, run_case
+
+
+@pytest.mark.parametrize("case", [case.param() for case in CASES])
+def test_program(lab, case):
+    run_case(lab, case)
+    if lab.target == "model":
+        # That program removes an address while the provider may still be retrying a packet to it.
+        assert {each.kind for each in lab.misuse} <= ({"ah-destroyed"} if "av_xfer" in case.line else set())

@@ -1,0 +1,129 @@
+"""The pytest plugin's work: checking its options, making each test's lab, and adding to the test's report."""
+
+import contextlib
+import re
+import zlib
+from collections.abc import Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from srdlab._control import lib
+from srdlab.cli import say
+from srdlab.config import Config, spread
+from srdlab.errors import SrdlabError, Unavailable, UsageError
+from srdlab.hardware.host import HostLost
+from srdlab.hardware.run import OWN_OPTIONS, connect
+from srdlab.lab import Lab
+from srdlab.run import Run
+
+TRACE_SIZE = "16M"
+MAX_NAME_LENGTH = 120
+PROBE = "from srdlab.libfabric.domain import check_provider; import sys; check_provider(sys.argv[1])"
+_TRACES = pytest.StashKey[Path]()
+
+
+def _check_provider(lab: Lab, node: int) -> None:
+    result = lab.run([lab.python, "-P", "-c", PROBE, lab.provider(node)], node, check=False)
+    if result.status:
+        last_line = result.output.strip().rpartition("\n")[2] or f"loading libfabric ended with status {result.status}"
+        raise SrdlabError(f"{lab.testbed.identity(node)['hostname']}: {last_line.rpartition('SrdlabError: ')[2]}")
+
+
+def _check(options: Mapping[str, Any]) -> None:
+    lab = Lab(**options)
+    on_hardware = lab.target == "hw"
+    for name in ("device",) if on_hardware else OWN_OPTIONS:
+        if name in options:
+            raise UsageError(f"the option '{name.replace('_', '-')}' does not go with the target '{lab.target}'")
+    if on_hardware:
+        nodes = len(connect(options))
+    else:
+        lists = [str(options.get(name, "")) for name in ("device", "libfabric", "provider")]
+        nodes = max(2, *(text.count(",") + 1 for text in lists))
+        # They may name nodes that only some tests have.
+        Config(nodes=lib.SRDLAB_MAX_NODES, env=options.get("common_env", ()), faults=options.get("common_faults", ()))
+        lab.configure(common_env=(), common_faults=())
+    lab.configure(nodes=nodes)
+    spread("--provider", options.get("provider"), nodes)
+    with contextlib.closing(lab):
+        for node in range(lab.testbed.nodes):
+            if on_hardware or "provider" in options:
+                _check_provider(lab, node)
+
+
+def check(options: Mapping[str, Any]) -> int | None:
+    """The status for pytest to exit with, if it should."""
+    try:
+        _check(options)
+    except SrdlabError as error:
+        say(str(error))
+        return pytest.ExitCode.USAGE_ERROR if isinstance(error, UsageError) else error.exit_status
+    return None
+
+
+def lab_for(item: pytest.Item, given: Mapping[str, Any], traces: Path) -> Lab:
+    options: dict[str, Any] = {"trace_size": TRACE_SIZE, **given}
+    for marker in reversed(list(item.iter_markers("srdlab"))):
+        options |= marker.kwargs
+    lab = Lab(**options)
+    for marker in item.iter_markers("srdlab_needs"):
+        lab.require(*marker.args)
+    item.stash[_TRACES] = traces
+    return lab
+
+
+def react_to(item: pytest.Item, error: Exception) -> None:
+    __tracebackhide__ = True
+    if isinstance(error, Unavailable):
+        raise pytest.skip.Exception(str(error), _use_item_location=True) from None
+    if isinstance(error, HostLost):
+        item.session.shouldfail = f"srdlab: {error}"
+
+
+def _properties(lab: Lab) -> dict[str, object]:
+    testbed = lab.testbed
+    nodes = range(testbed.nodes)
+    properties: dict[str, object] = {"version": version("srdlab"), "seed": lab.seed, "target": lab.target}
+    properties["devices"] = ",".join(str(testbed.identity(node)["device"]) for node in nodes)
+    by_node = {each.node: each.granted for each in lab.crew.endpoints}
+    if by_node:
+        properties["providers"] = ",".join(by_node[node].provider for node in sorted(by_node))
+        properties["libfabric"] = ",".join("{}.{}".format(*by_node[node].version) for node in sorted(by_node))
+    elif any(loaded := [testbed.identity(node)["libfabric"] for node in nodes]):
+        properties["libfabric"] = ",".join(path or "" for path in loaded)
+    return properties
+
+
+def _keep_trace(item: pytest.Item, lab: Lab) -> Path | None:
+    name = re.sub(r"[^\w.-]+", "-", item.name)[:MAX_NAME_LENGTH].rstrip("-")
+    path = item.stash[_TRACES] / f"{name}-{zlib.crc32(item.nodeid.encode()):08x}"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(lab.testbed, Run):
+        if not lab.testbed.config.trace_bytes:
+            return None
+        lab.write_trace(path := path.with_name(f"{path.name}.pcapng"))
+    elif diagram := lab.evidence.ladder():
+        (path := path.with_name(f"{path.name}.txt")).write_text(diagram + "\n")
+    else:
+        return None
+    return path
+
+
+def annotate(item: pytest.Item, lab: Lab, report: pytest.TestReport) -> None:
+    if lab.seed is None:
+        return
+    properties = _properties(lab)
+    if report.failed:
+        lines = [f"to repeat this test's fault decisions: --srdlab-seed {lab.seed}"]
+        try:
+            if trace := _keep_trace(item, lab):
+                properties["trace"] = trace
+                lines.append(f"its trace: {trace}")
+        except (OSError, SrdlabError) as error:
+            lines.append(f"its trace could not be kept: {error}")
+        report.sections.append(("srdlab", "\n".join(lines)))
+    item.user_properties += [(f"srdlab_{name}", str(value)) for name, value in properties.items()]
+    report.user_properties = list(item.user_properties)

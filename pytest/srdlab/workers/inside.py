@@ -1,0 +1,18 @@
+"""What runs inside a worker, beside srdlab.libfabric. It imports little, since every worker waits for that."""
+
+from srdlab import link
+from srdlab.libfabric.domain import AddressVector, Domain
+from srdlab.libfabric.endpoint import Endpoint
+
+
+def open_endpoint(domain: Domain, av: AddressVector) -> Endpoint:
+    endpoint = Endpoint(domain, av)
+    link.chores.append(endpoint.progress)
+    return endpoint
+
+
+def shared_memory_of(qkey: int) -> list[str]:
+    """An EFA-style endpoint names its shm region after its address."""
+    with open("/proc/self/maps") as maps:
+        paths = {line.split()[-1] for line in maps}
+    return [path for path in paths if path.startswith("/dev/shm/") and f"_{qkey:08x}_" in path]

@@ -1,0 +1,292 @@
+"""The hw target, through a real sshd on loopback for each of two hosts.
+
+Their cards are the model's, and neither the controller nor anything behind an sshd can reach its control API. None of
+this says anything about EFA hardware.
+"""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from srdlab import pairing, profile
+from srdlab.lab import Lab
+from support import SRDLAB, build, eventually, runtime, srdlab
+
+SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
+pytestmark = pytest.mark.skipif(not SSHD, reason="needs sshd, of the package openssh-server")
+ON_A_NODE = ("LD_PRELOAD", "LD_LIBRARY_PATH", "SRDLAB_RUN", "SRDLAB_NODE", "SRDLAB_NODES", "SRDLAB_RANK")
+
+
+@dataclass
+class Hosts:
+    """one and two have cards, bare has none, and nothing listens for absent."""
+
+    model: Lab
+    folder: Path
+    sshds: list
+    env: dict
+
+    @property
+    def ssh_command(self):
+        return f"ssh -F '{self.folder}/ssh config'"
+
+    def srdlab(self, subcommand, *words, hosts="one,two", **options):
+        return srdlab(subcommand, "--hosts", hosts, "--ssh-command", self.ssh_command, *words, env=self.env, **options)
+
+    def pytest(self, pytester, monkeypatch, *words):
+        monkeypatch.setenv("LD_PRELOAD", self.env["LD_PRELOAD"])
+        options = "--srdlab-hosts=one,two", f"--srdlab-ssh-command={self.ssh_command}"
+        return pytester.runpytest_subprocess(*options, *words, timeout=150)
+
+    def processes(self):
+        """Those of ssh sessions, by pid."""
+        found = {}
+        for entry in Path("/proc").glob("[0-9]*"):
+            try:
+                if f"TMPDIR={self.folder}/tmp".encode() in (entry / "environ").read_bytes().split(b"\0"):
+                    found[int(entry.name)] = (entry / "cmdline").read_bytes().replace(b"\0", b" ").decode()
+            except OSError:
+                pass
+        return found
+
+    def assert_nothing_is_left(self):
+        eventually(lambda: not self.processes())
+        assert list((self.folder / "tmp").iterdir()) == []
+        assert [path for node in (0, 1) for path in Path("/dev/shm").glob(f"{self.model.card(node).gid}_*")] == []
+
+
+def start_sshd(lab, folder, name, node, variables):
+    port = pairing.free_port()
+    settings = {
+        "ListenAddress": f"127.0.0.1:{port}",
+        "HostKey": folder / "key",
+        "AuthorizedKeysFile": folder / "key.pub",
+        "PidFile": "none",
+        "StrictModes": "no",
+        "UsePAM": "no",
+        "PasswordAuthentication": "no",
+        "SetEnv": " ".join(f'"{key}={value}"' for key, value in {**variables, "TMPDIR": folder / "tmp"}.items()),
+    }
+    (folder / f"{name}.conf").write_text("".join(f"{key} {value}\n" for key, value in settings.items()))
+    sshd = lab.start(["env", "-i", SSHD, "-D", "-f", folder / f"{name}.conf", "-E", folder / f"{name}.log"], node)
+    eventually(lambda: sshd.listens(port) or sshd.status is not None)
+    assert sshd.status is None, (folder / f"{name}.log").read_text()
+    return sshd, port
+
+
+@pytest.fixture
+def hosts(lab, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hosts")
+    (folder / "tmp").mkdir()
+    if os.geteuid() == 0:
+        os.makedirs("/run/sshd", exist_ok=True)  # where sshd drops its privileges
+    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / "key"], check=True, timeout=30)
+    guard = build("no_control_api", folder, "-shared", "-fPIC", stack=False)
+
+    sshds, ports = [], {"absent": pairing.free_port()}
+    for node, name in ((0, "one"), (1, "two"), (0, "bare")):
+        theirs = dict(entry.partition("=")[::2] for entry in lab.run("env -0", node).output.split("\0"))
+        variables = {key: theirs[key] for key in ON_A_NODE if key in theirs and name != "bare"}
+        variables["LD_PRELOAD"] = f"{guard}:{variables.get('LD_PRELOAD', '')}"
+        sshd, ports[name] = start_sshd(
+            lab, folder, name, node, variables | {"SYSFS_PATH": folder} if name == "bare" else variables
+        )
+        sshds.append(sshd)
+    ports["one-again"] = ports["one"]
+    (folder / "known").write_text(f"* {(folder / 'key.pub').read_text()}")
+    (folder / "ssh config").write_text(
+        "".join(f"Host {name}\n Port {port}\n" for name, port in ports.items())
+        + f"Host *\n HostName 127.0.0.1\n IdentityFile {folder}/key\n UserKnownHostsFile {folder}/known\n"
+    )
+    return Hosts(lab, folder, sshds, {**os.environ, "LD_PRELOAD": str(guard)})
+
+
+def outcomes(junit):
+    return {
+        case.get("name"): next(
+            (f"{each.tag}: {each.get('message')}" for each in case if each.tag != "properties"), "passed"
+        )
+        for case in ElementTree.parse(junit).iter("testcase")
+    }
+
+
+def test_the_control_api_is_really_out_of_reach(hosts):
+    assert srdlab("run", "--", "true", env=hosts.env).returncode == 99
+    done = hosts.srdlab("pair", "--", "srdlab", "ctl", "status")
+    assert (done.returncode, "out of reach" in done.stderr) == (99, True)
+
+
+def test_scenarios_pass_or_say_why_they_cannot_run(hosts, tmp_path):
+    names = [
+        "message-falls-back-to-long-cts[mr-exhausted-longread-tagged-unexpected]",
+        "flagged-receives-reach-the-card-as-one-post[rdm]",
+        "refused-message-is-sent-again-and-keeps-its-place",
+        "send-to-a-dead-peer-fails-once[eager]",
+        "native-read",
+        "program[fi_rdm_tagged_peek]",
+        "silent-host-ends-the-send-with-an-error",
+        "large-message[p5-p6]",
+    ]
+    done = hosts.srdlab("test", *names, "--junit", tmp_path / "junit.xml")
+    assert done.returncode == 0, done.stdout
+    assert list(outcomes(tmp_path / "junit.xml").values()) == [
+        *["passed"] * 6,
+        "skipped: needs the model",
+        "skipped: the option 'device' needs the model",
+    ]
+    assert '<property name="srdlab_target" value="hw"' in (tmp_path / "junit.xml").read_text()
+    # The tap failed that registration before the card heard of it.
+    assert (hosts.model.packets["READ_NACK"], hosts.model.counters(1)["reg_mr_err"]) == (1, 0)
+    hosts.assert_nothing_is_left()
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.srdlab(accel=1)
+@pytest.mark.parametrize("build_name", ["cuda", "libfabric-2.6"])
+def test_whole_suite(hosts, tmp_path, build_name):
+    done = hosts.srdlab("test", "--libfabric", runtime(build_name), "--junit", tmp_path / "junit.xml", timeout=880)
+    assert done.returncode == 0, done.stdout[-6000:]
+    results = outcomes(tmp_path / "junit.xml")
+    assert list(results.values()).count("passed") > 200
+    assert (results["test_delivery_complete_survives_the_switch[no-p2p]"] == "passed") == (build_name == "cuda")
+    hosts.assert_nothing_is_left()
+
+
+def test_without_the_tap_only_counters_are_left(hosts, tmp_path):
+    names = "bare-paths-carry-up-to-one-mtu[direct]", "complex-product"
+    assert hosts.srdlab("test", *names, "--no-tap", "--junit", tmp_path / "junit.xml").returncode == 0
+    assert list(outcomes(tmp_path / "junit.xml").values()) == ["passed", "skipped: needs the tap, which is turned off"]
+
+
+@pytest.mark.parametrize(
+    ("names", "words", "status", "message"),
+    [
+        ("one,absent", [], 125, "cannot reach absent: ssh: connect to host 127.0.0.1 port .*refused"),
+        ("bare,two", [], 125, "bare has no EFA device that this user can open: "),
+        ("one,two", ["--python", "/no such/python"], 125, "one cannot run srdlab with /no such/python: .*"),
+        ("one,two", ["--provider", "efa,nope"], 125, "two: .*libfabric.so.1 has no provider 'nope'"),
+        ("one,two", ["--libfabric", "/nowhere"], 2, "one: --libfabric: there is no libfabric.so.1 in /nowhere"),
+        ("one,two", ["--fault", "chaos"], 125, "the fault 'chaos' needs the model"),
+        ("one,one-again", [], 2, "the hosts one and one-again are the same machine"),
+    ],
+    ids=["unreachable", "no-card", "no-python", "no-provider", "no-libfabric", "fault", "twice"],
+)
+def test_unusable_host_is_one_error_before_any_test(hosts, names, words, status, message):
+    done = hosts.srdlab("test", *words, hosts=names)
+    (line,) = (done.stdout + done.stderr).strip().splitlines()
+    assert re.search(f"srdlab: {message}", line)
+    assert done.returncode == status
+    hosts.assert_nothing_is_left()
+
+
+def test_failures_are_explained_and_the_next_test_runs(hosts, pytester, monkeypatch):
+    pytester.makepyfile("""
+        import os
+
+        def test_crash(lab):
+            sender, receiver = lab.endpoints(2)
+            receiver.worker.call(os.abort)
+
+        def test_hang(lab):
+            sender, receiver = lab.endpoints(2)
+            lab.wait(sender.send(receiver, sender.buffer("100K")), timeout=0.5)
+
+        def test_fault_that_a_tap_lacks(lab):
+            lab.fault("rnr")
+
+        def test_counters_start_from_nothing(lab):
+            assert lab.counters(0)["tx_pkts"] == 0
+    """)
+    result = hosts.pytest(pytester, monkeypatch, "--tb=short", "-rs")
+    result.assert_outcomes(failed=2, skipped=1, passed=1)
+    result.stdout.fnmatch_lines(
+        [
+            "*the worker on node 1 (pid *) was ended by signal 6 (Aborted)",
+            "*Fatal Python error: Aborted",
+            "*still waiting for <send of 100 KiB on node 0>",
+            "*no packets are arriving (one has tx_pkts=*",
+            "*|------------>|   LONGCTS_MSGRTM *msg_length=102400*",
+            "its trace: *test_hang-*.txt",
+            "*the fault 'rnr' needs the model*",
+        ]
+    )
+    hosts.assert_nothing_is_left()
+
+
+def test_xdist_workers_take_turns_on_the_cards(hosts, pytester, monkeypatch):
+    pytester.makepyfile("""
+        import time
+        import pytest
+
+        @pytest.mark.parametrize("size", [1, 2, 3, 4])
+        def test_counters_are_this_tests_alone(lab, size):
+            sender, receiver = lab.endpoints(2, path="direct", warm=False)
+            lab.wait(receiver.recv(receiver.buffer(8)), sender.send(receiver, sender.buffer(size)))
+            time.sleep(0.5)
+            assert sender.counters["send_bytes"] == size
+    """)
+    hosts.pytest(pytester, monkeypatch, "-n", "2").assert_outcomes(passed=4)
+
+
+def long_run(hosts, *words):
+    command = [SRDLAB, words[0], "--hosts", "one,two", "--ssh-command", hosts.ssh_command, *words[1:]]
+    return subprocess.Popen(command, env=hosts.env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_nothing_outlives_the_controller(hosts, number):
+    with long_run(hosts, "pair", "--", "sh", "-c", "setsid sleep 171 & sleep 172") as controller:
+        eventually(lambda: {"sleep 171 ", "sleep 172 "} <= set(hosts.processes().values()))
+        controller.send_signal(number)
+    hosts.assert_nothing_is_left()
+
+
+def test_host_that_vanishes_ends_the_suite_with_one_error(hosts):
+    with long_run(hosts, "test", "atomics") as controller:
+        eventually(lambda: hosts.model.packets["FETCH_RTA"], timeout=60)
+        hosts.sshds[1].close()
+        output = controller.communicate(timeout=90)[0]
+    assert controller.returncode == 125
+    assert "srdlab: lost the host two" in output
+    assert re.search(r"\b1 (failed|error)", output)
+    eventually(lambda: not hosts.processes())
+
+
+def test_pair_under_a_fault_writes_the_same_report(hosts, tmp_path):
+    words = "--fault", "mr-exhausted:node=0,size=2M..8M", "--strict", "--report", tmp_path / "report.json"
+    done = hosts.srdlab("pair", *words, "--", "srdlab-transfer")
+    assert (done.returncode, done.stdout) == (0, "received 4194304 bytes intact\n"), done.stderr
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (report["target"], report["faults"][0]["fired"]) == ("hw", 1)
+    for node, entry in enumerate(report["nodes"]):
+        assert entry["packets"] == hosts.model.fabric.packets(node)
+        assert entry["counters"]["tx_bytes"] == hosts.model.counters(node)["tx_bytes"] > 0
+
+
+def test_words_reach_the_host_as_they_are(hosts):
+    words = ["a b", "$(id)", "-x'\";", ""]
+    script = "import sys; print(sys.argv[1:]); sys.exit(3)"
+    done = hosts.srdlab("pair", "--", sys.executable, "-c", script, *words)
+    assert (done.returncode, done.stdout) == (3, f"{words}\n")
+
+
+@pytest.mark.slow
+@pytest.mark.srdlab(device="p4d")
+def test_conform_finds_the_hosts_card(hosts, tmp_path):
+    options = "--hosts", "one", "--ssh-command", hosts.ssh_command, "--output", tmp_path / "card.toml"
+    done = srdlab("conform", *options)  # its second half is the model's, so the controller has no guard here
+    assert done.returncode == 0, done.stderr
+    assert profile.load(tmp_path / "card.toml").values == profile.load("p4d").values
+    assert tomllib.loads((tmp_path / "card.toml").read_text())["observed"]["rdma_write"] is False
+    hosts.assert_nothing_is_left()
