@@ -15,8 +15,8 @@
 
 #include "device/counters.h"
 #include "fabric/util.h"
-#include "srdlab.h"
 #include "fault/rule.h"
+#include "srdlab.h"
 
 #define MAX_PROCESSES 1024
 #define MAX_FINDINGS 1024
