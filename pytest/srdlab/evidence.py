@@ -2,7 +2,8 @@
 
 from collections import Counter
 
-from srdlab.errors import Unavailable
+from srdlab import protocol
+from srdlab.errors import unknown
 from srdlab.run import Run
 from srdlab.tap import Post
 from srdlab.testbed import Testbed
@@ -11,21 +12,27 @@ from srdlab.trace import ladder
 LADDER_ROWS = 20
 
 
+class Packets(Counter[str]):
+    """Counts by type. A misspelt type is an error, or a check that it never came could not fail."""
+
+    def __missing__(self, name: str) -> int:
+        names = [each.name for each in protocol.packet_types().values()]
+        if name not in names:
+            raise unknown("packet type", str(name), names)
+        return 0
+
+
 class Evidence:
     def __init__(self, testbed: Testbed) -> None:
         self._testbed, self._controls = testbed, testbed.controls
         self.sees_packets = testbed.tapped or isinstance(testbed, Run)
-        self._counters_before: dict[tuple[int, int], dict[str, int]] = {}
+        self._counters_before: dict[int, list[dict[str, int]]] = {}
         self._packets_before: dict[int, Counter[str]] = {}
         self._posts_before: dict[int, int] = {}
 
-    def _nics(self, node: int) -> range:
-        return range(len(self._testbed.cards(node)))
-
     def reset(self) -> None:
         for node in range(self._testbed.nodes):
-            for nic in self._nics(node):
-                self._counters_before[node, nic] = self._controls.counters(node, nic)
+            self._counters_before[node] = self._testbed.counters_by_card(node)
             if self.sees_packets:
                 self._packets_before[node] = self._controls.packets(node)
             if self._testbed.tapped:
@@ -33,16 +40,14 @@ class Evidence:
 
     def counters(self, node: int, nic: int | None = None) -> dict[str, int]:
         now = self._controls.counters(node, nic)
-        before = [self._counters_before.get((node, each), {}) for each in (self._nics(node) if nic is None else [nic])]
+        before = [card for each, card in enumerate(self._counters_before.get(node, ())) if nic in (None, each)]
         return {name: value - sum(card.get(name, 0) for card in before) for name, value in now.items()}
 
     def packets(self, node: int | None = None) -> Counter[str]:
         before = (counts for sender, counts in self._packets_before.items() if node in (None, sender))
-        return self._controls.packets(node) - sum(before, Counter())
+        return Packets(self._controls.packets(node) - sum(before, Counter()))
 
     def posts(self, node: int) -> list[Post]:
-        if not self._testbed.tapped:
-            raise Unavailable('posts need the tap: mark the test with srdlab_needs("tap")')
         return self._testbed.posts(node, self._posts_before.get(node, 0))[0]
 
     def ladder(self, last_rows: int = 0) -> str:

@@ -3,8 +3,8 @@
 import shlex
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from itertools import permutations
 from pathlib import Path
@@ -20,7 +20,7 @@ from srdlab.hang import HangReport
 from srdlab.libfabric.terms import PATHS, Completion, Wishes
 from srdlab.process import Process
 from srdlab.run import Run
-from srdlab.testbed import CardFacts, Controls, Outcome, Testbed
+from srdlab.testbed import HARDWARE_OPTIONS, CardFacts, Controls, Outcome, Testbed
 from srdlab.workers.crew import Crew
 from srdlab.workers.endpoint import Endpoint
 from srdlab.workers.operation import Operation
@@ -28,7 +28,8 @@ from srdlab.workers.operation import Operation
 DEFAULT_PROVIDER = "efa"
 DEFAULT_TIMEOUT_SECONDS = 60.0
 DEFAULT_PATIENCE_SECONDS = 20.0
-OWN_OPTIONS = ("target", "provider", "needs", "patience", "common_env", "common_faults")
+OWN_OPTIONS = ("target", "provider", "patience", "common_env", "common_faults")
+OPTIONS = (*Config.__dataclass_fields__, *OWN_OPTIONS, *HARDWARE_OPTIONS)
 TARGETS = {"model": "model", "hw": "hw"}
 Command = str | Sequence[object]
 
@@ -73,36 +74,55 @@ def _words(command: Command) -> list[str]:
     return shlex.split(command) if isinstance(command, str) else [str(word) for word in command]
 
 
+def _listed(given: Any) -> list[Any]:
+    return [given] if isinstance(given, str | Fault) else list(given)
+
+
+def _check_all_are(kind: type, given: Sequence[object], call: str) -> None:
+    for each in given:
+        if not isinstance(each, kind):
+            hint = "; unpack it with *" if isinstance(each, Iterable) and not isinstance(each, str) else ""
+            raise UsageError(f"lab.{call}() takes {kind.__name__.lower()}s, and not a {type(each).__name__}{hint}")
+
+
 class Lab:
     """Its nodes come up on first use, and last for the test. docs/writing-tests.md lists the options."""
 
     def __init__(self, **options: object) -> None:
-        self._options: dict[str, Any] = options
+        self._options: dict[str, Any] = {}
+        self._needs: set[str] = set()
         self._testbed: Testbed | None = None
+        self.configure(**options)
 
     def configure(self, **options: object) -> None:
         if self._testbed:
             raise UsageError("the lab's fabric has already started; configure it first")
+        for name in options.keys() - OPTIONS:
+            raise unknown("option", name, [each for each in OPTIONS if not each.startswith("common_")])
         self._options |= options
 
     def require(self, *what: str) -> None:
         """Skips the test unless the target has these, as the srdlab_needs marker does."""
+        wanted = needs.canonical(what)
         if self._testbed:
-            needs.check(self._testbed, needs.canonical(what))
+            needs.refuse_late(self._testbed, wanted - ({"tap"} if self._options.get("tap") is False else set()))
+            needs.check(self._testbed, wanted)
         else:
-            self._options["needs"] = [*self._options.get("needs", ()), *needs.canonical(what)]
+            self._needs |= wanted
 
     @property
     def target(self) -> str:
         default = "hw" if self._options.get("hosts") else "model"
         return values.choice("target", self._options.get("target") or default, TARGETS)
 
-    def _open_testbed(self, wanted: set[str]) -> Testbed:
+    def _open_testbed(self) -> Testbed:
         options = {name: value for name, value in self._options.items() if name not in OWN_OPTIONS}
         options["env"] = [*as_assignments(self._options.get("common_env", ())), *as_assignments(options.get("env", ()))]
-        options["faults"] = [*options.get("faults", ()), *self._options.get("common_faults", ())]
+        options["faults"] = [*_listed(options.get("faults", ())), *self._options.get("common_faults", ())]
         if self.target == "model":
-            return Run(Config.of(needs.model_options(wanted) | options))
+            for name in sorted(options.keys() & HARDWARE_OPTIONS):
+                raise UsageError(f"the option '{name.replace('_', '-')}' does not go with the target 'model'")
+            return Run(Config.of(needs.model_options(self._needs) | options))
         from srdlab.hardware.run import HardwareRun
 
         return HardwareRun(options)
@@ -110,12 +130,11 @@ class Lab:
     @property
     def testbed(self) -> Testbed:
         if not self._testbed:
-            wanted = needs.canonical(self._options.get("needs", ()))
             with located("patience"):
                 patience = values.seconds(self._options.get("patience", DEFAULT_PATIENCE_SECONDS))
-            self._testbed = self._open_testbed(wanted)
+            self._testbed = self._open_testbed()
             self._crew = Crew(self._testbed, Evidence(self._testbed), patience)
-            needs.check(self._testbed, wanted)
+            needs.check(self._testbed, self._needs)
         return self._testbed
 
     @property
@@ -193,11 +212,16 @@ class Lab:
         for name in wishes.keys() - Wishes.__dataclass_fields__.keys():
             raise unknown("endpoint option", name, [*Wishes.__dataclass_fields__, "env", "tunables", "warm", "connect"])
         wishes["path"] = values.choice("path", wishes.get("path", "rdm"), {path: path for path in PATHS})
+        wishes["av_type"] = values.choice("av_type", wishes.get("av_type", "table"), {"table": "table", "map": "map"})
+        with located("nic"):
+            wishes["nic"] = values.integer(wishes.get("nic", 0))
         if wishes.get("accelerator"):
             self.require("accelerator")
         places = []
         for node in nodes:
             provider = self.provider(node)
+            if self.target == "model":  # where a missing card is the test's mistake, and no reason to skip
+                self.card(node, wishes["nic"])
             variables = {**{f"FI_{provider.upper()}_{name}": value for name, value in tunables.items()}, **env}
             places.append((node, provider, {name: str(value) for name, value in variables.items()}))
         return self.crew.open(places, Wishes(**wishes))
@@ -224,6 +248,8 @@ class Lab:
     ) -> list[Endpoint]:
         """One on each of the first nodes."""
         __tracebackhide__ = True
+        with located("the count of endpoints"):
+            count = values.integer(count, low=1)
         if not self._testbed:
             self._options.setdefault("nodes", max(count, 2))
         endpoints = self._open(range(count), env or {}, tunables or {}, wishes)
@@ -234,6 +260,7 @@ class Lab:
     def connect(self, *endpoints: Endpoint, warm: bool = True) -> None:
         """Each inserts the others. Warming up gets their handshakes done, and then resets the counts."""
         __tracebackhide__ = True
+        _check_all_are(Endpoint, endpoints, "connect")
         pairs = [(one, other) for one, other in permutations(endpoints, 2) if not one.knows(other)]
         for one, other in pairs:
             one.insert(other)
@@ -243,11 +270,14 @@ class Lab:
     def wait(self, *operations: Operation, timeout: float | None = None, check: bool = True) -> list[Completion]:
         """Until all have completed. Unless check is false, an error entry fails the test."""
         __tracebackhide__ = True
+        _check_all_are(Operation, operations, "wait")
         self.crew.wait(operations, timeout, check)
         return [operation.completions[-1] for operation in operations]
 
     def until(self, condition: Callable[[], object], what: str = "a condition", timeout: float | None = None) -> None:
         __tracebackhide__ = True
+        if not callable(condition):
+            raise UsageError(f"lab.until() takes a function, such as a lambda, and not {condition!r}")
         self.crew.until(condition, what, timeout)
 
     # Programs
@@ -290,8 +320,8 @@ class Lab:
 
     def close(self) -> None:
         if self._testbed:
-            self._testbed.close()
-            self._crew.close()
+            with closing(self._crew):
+                self._testbed.close()
 
 
 def _result(outcome: Outcome, logs: Sequence[IO[bytes]], check: bool) -> Result:

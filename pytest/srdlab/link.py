@@ -12,9 +12,10 @@ import pickle
 import select
 import signal
 import sys
+import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,34 +52,78 @@ def command(python: str) -> list[str]:
     return [python, "-P", "-c", "from srdlab.link import main; main()"]
 
 
-class Link:
-    def __init__(self) -> None:
-        """The far side is to be started with `their_input` and `their_output`; then call `connect`."""
-        self.their_input, writing = os.pipe()
-        reading, self.their_output = os.pipe()
-        self._files = io.BufferedWriter(io.FileIO(writing, "w")), io.BufferedReader(io.FileIO(reading))
-        self._unanswered = 0
+@contextlib.contextmanager
+def signals_blocked() -> Iterator[None]:
+    """A thread that is started meanwhile leaves every signal to the main one, which may be waiting for it."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
-    def connect(self, preamble: bytes = b"", timeout: float = 0) -> None:
+
+def _is_ready(file: io.FileIO, event: int, timeout: float) -> bool:
+    poller = select.poll()
+    poller.register(file, event)
+    return bool(poller.poll(max(timeout, 0) * 1000))
+
+
+class _Outlet:
+    """Our end of the far side's input. A keeper holds that pipe open, so a blocking write could wait for ever."""
+
+    def __init__(self, fd: int, timeout: float, has_ended: Callable[[], bool]) -> None:
+        os.set_blocking(fd, False)
+        self._file, self._timeout, self._has_ended = io.FileIO(fd, "w"), timeout, has_ended
+        self._lock, self.problem = threading.RLock(), ""
+        self.flush, self.close = self._file.flush, self._file.close
+
+    def write(self, data: bytes) -> None:
+        with self._lock:
+            rest = memoryview(data)
+            while rest := rest[self._file.write(rest) or 0 :]:
+                self._wait_for_room()
+
+    def _wait_for_room(self) -> None:
+        deadline = time.monotonic() + self._timeout
+        while not _is_ready(self._file, select.POLLOUT, LIVENESS_SECONDS):
+            if time.monotonic() > deadline:
+                self.problem = f"it has taken no input for {self._timeout:g} s"
+            if self.problem or self._has_ended():
+                self.close()  # nothing can follow half a message
+                raise BrokenPipeError
+
+
+class Link:
+    def __init__(self, timeout: float, has_ended: Callable[[], bool] = lambda: False) -> None:
+        """The far side is to be started with `their_input` and `their_output`; then call `connect`."""
+        (their_input, writing), (reading, their_output) = os.pipe(), os.pipe()
+        self.their_input, self.their_output = io.FileIO(their_input), io.FileIO(their_output, "w")
+        self._outlet, self._inlet = _Outlet(writing, timeout, has_ended), io.FileIO(reading)
+        self._timeout, self._has_ended, self._calls = timeout, has_ended, 0
+        self._gateway: execnet.Gateway | None = None
+        self._channel: execnet.Channel | None = None
+
+    def connect(self, preamble: bytes = b"") -> None:
         """Whatever comes up to the preamble, such as a login shell's chatter, is dropped."""
-        os.close(self.their_input)
-        os.close(self.their_output)
-        seen, deadline = b"", time.monotonic() + timeout
+        self.their_input.close()
+        self.their_output.close()
+        seen, deadline = b"", time.monotonic() + self._timeout
         while not seen.endswith(preamble):
-            if not select.select([self._files[1]], [], [], max(deadline - time.monotonic(), 0))[0]:
+            if not _is_ready(self._inlet, select.POLLIN, deadline - time.monotonic()):
                 raise Silent
-            if not (byte := os.read(self._files[1].fileno(), 1)):
+            if not (byte := self._inlet.read(1)):
                 raise Gone
             seen += byte
-        stream: Any = gateway_base.Popen2IO(*self._files, gateway_base.get_execmodel("thread"))
-        try:
+        model = gateway_base.get_execmodel("thread")
+        stream: Any = gateway_base.Popen2IO(self._outlet, io.BufferedReader(self._inlet), model)
+        with signals_blocked():
             self._gateway = execnet.Gateway(stream, execnet.XSpec("id=srdlab"))
+        with contextlib.suppress(Gone):  # the first call says so
             self._channel = self.stream_to(_serve)
-        except Gone:
-            self._unanswered = -1
 
     def stream_to(self, function: Callable[[execnet.Channel], None]) -> execnet.Channel:
         """Runs the function over there, in a thread of its own, and returns our end of its channel."""
+        assert self._gateway
         try:
             return self._gateway.remote_exec(
                 f"from {function.__module__} import {function.__name__} as function; function(channel)"
@@ -88,38 +133,39 @@ class Link:
 
     def submit(self, function: Callable[..., object], *arguments: object) -> None:
         """The first half of a call, so that several processes can work at once."""
-        if self._unanswered < 0:
+        if not self._channel:
             raise Gone
+        self._calls += 1
         try:
-            self._channel.send(pickle.dumps((function, arguments)))
+            self._channel.send((self._calls, pickle.dumps((function, arguments))))
         except OSError:
-            raise Gone from None
-        self._unanswered += 1
+            raise Gone(self._outlet.problem) from None
 
-    def result(self, timeout: float, has_ended: Callable[[], bool] = lambda: False) -> Any:
+    def result(self, timeout: float) -> Any:
         """Of the latest call. The answers to earlier ones, which were given up on, are dropped."""
         __tracebackhide__ = True
-        deadline = time.monotonic() + timeout
-        while self._unanswered > 0:
+        assert self._channel
+        deadline, number, answer = time.monotonic() + timeout, 0, b""
+        while number != self._calls:
             try:
-                answer = self._channel.receive(LIVENESS_SECONDS)
+                number, answer = self._channel.receive(LIVENESS_SECONDS)
             except execnet.TimeoutError:
-                if has_ended():  # its keeper, or a child, may hold the pipe open
+                if self._has_ended():  # its keeper, or a child, may hold the pipe open
                     raise Gone from None
                 if time.monotonic() > deadline:
                     raise Silent from None
-                continue
             except (EOFError, execnet.RemoteError) as error:
                 raise Gone(error if isinstance(error, execnet.RemoteError) else "") from None
-            self._unanswered -= 1
         failed, value = pickle.loads(answer)
         if failed:
             raise value
         return value
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._files[0].close()
+        for file in (self._outlet, self.their_input, self.their_output):
+            file.close()
+        if not self._gateway:  # whose thread closes it otherwise
+            self._inlet.close()
 
 
 def keep(function: Callable[..., object], *arguments: object) -> int:
@@ -145,7 +191,8 @@ def _answer(request: bytes) -> bytes:
 def _serve(channel: execnet.Channel) -> None:
     while True:
         with contextlib.suppress(execnet.TimeoutError):
-            channel.send(_answer(channel.receive(IDLE_SECONDS if chores else None)))
+            number, request = channel.receive(IDLE_SECONDS if chores else None)
+            channel.send((number, _answer(request)))
         for chore in chores:
             chore()
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from srdlab import values
-from srdlab.errors import Unavailable
+from srdlab.errors import Unavailable, UsageError
 from srdlab.run import Run
 from srdlab.testbed import Testbed
 
@@ -18,6 +18,14 @@ def canonical(needs: Iterable[str]) -> set[str]:
 def model_options(needs: set[str]) -> dict[str, object]:
     """What the model can simply be given."""
     return ({"tap": True} if "tap" in needs else {}) | ({"accel": 1} if "accelerator" in needs else {})
+
+
+def refuse_late(testbed: Testbed, needs: set[str]) -> None:
+    """The model could have met these had it known in time. To skip would hide that the test never runs."""
+    if isinstance(testbed, Run):
+        for need, met in (("tap", testbed.tapped), ("accelerator", testbed.config.accel)):
+            if need in needs and not met:
+                raise UsageError(f'the nodes came up with no {need}; mark the test with srdlab_needs("{need}")')
 
 
 def check(testbed: Testbed, needs: set[str]) -> None:

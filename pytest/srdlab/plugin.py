@@ -66,6 +66,7 @@ def lab(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
     folder = request.config.invocation_params.dir / traces if traces else tmp_path_factory.getbasetemp()
     lab = request.node.stash[_LAB] = session.lab_for(request.node, _given(request.config), folder)
     yield lab
+    del request.node.stash[_LAB]  # the item lasts for the whole session
     lab.close()
 
 

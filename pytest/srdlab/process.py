@@ -85,14 +85,18 @@ class LocalProcess(Process):
             variables.write(environment.encode(f"{name}={value}" for name, value in env.items()))
             variables.seek(0)
             descriptors = (theirs.fileno(), variables.fileno(), lifeline)
-            self._keeper = subprocess.Popen(
-                [installation.KEEPER, *map(str, descriptors), *command],
-                env={},
-                pass_fds=(*descriptors, *inherit),
-                stdin=stdin,
-                stdout=stdout,
-                stderr=stderr,
-            )
+            try:
+                self._keeper = subprocess.Popen(
+                    [installation.KEEPER, *map(str, descriptors), *command],
+                    env={},
+                    pass_fds=(*descriptors, *inherit),
+                    stdin=stdin,
+                    stdout=stdout,
+                    stderr=stderr,
+                )
+            except (OSError, ValueError) as error:
+                self._line.close()
+                raise SrdlabError(f"cannot start {command[0]}: {error}") from None
         pid = self._receive()
         if pid is None:
             self.close()

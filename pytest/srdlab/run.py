@@ -7,7 +7,7 @@ from typing import Any
 
 from srdlab import environment, pairing, sysfs
 from srdlab.config import Config
-from srdlab.errors import SrdlabError
+from srdlab.errors import SrdlabError, UsageError
 from srdlab.fabric import Fabric
 from srdlab.hang import HangReport, diagnose
 from srdlab.process import LocalProcess, Process
@@ -37,13 +37,13 @@ class Run(Testbed):
             try:
                 self._directory = RunDirectory(self.fabric, config.name)
                 stack.callback(self._directory.remove)
-                self._lay_out_nodes()
+                self._lay_out_nodes(stack)
             except OSError as error:
                 raise SrdlabError(f"cannot set up the run's folder: {error}") from None
             stack.callback(self.stop)
             self._cleanup = stack.pop_all()
 
-    def _lay_out_nodes(self) -> None:
+    def _lay_out_nodes(self, stack: ExitStack) -> None:
         self._taps = []
         for number, node in enumerate(self.config.by_node):
             folder = self._directory.path / f"node{number}"
@@ -51,6 +51,7 @@ class Run(Testbed):
             sysfs.build(folder, cards, node.profile, self.config.accel > 0)
             if self.tapped:
                 self._taps.append(Tap(folder, number, self.seed))
+                stack.callback(self._taps[-1].close)
         self._env = environment.prepare(self._directory.path, self.config)
 
     @property
@@ -74,6 +75,8 @@ class Run(Testbed):
         return [CardFacts(card.name, card.gid, *(values[key] for key in FROM_PROFILE)) for card in cards]
 
     def posts(self, node: int, start: int) -> tuple[list[Post], int]:
+        if not self.tapped:
+            raise UsageError('posts need the tap: mark the test with srdlab_needs("tap")')
         return self._taps[node].posts(start)
 
     def events(self) -> list[reader.Event]:

@@ -4,6 +4,7 @@ import contextlib
 import re
 import zlib
 from collections.abc import Mapping
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,9 @@ from srdlab._control import lib
 from srdlab.cli import say
 from srdlab.config import Config, spread
 from srdlab.errors import SrdlabError, Unavailable, UsageError
-from srdlab.hardware.host import HostLost
-from srdlab.hardware.run import OWN_OPTIONS, connect
 from srdlab.lab import Lab
 from srdlab.run import Run
+from srdlab.testbed import HostLost
 
 TRACE_SIZE = "16M"
 MAX_NAME_LENGTH = 120
@@ -35,10 +35,11 @@ def _check_provider(lab: Lab, node: int) -> None:
 def _check(options: Mapping[str, Any]) -> None:
     lab = Lab(**options)
     on_hardware = lab.target == "hw"
-    for name in ("device",) if on_hardware else OWN_OPTIONS:
-        if name in options:
-            raise UsageError(f"the option '{name.replace('_', '-')}' does not go with the target '{lab.target}'")
     if on_hardware:
+        from srdlab.hardware.run import connect
+
+        if "device" in options:
+            raise UsageError("the option 'device' does not go with the target 'hw'")
         nodes = len(connect(options))
     else:
         lists = [str(options.get(name, "")) for name in ("device", "libfabric", "provider")]
@@ -61,12 +62,16 @@ def check(options: Mapping[str, Any]) -> int | None:
     except SrdlabError as error:
         say(str(error))
         return pytest.ExitCode.USAGE_ERROR if isinstance(error, UsageError) else error.exit_status
+    except KeyboardInterrupt:
+        return pytest.ExitCode.INTERRUPTED
     return None
 
 
 def lab_for(item: pytest.Item, given: Mapping[str, Any], traces: Path) -> Lab:
     options: dict[str, Any] = {"trace_size": TRACE_SIZE, **given}
     for marker in reversed(list(item.iter_markers("srdlab"))):
+        if marker.args:
+            raise UsageError(f"the srdlab marker takes only named options, such as device='p5', and not {marker.args}")
         options |= marker.kwargs
     lab = Lab(**options)
     for marker in item.iter_markers("srdlab_needs"):
@@ -83,10 +88,15 @@ def react_to(item: pytest.Item, error: Exception) -> None:
         item.session.shouldfail = f"srdlab: {error}"
 
 
+@cache
+def _version() -> str:
+    return version("srdlab")
+
+
 def _properties(lab: Lab) -> dict[str, object]:
     testbed = lab.testbed
     nodes = range(testbed.nodes)
-    properties: dict[str, object] = {"version": version("srdlab"), "seed": lab.seed, "target": lab.target}
+    properties: dict[str, object] = {"version": _version(), "seed": lab.seed, "target": lab.target}
     properties["devices"] = ",".join(str(testbed.identity(node)["device"]) for node in nodes)
     by_node = {each.node: each.granted for each in lab.crew.endpoints}
     if by_node:

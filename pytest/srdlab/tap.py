@@ -11,7 +11,7 @@ from typing import Any
 from srdlab import protocol
 from srdlab._control import ffi, lib
 from srdlab.environment import TAP_FILE
-from srdlab.errors import SrdlabError, Unavailable
+from srdlab.errors import SrdlabError, Unavailable, UsageError
 from srdlab.fabric import FaultState
 from srdlab.faults import Fault
 
@@ -64,7 +64,17 @@ class Tap:
         handle = ffi.new("struct srdlab_tap **")
         if error := lib.srdlab_tap_create(os.fsencode(self.path), node, seed, handle):
             raise SrdlabError(f"cannot create the tap's file {self.path}: {os.strerror(-error)}")
-        self._handle = ffi.gc(handle[0], lib.srdlab_tap_close)
+        self._mapping = ffi.gc(handle[0], lib.srdlab_tap_close)
+
+    @property
+    def _handle(self) -> Any:
+        if self._mapping is None:
+            raise UsageError("the tap is closed")
+        return self._mapping
+
+    def close(self) -> None:
+        """Its file takes up disk space for as long as it is mapped."""
+        self._mapping = None
 
     def packets(self) -> Counter[str]:
         types = protocol.packet_types().values()

@@ -1,5 +1,6 @@
 """Nodes to run commands on, and the evidence that they leave: what the model and hardware have in common."""
 
+import subprocess
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -21,6 +22,11 @@ from srdlab.trace.reader import Event
 GRACE_SECONDS = 5.0
 TICK_SECONDS = 0.05
 LISTEN_TICK_SECONDS = 0.01
+HARDWARE_OPTIONS = ("hosts", "ssh_command", "python")
+
+
+class HostLost(SrdlabError):
+    """No later test can run either."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +108,9 @@ class Testbed(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def counters_by_card(self, node: int) -> list[dict[str, int]]:
+        return [self.controls.counters(node, nic) for nic in range(len(self.cards(node)))]
+
     def __enter__(self) -> Self:
         return self
 
@@ -113,6 +122,8 @@ class Testbed(ABC):
     ) -> Process:
         if not command:
             raise UsageError("the command is empty")
+        if subprocess.PIPE in streams.values():
+            raise UsageError("a command's stream cannot be subprocess.PIPE; give a file, or an end of your own pipe")
         self._processes.append(self._launch(command, check_node(node, self.nodes), env or {}, **streams))
         return self._processes[-1]
 

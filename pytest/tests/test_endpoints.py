@@ -1,5 +1,7 @@
 """The layer that scenarios are written in, and the tap as a witness beside the model's own counts."""
 
+import signal
+import subprocess
 from collections import Counter
 from contextlib import closing
 
@@ -50,12 +52,46 @@ def test_mistakes_are_named(lab):
         "did you mean 'cswap'": lambda: one.atomic(other, "csawp", "int8", mine, theirs),
         "accelerator=True": lambda: one.buffer(8, memory="cuda"),
         "there is no node 2": lambda: lab.endpoint(2),
+        "nic: 1 is out of range": lambda: lab.endpoint(nic=1),
+        "did you mean 'map'": lambda: lab.endpoint(av_type="mapp"),
+        "count of endpoints: 0 is out of range": lambda: lab.endpoints(0),
+        r"wait\(\) takes operations, and not a list; unpack it": lambda: lab.wait([one.recv(mine)]),
+        r"connect\(\) takes endpoints, and not a list": lambda: lab.connect([one, other]),
+        "takes a function": lambda: lab.until(one.is_open),
+        "did you mean 'READ_NACK'": lambda: lab.packets["READ_NAK"],
+        "posts need the tap": lambda: one.posts,
+        "came up with no tap": lambda: lab.require("tap"),
+        "came up with no accelerator": lambda: lab.endpoint(accelerator=True),
+        "cannot be subprocess.PIPE": lambda: lab.start("true", stdout=subprocess.PIPE),
+        "did you mean 'patience'": lambda: Lab(patiense=1),
+        "'python' does not go with the target 'model'": lambda: Lab(python="python3").testbed,
     }
     for message, mistake in mistakes.items():
         with pytest.raises(UsageError, match=message):
             mistake()
     with pytest.raises(FabricError, match="fi_setopt returned -FI_EINVAL"):
         one.set_option(Option.INJECT_MSG_SIZE, 2**20)
+
+
+def test_one_fault_needs_no_list(lab):
+    lab.configure(faults="chaos")
+    assert [fault.spec for fault in lab.fabric.faults()] == ["chaos"]
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.srdlab(patience=3)
+@pytest.mark.parametrize(
+    ("number", "message"), [(signal.SIGKILL, "ended by signal 9"), (signal.SIGSTOP, "taken no input for 3 s")]
+)
+def test_call_that_overfills_the_pipe_of_a_dead_worker_does_not_hang(lab, number, message):
+    endpoint = lab.endpoint()
+    buffer = endpoint.buffer("1M")
+    buffer.write(b"x" * 2**20)
+    assert bytes(buffer[-2:]) == b"xx"
+    endpoint.worker.process.send_signal(number)
+    with pytest.raises(AssertionError, match=message):
+        buffer.write(bytes(2**20))
+    endpoint.kill()
 
 
 def test_paused_endpoint_answers_nothing_until_it_goes_on(lab):

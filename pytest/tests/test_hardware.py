@@ -19,8 +19,10 @@ from xml.etree import ElementTree
 import pytest
 
 from srdlab import pairing, profile
+from srdlab.hardware import agent
 from srdlab.lab import Lab
 from support import SRDLAB, build, eventually, runtime, srdlab
+from test_plugin import LEAK_CHECK
 
 SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
 pytestmark = pytest.mark.skipif(not SSHD, reason="needs sshd, of the package openssh-server")
@@ -178,9 +180,11 @@ def test_without_the_tap_only_counters_are_left(hosts, tmp_path):
         ("one,two", ["--provider", "efa,nope"], 125, "two: .*libfabric.so.1 has no provider 'nope'"),
         ("one,two", ["--libfabric", "/nowhere"], 2, "one: --libfabric: there is no libfabric.so.1 in /nowhere"),
         ("one,two", ["--fault", "chaos"], 125, "the fault 'chaos' needs the model"),
+        ("one", [], 2, "the scenarios need two hosts"),
+        ("one,two", ["--env", "2:A=1"], 2, "--env '2:A=1': there is no node 2"),
         ("one,one-again", [], 2, "the hosts one and one-again are the same machine"),
     ],
-    ids=["unreachable", "no-card", "no-python", "no-provider", "no-libfabric", "fault", "twice"],
+    ids=["unreachable", "no-card", "no-python", "no-provider", "no-libfabric", "fault", "alone", "env", "twice"],
 )
 def test_unusable_host_is_one_error_before_any_test(hosts, names, words, status, message):
     done = hosts.srdlab("test", *words, hosts=names)
@@ -239,6 +243,32 @@ def test_xdist_workers_take_turns_on_the_cards(hosts, pytester, monkeypatch):
     hosts.pytest(pytester, monkeypatch, "-n", "2").assert_outcomes(passed=4)
 
 
+def test_session_holds_on_to_nothing_of_its_tests(hosts, pytester, monkeypatch):
+    pytester.makepyfile(LEAK_CHECK)
+    hosts.pytest(pytester, monkeypatch).assert_outcomes(passed=6)
+    hosts.assert_nothing_is_left()
+
+
+def test_variables_reach_the_hosts_whatever_their_bytes(hosts):
+    words = "--env", os.fsdecode(b"ODD=\xff"), "--env", "1:ODD=other"
+    done = hosts.srdlab("pair", *words, "--", "sh", "-c", 'printf %s "$ODD" | od -An -tx1; exit 3')
+    assert (done.returncode, done.stdout.split()) == (3, ["ff"])
+
+
+def test_counters_that_a_kernel_lacks_or_refuses_are_left_out(tmp_path, monkeypatch):
+    contents = {"tx_pkts": "7\n", "rx_drops": "N/A (no PMA)\n", "lifespan": "12\n"}
+    for card in range(32):
+        folder = tmp_path / f"efa_{card}/ports/1/hw_counters"
+        (folder / "unreadable").mkdir(parents=True)
+        for name, content in contents.items():
+            (folder / name).write_text(content)
+    sleeps = []
+    monkeypatch.setattr(agent, "CARDS", tmp_path)
+    monkeypatch.setattr(agent.time, "sleep", sleeps.append)
+    assert agent.read_counters([f"efa_{card}" for card in range(32)]) == [{"tx_pkts": 7}] * 32
+    assert sleeps == [0.022]
+
+
 def long_run(hosts, *words):
     command = [SRDLAB, words[0], "--hosts", "one,two", "--ssh-command", hosts.ssh_command, *words[1:]]
     return subprocess.Popen(command, env=hosts.env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
@@ -250,6 +280,27 @@ def test_nothing_outlives_the_controller(hosts, number):
         eventually(lambda: {"sleep 171 ", "sleep 172 "} <= set(hosts.processes().values()))
         controller.send_signal(number)
     hosts.assert_nothing_is_left()
+
+
+def test_wait_for_a_busy_host_is_announced_and_can_be_interrupted(hosts):
+    with long_run(hosts, "pair", "--", "sleep", "173") as first:
+        eventually(lambda: "sleep 173 " in hosts.processes().values())
+        with long_run(hosts, "pair", "--", "true") as second:
+            try:
+                assert "waiting for another srdlab to finish with" in second.stdout.readline()
+                second.send_signal(signal.SIGINT)
+                assert second.wait(10) == 130
+            finally:
+                first.terminate()
+    hosts.assert_nothing_is_left()
+
+
+def test_host_that_vanishes_is_not_taken_for_its_commands_status(hosts):
+    with long_run(hosts, "pair", "--", "sleep", "174") as controller:
+        eventually(lambda: "sleep 174 " in hosts.processes().values())
+        hosts.sshds[0].close()
+        (line,) = controller.communicate(timeout=60)[0].splitlines()
+    assert (controller.returncode, line.startswith("srdlab: lost the host one")) == (125, True)
 
 
 def test_host_that_vanishes_ends_the_suite_with_one_error(hosts):

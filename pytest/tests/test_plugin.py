@@ -6,7 +6,45 @@ from xml.etree import ElementTree
 import pytest
 
 from srdlab.trace import reader
-from support import ROOT
+from support import ROOT, srdlab
+
+# A session whose tests must leave nothing behind, in the controller or in the hosts' agents.
+LEAK_CHECK = """
+    import gc, os, time
+    from pathlib import Path
+    import pytest
+    from srdlab.errors import SrdlabError
+
+    gc.disable()
+    pids = {os.getpid()}
+
+    def holdings():
+        return {
+            pid: (len(os.listdir(f"/proc/{pid}/fd")), len(os.listdir(f"/proc/{pid}/task")))
+            for pid in pids
+        }
+
+    @pytest.mark.srdlab_needs("tap")
+    @pytest.mark.parametrize("number", range(5))
+    def test_use(lab, number):
+        global first
+        if number == 1:
+            time.sleep(0.5)
+            first = holdings()
+        if lab.target == "hw":
+            pids.update(host.call(os.getpid) for host in lab.testbed.hosts)
+        sender, receiver = lab.endpoints(2)
+        receiver.kill()
+        lab.start("sleep 100")
+        lab.run("true", node=1)
+        with pytest.raises(SrdlabError, match="cannot start echo: .*too long"):
+            lab.run(["echo", "x" * 200_000])
+
+    def test_nothing_has_grown():
+        time.sleep(0.5)
+        assert holdings() == first
+        assert [pid for pid in pids if "/tap (deleted)" in Path(f"/proc/{pid}/maps").read_text()] == []
+"""
 
 
 def test_healthy_receiver_reads_the_message(lab):
@@ -49,16 +87,19 @@ def test_failures_explain_themselves(pytester):
         def test_typo(lab):
             lab.run("true")
 
+        @pytest.mark.srdlab("p5")
+        def test_nameless(lab):
+            pass
+
         def test_options(lab):
             assert lab.run("cat /sys/class/infiniband/rdmap79s0/device/device").output == "0xefa0\\n"
     """)
     result = pytester.runpytest_subprocess(
         "--srdlab-seed", "41", "--srdlab-device", "c5n", "--tb=short", "-k", "not hang", timeout=120
     )
-    result.assert_outcomes(failed=3, passed=1)
-    result.stdout.fnmatch_lines(
-        ["*fault 'rnr' never fired", "*--srdlab-seed 41", "*exit status 3", "*last words", "*did you mean 'nics'?"]
-    )
+    result.assert_outcomes(failed=2, errors=2, passed=1)
+    result.stdout.fnmatch_lines(["*did you mean 'nics'?", "*marker takes only named options*"])
+    result.stdout.fnmatch_lines(["*fault 'rnr' never fired", "*--srdlab-seed 41", "*exit status 3", "*last words"])
     result = pytester.runpytest_subprocess("-k", "hang", timeout=120)
     result.stdout.fnmatch_lines(["*timed out", "*Likeliest cause: fault 1 (stall:pkt=LONGREAD_*) is keeping back*"])
 
@@ -152,6 +193,11 @@ def test_trouble_in_a_worker_fails_that_test_alone(pytester, words):
     assert "LONGCTS_MSGRTM" in {event.name for event in trace.events}
 
 
+def test_session_holds_on_to_nothing_of_its_tests(pytester):
+    pytester.makepyfile(LEAK_CHECK)
+    pytester.runpytest_subprocess(timeout=120).assert_outcomes(passed=6)
+
+
 def test_unmet_needs_skip_with_their_reason(pytester):
     pytester.makepyfile("""
         import pytest
@@ -222,3 +268,8 @@ def test_options_reach_every_test_beside_its_own(pytester):
             assert [fault.spec for fault in lab.fabric.faults()] == ["drop", "chaos"]
     """)
     pytester.runpytest_subprocess("--srdlab-env=ALL=1", "--srdlab-fault=chaos", timeout=60).assert_outcomes(passed=1)
+
+
+def test_empty_selection_of_scenarios_says_so():
+    done = srdlab("test", "--jobs", "1", "atomics", "--", "-k", "no_such_scenario")
+    assert (done.returncode, done.stderr) == (2, "srdlab: no scenario was selected; the slow ones need --all\n")

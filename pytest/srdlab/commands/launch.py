@@ -17,7 +17,7 @@ from srdlab.commands.targets import lab_options
 from srdlab.config import Config
 from srdlab.errors import EXIT_FAILURE, SrdlabError, UsageError, located
 from srdlab.run import Run
-from srdlab.testbed import GRACE_SECONDS, Outcome, Testbed
+from srdlab.testbed import GRACE_SECONDS, HostLost, Outcome, Testbed
 
 SEPARATOR = ":::"
 CONFIG_OPTIONS = ("nodes", "nics", "accel", "device", "set", "libfabric", "env", "name", "ssh_stand_in")
@@ -91,6 +91,8 @@ def _execute(run: Testbed, arguments: Namespace, timeout: float | None) -> Outco
         return run.pair(*_split(arguments.command), timeout, streams, streams)
     except _Interrupted as interruption:
         return Outcome(interruption.status)
+    except HostLost:
+        raise  # nothing can be read from it for a report
     except SrdlabError as error:
         say(str(error))
         return Outcome(error.exit_status)
@@ -147,8 +149,10 @@ def main(arguments: Namespace) -> int:
     watched = {signal.SIGUSR1, *ENDING_SIGNALS}
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # as under nohup
         watched.remove(signal.SIGHUP)
-    signal.pthread_sigmask(signal.SIG_BLOCK, watched)
+    # A host can keep us waiting for minutes, and a signal must still be able to end that.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR1} if getattr(arguments, "hosts", None) else watched)
     with make_testbed() as run:
+        signal.pthread_sigmask(signal.SIG_BLOCK, watched)
         run.on_tick = lambda: _watch_signals(run, watched)
         seed_shown = any(_is_random(fault.spec) for fault in run.controls.faults())
         if seed_shown:

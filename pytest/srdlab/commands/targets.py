@@ -3,9 +3,9 @@
 from argparse import Namespace
 
 from srdlab.errors import UsageError
+from srdlab.testbed import HARDWARE_OPTIONS
 
-HARDWARE_ONLY = ("hosts", "ssh_command", "python")
-MODEL_ONLY = ("device", "set", "trace", "accel", "name", "ssh_stand_in")
+MODEL_OPTIONS = ("device", "set", "trace", "accel", "name", "ssh_stand_in")
 
 
 def flag(name: str) -> str:
@@ -15,7 +15,7 @@ def flag(name: str) -> str:
 def lab_options(arguments: Namespace) -> dict[str, object]:
     """For Lab(**options). Options of the other target are refused, since to ignore them would mislead."""
     target = arguments.target or ("hw" if arguments.hosts else "model")
-    own, foreign = (HARDWARE_ONLY, MODEL_ONLY) if target == "hw" else (MODEL_ONLY, HARDWARE_ONLY)
+    own, foreign = (HARDWARE_OPTIONS, MODEL_OPTIONS) if target == "hw" else (MODEL_OPTIONS, HARDWARE_OPTIONS)
     for name in foreign:
         if getattr(arguments, name, None):
             raise UsageError(f"{flag(name)} does not go with the target '{target}'")

@@ -50,6 +50,8 @@ def _jobs(arguments: Namespace, target: object) -> int:
 
 def _pytest_words(arguments: Namespace) -> list[str]:
     options = lab_options(arguments)
+    if arguments.hosts and "," not in arguments.hosts:
+        raise UsageError(f"the scenarios need two hosts, as in --hosts {arguments.hosts},OTHER")
     options |= {name: getattr(arguments, name) for name in ("provider", "libfabric", "seed", "traces")}
     words = [f"--srdlab{flag(name)[1:]}={value}" for name, value in options.items() if value is not None]
     words += [f"--srdlab-{name}={value}" for name in ("env", "fault") for value in getattr(arguments, name)]
@@ -71,6 +73,8 @@ def main(arguments: Namespace) -> int:
     if status == pytest.ExitCode.OK and verdicts.skipped and not verdicts.passed:
         say("every scenario was skipped, so nothing has been shown")
         return EXIT_FAILURE
+    if status == pytest.ExitCode.NO_TESTS_COLLECTED:
+        say("no scenario was selected" + "; the slow ones need --all" * (not arguments.all))
     if verdicts.lost_host:
         return EXIT_FAILURE
     if status == pytest.ExitCode.INTERRUPTED and verdicts.failed:  # as by -x under pytest-xdist

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import ipaddress
 import os
+import pickle
 import queue
 import select
 import shutil
@@ -12,7 +13,7 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,6 +30,8 @@ from srdlab.testbed import CardFacts
 CARDS = Path("/sys/class/infiniband")
 LEASE_SECONDS = 60
 CHUNK_SIZE = 1 << 16
+COUNTER_FOLDERS = ("hw_counters", "ports/1/hw_counters")
+LONGEST_JIFFY_MS = 10
 
 _visits: set["Visit"] = set()
 _processes: dict[int, LocalProcess] = {}
@@ -62,11 +65,24 @@ def survey() -> Survey:
     return Survey(_own_address(), cards, others)
 
 
-def _read_counters(card: str) -> dict[str, int]:
-    files = [file for folder in ("hw_counters", "ports/1/hw_counters") for file in (CARDS / card / folder).iterdir()]
-    # The kernel answers from a copy for this many milliseconds.
-    time.sleep(max((int(file.read_text()) for file in files if file.name == "lifespan"), default=0) / 1000)
-    return {file.name: int(file.read_text()) for file in files if file.name != "lifespan"}
+def _numbers_in(files: Iterable[Path]) -> dict[str, int]:
+    """A card refuses to give some counters, and drivers differ in which folders they have."""
+    numbers = {}
+    for file in files:
+        with contextlib.suppress(OSError, ValueError):
+            numbers[file.name] = int(file.read_bytes())
+    return numbers
+
+
+def read_counters(cards: Sequence[str]) -> list[dict[str, int]]:
+    folders = [[CARDS / card / folder for folder in COUNTER_FOLDERS] for card in cards]
+    lifespans = [_numbers_in([folder / "lifespan"]).get("lifespan", 0) for pair in folders for folder in pair]
+    # The kernel answers from a copy for that many milliseconds, and until its clock next ticks.
+    if longest_ms := max(lifespans):
+        time.sleep((longest_ms + LONGEST_JIFFY_MS) / 1000)
+    return [
+        _numbers_in(file for folder in pair for file in folder.glob("*") if file.name != "lifespan") for pair in folders
+    ]
 
 
 class Visit:
@@ -82,7 +98,7 @@ class Visit:
         _visits.add(self)
         if tapped:
             self._tap = Tap(self._folder, node, seed)
-        self._env = environment.for_any_node(env, library_folder, self._tap.path if tapped else None)
+        self.env = environment.for_any_node(env, library_folder, self._tap.path if tapped else None)
 
     def claim(self) -> bool:
         """Counters are the whole card's, so labs take turns. The kernel frees this name however we end."""
@@ -90,18 +106,16 @@ class Visit:
             self._claim.bind(f"\0srdlab-{self._cards[0].gid}")
         except OSError:
             return False
-        self._before = [_read_counters(card.name) for card in self._cards]
+        self._before = read_counters([card.name for card in self._cards])
         return True
 
-    def counters(self, nics: Sequence[int]) -> dict[str, int]:
-        total = Counter[str]()
-        for nic in nics:
-            total.update(_read_counters(self._cards[nic].name))
-            total.subtract(self._before[nic])
-        return dict(total)
-
-    def environment(self) -> dict[str, str]:
-        return self._env
+    def counters(self, nics: Sequence[int]) -> list[dict[str, int]]:
+        """Each of these cards', since the claim."""
+        now = read_counters([self._cards[nic].name for nic in nics])
+        return [
+            {name: value - self._before[nic][name] for name, value in card.items() if name in self._before[nic]}
+            for nic, card in zip(nics, now, strict=True)
+        ]
 
     def packets(self) -> Counter[str]:
         return self._tap.packets()
@@ -122,12 +136,15 @@ class Visit:
         self._leftovers += paths
 
     def close(self) -> None:
+        try:
+            _visits.remove(self)
+        except KeyError:  # the lease ran out at the same moment
+            return
         for path in self._leftovers:
             Path(path).unlink(missing_ok=True)
         shutil.rmtree(self._folder, ignore_errors=True)
         self._claim.close()
-        _visits.discard(self)
-        vars(self).pop("_tap", None)
+        vars(self).clear()  # its handle lasts as long as the agent
 
 
 def listens(pid: int, port: int | None) -> bool:
@@ -163,11 +180,16 @@ def _relay(channel: execnet.Channel, process: LocalProcess, outputs: dict[int, s
 
 def run_command(channel: execnet.Channel) -> None:
     """The far end of a RemoteProcess."""
-    command, env, merged = channel.receive()
+    visit, command, env, merged = pickle.loads(channel.receive())
     (stdin, feeding), (out, stdout), (closing, close_now) = os.pipe(), os.pipe(), os.pipe()
     err, stderr = (out, os.dup(stdout)) if merged else os.pipe()
     try:
-        process = LocalProcess(command, env, closing, stdin, stdout, stderr)
+        process = LocalProcess(command, visit.env | env, closing, stdin, stdout, stderr)
+    except SrdlabError as error:
+        for fd in {feeding, out, err, closing, close_now}:
+            os.close(fd)
+        channel.send(("refused", os.fsencode(str(error))))
+        return
     finally:
         for fd in (stdin, stdout, stderr):
             os.close(fd)

@@ -15,16 +15,13 @@ import execnet
 from srdlab import link
 from srdlab.errors import SrdlabError, UsageError, located
 from srdlab.hardware import agent
+from srdlab.testbed import HostLost
 
 THIS_HOST = "localhost"
 SSH_OPTIONS = ("BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=5", "ServerAliveCountMax=4")
 PREAMBLE = "srdlab agent"
 ANSWER_SECONDS = 60
 EXIT_SECONDS = 10
-
-
-class HostLost(SrdlabError):
-    """No later test can run either."""
 
 
 def _command(name: str, ssh_command: str, python: str) -> list[str]:
@@ -43,7 +40,8 @@ class Host:
     def __init__(self, name: str, ssh_command: str, python: str) -> None:
         self.name, self.lost = name, False
         command = _command(name, ssh_command, python)
-        self._link, self._complaints, self._closing = link.Link(), tempfile.TemporaryFile(), threading.Event()  # noqa: SIM115
+        self._link, self._closing = link.Link(ANSWER_SECONDS), threading.Event()
+        self._complaints = tempfile.TemporaryFile()  # noqa: SIM115
         try:
             # In a session of its own, it outlives Ctrl-C and can still clean up.
             self._ssh = subprocess.Popen(
@@ -54,17 +52,20 @@ class Host:
                 start_new_session=True,
             )
         except OSError as error:
+            self._link.close()
+            self._complaints.close()
             raise SrdlabError(f"cannot reach {name}: cannot run {command[0]}: {error.strerror}") from None
         atexit.register(self.close)
         try:
             self._meet(python)
         except BaseException:
+            self.lost = True  # it has started nothing, so there is no clean-up to wait for
             self.close()
             raise
 
     def _meet(self, python: str) -> None:
         try:
-            self._link.connect(f"{PREAMBLE}\n".encode(), ANSWER_SECONDS)
+            self._link.connect(f"{PREAMBLE}\n".encode())
         except (link.Gone, link.Silent):
             raise SrdlabError(f"cannot reach {self.name}: {self._last_words()}") from None
         try:
@@ -76,7 +77,9 @@ class Host:
             raise SrdlabError(
                 f"{self.name} has srdlab {theirs}, and this is {version('srdlab')}; they must be the same"
             )
-        threading.Thread(target=self._renew, args=(self.stream_to(agent.hold_lease),), daemon=True).start()
+        renewer = threading.Thread(target=self._renew, args=(self.stream_to(agent.hold_lease),), daemon=True)
+        with link.signals_blocked():
+            renewer.start()
 
         self.survey: agent.Survey = self.call(agent.survey)
         if not self.survey.cards:
@@ -96,8 +99,9 @@ class Host:
         return lines[-1].rstrip(".") if lines else "no answer"
 
     def loss(self) -> HostLost:
-        self.lost = True
-        return HostLost(f"lost the host {self.name}: {self._last_words()}")
+        if not self.lost:
+            self.lost, self._why_lost = True, self._last_words()
+        return HostLost(f"lost the host {self.name}: {self._why_lost}")
 
     def call(self, function: Callable[..., object], *arguments: object) -> Any:
         if self.lost:
@@ -125,6 +129,7 @@ class Host:
         except subprocess.TimeoutExpired:
             self._ssh.kill()
             self._ssh.wait()
+        self._complaints.close()
 
 
 _connected: dict[tuple[str, str, str], Host] = {}

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pickle
 import queue
 import select
 import subprocess
@@ -9,7 +10,8 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from srdlab.errors import EXIT_FAILURE
+from srdlab import link
+from srdlab.errors import EXIT_FAILURE, SrdlabError
 from srdlab.hardware import agent
 from srdlab.hardware.host import ANSWER_SECONDS, Host
 from srdlab.process import Process, Stream
@@ -25,6 +27,7 @@ class RemoteProcess(Process):
     def __init__(
         self,
         host: Host,
+        visit: link.Handle,
         command: Sequence[str],
         env: Mapping[str, str],
         stdin: Stream = subprocess.DEVNULL,
@@ -32,29 +35,35 @@ class RemoteProcess(Process):
         stderr: Stream = None,
     ) -> None:
         super().__init__(command)
-        self._host, self._code, self._finished = host, EXIT_FAILURE, threading.Event()
+        self._host, self._finished, self._refusal = host, threading.Event(), ""
+        self._code: int | None = None
         self._channel = host.stream_to(agent.run_command)
         merged = stderr == subprocess.STDOUT or (stderr is not None and stderr == stdout)
         self._outputs = {"stdout": _own_copy(stdout, 1)} | ({} if merged else {"stderr": _own_copy(stderr, 2)})
         self._ended, self._announce_end = os.pipe()
         self._pids = queue.SimpleQueue[int]()
         self._channel.setcallback(self._hear, endmarker=("finished", None))
-        self._tell(self.command, dict(env), merged)
+        self._tell(pickle.dumps((visit, self.command, dict(env), merged)))
+        self.pid = 0
         with contextlib.suppress(queue.Empty):
             self.pid = self._pids.get(timeout=ANSWER_SECONDS)
-        if not getattr(self, "pid", 0):
-            raise host.loss()
+        if not self.pid:
+            problem = SrdlabError(f"{host.name}: {self._refusal}") if self._refusal else host.loss()
+            self.close()
+            raise problem
         threading.Thread(target=self._feed, args=(_own_copy(stdin, 0), os.dup(self._ended)), daemon=True).start()
 
-    def _tell(self, *words: object) -> None:
+    def _tell(self, message: object) -> None:
         with contextlib.suppress(OSError):
-            self._channel.send(words)
+            self._channel.send(message)
 
     def _feed(self, stdin: int, ended: int) -> None:
-        chunk = b"."
-        while chunk and ended not in select.select([stdin, ended], [], [])[0]:
+        poller, chunk = select.poll(), b"."
+        for fd in (stdin, ended):
+            poller.register(fd, select.POLLIN)
+        while chunk and ended not in dict(poller.poll()):
             chunk = os.read(stdin, agent.CHUNK_SIZE)
-            self._tell("stdin", chunk)
+            self._tell(("stdin", chunk))
         os.close(stdin)
         os.close(ended)
 
@@ -62,6 +71,8 @@ class RemoteProcess(Process):
         kind, value = news
         if kind == "pid":
             self._pids.put(value)
+        elif kind == "refused":
+            self._refusal = os.fsdecode(value)
         elif kind == "exit":
             self._code = value
             self._end()
@@ -75,31 +86,34 @@ class RemoteProcess(Process):
                     value = value[os.write(self._outputs[kind], value) :]
 
     def _end(self) -> None:
-        if self._outputs:
-            for fd in (*self._outputs.values(), self._announce_end):
-                os.close(fd)
-            self._outputs = {}
+        outputs, self._outputs = self._outputs, {}
+        for fd in (*outputs.values(), self._announce_end) if outputs else ():
+            os.close(fd)
 
     def fileno(self) -> int:
         return self._ended
 
     def _exit_code(self) -> int:
+        if self._code is None:  # the connection ended, and not the command
+            raise self._host.loss()
         return self._code
 
     def send_signal(self, number: int) -> None:
-        self._tell("signal", int(number))
+        self._tell(("signal", int(number)))
 
     def listens(self, port: int | None = None) -> bool:
         return bool(self._host.call(agent.listens, self.pid, port))
 
     def begin_close(self) -> None:
-        self._tell("close", 0)
+        self._tell(("close", 0))
 
     def close(self) -> None:
         if self._ended >= 0:
             self.begin_close()
             if not self._finished.wait(0 if self._host.lost else ANSWER_SECONDS):
                 self._end()
+            if self._code is None:
+                self._code = EXIT_FAILURE
             self.wait()
             os.close(self._ended)
             self._ended = -1

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from srdlab import link, pairing, protocol, values
+from srdlab.cli import say
 from srdlab.config import Config, check_node, spread
 from srdlab.errors import SrdlabError, Unavailable, UsageError
 from srdlab.fabric import FaultState
@@ -19,12 +20,12 @@ from srdlab.hardware.agent import Visit
 from srdlab.hardware.process import RemoteProcess
 from srdlab.process import Process
 from srdlab.tap import Post
-from srdlab.testbed import CardFacts, Testbed
+from srdlab.testbed import HARDWARE_OPTIONS, CardFacts, HostLost, Testbed
 from srdlab.trace import reader
 
-OWN_OPTIONS = ("hosts", "ssh_command", "python")
 MODEL_OPTIONS = ("device", "set", "ssh_stand_in")
 TURN_SECONDS = 900
+QUIET_TURN_SECONDS = 2
 LADDER_POSTS = 4000
 TROUBLE_COUNTERS = ("rx_drops", "retrans_timeout_events", "unresponsive_remote_events", "reg_mr_err")
 
@@ -48,7 +49,7 @@ class HardwareRun(Testbed):
     def __init__(self, options: Mapping[str, Any]) -> None:
         for name in filter(options.get, MODEL_OPTIONS):
             raise Unavailable(f"the option '{name}' needs the model")
-        config = Config.of({key: value for key, value in options.items() if key not in (*OWN_OPTIONS, "libfabric")})
+        config = Config.of({key: options[key] for key in options.keys() - {*HARDWARE_OPTIONS, "libfabric"}})
         super().__init__(config.nodes, config.seed, options.get("tap", True))
         self.controls, self.python = self, str(options.get("python") or sys.executable)
         self.hosts = connect(options)
@@ -84,16 +85,20 @@ class HardwareRun(Testbed):
             raise Unavailable("needs the tap, which is turned off")
 
     def _take_turn(self) -> None:
-        deadline = time.monotonic() + TURN_SECONDS
+        started, told = time.monotonic(), False
         # Everyone claims in the same order, so no two wait for each other.
         for node in sorted(range(self.nodes), key=lambda node: self.cards(node)[0].gid):
             while not self._on(node, Visit.claim):
-                if time.monotonic() > deadline:
-                    raise SrdlabError(f"another srdlab has been using {self.hosts[node].name} for {TURN_SECONDS} s")
+                name, waited = self.hosts[node].name, time.monotonic() - started
+                if waited > TURN_SECONDS:
+                    raise SrdlabError(f"another srdlab has been using {name} for {TURN_SECONDS} s")
+                if waited > QUIET_TURN_SECONDS and not told:
+                    say(f"waiting for another srdlab to finish with {name}")
+                    told = True
                 time.sleep(0.05)
 
     def _launch(self, command: Sequence[str], node: int, env: Mapping[str, str], **streams: Any) -> Process:
-        return RemoteProcess(self.hosts[node], command, {**self._on(node, Visit.environment), **env}, **streams)
+        return RemoteProcess(self.hosts[node], self._visits[node], command, env, **streams)
 
     def server_place(self) -> tuple[str, int]:
         return self.hosts[0].survey.address, self.hosts[0].call(pairing.free_port)
@@ -106,7 +111,14 @@ class HardwareRun(Testbed):
 
     def counters(self, node: int, nic: int | None = None) -> dict[str, int]:
         nics = range(len(self.cards(node)))
-        return dict(self._on(node, Visit.counters, nics if nic is None else [values.integer(nic, high=nics[-1])]))
+        total = Counter[str]()
+        for card in self._on(node, Visit.counters, nics if nic is None else [values.integer(nic, high=nics[-1])]):
+            total.update(card)
+        return dict(total)
+
+    def counters_by_card(self, node: int) -> list[dict[str, int]]:
+        """In one call, since each waits for the kernel's copy to expire, and a host may have 32 cards."""
+        return list(self._on(node, Visit.counters, range(len(self.cards(node)))))
 
     def packets(self, node: int | None = None) -> Counter[str]:
         self._require_tap()
@@ -169,7 +181,7 @@ class HardwareRun(Testbed):
             )
             for each, counters in zip(self.hosts, now, strict=True)
         )
-        if any(old["rx_pkts"] != new["rx_pkts"] for old, new in zip(before, now, strict=True)):
+        if any(old.get("rx_pkts") != new.get("rx_pkts") for old, new in zip(before, now, strict=True)):
             return HangReport("progressing", f"packets are still flowing ({facts})", [])
         return HangReport("idle", f"no packets are arriving ({facts})", [])
 
@@ -179,6 +191,6 @@ class HardwareRun(Testbed):
     def close(self) -> None:
         self.stop()
         for node in range(len(self._visits)):
-            with contextlib.suppress(host.HostLost):
+            with contextlib.suppress(HostLost):
                 self._on(node, Visit.close)
         self._visits = []

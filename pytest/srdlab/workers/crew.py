@@ -35,8 +35,9 @@ class Crew:
     def open(self, places: Sequence[tuple[int, str, Mapping[str, str]]], wishes: Wishes) -> list[Endpoint]:
         """A new worker with one endpoint for each (node, provider, environment). They all work at once."""
         __tracebackhide__ = True
-        workers = [Worker(self.testbed, node, env, self.timeout, self.fail) for node, _, env in places]
-        self.workers += workers
+        for node, _, env in places:
+            self.workers.append(Worker(self.testbed, node, env, self.timeout, self.fail))
+        workers = self.workers[-len(places) :]
         for worker, (_, provider, _) in zip(workers, places, strict=True):
             worker.submit(link.keep, Domain, provider, wishes)
         endpoints = []

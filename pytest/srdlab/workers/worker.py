@@ -20,9 +20,13 @@ class Worker:
         self, testbed: Testbed, node: int, env: Mapping[str, str], timeout: float, fail: Callable[[str], NoReturn]
     ) -> None:
         self.node, self.timeout, self.may_die, self._fail = node, timeout, False, fail
-        self._link, self._output = link.Link(), tempfile.TemporaryFile()  # noqa: SIM115
+        self._link, self._output = link.Link(timeout, lambda: not self.alive), tempfile.TemporaryFile()  # noqa: SIM115
         streams = {"stdin": self._link.their_input, "stdout": self._link.their_output, "stderr": self._output}
-        self.process = testbed.start(link.command(testbed.python), node, env, **streams)
+        try:
+            self.process = testbed.start(link.command(testbed.python), node, env, **streams)
+        except BaseException:
+            self.close()
+            raise
         self._link.connect()
 
     def __str__(self) -> str:
@@ -56,7 +60,7 @@ class Worker:
     def result(self, extra_seconds: float = 0) -> Any:
         __tracebackhide__ = True
         try:
-            return self._link.result(self.timeout + extra_seconds, lambda: not self.alive)
+            return self._link.result(self.timeout + extra_seconds)
         except link.Gone as gone:
             self._lost(gone)
         except link.Silent:
