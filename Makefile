@@ -2,6 +2,7 @@
 # make demo      show a READ NACK on upstream's provider
 # make test      unit tests and the pytest suite
 # make test-all  that, and the slow lanes: every fabtests case, other run-times, MPI, CUDA
+# make test-long the lanes that take an hour: libfabric's own test runner, and the provider's whole matrix
 # make lint      formatters and linters; `make format` applies what they can fix
 # make bench     latency of the model beside tcp and shm
 #
@@ -16,9 +17,11 @@ BUILD_PACKAGES := build-essential cmake ninja-build pkg-config autoconf automake
 TEST_PACKAGES := libcmocka-dev gdb hwloc-nox tshark openssh-client openssh-server
 LINT_PACKAGES := clang-format clang-tidy libcmocka-dev shellcheck
 
-C_FILES := $(wildcard sim/*/*.[ch] pytest/ffi/*.c pytest/programs/*.c pytest/tests/programs/*.c)
+C_FILES := $(wildcard sim/*/*.[ch] prov/*/*.[ch] pytest/ffi/*.c pytest/programs/*.c pytest/tests/programs/*.c)
 
+# Every scenario starts new interpreters, which would otherwise compile the package again if they may not write.
 all: native $(VENV)/srdlab
+	@$(VENV)/python -m compileall -q -x /test_ pytest/srdlab
 
 # Each target checks for all of its packages at once, so that a user is given one command to run.
 packages:
@@ -44,12 +47,16 @@ unit: all
 	@$(MAKE) --no-print-directory -j$$(nproc) -f native.mk unit
 
 test: unit
-	$(PYTEST) -m 'not slow'
+	$(PYTEST) -m 'not slow and not hours'
 
 test-all: unit
 	@STACK="$(STACK)" ci/stack cuda
 	@ci/runtimes
-	$(PYTEST)
+	$(PYTEST) -m 'not hours'
+
+test-long: all
+	@ci/runtimes
+	$(PYTEST) -m hours
 
 bench: all
 	@$(VENV)/python ci/latency.py
@@ -57,7 +64,7 @@ bench: all
 lint: all
 	clang-format --dry-run --Werror $(C_FILES)
 	@$(MAKE) --no-print-directory -j$$(nproc) -f native.mk tidy
-	shellcheck ci/packages ci/stack ci/runtimes .ci/run
+	shellcheck pytest/srdlab/stand_ins/ssh ci/packages ci/stack ci/runtimes .ci/run
 	$(VENV)/ruff format --check .
 	$(VENV)/ruff check .
 	$(VENV)/mypy
@@ -70,4 +77,4 @@ format: all
 clean:
 	rm -rf build .venv pytest/srdlab/lib pytest/srdlab/*.so pytest/*.egg-info
 
-.PHONY: all packages stack native demo unit test test-all bench lint format clean
+.PHONY: all packages stack native demo unit test test-all test-long bench lint format clean

@@ -5,21 +5,26 @@ PREFIXES := $(CURDIR)/.deps/stack $(STACK)
 
 CFLAGS ?= -O2 -g
 WERROR ?= -Werror
-FLAGS := -std=gnu11 -D_GNU_SOURCE -Isim -Isim/include $(PREFIXES:%=-isystem %/include) \
+# The model and the provider cannot see each other's headers.
+includes = $(if $(filter prov/%,$(1)),-Iprov -Iprov/include,-Isim -Isim/include -Iprov/include)
+FLAGS := -std=gnu11 -D_GNU_SOURCE $(PREFIXES:%=-isystem %/include) \
 	-Wall -Wextra -Wshadow -Wmissing-prototypes -Wno-unused-parameter $(WERROR)
 COMPILE = $(CC) $(FLAGS) -fPIC -fvisibility=hidden $(CPPFLAGS) $(CFLAGS)
 LINK = $(COMPILE) -pthread $(LDFLAGS)
-STACK_LIBRARIES := $(foreach prefix,$(PREFIXES),$(foreach lib,$(wildcard $(prefix)/lib $(prefix)/lib64),-Wl,-rpath,$(lib)))
+STACK_FOLDERS := $(foreach prefix,$(PREFIXES),$(wildcard $(prefix)/lib $(prefix)/lib64))
+STACK_LIBRARIES := $(foreach folder,$(STACK_FOLDERS),-Wl,-rpath,$(folder))
 
 objects = $(patsubst %.c,build/%.o,$(wildcard $(1)))
 MODEL := $(call objects,sim/fabric/*.c sim/device/*.c sim/fault/*.c sim/trace/*.c)
 TAP := $(call objects,sim/tap/*.c sim/fault/rule.c sim/device/packets.c)
 DRIVER := $(call objects,sim/uverbs/*.c sim/preload/*.c sim/accel/memory.c)
+PROVIDER_SOURCES := $(filter-out prov/test/%,$(wildcard prov/*/*.c))
+PROVIDER := $(call objects,$(PROVIDER_SOURCES))
 UNIT_TESTS := $(patsubst %.c,build/%,$(wildcard sim/test/*_test.c))
 ACCEL := $(addprefix $(OUT)/accel/,libcuda.so.1 libcuda.so libnvidia-ml.so.1 libcudart.so.12 libcudart.so.13 libcudart.so)
 
 all: $(OUT)/libsrdlab.so $(OUT)/libsrdlab-preload.so $(OUT)/libsrdlab-tap.so $(OUT)/include/srdlab.h \
-	$(ACCEL) $(OUT)/bin/srdlab-keeper $(OUT)/bin/srdlab-transfer $(OUT)/prefixes
+	$(OUT)/provider/libsrd-fi.so $(OUT)/include/fi_ext_srd.h $(ACCEL) $(OUT)/bin/srdlab-keeper $(OUT)/bin/srdlab-transfer $(OUT)/prefixes
 
 say = @mkdir -p $(@D) && printf '  %-8s %s\n' $(1) $@
 
@@ -27,7 +32,7 @@ say = @mkdir -p $(@D) && printf '  %-8s %s\n' $(1) $@
 build/sim/preload/%.o: CFLAGS += -fno-delete-null-pointer-checks
 build/%.o: %.c native.mk
 	$(call say,CC)
-	@$(COMPILE) -MMD -c -o $@ $<
+	@$(COMPILE) $(call includes,$<) -MMD -c -o $@ $<
 
 $(OUT)/libsrdlab.so: $(MODEL) build/sim/tap/file.o
 	$(call say,LD)
@@ -41,7 +46,15 @@ $(OUT)/libsrdlab-tap.so: $(TAP) sim/tap/exports.map
 	$(call say,LD)
 	@$(LINK) -shared -Wl,-soname,$(@F),-z,defs,--version-script=sim/tap/exports.map -o $@ $(filter %.o,$^) -ldl
 
+# Its run path gives way to libraries that are loaded already, so it serves whichever libfabric opens it.
+PROVIDER_LIBRARIES := $(STACK_FOLDERS:%=-L%) $(STACK_LIBRARIES) -Wl,--enable-new-dtags -lfabric -libverbs -lefa
+$(OUT)/provider/libsrd-fi.so: $(PROVIDER)
+	$(call say,LD)
+	@$(LINK) -shared -Wl,-z,defs,-z,nodelete -o $@ $^ $(PROVIDER_LIBRARIES)
+
 $(OUT)/include/srdlab.h: sim/include/srdlab.h
+$(OUT)/include/fi_ext_srd.h: prov/include/fi_ext_srd.h
+$(OUT)/include/srdlab.h $(OUT)/include/fi_ext_srd.h:
 	@install -D -m 644 $< $@
 
 # The run-time's symbols carry its soname as their version.
@@ -77,11 +90,11 @@ unit: $(UNIT_TESTS)
 	@set -e; for test in $^; do timeout 120 $$test; done
 
 MPI_HEADERS := .deps/mpi-headers
-TIDY := $(addprefix tidy/,$(wildcard sim/*/*.c pytest/programs/*.c pytest/tests/programs/*.c))
+TIDY := $(addprefix tidy/,$(wildcard sim/*/*.c prov/*/*.c pytest/programs/*.c pytest/tests/programs/*.c))
 tidy: $(TIDY)
 tidy/%: FORCE | $(MPI_HEADERS)
 	@echo "  TIDY     $*"
-	@clang-tidy --quiet $* -- $(FLAGS) -isystem $(MPI_HEADERS) 2>/dev/null
+	@clang-tidy --quiet $* -- $(FLAGS) $(call includes,$*) -isystem $(MPI_HEADERS) 2>/dev/null
 
 # One test program includes mpi.h, which is no reason to install a whole MPI.
 $(MPI_HEADERS):

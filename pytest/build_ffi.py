@@ -37,7 +37,7 @@ fabric.cdef((ROOT / "pytest/ffi/fabric.cdef").read_text())
 fabric.set_source(
     "srdlab._fabric",
     (ROOT / "pytest/ffi/fabric.c").read_text(),
-    include_dirs=[str(prefix / "include") for prefix in PREFIXES],
+    include_dirs=[str(prefix / "include") for prefix in (*PREFIXES, ROOT / "prov")],
     libraries=["dl"],
     runtime_library_dirs=STACK_LIBRARIES,
     # RUNPATH, unlike RPATH, gives way to LD_LIBRARY_PATH, by which --libfabric works.

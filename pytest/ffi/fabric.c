@@ -1,5 +1,6 @@
 /* libfabric is opened at run time, so that one build serves every release. Its other calls are inline functions. */
 #include <dlfcn.h>
+#include <fi_ext_srd.h>
 #include <rdma/fabric.h>
 #include <rdma/fi_atomic.h>
 #include <rdma/fi_cm.h>

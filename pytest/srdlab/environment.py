@@ -1,7 +1,6 @@
 """The environment that puts a process on a node. sim/preload/run.c is its reader."""
 
 import os
-import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -34,6 +33,15 @@ def for_any_node(own: Mapping[str, str], libfabric: Path | None, tap: Path | Non
     env = {**os.environ, **own}
     runtime_tools = libfabric and libfabric.parent / "bin"
     env["PATH"] = _joined(env.get("PATH", os.defpath), runtime_tools, *installation.tool_folders())
+    # The variable replaces libfabric's own folder of providers, so that is named too.
+    own_providers = [
+        path
+        for folder in (libfabric, *installation.library_folders())
+        if folder and (path := folder / "libfabric").is_dir()
+    ]
+    env["FI_PROVIDER_PATH"] = _joined(
+        env.get("FI_PROVIDER_PATH") or _joined(*own_providers[:1]), installation.PROVIDERS
+    )
     if libfabric:
         env["LD_LIBRARY_PATH"] = _joined(libfabric, env.get("LD_LIBRARY_PATH"))
     if tap:
@@ -49,7 +57,7 @@ def _for_node(directory: Path, config: Config, number: int, node: NodeConfig) ->
     env.pop("SYSFS_PATH", None)
     _preload(env, installation.PRELOAD, directory)
     if config.ssh_stand_in:
-        env |= {"PATH": _joined(installation.STAND_INS, env["PATH"]), "SRDLAB_PYTHON": sys.executable}
+        env["PATH"] = _joined(installation.STAND_INS, env["PATH"])
     if config.accel:
         env["LD_LIBRARY_PATH"] = _joined(installation.ACCEL_LIBRARIES, env.get("LD_LIBRARY_PATH"))
     return env

@@ -9,6 +9,7 @@ PRELOAD = LIB / "libsrdlab-preload.so"
 TAP = LIB / "libsrdlab-tap.so"
 KEEPER = LIB / "bin/srdlab-keeper"
 ACCEL_LIBRARIES = LIB / "accel"
+PROVIDERS = LIB / "provider"
 STAND_INS = Path(__file__).parent / "stand_ins"
 
 
@@ -20,3 +21,9 @@ def stack_prefixes() -> list[Path]:
 def tool_folders() -> list[Path]:
     """What a run appends to PATH: the stack's tools, srdlab's own programs, and the srdlab command."""
     return [*(prefix / "bin" for prefix in stack_prefixes()), LIB / "bin", Path(sysconfig.get_path("scripts"))]
+
+
+def library_folders() -> list[Path]:
+    """Where the libfabric that programs load by default may be."""
+    system = Path("/usr/lib", sysconfig.get_config_var("MULTIARCH") or "")
+    return [*(prefix / name for prefix in stack_prefixes() for name in ("lib", "lib64")), system, Path("/usr/lib64")]

@@ -189,9 +189,8 @@ def test_nodes_have_their_own_names_cards_and_variables():
         ("mine", "mine", "mine"),
     ],
 )
-def test_pair_completes_the_commands(monkeypatch, given, server, client):
-    monkeypatch.setattr(pairing, "free_port", lambda: "P")
-    plan = pairing.plan(given.split())
+def test_pair_completes_the_commands(given, server, client):
+    plan = pairing.plan(given.split(), None, pairing.LOOPBACK, "P")
     assert (plan.server, plan.client) == (server.split(), client.split())
 
 

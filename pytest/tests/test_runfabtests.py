@@ -203,7 +203,7 @@ def check_results(folder):
     assert {each["kind"] for each in report["misuse"]} <= {"ah-destroyed"}
 
 
-@pytest.mark.slow
+@pytest.mark.hours
 @pytest.mark.timeout(WHOLE_SET_SECONDS + 60)
 def test_runner_passes_its_quick_host_memory_set(tmp_path):
     run_documented_command(tmp_path)

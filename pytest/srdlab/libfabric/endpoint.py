@@ -87,6 +87,16 @@ class Endpoint:
             for kind, counter in self._counters.items()
         }
 
+    def stats(self) -> dict[str, int] | None:
+        """None unless the provider is srd."""
+        place = ffi.new("void **")
+        if lib.fi_open_ops(fid(self.raw), lib.FI_SRD_STATS_OPS, 0, place, ffi.NULL):
+            return None
+        query = ffi.cast("struct fi_srd_stats_ops *", place[0]).query
+        entries = ffi.new("struct fi_srd_stat[]", query(self.raw, ffi.NULL, 0))
+        query(self.raw, entries, len(entries))
+        return {text(entry.name): entry.value for entry in entries}
+
     def close(self) -> None:
         self.paused = True
         library.close(self.raw, self._cq, self._eq, *self._counters.values())

@@ -144,7 +144,8 @@ def run_case(lab: Lab, case: Case, **options: object) -> Result:
         raise Unavailable(f"needs {program} of fabtests, which is not on the nodes' PATH")
     if case.alone:
         result = lab.run(case.command(lab.provider(0)))
-        assert lab.counters(0)["submitted_cmds"] > 0
+        # A real card also counts the commands that read its counters.
+        assert lab.target != "model" or lab.counters(0)["submitted_cmds"] > 0
     else:
         result = lab.pair(case.command(lab.provider(0)), case.command(lab.provider(1)), timeout=TIMEOUT_SECONDS)
         assert lab.counters(0)["rx_pkts"] + lab.counters(1 % lab.testbed.nodes)["rx_pkts"] > 0

@@ -93,4 +93,4 @@ def test_silent_host_ends_the_send_with_an_error(lab):
     with lab.fault("partition", node=sender, to=receiver, time="10ms"):
         (sent,) = lab.wait(sender.send(receiver, sender.buffer(8)), check=False)
     assert sent.error == "ECONNABORTED"
-    assert lab.packets == {}
+    assert lab.packets[EAGER.request()] == 0

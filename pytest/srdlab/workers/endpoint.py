@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
 from srdlab import link, values
-from srdlab.errors import UsageError
+from srdlab.errors import Unavailable, UsageError
 from srdlab.libfabric.domain import AddressVector, Domain
 from srdlab.libfabric.endpoint import Endpoint as Local
 from srdlab.libfabric.endpoint import Request
@@ -275,6 +275,14 @@ class Endpoint:
             for kind, tally in self._call(Local.tallies).items()
         }
 
+    @property
+    def stats(self) -> dict[str, int]:
+        """The provider's own statistics, since the endpoint was opened."""
+        stats: dict[str, int] | None = self._call(Local.stats)
+        if stats is None:
+            raise Unavailable(f"needs the provider's statistics, which {self.granted.provider} does not keep")
+        return stats
+
     def reset_tallies(self) -> None:
         self._tallies_before = self._call(Local.tallies)
 
@@ -299,9 +307,11 @@ class Endpoint:
     def paused(self) -> Iterator[None]:
         """Its CQ is not read meanwhile, so the provider makes no progress. It can still post."""
         self._call(setattr, "paused", True)
-        yield
-        if self.is_open and self.worker.alive:
-            self._call(setattr, "paused", False)
+        try:
+            yield
+        finally:
+            if self.is_open and self.worker.alive:
+                self._call(setattr, "paused", False)
 
     def sibling(self, share_av: bool = False) -> "Endpoint":
         """Another endpoint of the same process and domain."""

@@ -1,0 +1,207 @@
+#include "core/av.h"
+
+#include <stdio.h>
+
+#include "core/endpoint.h"
+
+static struct av *to_av(struct fid_av *fid)
+{
+	return container_of(fid, struct av, fid);
+}
+
+fi_addr_t av_sender(const struct av *av, const struct nic_completion *completion)
+{
+	uint64_t key;
+
+	return sender_key(&av->domain->hosts, completion, &key) ? av_find(av, key) : FI_ADDR_NOTAVAIL;
+}
+
+/* fi_av(3) promises the lowest index that is free. */
+static fi_addr_t free_index(struct av *av)
+{
+	while (av_place(av, av->lowest_free))
+		av->lowest_free++;
+	if (av->lowest_free == av->capacity) {
+		const size_t capacity = MAX(2 * av->capacity, 64);
+		struct place *places = reallocarray(av->places, capacity, sizeof(*places));
+
+		if (!places)
+			return FI_ADDR_NOTAVAIL;
+		av->places = places;
+		av->capacity = capacity;
+	}
+	return av->lowest_free;
+}
+
+/* An address that is there already keeps its index. */
+static int insert_one(struct av *av, const struct address *address, fi_addr_t *index)
+{
+	struct place place = { .qkey = address->qkey, .qpn = address->qpn };
+	const int error = host_get(&av->domain->hosts, &address->gid, &place.host);
+
+	if (error)
+		return error;
+	*index = av_find(av, place_queue_key(&place));
+	if (*index != FI_ADDR_NOTAVAIL && av->places[*index].qkey == place.qkey) {
+		host_put(place.host);
+		return 0;
+	}
+	*index = free_index(av);
+	if (*index == FI_ADDR_NOTAVAIL || !map_put(&av->by_queue, place_queue_key(&place), as_pointer(*index + 1))) {
+		host_put(place.host);
+		return -FI_ENOMEM;
+	}
+	av->places[*index] = place;
+	av->count = MAX(av->count, *index + 1);
+	list_for_each (struct endpoint, endpoint, &av->endpoints, in_av)
+		if (endpoint->enabled && endpoint->path->address_inserted)
+			endpoint->path->address_inserted(endpoint, &place, *index);
+	return 0;
+}
+
+static int insert(struct fid_av *fid, const void *addresses, size_t count, fi_addr_t *indices, uint64_t flags,
+		  void *context)
+{
+	struct av *av = to_av(fid);
+	int inserted = 0;
+	LOCK(av->domain);
+
+	if (flags & ~(FI_MORE | FI_SYNC_ERR))
+		return -FI_EBADFLAGS;
+	if ((count && !addresses) || (flags & FI_SYNC_ERR && !context))
+		return -FI_EINVAL;
+	for (size_t i = 0; i < count; i++) {
+		char text[ADDRESS_TEXT_SIZE];
+		struct address address;
+		fi_addr_t index;
+		int error;
+
+		memcpy(&address, (const char *)addresses + i * sizeof(address), sizeof(address));
+		error = insert_one(av, &address, &index);
+		if (error) {
+			address_text(&address, text);
+			log_warning(FI_LOG_AV, "cannot reach %s: %s", text, fi_strerror(-error));
+		}
+		if (indices)
+			indices[i] = error ? FI_ADDR_NOTAVAIL : index;
+		if (flags & FI_SYNC_ERR)
+			((int *)context)[i] = -error;
+		inserted += !error;
+	}
+	return inserted;
+}
+
+static int insert_by_name(struct fid_av *fid, const char *node, const char *service, fi_addr_t *index, uint64_t flags,
+			  void *context)
+{
+	struct address address;
+
+	return node && address_parse(node, service, &address) ? insert(fid, &address, 1, index, flags, context) :
+								-FI_EINVAL;
+}
+
+static void remove_one(struct av *av, fi_addr_t index)
+{
+	const struct place place = av->places[index];
+
+	list_for_each (struct endpoint, endpoint, &av->endpoints, in_av)
+		if (endpoint->enabled && endpoint->path->address_removed)
+			endpoint->path->address_removed(endpoint, &place);
+	if (av_find(av, place_queue_key(&place)) == index)
+		map_take(&av->by_queue, place_queue_key(&place));
+	av->places[index].host = NULL;
+	av->lowest_free = MIN(av->lowest_free, index);
+	host_put(place.host);
+}
+
+static int remove_addresses(struct fid_av *fid, fi_addr_t *indices, size_t count, uint64_t flags)
+{
+	struct av *av = to_av(fid);
+	LOCK(av->domain);
+
+	if (flags)
+		return -FI_EBADFLAGS;
+	for (size_t i = 0; i < count; i++)
+		if (!indices || !av_place(av, indices[i]))
+			return -FI_EINVAL;
+	for (size_t i = 0; i < count; i++)
+		if (av_place(av, indices[i]))
+			remove_one(av, indices[i]);
+	return 0;
+}
+
+static int look_up(struct fid_av *fid, fi_addr_t index, void *buffer, size_t *size)
+{
+	struct av *av = to_av(fid);
+	struct address address;
+	LOCK(av->domain);
+
+	if (!av_place(av, index) || !size || (*size && !buffer))
+		return -FI_EINVAL;
+	address = place_address(av_place(av, index));
+	if (*size)
+		memcpy(buffer, &address, MIN(*size, sizeof(address)));
+	*size = sizeof(address);
+	return 0;
+}
+
+static const char *as_text(struct fid_av *fid, const void *raw, char *buffer, size_t *size)
+{
+	char text[ADDRESS_TEXT_SIZE];
+	struct address address;
+
+	memcpy(&address, raw, sizeof(address));
+	address_text(&address, text);
+	*size = snprintf(buffer, buffer ? *size : 0, "%s", text) + 1;
+	return buffer;
+}
+
+static int close_av(struct fid *fid)
+{
+	struct av *av = container_of(fid, struct av, fid.fid);
+	LOCK(av->domain);
+
+	if (!list_empty(&av->endpoints))
+		return -FI_EBUSY;
+	for (size_t i = 0; i < av->count; i++)
+		if (av->places[i].host)
+			host_put(av->places[i].host);
+	map_clear(&av->by_queue, NULL);
+	av->domain->children--;
+	free(av->places);
+	free(av);
+	return 0;
+}
+
+static struct fi_ops fid_ops = { sizeof(fid_ops), close_av, no_bind, no_control, no_ops_open, NULL, NULL };
+static struct fi_ops_av av_ops = {
+	.size = offsetof(struct fi_ops_av, av_set),
+	.insert = insert,
+	.insertsvc = insert_by_name,
+	.insertsym = UNSUPPORTED(struct fi_ops_av, insertsym),
+	.remove = remove_addresses,
+	.lookup = look_up,
+	.straddr = as_text,
+};
+
+/* An index serves as well for FI_AV_MAP, whose values may be anything. */
+int av_open(struct fid_domain *domain, struct fi_av_attr *attributes, struct fid_av **fid, void *context)
+{
+	struct av *av;
+	LOCK(to_domain(domain));
+
+	if (!attributes || attributes->type > FI_AV_TABLE)
+		return -FI_EINVAL;
+	if (attributes->name || attributes->rx_ctx_bits || attributes->flags & ~(FI_SYMMETRIC | FI_UNIVERSE))
+		return -FI_ENOSYS;
+	av = calloc(1, sizeof(*av));
+	if (!av)
+		return -FI_ENOMEM;
+	attributes->type = attributes->type ?: FI_AV_TABLE;
+	av->fid = (struct fid_av){ { FI_CLASS_AV, context, &fid_ops }, &av_ops };
+	av->domain = to_domain(domain);
+	av->domain->children++;
+	list_init(&av->endpoints);
+	*fid = &av->fid;
+	return 0;
+}

@@ -1,0 +1,242 @@
+#include "core/cq.h"
+
+#include <stdio.h>
+
+#define FIRST_CAPACITY 256
+
+static struct cq_slot *slot_at(const struct cq *cq, size_t position)
+{
+	return &cq->ring[position & (cq->capacity - 1)];
+}
+
+static bool grow(struct cq *cq)
+{
+	struct cq_slot *ring = reallocarray(cq->ring, 2 * cq->capacity, sizeof(*ring));
+
+	if (!ring)
+		return false;
+	/* With two copies side by side, each position finds its entry under either mask. */
+	memcpy(ring + cq->capacity, ring, cq->capacity * sizeof(*ring));
+	cq->ring = ring;
+	cq->capacity *= 2;
+	return true;
+}
+
+static char *text_about(int cause, const struct place *peer)
+{
+	const struct address address = place_address(peer);
+	char name[ADDRESS_TEXT_SIZE], *text;
+
+	address_text(&address, name);
+	return asprintf(&text, "%s; the peer is %s", cause_explain(cause, NULL, NULL, 0), name) < 0 ? NULL : text;
+}
+
+void cq_write(struct cq *cq, const struct completion *completion, const struct place *peer)
+{
+	if (unlikely(cq->tail - cq->head == cq->capacity) && !grow(cq)) {
+		cq->overrun = true;
+	} else {
+		struct cq_slot *slot = slot_at(cq, cq->tail++);
+
+		slot->completion = *completion;
+		slot->text = completion->cause && peer ? text_about(completion->cause, peer) : NULL;
+	}
+	driven_wake(&cq->driven);
+}
+
+static ssize_t take_entries(struct cq *cq, void *buffer, size_t count, fi_addr_t *sources)
+{
+	size_t taken = 0;
+
+	if (cq->head == cq->tail)
+		return cq->overrun ? -FI_EOVERRUN : -FI_EAGAIN;
+	if (slot_at(cq, cq->head)->completion.cause)
+		return -FI_EAVAIL;
+	for (; taken < count && cq->head != cq->tail && !slot_at(cq, cq->head)->completion.cause; taken++) {
+		const struct completion *completion = &slot_at(cq, cq->head++)->completion;
+
+		memcpy((char *)buffer + taken * cq->entry_size, &completion->entry, cq->entry_size);
+		if (sources)
+			sources[taken] = completion->source;
+	}
+	return (ssize_t)taken;
+}
+
+static ssize_t read_from(struct fid_cq *fid, void *buffer, size_t count, fi_addr_t *sources)
+{
+	struct cq *cq = to_cq(&fid->fid);
+	LOCK(cq->driven.domain);
+
+	if (count && !buffer)
+		return -FI_EINVAL;
+	if (!count || cq->tail - cq->head < count)
+		driven_progress(&cq->driven);
+	return take_entries(cq, buffer, count, sources);
+}
+
+static ssize_t read_entries(struct fid_cq *fid, void *buffer, size_t count)
+{
+	return read_from(fid, buffer, count, NULL);
+}
+
+static ssize_t read_error(struct fid_cq *fid, struct fi_cq_err_entry *error, uint64_t flags)
+{
+	struct cq *cq = to_cq(&fid->fid);
+	struct cq_slot *slot;
+	LOCK(cq->driven.domain);
+
+	slot = slot_at(cq, cq->head);
+	if (cq->head == cq->tail || !slot->completion.cause)
+		return -FI_EAGAIN;
+	cq->head++;
+	memcpy(error, &slot->completion.entry, sizeof(slot->completion.entry));
+	error->olen = slot->completion.overflow;
+	error->err = cause_errno(slot->completion.cause);
+	error->prov_errno = slot->completion.cause;
+	if (!error->err_data || !error->err_data_size) {
+		error->err_data = cq->last_text;
+		error->err_data_size = sizeof(cq->last_text);
+	}
+	error->err_data_size =
+		strlen(cause_explain(error->prov_errno, slot->text, error->err_data, error->err_data_size)) + 1;
+	/* A caller that uses the entry again must not seem to offer our buffer, with this text's size. */
+	if (error->err_data == cq->last_text)
+		error->err_data_size = 0;
+	if (FI_VERSION_GE(cq->driven.domain->fabric->fid.api_version, FI_VERSION(1, 20)))
+		error->src_addr = slot->completion.source;
+	free(slot->text);
+	return 1;
+}
+
+struct goal {
+	const struct cq *cq;
+	size_t entries;
+};
+
+static bool is_reached(const void *argument)
+{
+	const struct goal *goal = argument;
+	const struct cq *cq = goal->cq;
+
+	for (size_t position = cq->head; position != cq->tail; position++)
+		if (position - cq->head + 1 >= goal->entries || slot_at(cq, position)->completion.cause)
+			return true;
+	return cq->signalled || cq->overrun;
+}
+
+static ssize_t wait_and_read_from(struct fid_cq *fid, void *buffer, size_t count, fi_addr_t *sources,
+				  const void *condition, int timeout_ms)
+{
+	struct cq *cq = to_cq(&fid->fid);
+	const size_t threshold = cq->waits_for_threshold && condition ? *(const size_t *)condition : 1;
+	LOCK(cq->driven.domain);
+
+	if (cq->driven.wait_object == FI_WAIT_NONE)
+		return -FI_ENOSYS;
+	if (count && !buffer)
+		return -FI_EINVAL;
+	driven_wait(&cq->driven, timeout_ms, is_reached, &(struct goal){ cq, MIN(threshold, count) });
+	if (cq->head == cq->tail)
+		cq->signalled = false;
+	return take_entries(cq, buffer, count, sources);
+}
+
+static ssize_t wait_and_read(struct fid_cq *fid, void *buffer, size_t count, const void *condition, int timeout_ms)
+{
+	return wait_and_read_from(fid, buffer, count, NULL, condition, timeout_ms);
+}
+
+static int signal_waiter(struct fid_cq *fid)
+{
+	struct cq *cq = to_cq(&fid->fid);
+	LOCK(cq->driven.domain);
+
+	if (cq->driven.wait_object == FI_WAIT_NONE)
+		return -FI_ENOSYS;
+	cq->signalled = true;
+	driven_wake_now(&cq->driven);
+	return 0;
+}
+
+int cq_try_wait(struct cq *cq)
+{
+	LOCK(cq->driven.domain);
+
+	if (cq->driven.wait_object != FI_WAIT_FD)
+		return -FI_EINVAL;
+	return driven_prepare_to_sleep(&cq->driven) && cq->head == cq->tail ? 0 : -FI_EAGAIN;
+}
+
+static const char *explain(struct fid_cq *fid, int cause, const void *detail, char *buffer, size_t size)
+{
+	return cause_explain(cause, detail, buffer, size);
+}
+
+static int control(struct fid *fid, int command, void *argument)
+{
+	return driven_control(&to_cq(fid)->driven, command, argument);
+}
+
+static int close_cq(struct fid *fid)
+{
+	struct cq *cq = to_cq(fid);
+	int error;
+	LOCK(cq->driven.domain);
+
+	error = driven_close(&cq->driven);
+	if (error)
+		return error;
+	while (cq->head != cq->tail)
+		free(slot_at(cq, cq->head++)->text);
+	free(cq->ring);
+	free(cq);
+	return 0;
+}
+
+static struct fi_ops fid_ops = { sizeof(fid_ops), close_cq, no_bind, control, no_ops_open, NULL, NULL };
+static struct fi_ops_cq cq_ops = {
+	.size = sizeof(cq_ops),
+	.read = read_entries,
+	.readfrom = read_from,
+	.readerr = read_error,
+	.sread = wait_and_read,
+	.sreadfrom = wait_and_read_from,
+	.signal = signal_waiter,
+	.strerror = explain,
+};
+
+int cq_open(struct fid_domain *domain, struct fi_cq_attr *attributes, struct fid_cq **fid, void *context)
+{
+	static const size_t entry_sizes[] = {
+		[FI_CQ_FORMAT_UNSPEC] = sizeof(struct fi_cq_entry),
+		[FI_CQ_FORMAT_CONTEXT] = sizeof(struct fi_cq_entry),
+		[FI_CQ_FORMAT_MSG] = sizeof(struct fi_cq_msg_entry),
+		[FI_CQ_FORMAT_DATA] = sizeof(struct fi_cq_data_entry),
+		[FI_CQ_FORMAT_TAGGED] = sizeof(struct fi_cq_tagged_entry),
+	};
+	struct cq *cq;
+	int error;
+	LOCK(to_domain(domain));
+
+	if (!attributes || attributes->format >= ARRAY_SIZE(entry_sizes) ||
+	    attributes->wait_cond > FI_CQ_COND_THRESHOLD)
+		return -FI_EINVAL;
+	if (attributes->flags & ~FI_AFFINITY)
+		return -FI_EBADFLAGS;
+	cq = calloc(1, sizeof(*cq));
+	if (!cq)
+		return -FI_ENOMEM;
+	cq->capacity = FIRST_CAPACITY;
+	cq->ring = calloc(cq->capacity, sizeof(*cq->ring));
+	error = cq->ring ? driven_open(&cq->driven, to_domain(domain), attributes->wait_obj) : -FI_ENOMEM;
+	if (error) {
+		free(cq->ring);
+		free(cq);
+		return error;
+	}
+	cq->fid = (struct fid_cq){ { FI_CLASS_CQ, context, &fid_ops }, &cq_ops };
+	cq->entry_size = entry_sizes[attributes->format];
+	cq->waits_for_threshold = attributes->wait_cond == FI_CQ_COND_THRESHOLD;
+	*fid = &cq->fid;
+	return 0;
+}

@@ -1,0 +1,37 @@
+/* A completion queue. It grows, so it never overflows; errors keep their place among the other entries. */
+#ifndef PROV_CORE_CQ_H
+#define PROV_CORE_CQ_H
+
+#include "core/driven.h"
+
+struct completion {
+	struct fi_cq_tagged_entry entry; /* each other format is a prefix of this one */
+	fi_addr_t source;
+	size_t overflow;
+	int cause; /* 0, or the prov_errno of an error entry */
+};
+
+struct cq {
+	struct fid_cq fid;
+	struct driven driven;
+	size_t entry_size;
+	struct cq_slot {
+		struct completion completion;
+		char *text; /* of an error, if there is more to say than its cause */
+	} * ring;
+	size_t capacity, head, tail; /* the last two run on freely */
+	bool waits_for_threshold, signalled, overrun;
+	char last_text[MAX_ERROR_TEXT];
+};
+
+static inline struct cq *to_cq(struct fid *fid)
+{
+	return container_of(fid, struct cq, fid.fid);
+}
+
+int cq_open(struct fid_domain *domain, struct fi_cq_attr *attributes, struct fid_cq **fid, void *context);
+/* peer, which may be NULL, is named in an error's text. */
+void cq_write(struct cq *cq, const struct completion *completion, const struct place *peer);
+int cq_try_wait(struct cq *cq);
+
+#endif

@@ -1,0 +1,90 @@
+#include "core/domain.h"
+
+#include "core/av.h"
+#include "core/counter.h"
+#include "core/cq.h"
+#include "core/endpoint.h"
+#include "core/eq.h"
+
+static int close_domain(struct fid *fid)
+{
+	struct domain *domain = container_of(fid, struct domain, fid.fid);
+
+	if (domain->children)
+		return -FI_EBUSY;
+	mr_cache_close(&domain->cache);
+	map_clear(&domain->regions, NULL);
+	nic_close(&domain->nic);
+	if (domain->eq)
+		domain->eq->users--;
+	domain->fabric->children--;
+	pthread_mutex_destroy(&domain->lock);
+	free(domain);
+	return 0;
+}
+
+/* Its EQ gets the errors of endpoints that have none of their own. */
+static int bind_eq(struct fid *fid, struct fid *other, uint64_t flags)
+{
+	struct domain *domain = container_of(fid, struct domain, fid.fid);
+	LOCK(domain);
+
+	if (flags)
+		return -FI_EBADFLAGS;
+	if (!other || other->fclass != FI_CLASS_EQ || domain->eq)
+		return -FI_EINVAL;
+	domain->eq = to_eq(other);
+	domain->eq->users++;
+	return 0;
+}
+
+static int endpoint_open_with_flags(struct fid_domain *domain, struct fi_info *info, struct fid_ep **fid,
+				    uint64_t flags, void *context)
+{
+	return flags ? -FI_EBADFLAGS : endpoint_open(domain, info, fid, context);
+}
+
+static struct fi_ops fid_ops = { sizeof(fid_ops), close_domain, bind_eq, no_control, no_ops_open, NULL, NULL };
+static struct fi_ops_domain domain_ops = {
+	.size = sizeof(domain_ops),
+	.av_open = av_open,
+	.cq_open = cq_open,
+	.endpoint = endpoint_open,
+	.scalable_ep = UNSUPPORTED(struct fi_ops_domain, scalable_ep),
+	.cntr_open = counter_open,
+	.poll_open = UNSUPPORTED(struct fi_ops_domain, poll_open),
+	.stx_ctx = UNSUPPORTED(struct fi_ops_domain, stx_ctx),
+	.srx_ctx = UNSUPPORTED(struct fi_ops_domain, srx_ctx),
+	.query_atomic = atomic_query,
+	.query_collective = UNSUPPORTED(struct fi_ops_domain, query_collective),
+	.endpoint2 = endpoint_open_with_flags,
+};
+
+int domain_open(struct fid_fabric *fabric, struct fi_info *info, struct fid_domain **fid, void *context)
+{
+	struct domain *domain;
+	struct offer offer;
+	int error = offer_find(info, &offer);
+
+	if (error)
+		return error;
+	domain = calloc(1, sizeof(*domain));
+	if (!domain)
+		return -FI_ENOMEM;
+	error = nic_open(&domain->nic, offer.card);
+	if (error) {
+		log_warning(FI_LOG_DOMAIN, "cannot open %s: %s", offer.domain_name, strerror(-error));
+		free(domain);
+		return error;
+	}
+	domain->fid = (struct fid_domain){ { FI_CLASS_DOMAIN, context, &fid_ops }, &domain_ops, &region_ops };
+	domain->fabric = container_of(fabric, struct fabric, fid);
+	domain->fabric->children++;
+	domain->offer = offer;
+	domain->hosts.nic = &domain->nic;
+	domain->shared = info->domain_attr->threading != FI_THREAD_DOMAIN;
+	pthread_mutex_init(&domain->lock, NULL);
+	mr_cache_open(&domain->cache, domain);
+	*fid = &domain->fid;
+	return 0;
+}

@@ -1,0 +1,72 @@
+/* What each prov_errno means, to a program and to a person. */
+#include <stdio.h>
+
+#include "core/provider.h"
+#include "nic/nic.h"
+
+static const struct meaning {
+	int cause, error;
+	const char *text;
+} meanings[] = {
+	{ NIC_FLUSHED, FI_ECANCELED, "the card flushed the request" },
+	{ NIC_QUEUE_ERROR, FI_EINVAL, "the card reports an internal error of the queue pair" },
+	{ NIC_UNSUPPORTED, FI_EINVAL, "the card does not support the operation" },
+	{ NIC_BAD_ROUTE, FI_EINVAL, "the address handle is not valid" },
+	{ NIC_BAD_LOCAL_KEY, FI_EINVAL,
+	  "the local buffer is not within its descriptor's region, or that lacks the access" },
+	{ NIC_TOO_LONG, FI_EMSGSIZE, "the message is longer than the MTU, or than its receive buffer" },
+	{ NIC_BAD_REMOTE_KEY, FI_EINVAL, "the remote key is wrong, or does not allow this access to that address" },
+	{ NIC_RESET, FI_ECONNABORTED, "the peer reset the connection" },
+	{ NIC_NO_SUCH_QUEUE, FI_ENOTCONN, "the peer's queue pair is gone; its process has probably ended" },
+	{ NIC_NOT_READY, FI_ENORX, "Destination resource not ready: the peer has no receive posted (RNR)" },
+	{ NIC_RECEIVE_TOO_SHORT, FI_EMSGSIZE, "the peer's receive buffer is too short" },
+	{ NIC_BAD_RESPONSE, FI_EREMOTEIO, "the peer's card answered with an unexpected status" },
+	{ NIC_UNRESPONSIVE, FI_ECONNABORTED, "the peer's card has stopped answering" },
+	{ NIC_UNKNOWN_TO_PEER, FI_ENOTCONN, "RDMA needs our address in the peer's address vector" },
+	{ NIC_UNREACHABLE, FI_EHOSTUNREACH, "the peer's card has never answered; check the security group" },
+	{ NIC_FEATURE_MISMATCH, FI_EINVAL, "the peer's card lacks a feature that the request needs" },
+	{ FI_SRD_ERR_NO_MEMORY, FI_ENOMEM, "out of memory" },
+	{ FI_SRD_ERR_POST, FI_EIO, "the verbs driver refused a work request" },
+	{ FI_SRD_ERR_TRUNCATED, FI_ETRUNC, "the message is longer than the receive buffer" },
+	{ FI_SRD_ERR_NO_MESSAGE, FI_ENOMSG, "no such message has arrived" },
+	{ FI_SRD_ERR_CANCELED, FI_ECANCELED, "the receive was cancelled" },
+	{ FI_SRD_ERR_ADDRESS_REMOVED, FI_ECANCELED, "the peer's address was removed with the operation under way" },
+	{ FI_SRD_ERR_MR_CLOSED, FI_ECANCELED, "a memory region was closed with the operation under way" },
+	{ FI_SRD_ERR_BAD_KEY, FI_EACCES,
+	  "an emulated request has a wrong key, or one that does not allow that access" },
+	{ FI_SRD_ERR_PEER_GAVE_UP, FI_EREMOTEIO, "the peer gave up its side of the operation" },
+	{ FI_SRD_ERR_ORDER_LOST, FI_ECONNABORTED,
+	  "an earlier message was lost, and the peer would wait for it for ever" },
+	{ FI_SRD_ERR_NO_REGISTRATION, FI_ENOMR, "the buffer cannot be registered, and the peer knows no other way" },
+};
+
+static const struct meaning *meaning_of(int cause)
+{
+	static const struct meaning unknown = { 0, FI_EOTHER, "unknown error" };
+
+	for (size_t i = 0; i < ARRAY_SIZE(meanings); i++)
+		if (meanings[i].cause == cause)
+			return &meanings[i];
+	return &unknown;
+}
+
+int cause_errno(int cause)
+{
+	return meaning_of(cause)->error;
+}
+
+const char *cause_explain(int cause, const void *detail, char *buffer, size_t size)
+{
+	const char *text = detail && *(const char *)detail ? detail : meaning_of(cause)->text;
+
+	if (!buffer || !size)
+		return text;
+	if (buffer != text)
+		snprintf(buffer, size, "%s", text);
+	return buffer;
+}
+
+ssize_t unsupported(void)
+{
+	return -FI_ENOSYS;
+}

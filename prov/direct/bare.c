@@ -1,0 +1,221 @@
+/*
+ * The direct and dgram paths: one operation is one work request of the card, with no header and no state for any peer.
+ * A datagram's buffer begins with a prefix, which is not sent, and which the card steps over on arrival.
+ */
+#include "direct/receives.h"
+
+#define COMPLETIONS_PER_POLL 32
+
+struct bare_send {
+	struct nic_request request;
+	struct list link;
+	struct place to;
+	void *context;
+	uint64_t flags;
+	size_t length;
+};
+
+struct bare {
+	struct endpoint endpoint;
+	struct bare_receives receives;
+	struct pool pool;
+	struct list sends;
+	size_t send_count;
+	struct nic_request *first_staged, **staged_end;
+	char (*copies)[NIC_MAX_INLINE]; /* registered room for each send that is small or injected */
+	struct region *copies_region;
+};
+
+static struct bare *to_bare(const struct endpoint *endpoint)
+{
+	return container_of(endpoint, struct bare, endpoint);
+}
+
+static struct ibv_sge copy_span(const struct bare *bare, size_t index, size_t length)
+{
+	return (struct ibv_sge){ (uintptr_t)bare->copies[index], length, bare->copies_region->mr->lkey };
+}
+
+static void finish(struct bare *bare, struct bare_send *send, int cause)
+{
+	const struct completion completion = {
+		.entry = { send->context, send->flags & REPORTED_FLAGS, send->length },
+		.source = FI_ADDR_NOTAVAIL,
+		.cause = cause,
+	};
+
+	endpoint_complete(&bare->endpoint, &completion, send->flags & FI_COMPLETION, &send->to);
+	host_put(send->to.host);
+	list_remove(&send->link);
+	pool_give_back(&bare->pool, send);
+	bare->send_count--;
+}
+
+static void flush(struct endpoint *endpoint)
+{
+	struct bare *bare = to_bare(endpoint);
+	struct nic_request *request = bare->first_staged, *next;
+
+	if (!request)
+		return;
+	bare->first_staged = NULL;
+	bare->staged_end = &bare->first_staged;
+	if (!endpoint->queue->driver->post(endpoint->queue, request))
+		return;
+	for (; request; request = next) {
+		next = request->next;
+		finish(bare, container_of(request, struct bare_send, request), FI_SRD_ERR_POST);
+	}
+}
+
+static int lay_out(const struct bare *bare, const struct request *request, struct bare_send *send)
+{
+	const struct offer *offer = &bare->endpoint.domain->offer;
+	const size_t length = request->length - offer->prefix;
+	struct nic_request *work = &send->request;
+	int count;
+
+	if (!length || (length <= offer->inject && work->op != NIC_READ)) {
+		struct buffer buffer;
+
+		work->spans[0] = copy_span(bare, pool_index(send), length);
+		work->span_count = 1;
+		work->is_inline = work->op == NIC_SEND;
+		buffer_from(&buffer, &request->local);
+		buffer_read(&buffer, offer->prefix, as_pointer(work->spans[0].addr), length);
+		buffer_release(&buffer);
+		return 0;
+	}
+	count = spans_of(&request->local, offer->prefix, work->spans);
+	work->span_count = count;
+	return count < 0 || (count > 1 && work->op != NIC_SEND) ? -FI_EINVAL : 0;
+}
+
+static int transmit(struct endpoint *endpoint, const struct request *request, const struct place *to)
+{
+	struct bare *bare = to_bare(endpoint);
+	const struct fi_rma_iov remote = request->remote_count ? *request->remote : (struct fi_rma_iov){ 0 };
+	struct bare_send *send;
+	int error;
+
+	if (bare->send_count >= endpoint->tx.size)
+		return -FI_EAGAIN;
+	send = pool_take(&bare->pool);
+	if (!send)
+		return -FI_ENOMEM;
+	*send = (struct bare_send){
+		.request = { .route = &to->host->route,
+			     .qpn = to->qpn,
+			     .qkey = to->qkey,
+			     .op = request->flags & FI_SEND ? NIC_SEND :
+				   request->flags & FI_READ ? NIC_READ :
+							      NIC_WRITE,
+			     .has_immediate = request->flags & FI_REMOTE_CQ_DATA,
+			     .immediate = request->data,
+			     .remote_key = remote.key,
+			     .remote_address = remote.addr },
+		.to = *to,
+		.context = request->context,
+		.flags = request->flags,
+		.length = request->length,
+	};
+	error = lay_out(bare, request, send);
+	if (error) {
+		pool_give_back(&bare->pool, send);
+		return error;
+	}
+	/* The route must outlast the request, even if the address is removed. */
+	to->host->references++;
+	list_append(&bare->sends, &send->link);
+	bare->send_count++;
+	*bare->staged_end = &send->request;
+	bare->staged_end = &send->request.next;
+	return 0;
+}
+
+static int receive(struct endpoint *endpoint, const struct request *request)
+{
+	return bare_receives_post(&to_bare(endpoint)->receives, request);
+}
+
+static bool progress(struct endpoint *endpoint)
+{
+	struct nic_completion completions[COMPLETIONS_PER_POLL];
+	size_t count;
+
+	flush(endpoint);
+	count = endpoint->queue->driver->poll(endpoint->queue, completions, ARRAY_SIZE(completions));
+	for (const struct nic_completion *each = completions; each < completions + count; each++) {
+		if (each->op == NIC_SEND)
+			finish(to_bare(endpoint), container_of(each->request, struct bare_send, request), each->status);
+		else
+			bare_receives_complete(&to_bare(endpoint)->receives, each);
+	}
+	return count;
+}
+
+static uint64_t due_ns(const struct endpoint *endpoint)
+{
+	return NEVER;
+}
+
+static void add_stats(const struct endpoint *endpoint, struct stats *stats)
+{
+	stats_add(stats, "operations", to_bare(endpoint)->send_count + to_bare(endpoint)->receives.count);
+	stats_add(stats, "peers", 0);
+}
+
+static int enable(struct endpoint *endpoint)
+{
+	struct bare *bare = to_bare(endpoint);
+	const struct queue_wishes wishes = { .receives = endpoint->rx.size,
+					     .receive_spans = endpoint->domain->offer.rx_pieces };
+	int error;
+
+	bare->copies = calloc(endpoint->tx.size, sizeof(*bare->copies));
+	if (!bare->copies)
+		return -FI_ENOMEM;
+	error = region_create(endpoint->domain, (uintptr_t)bare->copies, (uintptr_t)(bare->copies + endpoint->tx.size),
+			      IBV_ACCESS_LOCAL_WRITE, &bare->copies_region);
+	if (error)
+		goto free_copies;
+	error = endpoint_open_queue(endpoint, wishes);
+	if (error)
+		goto deregister;
+	bare_receives_init(&bare->receives, endpoint, endpoint->queue, copy_span(bare, 0, 0));
+	bare->pool.object_size = sizeof(struct bare_send);
+	bare->staged_end = &bare->first_staged;
+	list_init(&bare->sends);
+	return 0;
+
+deregister:
+	region_put(bare->copies_region);
+free_copies:
+	free(bare->copies);
+	return error;
+}
+
+static void disable(struct endpoint *endpoint)
+{
+	struct bare *bare = to_bare(endpoint);
+
+	endpoint->queue->driver->close_queue(endpoint->queue);
+	list_for_each (struct bare_send, send, &bare->sends, link)
+		finish(bare, send, NIC_FLUSHED);
+	bare_receives_destroy(&bare->receives);
+	pool_destroy(&bare->pool);
+	region_put(bare->copies_region);
+	free(bare->copies);
+}
+
+const struct path_ops bare_path = {
+	.size = sizeof(struct bare),
+	.enable = enable,
+	.disable = disable,
+	.progress = progress,
+	.due_ns = due_ns,
+	.transmit = transmit,
+	.receive = receive,
+	.flush = flush,
+	.add_stats = add_stats,
+};

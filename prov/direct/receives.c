@@ -1,0 +1,132 @@
+#include "direct/receives.h"
+
+struct bare_receive {
+	struct list link;
+	void *context;
+	uint64_t flags;
+	struct ibv_recv_wr request;
+	struct ibv_sge spans[NIC_MAX_RECEIVE_SPANS];
+};
+
+int spans_of(const struct pieces *pieces, size_t skipped, struct ibv_sge *spans)
+{
+	int count = 0;
+
+	for (size_t i = 0; i < pieces->count; i++) {
+		const struct iovec *piece = &pieces->each[i];
+		const struct region *region = pieces_region(pieces, i);
+		const size_t lead = MIN(skipped, piece->iov_len);
+
+		skipped -= lead;
+		if (lead == piece->iov_len)
+			continue;
+		if (!region || !region->mr)
+			return -FI_EINVAL;
+		spans[count++] = (struct ibv_sge){ (uintptr_t)piece->iov_base + lead,
+						   MIN(piece->iov_len - lead, UINT32_MAX), region->mr->lkey };
+	}
+	return count;
+}
+
+void bare_receives_init(struct bare_receives *receives, struct endpoint *endpoint, struct queue *queue,
+			struct ibv_sge nothing)
+{
+	*receives = (struct bare_receives){ .endpoint = endpoint,
+					    .queue = queue,
+					    .nothing = nothing,
+					    .pool = { .object_size = sizeof(struct bare_receive) },
+					    .staged_end = &receives->first_staged };
+	list_init(&receives->all);
+}
+
+static void release(struct bare_receives *receives, struct bare_receive *receive)
+{
+	list_remove(&receive->link);
+	pool_give_back(&receives->pool, receive);
+	receives->count--;
+}
+
+void bare_receives_destroy(struct bare_receives *receives)
+{
+	list_for_each (struct bare_receive, receive, &receives->all, link)
+		release(receives, receive);
+	pool_destroy(&receives->pool);
+}
+
+static void finish(struct bare_receives *receives, struct bare_receive *receive, struct completion *completion)
+{
+	completion->entry.op_context = receive->context;
+	completion->entry.buf = as_pointer(receive->spans[0].addr);
+	endpoint_complete(receives->endpoint, completion, receive->flags & FI_COMPLETION, NULL);
+	release(receives, receive);
+}
+
+static void post_staged(struct bare_receives *receives)
+{
+	struct ibv_recv_wr *refused = NULL, *next;
+
+	if (!receives->first_staged)
+		return;
+	if (!receives->queue->driver->post_receives(receives->queue, receives->first_staged, &refused))
+		refused = NULL;
+	for (; refused; refused = next) {
+		next = refused->next;
+		finish(receives, container_of(refused, struct bare_receive, request),
+		       &(struct completion){
+			       .entry.flags = FI_MSG | FI_RECV, .source = FI_ADDR_NOTAVAIL, .cause = FI_SRD_ERR_POST });
+	}
+	receives->first_staged = NULL;
+	receives->staged_end = &receives->first_staged;
+}
+
+static int stage(struct bare_receives *receives, const struct request *request)
+{
+	struct ibv_sge spans[MAX_PIECES] = { receives->nothing };
+	const int span_count = spans_of(&request->local, 0, spans);
+	struct bare_receive *receive;
+
+	if (span_count < 0 || span_count > (int)receives->endpoint->domain->nic.card->max_receive_spans)
+		return -FI_EINVAL;
+	if (receives->count >= receives->endpoint->rx.size)
+		return -FI_EAGAIN;
+	receive = pool_take(&receives->pool);
+	if (!receive)
+		return -FI_ENOMEM;
+	*receive = (struct bare_receive){
+		.context = request->context,
+		.flags = request->flags,
+		.request = { .wr_id = (uintptr_t)receive, .sg_list = receive->spans, .num_sge = MAX(span_count, 1) },
+	};
+	memcpy(receive->spans, spans, sizeof(receive->spans));
+	list_append(&receives->all, &receive->link);
+	receives->count++;
+	*receives->staged_end = &receive->request;
+	receives->staged_end = &receive->request.next;
+	return 0;
+}
+
+/* After an error the caller may never post another, so what was staged must go now. */
+int bare_receives_post(struct bare_receives *receives, const struct request *request)
+{
+	const int error = stage(receives, request);
+
+	if (error || !(request->flags & FI_MORE))
+		post_staged(receives);
+	return error;
+}
+
+void bare_receives_complete(struct bare_receives *receives, const struct nic_completion *arrived)
+{
+	const uint64_t kind = arrived->op == NIC_WRITTEN ? FI_RMA | FI_REMOTE_WRITE : FI_MSG | FI_RECV;
+
+	if (!arrived->request) {
+		endpoint_written(receives->endpoint, arrived);
+		return;
+	}
+	finish(receives, arrived->request,
+	       &(struct completion){ .entry = { .flags = kind | (arrived->has_immediate ? FI_REMOTE_CQ_DATA : 0),
+						.len = arrived->status ? 0 : arrived->length,
+						.data = arrived->immediate },
+				     .source = av_sender(receives->endpoint->av, arrived),
+				     .cause = arrived->status });
+}

@@ -1,0 +1,39 @@
+/* Extensions of the srd libfabric provider. Its endpoint options are the FI_OPT_EFA_* of <rdma/fi_ext.h>. */
+#ifndef FI_EXT_SRD_H
+#define FI_EXT_SRD_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+struct fid_ep;
+
+/* A prov_errno below these is the card's own completion status. fi_cq_strerror() explains both kinds. */
+enum {
+	FI_SRD_ERR_NO_MEMORY = 8192,
+	FI_SRD_ERR_POST,
+	FI_SRD_ERR_TRUNCATED,
+	FI_SRD_ERR_NO_MESSAGE,
+	FI_SRD_ERR_CANCELED,
+	FI_SRD_ERR_ADDRESS_REMOVED,
+	FI_SRD_ERR_MR_CLOSED,
+	FI_SRD_ERR_BAD_KEY,
+	FI_SRD_ERR_PEER_GAVE_UP,
+	FI_SRD_ERR_ORDER_LOST,
+	FI_SRD_ERR_NO_REGISTRATION,
+};
+
+/* fi_open_ops(&ep->fid, FI_SRD_STATS_OPS, 0, (void **)&ops, NULL) gives a struct fi_srd_stats_ops. */
+#define FI_SRD_STATS_OPS "srd stats ops"
+
+struct fi_srd_stat {
+	const char *name; /* lasts as long as the provider is loaded */
+	uint64_t value;
+};
+
+struct fi_srd_stats_ops {
+	size_t size;
+	/* Fills up to capacity entries, and returns how many there are. Later releases may add names. */
+	size_t (*query)(struct fid_ep *ep, struct fi_srd_stat *stats, size_t capacity);
+};
+
+#endif

@@ -1,0 +1,167 @@
+/*
+ * Atomics, which no card does: the target's CPU applies them, in the order of their msg_id.
+ *
+ *     WRITE_RTA, with the operands                          -->
+ *                                                           <--  RECEIPT; only for DC_WRITE_RTA
+ *     FETCH_RTA, or COMPARE_RTA with the compared values too  -->
+ *                                                           <--  ATOMRSP, with the values from before
+ */
+#include "core/arithmetic.h"
+#include "rdm/rdm.h"
+
+/* A packet's length has 16 bits. */
+#define MAX_PAYLOAD UINT16_MAX
+
+static enum atomic_form form_of(uint8_t type)
+{
+	return type == COMPARE_RTA ? ATOMIC_COMPARE : type == FETCH_RTA ? ATOMIC_FETCH : ATOMIC_PLAIN;
+}
+
+static void gather(const struct pieces *pieces, size_t offset, char *to, size_t length)
+{
+	struct buffer buffer;
+
+	buffer_from(&buffer, pieces);
+	buffer_read(&buffer, offset, to, length);
+	buffer_release(&buffer);
+}
+
+/* The part of the request from offset on, for the transfer's far pieces. */
+static void send_request(struct transfer *transfer, const struct request *request, size_t offset)
+{
+	const struct atomic_request *atomic = request->atomic;
+	const size_t size = transfer->operation.size;
+	struct peer *peer = transfer->peer;
+	char payload[MAX_PAYLOAD];
+	struct header header = {
+		.type = atomic->op >= FI_CSWAP		      ? COMPARE_RTA :
+			request->flags & FI_READ	      ? FETCH_RTA :
+			request->flags & FI_DELIVERY_COMPLETE ? DC_WRITE_RTA :
+								WRITE_RTA,
+		.flags = IS_ATOMIC,
+		.msg_id = transfer->msg_id = peer->next_msg_id++,
+		.send_id = pool_id(transfer),
+		.recv_id = pool_id(transfer),
+		.datatype = atomic->datatype,
+		.op = atomic->op,
+		.target_count = transfer->far_count,
+		.targets = transfer->far,
+		.payload = payload,
+		.payload_size = size,
+	};
+
+	if (atomic->op == FI_ATOMIC_READ)
+		memset(payload, 0, size);
+	gather(&request->local, offset, payload, size);
+	if (header.type == COMPARE_RTA) {
+		gather(&atomic->compared, offset, payload + size, size);
+		header.payload_size += size;
+	}
+	transfer->has_msg_id = true;
+	transfer->awaits = request->flags & FI_READ ? AWAITS_RESULT : header.type == DC_WRITE_RTA ? AWAITS_RECEIPT : 0;
+	if (unlikely(peer->order_lost))
+		transfer_fail(transfer, peer->order_lost);
+	tell(peer, transfer, &header);
+}
+
+/* libfabric's efa provider applies the first operands to every piece of a compare, so each piece gets its own request.
+ */
+static void send_in_parts(struct transfer *whole, const struct request *request)
+{
+	size_t offset = 0;
+
+	for (const struct fi_rma_iov *far = whole->far; far < whole->far + whole->far_count; offset += far++->len) {
+		struct transfer *part = far->len ? transfer_new(whole->peer, 0) : NULL;
+
+		if (!part) {
+			if (far->len)
+				transfer_fail(whole, FI_SRD_ERR_NO_MEMORY);
+			continue;
+		}
+		part->whole = transfer_hold(whole);
+		part->operation.size = far->len;
+		part->far[part->far_count++] = *far;
+		buffer_slice(&part->operation.buffer, &whole->operation.buffer, offset, far->len);
+		send_request(part, request, offset);
+		transfer_put(part);
+	}
+}
+
+int atomic_start(struct peer *peer, const struct request *request)
+{
+	struct transfer *transfer = transfer_for(peer, request);
+
+	if (!transfer)
+		return -FI_ENOMEM;
+	if (request->atomic->op >= FI_CSWAP && request->remote_count > 1)
+		send_in_parts(transfer, request);
+	else
+		send_request(transfer, request, 0);
+	transfer_put(transfer);
+	return 0;
+}
+
+bool atomic_response_arrived(struct peer *peer, const struct header *header)
+{
+	struct transfer *transfer = transfer_awaiting(peer, header->recv_id, AWAITS_RESULT);
+	bool fits;
+
+	if (!transfer)
+		return true;
+	fits = header->size == transfer->operation.size && header->size <= header->payload_size;
+	if (fits) {
+		transfer->awaits = 0;
+		transfer_place(transfer, 0, header->payload, header->size);
+	}
+	transfer_put(transfer);
+	return fits;
+}
+
+static bool is_sound(const struct header *header, size_t unit, uint64_t size, size_t mtu)
+{
+	const size_t copies = header->type == COMPARE_RTA ? 2 : header->op != FI_ATOMIC_READ;
+
+	if (!unit || size > mtu - MIN(mtu, header_size(&(struct header){ .type = ATOMRSP })) ||
+	    header->payload_size < copies * size)
+		return false;
+	for (size_t i = 0; i < header->target_count; i++)
+		if (piece_in(header->targets, i).len % unit)
+			return false;
+	return true;
+}
+
+bool atomic_arrived(struct peer *peer, const struct header *header)
+{
+	const enum atomic_form form = form_of(header->type);
+	const size_t unit = arithmetic_size(header->datatype, header->op, form);
+	const uint64_t size = pieces_length(header->targets, header->target_count);
+	const uint64_t access = (header->op == FI_ATOMIC_READ ? FI_REMOTE_READ : FI_REMOTE_WRITE);
+	const bool is_answered = header->type != WRITE_RTA;
+	const uint32_t peer_id = form == ATOMIC_PLAIN ? header->send_id : header->recv_id;
+	char before[MAX_PAYLOAD];
+	struct buffer target;
+
+	if (!is_sound(header, unit, size, peer->rdm->mtu))
+		return false;
+	if (!target_buffer(peer, header, access, &target)) {
+		if (is_answered)
+			failure_refuse(peer, peer_id, FI_SRD_ERR_BAD_KEY);
+		return true;
+	}
+	for (size_t offset = 0; offset < size; offset += unit)
+		arithmetic_apply(header->datatype, header->op, buffer_piece_at(&target, offset).start,
+				 header->op == FI_ATOMIC_READ ? NULL : header->payload + offset,
+				 form == ATOMIC_COMPARE ? header->payload + size + offset : NULL, before + offset);
+	buffer_release(&target);
+
+	if (form != ATOMIC_PLAIN)
+		tell(peer, NULL,
+		     &(struct header){ .type = ATOMRSP,
+				       .recv_id = peer_id,
+				       .size = size,
+				       .payload = before,
+				       .payload_size = size });
+	else if (is_answered)
+		tell(peer, NULL, &(struct header){ .type = RECEIPT, .send_id = peer_id, .msg_id = header->msg_id });
+	return true;
+}

@@ -1,0 +1,182 @@
+/* The rdm path as core/ sees it. */
+#include "rdm/rdm.h"
+
+#define COMPLETIONS_PER_POLL 64
+#define DEFAULT_RECEIVE_BUFFERS 2048
+#define FIRST_SEND_BUFFERS 64
+/* Peers may be waiting for the last word on transfers that we have already reported. */
+#define LINGER_NS (500 * NS_PER_MS)
+
+static void flush(struct endpoint *endpoint)
+{
+	works_flush(to_rdm(endpoint));
+}
+
+static bool progress(struct endpoint *endpoint)
+{
+	struct nic_completion completions[COMPLETIONS_PER_POLL];
+	struct rdm *rdm = to_rdm(endpoint);
+	const size_t count = endpoint->queue->driver->poll(endpoint->queue, completions, ARRAY_SIZE(completions));
+
+	for (const struct nic_completion *each = completions; each < completions + count; each++) {
+		if (each->op == NIC_SEND)
+			work_completed(each->request, each->status);
+		else
+			packet_arrived(rdm, each);
+	}
+	if (rdm->receives_used >= rdm->refill_threshold)
+		receives_refill(rdm);
+	if (!list_empty(&rdm->busy_peers))
+		backlog_progress(rdm);
+	if (rdm->transfer_count)
+		failure_probe_silent_peers(rdm);
+	works_flush(rdm);
+	return count;
+}
+
+static uint64_t due_ns(const struct endpoint *endpoint)
+{
+	return backlog_due_ns(to_rdm(endpoint));
+}
+
+static int transmit(struct endpoint *endpoint, const struct request *request, const struct place *to)
+{
+	struct rdm *rdm = to_rdm(endpoint);
+	struct peer *peer;
+
+	if (rdm->posted_count >= endpoint->tx.size)
+		return -FI_EAGAIN;
+	peer = peer_for(rdm, to, request->peer);
+	if (!peer)
+		return -FI_ENOMEM;
+	if (peer->backlog_size >= endpoint->tx.size)
+		return -FI_EAGAIN;
+	if (unlikely(!list_empty(&peer->bad_news)))
+		failure_send_news(peer);
+
+	if (request->flags & FI_SEND)
+		return message_send(peer, request);
+	if (request->flags & FI_ATOMIC)
+		return atomic_start(peer, request);
+	return request->flags & FI_READ ? read_start(peer, request) : write_start(peer, request);
+}
+
+static int receive(struct endpoint *endpoint, const struct request *request)
+{
+	int error;
+
+	/* A program may do nothing but peek, and find its message that way. */
+	if (request->flags & FI_PEEK)
+		progress(endpoint);
+	error = match_receive(&to_rdm(endpoint)->matcher, request);
+	works_flush(to_rdm(endpoint));
+	return error;
+}
+
+static void cancel(struct endpoint *endpoint, void *context)
+{
+	match_cancel(&to_rdm(endpoint)->matcher, context);
+}
+
+static void address_inserted(struct endpoint *endpoint, const struct place *place, fi_addr_t index)
+{
+	struct peer *peer = peer_find(to_rdm(endpoint), place);
+
+	if (peer)
+		peer->address = index;
+}
+
+static void address_removed(struct endpoint *endpoint, const struct place *place)
+{
+	struct peer *peer = peer_find(to_rdm(endpoint), place);
+
+	if (peer)
+		peer_remove(peer, FI_SRD_ERR_ADDRESS_REMOVED);
+	works_flush(to_rdm(endpoint));
+}
+
+static void add_stats(const struct endpoint *endpoint, struct stats *stats)
+{
+	const struct rdm *rdm = to_rdm(endpoint);
+
+	stats_add(stats, "operations", rdm->transfer_count);
+	stats_add(stats, "unexpected_messages", rdm->matcher.unexpected_count);
+#define AS_COUNT(name) stats_add(stats, #name, rdm->counts.name);
+	RDM_COUNTS(AS_COUNT)
+#define AS_PACKET_COUNTS(name, ...) \
+	stats_add(stats, "sent." #name, rdm->counts.sent[name]); \
+	stats_add(stats, "received." #name, rdm->counts.received[name]);
+	PACKETS(AS_PACKET_COUNTS)
+}
+
+static int enable(struct endpoint *endpoint)
+{
+	struct rdm *rdm = to_rdm(endpoint);
+	const struct card *card = endpoint->domain->nic.card;
+	const size_t receives = MIN(tunables.rx_size ?: DEFAULT_RECEIVE_BUFFERS,
+				    MIN(card->max_receives, (size_t)card->verbs.max_cqe / 2));
+	int error;
+
+	rdm->outgoing.domain = rdm->incoming.domain = endpoint->domain;
+	error = packets_grow(&rdm->outgoing, FIRST_SEND_BUFFERS) ?: packets_grow(&rdm->incoming, receives);
+	if (error)
+		log_warning(FI_LOG_EP_CTRL, "cannot register packet buffers: %s", strerror(-error));
+	else
+		error = endpoint_open_queue(endpoint,
+					    (struct queue_wishes){ .receives = receives, .receive_spans = 1 });
+	if (error) {
+		packets_destroy(&rdm->incoming);
+		packets_destroy(&rdm->outgoing);
+		return error;
+	}
+
+	rdm->mtu = card->mtu;
+	rdm->features = own_features(rdm);
+	rdm->transfers.object_size = sizeof(struct transfer);
+	rdm->staged_end = &rdm->first_staged;
+	rdm->refill_threshold = MAX(MIN(tunables.internal_rx_refill_threshold, receives / 4), 1);
+	list_init(&rdm->peers);
+	list_init(&rdm->busy_peers);
+	list_init(&rdm->posted_works);
+	matcher_init(&rdm->matcher, endpoint);
+	receives_refill(rdm);
+	return 0;
+}
+
+static void disable(struct endpoint *endpoint)
+{
+	struct rdm *rdm = to_rdm(endpoint);
+	const uint64_t deadline_ns = now_ns() + LINGER_NS;
+
+	rdm->closing = true;
+	matcher_drop_messages(&rdm->matcher);
+	while (!list_empty(&rdm->peers))
+		peer_remove(container_of(rdm->peers.next, struct peer, link), FI_SRD_ERR_CANCELED);
+	while (rdm->counts.peers && now_ns() < deadline_ns)
+		progress(endpoint);
+
+	endpoint->queue->driver->close_queue(endpoint->queue);
+	endpoint->queue = NULL;
+	works_abandon(rdm);
+	matcher_destroy(&rdm->matcher);
+	map_clear(&rdm->peers_by_queue, NULL);
+	pool_destroy(&rdm->works);
+	pool_destroy(&rdm->transfers);
+	packets_destroy(&rdm->incoming);
+	packets_destroy(&rdm->outgoing);
+}
+
+const struct path_ops rdm_path = {
+	.size = sizeof(struct rdm),
+	.enable = enable,
+	.disable = disable,
+	.progress = progress,
+	.due_ns = due_ns,
+	.transmit = transmit,
+	.receive = receive,
+	.flush = flush,
+	.add_stats = add_stats,
+	.cancel = cancel,
+	.address_inserted = address_inserted,
+	.address_removed = address_removed,
+};

@@ -1,0 +1,99 @@
+/* A message that is arriving, by any protocol. Data that comes before its receive is kept aside until then. */
+#include "rdm/rdm.h"
+
+struct segment {
+	struct segment *next;
+	uint64_t offset;
+	size_t length;
+	char bytes[];
+};
+
+void transfer_place(struct transfer *transfer, uint64_t offset, const void *bytes, size_t length)
+{
+	struct segment *segment;
+
+	if (transfer->cause || !length)
+		return;
+	if (!transfer->unmatched) {
+		if (!buffer_write(&transfer->operation.buffer, offset, bytes, length))
+			transfer_fail(transfer, FI_SRD_ERR_MR_CLOSED);
+		return;
+	}
+	segment = malloc(sizeof(*segment) + length);
+	if (!segment) {
+		transfer_fail(transfer, FI_SRD_ERR_NO_MEMORY);
+		return;
+	}
+	*segment = (struct segment){ transfer->early_data, offset, length };
+	memcpy(segment->bytes, bytes, length);
+	transfer->early_data = segment;
+}
+
+static void matched(struct operation *operation, int cause)
+{
+	struct transfer *transfer = container_of(operation, struct transfer, operation);
+
+	transfer->unmatched = false;
+	if (cause && (transfer->awaits || transfer->when_matched || transfer->farewell))
+		transfer_fail(transfer, cause);
+	while (transfer->early_data) {
+		struct segment *segment = transfer->early_data;
+
+		transfer->early_data = segment->next;
+		transfer_place(transfer, segment->offset, segment->bytes, segment->length);
+		free(segment);
+	}
+	if (transfer->when_matched && !transfer->cause)
+		transfer->when_matched(transfer);
+	transfer_put(transfer);
+}
+
+struct transfer *message_start(struct peer *peer, const struct header *header, uint64_t size)
+{
+	const uint64_t flags =
+		(is_tagged(header->type) ? FI_TAGGED : FI_MSG) | (header->flags & HAS_CQ_DATA ? FI_REMOTE_CQ_DATA : 0);
+	struct transfer *transfer = transfer_new(peer, FI_RECV | flags);
+
+	if (!transfer) {
+		endpoint_complain(&peer->rdm->endpoint, FI_SRD_ERR_NO_MEMORY);
+		return NULL;
+	}
+	transfer->msg_id = header->msg_id;
+	transfer->operation.size = size;
+	transfer->operation.tag = header->tag;
+	transfer->operation.data = header->cq_data;
+	transfer->operation.matched = matched;
+	if (is_delivery_complete(header->type)) {
+		transfer_name_peer_side(transfer, header->send_id);
+		transfer->farewell = RECEIPT;
+	}
+	transfer->unmatched = true;
+	match_message(&peer->rdm->matcher, &transfer_hold(transfer)->operation);
+	return transfer;
+}
+
+void message_continue(struct transfer *transfer, void (*when_matched)(struct transfer *transfer))
+{
+	if (!map_put(&transfer->peer->unfinished, transfer->msg_id, transfer))
+		transfer_fail(transfer, FI_SRD_ERR_NO_MEMORY);
+	transfer->when_matched = when_matched;
+	if (when_matched && !transfer->unmatched && !transfer->cause)
+		when_matched(transfer);
+}
+
+bool segment_is_sound(const struct header *header, uint64_t end)
+{
+	return header->payload_size && header->offset < end && header->payload_size <= end - header->offset;
+}
+
+bool message_take_segment(struct transfer *transfer, const struct header *header)
+{
+	if (!(transfer->awaits & AWAITS_SEGMENTS) || header->size != transfer->operation.size ||
+	    header->runt_size != transfer->runt_size || header->payload_size > transfer->missing)
+		return transfer->cause != 0;
+	transfer->missing -= header->payload_size;
+	if (!transfer->missing)
+		transfer->awaits &= ~AWAITS_SEGMENTS;
+	transfer_place(transfer, header->offset, header->payload, header->payload_size);
+	return true;
+}

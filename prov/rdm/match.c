@@ -1,0 +1,316 @@
+#include "rdm/match.h"
+
+#define KIND_FLAGS (FI_MSG | FI_TAGGED)
+
+struct receive {
+	struct list link; /* while it can still be matched */
+	uint64_t number;  /* in the order of posting */
+	struct buffer buffer;
+	void *start, *context;
+	uint64_t flags, tag, ignore;
+	fi_addr_t source;
+
+	/* Of a multi-receive */
+	size_t used, parts_under_way;
+	bool canceled;
+};
+
+static size_t bucket_of(uint64_t flags, uint64_t tag)
+{
+	return flags & FI_TAGGED ? hash(tag) % TAG_BUCKETS : TAG_BUCKETS;
+}
+
+static bool fits(const struct operation *message, uint64_t flags, fi_addr_t source, uint64_t tag, uint64_t ignore)
+{
+	return message->flags & flags & KIND_FLAGS && !((message->tag ^ tag) & ~ignore) &&
+	       (source == FI_ADDR_UNSPEC || source == *message->source);
+}
+
+static void release(struct matcher *matcher, struct receive *receive)
+{
+	list_remove(&receive->link);
+	buffer_release(&receive->buffer);
+	pool_give_back(&matcher->receives, receive);
+}
+
+static void end_canceled(struct matcher *matcher, struct receive *receive)
+{
+	const struct completion completion = {
+		.entry = { receive->context, receive->flags & (REPORTED_FLAGS | FI_MULTI_RECV), .tag = receive->tag },
+		.source = FI_ADDR_NOTAVAIL,
+		.cause = FI_SRD_ERR_CANCELED,
+	};
+
+	endpoint_complete(matcher->endpoint, &completion, true, NULL);
+	release(matcher, receive);
+}
+
+/* Gives the message its place. Returns whether the receive can take another. */
+static bool assign(struct matcher *matcher, struct receive *receive, struct operation *message)
+{
+	const size_t room = receive->buffer.length - receive->used, length = MIN(room, message->size);
+
+	message->context = receive->context;
+	message->flags |= receive->flags & FI_COMPLETION;
+	message->start = receive->start;
+	buffer_slice(&message->buffer, &receive->buffer, receive->used, length);
+	if (!(receive->flags & FI_MULTI_RECV)) {
+		release(matcher, receive);
+		return false;
+	}
+	message->start = (char *)receive->start + receive->used;
+	message->multi = receive;
+	receive->parts_under_way++;
+	receive->used += length;
+	if (room - length >= MAX(matcher->endpoint->options.min_multi_recv, 1))
+		return true;
+	list_remove(&receive->link);
+	return false;
+}
+
+void operation_end(struct matcher *matcher, struct operation *operation, int cause, const struct place *peer)
+{
+	const bool is_incoming = operation->flags & (FI_RECV | FI_REMOTE_WRITE);
+	struct receive *multi = operation->multi;
+	const bool frees_multi = multi && !--multi->parts_under_way && list_empty(&multi->link);
+	struct completion completion = {
+		.entry = { operation->context, operation->flags & REPORTED_FLAGS, cause ? 0 : operation->size,
+			   operation->start, operation->data, operation->tag },
+		.source = is_incoming ? *operation->source : FI_ADDR_NOTAVAIL,
+		.cause = cause,
+	};
+
+	if (is_incoming)
+		completion.entry.flags |= operation->flags & FI_REMOTE_CQ_DATA;
+	if (frees_multi && !multi->canceled)
+		completion.entry.flags |= FI_MULTI_RECV;
+	if (!cause && operation->flags & FI_RECV && operation->size > operation->buffer.length) {
+		completion.cause = FI_SRD_ERR_TRUNCATED;
+		completion.entry.len = operation->buffer.length;
+		completion.overflow = operation->size - operation->buffer.length;
+	}
+	/* Not for a discarded message, nor for a peer's request that fails or that brings no CQ data. */
+	if (operation->flags & (FI_SEND | FI_RECV | FI_READ | FI_WRITE) ?
+		    !(operation->flags & FI_DISCARD) :
+		    !cause && operation->flags & FI_REMOTE_CQ_DATA)
+		endpoint_complete(matcher->endpoint, &completion,
+				  operation->flags & FI_COMPLETION ||
+					  completion.entry.flags & (FI_REMOTE_CQ_DATA | FI_MULTI_RECV),
+				  peer);
+	buffer_release(&operation->buffer);
+	if (frees_multi)
+		(multi->canceled ? end_canceled : release)(matcher, multi);
+}
+
+static struct receive *first_receive_for(struct list *receives, const struct operation *message, uint64_t before)
+{
+	list_for_each (struct receive, receive, receives, link) {
+		if (receive->number > before)
+			break;
+		if (fits(message, receive->flags, receive->source, receive->tag, receive->ignore))
+			return receive;
+	}
+	return NULL;
+}
+
+void match_message(struct matcher *matcher, struct operation *message)
+{
+	const size_t bucket = bucket_of(message->flags, message->tag);
+	struct receive *exact = first_receive_for(&matcher->posted[bucket], message, UINT64_MAX);
+	struct receive *receive =
+		first_receive_for(&matcher->posted_with_wildcards, message, exact ? exact->number : UINT64_MAX) ?:
+														  exact;
+
+	if (receive) {
+		assign(matcher, receive, message);
+		message->matched(message, 0);
+		return;
+	}
+	list_append(&matcher->unexpected[bucket], &message->in_bucket);
+	list_append(&matcher->unexpected_in_order, &message->in_arrival_order);
+	matcher->unexpected_count++;
+}
+
+static struct operation *first_message_for(struct matcher *matcher, const struct request *request)
+{
+	if (request->ignore) {
+		list_for_each (struct operation, message, &matcher->unexpected_in_order, in_arrival_order)
+			if (fits(message, request->flags, request->peer, request->tag, request->ignore))
+				return message;
+		return NULL;
+	}
+	list_for_each (struct operation, message, &matcher->unexpected[bucket_of(request->flags, request->tag)],
+		       in_bucket)
+		if (fits(message, request->flags, request->peer, request->tag, 0))
+			return message;
+	return NULL;
+}
+
+static void take_message(struct matcher *matcher, struct operation *message)
+{
+	list_remove(&message->in_bucket);
+	list_remove(&message->in_arrival_order);
+	matcher->unexpected_count--;
+}
+
+/* For a peek or a discard, neither of which counts as a receive. */
+static void describe(struct matcher *matcher, const struct request *request, const struct operation *message)
+{
+	struct completion completion = { .entry = { request->context, FI_TAGGED | FI_RECV, .tag = request->tag },
+					 .source = FI_ADDR_NOTAVAIL,
+					 .cause = FI_SRD_ERR_NO_MESSAGE };
+
+	if (message)
+		completion = (struct completion){
+			.entry = { request->context, message->flags & (REPORTED_FLAGS | FI_REMOTE_CQ_DATA),
+				   message->size, NULL, message->data, message->tag },
+			.source = *message->source,
+		};
+	if (matcher->endpoint->rx.cq)
+		cq_write(matcher->endpoint->rx.cq, &completion, NULL);
+}
+
+/* Its protocol still runs to the end, into an empty buffer, so that the sender completes. */
+static void discard(struct operation *message, int cause)
+{
+	message->flags |= FI_DISCARD;
+	message->matched(message, cause);
+}
+
+static int peek(struct matcher *matcher, const struct request *request)
+{
+	struct operation *message = first_message_for(matcher, request);
+	const uint64_t key = (uintptr_t)request->context;
+
+	if (request->flags & FI_CLAIM && !(request->flags & FI_DISCARD)) {
+		if (!key || map_get(&matcher->claimed, key))
+			return -FI_EINVAL;
+		if (message && !map_put(&matcher->claimed, key, message))
+			return -FI_ENOMEM;
+	}
+	describe(matcher, request, message);
+	if (message && request->flags & (FI_CLAIM | FI_DISCARD))
+		take_message(matcher, message);
+	if (message && request->flags & FI_DISCARD)
+		discard(message, 0);
+	return 0;
+}
+
+static struct receive *new_receive(struct matcher *matcher, const struct request *request)
+{
+	struct receive *receive = pool_take(&matcher->receives);
+
+	if (!receive)
+		return NULL;
+	receive->number = matcher->receives_posted++;
+	receive->start = request->local.count ? request->local.each->iov_base : NULL;
+	receive->context = request->context;
+	receive->flags = request->flags;
+	receive->tag = request->tag;
+	receive->ignore = request->ignore;
+	receive->source = request->peer;
+	receive->used = receive->parts_under_way = 0;
+	receive->canceled = false;
+	buffer_from(&receive->buffer, &request->local);
+	list_append(request->ignore ? &matcher->posted_with_wildcards :
+				      &matcher->posted[bucket_of(request->flags, request->tag)],
+		    &receive->link);
+	return receive;
+}
+
+static int receive_claimed(struct matcher *matcher, const struct request *request)
+{
+	struct operation *message = map_get(&matcher->claimed, (uintptr_t)request->context);
+	struct receive *receive;
+
+	if (!message)
+		return -FI_EINVAL;
+	receive = request->flags & FI_DISCARD ? NULL : new_receive(matcher, request);
+	if (!receive && !(request->flags & FI_DISCARD))
+		return -FI_ENOMEM;
+	map_take(&matcher->claimed, (uintptr_t)request->context);
+	if (receive) {
+		assign(matcher, receive, message);
+		message->matched(message, 0);
+	} else {
+		describe(matcher, request, message);
+		discard(message, 0);
+	}
+	return 0;
+}
+
+int match_receive(struct matcher *matcher, const struct request *request)
+{
+	struct operation *message;
+	struct receive *receive;
+
+	if (unlikely(request->flags & (FI_PEEK | FI_CLAIM | FI_DISCARD))) {
+		if (request->flags & FI_PEEK)
+			return peek(matcher, request);
+		return request->flags & FI_CLAIM ? receive_claimed(matcher, request) : -FI_EBADFLAGS;
+	}
+	receive = new_receive(matcher, request);
+	if (!receive)
+		return -FI_ENOMEM;
+	for (bool has_room = true; has_room && (message = first_message_for(matcher, request));) {
+		take_message(matcher, message);
+		has_room = assign(matcher, receive, message);
+		message->matched(message, 0);
+	}
+	return 0;
+}
+
+static struct list *posted_list(struct matcher *matcher, size_t index)
+{
+	return index < ARRAY_SIZE(matcher->posted) ? &matcher->posted[index] : &matcher->posted_with_wildcards;
+}
+
+/* A multi-receive gives its buffer back only when the messages that are under way in it have ended. */
+void match_cancel(struct matcher *matcher, void *context)
+{
+	for (size_t i = 0; i <= ARRAY_SIZE(matcher->posted); i++) {
+		list_for_each (struct receive, receive, posted_list(matcher, i), link) {
+			if (receive->context != context)
+				continue;
+			list_remove(&receive->link);
+			receive->canceled = true;
+			if (!receive->parts_under_way)
+				end_canceled(matcher, receive);
+			return;
+		}
+	}
+}
+
+void matcher_init(struct matcher *matcher, struct endpoint *endpoint)
+{
+	matcher->endpoint = endpoint;
+	matcher->receives.object_size = sizeof(struct receive);
+	for (size_t i = 0; i < ARRAY_SIZE(matcher->posted); i++) {
+		list_init(&matcher->posted[i]);
+		list_init(&matcher->unexpected[i]);
+	}
+	list_init(&matcher->posted_with_wildcards);
+	list_init(&matcher->unexpected_in_order);
+}
+
+static void drop_message(void *message)
+{
+	discard(message, FI_SRD_ERR_CANCELED);
+}
+
+void matcher_drop_messages(struct matcher *matcher)
+{
+	list_for_each (struct operation, message, &matcher->unexpected_in_order, in_arrival_order) {
+		take_message(matcher, message);
+		drop_message(message);
+	}
+	map_clear(&matcher->claimed, drop_message);
+}
+
+void matcher_destroy(struct matcher *matcher)
+{
+	for (size_t i = 0; i <= ARRAY_SIZE(matcher->posted); i++)
+		list_for_each (struct receive, receive, posted_list(matcher, i), link)
+			release(matcher, receive);
+	pool_destroy(&matcher->receives);
+}

@@ -1,0 +1,85 @@
+/* Sending a message: the choice of its protocol, and what the protocols for messages and writes share. */
+#include "rdm/rdm.h"
+
+#define SEGMENT_ALIGNMENT 8
+
+struct header request_header(struct transfer *transfer, enum packet_type plain, enum packet_type delivery_complete)
+{
+	const struct operation *operation = &transfer->operation;
+	const bool is_tagged = operation->flags & FI_TAGGED;
+	struct header header = {
+		.type = (operation->flags & FI_DELIVERY_COMPLETE ? delivery_complete : plain) + is_tagged,
+		.flags = (operation->flags & FI_SEND ? IS_MESSAGE : 0) | (is_tagged ? IS_TAGGED : 0) |
+			 (operation->flags & FI_REMOTE_CQ_DATA ? HAS_CQ_DATA : 0),
+		.msg_id = transfer->msg_id,
+		.send_id = pool_id(transfer),
+		.tag = operation->tag,
+		.size = operation->size,
+		.cq_data = operation->data,
+		.target_count = transfer->far_count,
+		.targets = transfer->far,
+	};
+
+	header_sign(transfer->peer, &header);
+	return header;
+}
+
+size_t segment_size(const struct transfer *transfer, const struct header *header, uint64_t wanted)
+{
+	const size_t room = transfer->peer->rdm->mtu - header_size(header);
+
+	return wanted <= room ? wanted : align_down(room, SEGMENT_ALIGNMENT);
+}
+
+bool post_segments(struct transfer *transfer, struct header *header, uint64_t end)
+{
+	while (transfer->position < end && !transfer->cause) {
+		header->offset = transfer->position;
+		if (!post_data(transfer, header, segment_size(transfer, header, end - transfer->position)))
+			return false;
+	}
+	return true;
+}
+
+bool send_by_packets(struct transfer *transfer)
+{
+	if (transfer->operation.flags & FI_DELIVERY_COMPLETE)
+		transfer->awaits |= AWAITS_RECEIPT;
+	/* Nothing of it has gone yet if this must wait, so the choice is made again; the header may shrink meanwhile.
+	 */
+	if (eager_fits(transfer))
+		return eager_send(transfer);
+	if (transfer->operation.flags & FI_SEND && transfer->operation.size <= tunables.inter_max_medium_message_size)
+		transfer->step = medium_send;
+	else
+		transfer->step = long_cts_send;
+	return transfer->step(transfer);
+}
+
+static bool choose_protocol(struct transfer *transfer)
+{
+	const size_t min_size = tunables.inter_min_read_message_size;
+	const bool may_be_read = transfer->operation.size >= min_size && transfer->peer->rdm->features & READS;
+
+	if (unlikely(transfer->peer->order_lost)) {
+		transfer_fail(transfer, transfer->peer->order_lost);
+		return true;
+	}
+	if (may_be_read && !peer_is_known(transfer->peer))
+		return false;
+	transfer->step = may_be_read && long_read_suits(transfer, min_size) ? long_read_send : send_by_packets;
+	return transfer->step(transfer);
+}
+
+int message_send(struct peer *peer, const struct request *request)
+{
+	struct transfer *transfer = transfer_for(peer, request);
+
+	if (!transfer)
+		return -FI_ENOMEM;
+	transfer->msg_id = peer->next_msg_id++;
+	transfer->has_msg_id = true;
+	transfer_schedule(transfer, choose_protocol);
+	transfer_put(transfer);
+	return 0;
+}

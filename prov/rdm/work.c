@@ -1,0 +1,295 @@
+/* Works: the requests that we give the card, from their staging to their completion, and again after RNR. */
+#include "rdm/rdm.h"
+
+#define SEND_BUFFERS_PER_SLAB 64
+
+struct work {
+	struct nic_request request;
+	struct job job; /* in the posted works, or after a refusal in the backlog */
+	struct peer *peer;
+	struct transfer *transfer; /* held; or NULL */
+	struct packet *packet;	   /* or NULL, for RDMA on registered memory */
+	uint64_t offset;	   /* in the transfer */
+	uint8_t type;		   /* of the packet; 0 for RDMA */
+	bool was_refused;
+};
+
+void header_sign(const struct peer *peer, struct header *header)
+{
+	const struct address *own = &peer->rdm->endpoint.address;
+
+	header->connid = own->qkey;
+	if (!is_request(header->type)) {
+		header->flags |= HAS_CONNID;
+	} else if (!peer->has_greeted || peer->features & WANTS_CONSTANT_HEADER) {
+		header->flags |= HAS_RAW_ADDRESS;
+		header->raw_address = own;
+	} else if (peer->features & WANTS_CONNID) {
+		header->flags |= HAS_CONNID;
+	}
+}
+
+static bool has_room(const struct rdm *rdm)
+{
+	return rdm->posted_count < rdm->endpoint.tx.size;
+}
+
+static void stage(struct work *work)
+{
+	struct rdm *rdm = work->peer->rdm;
+
+	work->request.next = NULL;
+	*rdm->staged_end = &work->request;
+	rdm->staged_end = &work->request.next;
+	list_append(&rdm->posted_works, &work->job.link);
+	rdm->posted_count++;
+	work->peer->posted_count++;
+	work->peer->was_contacted = true;
+}
+
+static struct work *new_work(struct peer *peer, struct transfer *transfer, enum nic_op op, bool needs_packet)
+{
+	struct rdm *rdm = peer->rdm;
+	struct work *work;
+
+	if (!has_room(rdm))
+		return NULL;
+	rdm->works.object_size = sizeof(*work);
+	if (unlikely(needs_packet && !rdm->outgoing.first_free &&
+		     packets_grow(&rdm->outgoing, SEND_BUFFERS_PER_SLAB)) ||
+	    !(work = pool_take(&rdm->works))) {
+		rdm->short_of_memory = true;
+		return NULL;
+	}
+	*work = (struct work){
+		.request = { .route = &peer->place.host->route,
+			     .qpn = peer->place.qpn,
+			     .qkey = peer->place.qkey,
+			     .op = op,
+			     .span_count = 1 },
+		.peer = peer_hold(peer),
+		.transfer = transfer_hold(transfer),
+		.packet = needs_packet ? packet_take(&rdm->outgoing) : NULL,
+		.offset = transfer ? transfer->position : 0,
+	};
+	if (needs_packet)
+		work->request.spans[0] = work->packet->span;
+	return work;
+}
+
+static void release(struct work *work)
+{
+	struct transfer *transfer = work->transfer;
+	struct peer *peer = work->peer;
+
+	if (work->packet)
+		packet_give_back(&peer->rdm->outgoing, work->packet);
+	pool_give_back(&peer->rdm->works, work);
+	if (transfer)
+		transfer_put(transfer);
+	peer_put(peer);
+}
+
+static bool give_up_on_closed_memory(struct work *work)
+{
+	transfer_fail(work->transfer, FI_SRD_ERR_MR_CLOSED);
+	release(work);
+	return true;
+}
+
+static void stage_packet(struct work *work, const struct header *header, size_t size)
+{
+	work->type = header->type;
+	work->request.spans[0].length = size;
+	work->request.is_inline =
+		work->request.span_count == 1 && size <= work->peer->rdm->endpoint.domain->nic.card->max_inline;
+	stage(work);
+}
+
+bool post_packet(struct peer *peer, struct transfer *transfer, const struct header *header)
+{
+	struct work *work = new_work(peer, transfer, NIC_SEND, true);
+	size_t size;
+
+	if (!work)
+		return false;
+	size = header_write(header, packet_bytes(work->packet));
+	if (header->payload_size)
+		memcpy(packet_bytes(work->packet) + size, header->payload, header->payload_size);
+	stage_packet(work, header, size + header->payload_size);
+	return true;
+}
+
+/* Whether the card is to take these bytes from where they are. */
+static bool can_gather(const struct transfer *transfer, size_t length, struct piece *piece)
+{
+	if (length <= tunables.max_memcpy_size || transfer->operation.flags & FI_INJECT ||
+	    transfer->peer->rdm->endpoint.domain->nic.card->max_send_spans < 2)
+		return false;
+	*piece = buffer_piece_at(&transfer->operation.buffer, transfer->position);
+	return piece->length >= length && piece_is_registered(piece, 0);
+}
+
+bool post_data(struct transfer *transfer, const struct header *header, size_t length)
+{
+	struct work *work = new_work(transfer->peer, transfer, NIC_SEND, true);
+	struct piece piece;
+	size_t size;
+
+	if (!work)
+		return false;
+	size = header_write(header, packet_bytes(work->packet));
+	if (can_gather(transfer, length, &piece))
+		work->request.spans[work->request.span_count++] = piece_span(&piece, length);
+	else if (buffer_read(&transfer->operation.buffer, transfer->position, packet_bytes(work->packet) + size,
+			     length))
+		size += length;
+	else
+		return give_up_on_closed_memory(work);
+	transfer->position += length;
+	stage_packet(work, header, size);
+	return true;
+}
+
+bool post_rdma(struct transfer *transfer, enum nic_op op, const struct fi_rma_iov *far, size_t length)
+{
+	const struct operation *operation = &transfer->operation;
+	const struct piece near = buffer_piece_at(&operation->buffer, transfer->position);
+	const bool copies = operation->flags & FI_INJECT ||
+			    !piece_is_registered(&near, op == NIC_READ ? IBV_ACCESS_LOCAL_WRITE : 0);
+	struct work *work = new_work(transfer->peer, transfer, op, copies);
+
+	if (!work)
+		return false;
+	if (!buffer_is_open(&operation->buffer))
+		return give_up_on_closed_memory(work);
+	if (copies)
+		work->request.spans[0].length = length;
+	else
+		work->request.spans[0] = piece_span(&near, length);
+	if (copies && op == NIC_WRITE)
+		buffer_read(&operation->buffer, transfer->position, packet_bytes(work->packet), length);
+	work->request.remote_address = far->addr;
+	work->request.remote_key = far->key;
+	work->request.has_immediate = op == NIC_WRITE && operation->flags & FI_REMOTE_CQ_DATA;
+	work->request.immediate = operation->data;
+	transfer->position += length;
+	stage(work);
+	return true;
+}
+
+static bool post_again(struct job *job)
+{
+	struct work *work = container_of(job, struct work, job);
+	struct transfer *transfer = work->transfer;
+
+	if (transfer && !buffer_is_open(&transfer->operation.buffer))
+		return give_up_on_closed_memory(work);
+	if (transfer && (work->peer->removed || !work->peer->rdm->endpoint.queue))
+		transfer_fail(transfer, FI_SRD_ERR_ADDRESS_REMOVED);
+	if ((transfer && transfer->cause) || !work->peer->rdm->endpoint.queue)
+		release(work);
+	else if (has_room(work->peer->rdm))
+		stage(work);
+	else
+		return false;
+	return true;
+}
+
+/* Without resource management, the application wants to hear of RNR; but only for what it has asked to send. */
+static bool is_worth_retrying(const struct work *work)
+{
+	const struct transfer *transfer = work->transfer;
+
+	if (!transfer)
+		return true;
+	return !transfer->cause &&
+	       (work->peer->rdm->endpoint.manages_resources || (work->type && !is_request(work->type)));
+}
+
+static void succeeded(struct work *work)
+{
+	struct rdm *rdm = work->peer->rdm;
+	struct transfer *transfer = work->transfer;
+
+	work->peer->showed_life = true;
+	if (unlikely(work->was_refused))
+		work->peer->back_off_ns = 0;
+	if (work->type)
+		rdm->counts.sent[work->type]++;
+	else
+		++*(work->request.op == NIC_READ ? &rdm->counts.rdma_reads : &rdm->counts.rdma_writes);
+	if (transfer && is_request(work->type))
+		transfer->reached_peer = transfer->may_have_reached_peer = true;
+	if (transfer && work->request.op == NIC_READ && work->packet)
+		transfer_place(transfer, work->offset, packet_bytes(work->packet), work->request.spans[0].length);
+}
+
+static void failed(struct work *work, int status)
+{
+	struct transfer *transfer = work->transfer;
+
+	work->peer->rdm->counts.device_errors++;
+	if (!transfer) {
+		peer_unreached(work->peer, packet_bytes(work->packet), work->request.spans[0].length, status);
+		return;
+	}
+	/* With any other status, the packet may have arrived all the same. */
+	if (status != NIC_NOT_READY && status != NIC_NO_SUCH_QUEUE && status != NIC_UNREACHABLE &&
+	    status != FI_SRD_ERR_POST)
+		transfer->may_have_reached_peer = true;
+	transfer_fail(transfer, buffer_is_open(&transfer->operation.buffer) ? status : FI_SRD_ERR_MR_CLOSED);
+	if (status == NIC_NO_SUCH_QUEUE)
+		peer_fail_transfers(work->peer, status);
+}
+
+void work_completed(struct nic_request *request, int status)
+{
+	struct work *work = container_of(request, struct work, request);
+	struct peer *peer = work->peer;
+
+	list_remove(&work->job.link);
+	peer->rdm->posted_count--;
+	peer->posted_count--;
+	if (unlikely(status == NIC_NOT_READY) && is_worth_retrying(work)) {
+		peer->rdm->counts.rnr_retries++;
+		work->was_refused = true;
+		work->job.run = post_again;
+		backlog_back_off(peer);
+		backlog_submit(peer, &work->job, true);
+		return;
+	}
+	if (unlikely(status))
+		failed(work, status);
+	else
+		succeeded(work);
+	release(work);
+}
+
+void works_flush(struct rdm *rdm)
+{
+	struct queue *queue = rdm->endpoint.queue;
+	struct nic_request *request = rdm->first_staged, *next;
+	int error;
+
+	if (!request)
+		return;
+	rdm->first_staged = NULL;
+	rdm->staged_end = &rdm->first_staged;
+	error = queue->driver->post(queue, request);
+	if (!error)
+		return;
+	log_warning(FI_LOG_EP_DATA, "cannot post to the send queue: %s", strerror(-error));
+	for (; request; request = next) {
+		next = request->next;
+		work_completed(request, FI_SRD_ERR_POST);
+	}
+}
+
+/* With no queue, every job ends when it is run. */
+void works_abandon(struct rdm *rdm)
+{
+	while (!list_empty(&rdm->posted_works))
+		work_completed(&container_of(rdm->posted_works.next, struct work, job.link)->request, NIC_FLUSHED);
+	backlog_progress(rdm);
+}

@@ -1,0 +1,45 @@
+#ifndef PROV_UTIL_BASICS_H
+#define PROV_UTIL_BASICS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+#include <time.h>
+
+#define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
+#define unlikely(condition) __builtin_expect(!!(condition), 0)
+#ifndef container_of
+#define container_of(pointer, type, field) ((type *)((char *)(pointer)-offsetof(type, field)))
+#endif
+
+#define NS_PER_US 1000ULL
+#define NS_PER_MS 1000000ULL
+#define NEVER UINT64_MAX
+
+static inline uint64_t clock_ns(clockid_t clock)
+{
+	struct timespec now;
+
+	clock_gettime(clock, &now);
+	return now.tv_sec * 1000 * NS_PER_MS + now.tv_nsec;
+}
+
+static inline uint64_t now_ns(void)
+{
+	return clock_ns(CLOCK_MONOTONIC);
+}
+
+static inline size_t align_down(size_t value, size_t alignment)
+{
+	return value & ~(alignment - 1);
+}
+
+static inline void *as_pointer(uint64_t address)
+{
+	return (void *)(uintptr_t)address;
+}
+
+#endif

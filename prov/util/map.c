@@ -1,0 +1,61 @@
+#include "util/map.h"
+
+#define FIRST_CAPACITY 8
+
+static bool grow(struct map *map)
+{
+	struct map larger = { .count = map->count, .capacity = MAX(2 * map->capacity, FIRST_CAPACITY) };
+
+	larger.slots = calloc(larger.capacity, sizeof(*larger.slots));
+	if (!larger.slots)
+		return false;
+	for (size_t i = 0; i < map->capacity; i++)
+		if (map->slots[i].value)
+			*map_slot(&larger, map->slots[i].key) = map->slots[i];
+	free(map->slots);
+	*map = larger;
+	return true;
+}
+
+bool map_put(struct map *map, uint64_t key, void *value)
+{
+	if (!map_get(map, key)) {
+		if (4 * (map->count + 1) > 3 * map->capacity && !grow(map))
+			return false;
+		map->count++;
+	}
+	*map_slot(map, key) = (struct map_slot){ key, value };
+	return true;
+}
+
+void *map_take(struct map *map, uint64_t key)
+{
+	void *const value = map_get(map, key);
+	const size_t mask = map->capacity - 1;
+	size_t hole;
+
+	if (!value)
+		return NULL;
+	/* Entries that had to pass the hole on their way from their home slot move back into it. */
+	hole = map_slot(map, key) - map->slots;
+	for (size_t i = (hole + 1) & mask; map->slots[i].value; i = (i + 1) & mask) {
+		if (((i - hash(map->slots[i].key)) & mask) >= ((i - hole) & mask)) {
+			map->slots[hole] = map->slots[i];
+			hole = i;
+		}
+	}
+	map->slots[hole].value = NULL;
+	map->count--;
+	return value;
+}
+
+void map_clear(struct map *map, void (*release)(void *value))
+{
+	const struct map old = *map;
+
+	*map = (struct map){ 0 };
+	for (size_t i = 0; release && i < old.capacity; i++)
+		if (old.slots[i].value)
+			release(old.slots[i].value);
+	free(old.slots);
+}
