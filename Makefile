@@ -52,6 +52,7 @@ test: unit
 test-all: unit
 	@STACK="$(STACK)" ci/stack cuda
 	@ci/runtimes
+	@$(MAKE) --no-print-directory -j$$(nproc) -f native.mk sanitized
 	$(PYTEST) -m 'not hours'
 
 test-long: all

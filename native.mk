@@ -20,7 +20,7 @@ TAP := $(call objects,sim/tap/*.c sim/fault/rule.c sim/device/packets.c)
 DRIVER := $(call objects,sim/uverbs/*.c sim/preload/*.c sim/accel/memory.c)
 PROVIDER_SOURCES := $(filter-out prov/test/%,$(wildcard prov/*/*.c))
 PROVIDER := $(call objects,$(PROVIDER_SOURCES))
-UNIT_TESTS := $(patsubst %.c,build/%,$(wildcard sim/test/*_test.c))
+UNIT_TESTS := $(patsubst %.c,build/%,$(wildcard sim/test/*_test.c prov/test/*_test.c))
 ACCEL := $(addprefix $(OUT)/accel/,libcuda.so.1 libcuda.so libnvidia-ml.so.1 libcudart.so.12 libcudart.so.13 libcudart.so)
 
 all: $(OUT)/libsrdlab.so $(OUT)/libsrdlab-preload.so $(OUT)/libsrdlab-tap.so $(OUT)/include/srdlab.h \
@@ -51,6 +51,12 @@ PROVIDER_LIBRARIES := $(STACK_FOLDERS:%=-L%) $(STACK_LIBRARIES) -Wl,--enable-new
 $(OUT)/provider/libsrd-fi.so: $(PROVIDER)
 	$(call say,LD)
 	@$(LINK) -shared -Wl,-z,defs,-z,nodelete -o $@ $^ $(PROVIDER_LIBRARIES)
+
+# The same under the sanitizers, for the tests: build/sanitized/address/libsrd-fi.so, and thread.
+build/sanitized/%/libsrd-fi.so: $(wildcard prov/*/*.[ch]) native.mk
+	$(call say,CC)
+	@$(LINK) $(call includes,prov/) -O1 -fno-omit-frame-pointer -fsanitize=$*,undefined -fno-sanitize-recover=undefined \
+		-shared -Wl,-z,nodelete -o $@ $(PROVIDER_SOURCES) $(PROVIDER_LIBRARIES)
 
 $(OUT)/include/srdlab.h: sim/include/srdlab.h
 $(OUT)/include/fi_ext_srd.h: prov/include/fi_ext_srd.h
@@ -86,6 +92,12 @@ build/sim/test/%_test: build/sim/test/%_test.o build/sim/test/bench.o $(MODEL)
 	$(call say,LD)
 	@$(LINK) -o $@ $^ -lcmocka
 
+build/prov/test/%_test: build/prov/test/%_test.o $(PROVIDER)
+	$(call say,LD)
+	@$(LINK) -o $@ $^ -lcmocka $(PROVIDER_LIBRARIES)
+
+sanitized: build/sanitized/address/libsrd-fi.so build/sanitized/thread/libsrd-fi.so
+
 unit: $(UNIT_TESTS)
 	@set -e; for test in $^; do timeout 120 $$test; done
 
@@ -101,6 +113,6 @@ $(MPI_HEADERS):
 	@rm -rf $@.new && mkdir -p $@.new && cd $@.new && apt-get -qq -o APT::Sandbox::User=$$(id -un) download libmpich-dev
 	@dpkg-deb --extract $@.new/*.deb $@.new && mv $@.new/usr/include/*/mpich $@ && rm -r $@.new
 
-.PHONY: all unit tidy FORCE
+.PHONY: all sanitized unit tidy FORCE
 .SECONDARY:
 -include $(wildcard build/*/*/*.d)

@@ -30,15 +30,17 @@ static struct pieces to_pieces(struct elements elements, size_t unit, struct iov
 static ssize_t submit(struct fid_ep *ep, enum atomic_form form, const struct fi_msg_atomic *message,
 		      struct elements compared, struct elements result, uint64_t flags)
 {
-	const size_t unit = arithmetic_size(message->datatype, message->op, form);
-	const struct elements operand = SOME(message->msg_iov, message->desc, message->iov_count);
 	struct iovec room[3][MAX_PIECES];
 	struct fi_rma_iov remote[MAX_PIECES];
+	struct elements operand;
+	size_t unit;
 
+	if (!message || !message->rma_iov)
+		return -FI_EINVAL;
+	unit = arithmetic_size(message->datatype, message->op, form);
 	if (!unit)
 		return -FI_EOPNOTSUPP;
-	if (!message->rma_iov)
-		return -FI_EINVAL;
+	operand = SOME(message->msg_iov, message->desc, message->iov_count);
 	for (size_t i = 0; i < MIN(message->rma_iov_count, MAX_PIECES); i++) {
 		const struct fi_rma_ioc *piece = &message->rma_iov[i];
 

@@ -53,7 +53,7 @@ static int insert_one(struct av *av, const struct address *address, fi_addr_t *i
 	}
 	av->places[*index] = place;
 	av->count = MAX(av->count, *index + 1);
-	list_for_each (struct endpoint, endpoint, &av->endpoints, in_av)
+	list_for_each(struct endpoint, endpoint, &av->endpoints, in_av)
 		if (endpoint->enabled && endpoint->path->address_inserted)
 			endpoint->path->address_inserted(endpoint, &place, *index);
 	return 0;
@@ -104,9 +104,9 @@ static void remove_one(struct av *av, fi_addr_t index)
 {
 	const struct place place = av->places[index];
 
-	list_for_each (struct endpoint, endpoint, &av->endpoints, in_av)
+	list_for_each(struct endpoint, endpoint, &av->endpoints, in_av)
 		if (endpoint->enabled && endpoint->path->address_removed)
-			endpoint->path->address_removed(endpoint, &place);
+			endpoint->path->address_removed(endpoint, &place, index);
 	if (av_find(av, place_queue_key(&place)) == index)
 		map_take(&av->by_queue, place_queue_key(&place));
 	av->places[index].host = NULL;

@@ -79,12 +79,31 @@ static ssize_t read_entries(struct fid_cq *fid, void *buffer, size_t count)
 	return read_from(fid, buffer, count, NULL);
 }
 
+/* Into the caller's buffer, if it offers one. Some leave those fields unset, and get away with it while there is no
+ * text. */
+static void give_text(struct cq *cq, const char *text, struct fi_cq_err_entry *error)
+{
+	if (!text) {
+		error->err_data = NULL;
+		error->err_data_size = 0;
+		return;
+	}
+	if (!error->err_data || !error->err_data_size || error->err_data == cq->last_text) {
+		error->err_data = cq->last_text;
+		error->err_data_size = sizeof(cq->last_text);
+	}
+	snprintf(error->err_data, error->err_data_size, "%s", text);
+	error->err_data_size = strlen(error->err_data) + 1;
+}
+
 static ssize_t read_error(struct fid_cq *fid, struct fi_cq_err_entry *error, uint64_t flags)
 {
 	struct cq *cq = to_cq(&fid->fid);
 	struct cq_slot *slot;
 	LOCK(cq->driven.domain);
 
+	if (!error)
+		return -FI_EINVAL;
 	slot = slot_at(cq, cq->head);
 	if (cq->head == cq->tail || !slot->completion.cause)
 		return -FI_EAGAIN;
@@ -93,15 +112,7 @@ static ssize_t read_error(struct fid_cq *fid, struct fi_cq_err_entry *error, uin
 	error->olen = slot->completion.overflow;
 	error->err = cause_errno(slot->completion.cause);
 	error->prov_errno = slot->completion.cause;
-	if (!error->err_data || !error->err_data_size) {
-		error->err_data = cq->last_text;
-		error->err_data_size = sizeof(cq->last_text);
-	}
-	error->err_data_size =
-		strlen(cause_explain(error->prov_errno, slot->text, error->err_data, error->err_data_size)) + 1;
-	/* A caller that uses the entry again must not seem to offer our buffer, with this text's size. */
-	if (error->err_data == cq->last_text)
-		error->err_data_size = 0;
+	give_text(cq, slot->text, error);
 	if (FI_VERSION_GE(cq->driven.domain->fabric->fid.api_version, FI_VERSION(1, 20)))
 		error->src_addr = slot->completion.source;
 	free(slot->text);

@@ -174,7 +174,7 @@ static int bind_to(struct fid *fid, struct fid *other, uint64_t flags)
 	struct endpoint *endpoint = to_endpoint(fid);
 	LOCK(endpoint->domain);
 
-	if (endpoint->enabled)
+	if (endpoint->enabled && other && other->fclass != FI_CLASS_EQ)
 		return -FI_EOPBADSTATE;
 	switch (other ? other->fclass : FI_CLASS_UNSPEC) {
 	case FI_CLASS_CQ:
@@ -212,6 +212,8 @@ static int access_default_flags(struct endpoint *endpoint, bool sets, uint64_t *
 
 	if (!(*flags & FI_TRANSMIT) == !(*flags & FI_RECV))
 		return -FI_EINVAL;
+	if (sets && *flags & ~(FI_TRANSMIT | FI_RECV | (side == &endpoint->tx ? TX_OP_FLAGS : RX_OP_FLAGS)))
+		return -FI_EBADFLAGS;
 	if (sets)
 		side->default_flags = *flags & ~(FI_TRANSMIT | FI_RECV);
 	else
@@ -282,8 +284,10 @@ static int open_extension(struct fid *fid, const char *name, uint64_t flags, voi
 static int get_name(struct fid *fid, void *name, size_t *size)
 {
 	const struct endpoint *endpoint = to_endpoint(fid);
-	const size_t room = name ? *size : 0;
+	const size_t room = name && size ? *size : 0;
 
+	if (!size)
+		return -FI_EINVAL;
 	*size = sizeof(endpoint->address);
 	if (room)
 		memcpy(name, &endpoint->address, MIN(room, *size));
@@ -353,8 +357,10 @@ int endpoint_open(struct fid_domain *domain_fid, struct fi_info *info, struct fi
 			 NULL },
 		.domain = domain,
 		.path = path,
-		.tx = { .default_flags = info->tx_attr->op_flags, .size = info->tx_attr->size ?: offer->tx_size },
-		.rx = { .default_flags = info->rx_attr->op_flags, .size = info->rx_attr->size ?: offer->rx_size },
+		.tx = { .default_flags = info->tx_attr->op_flags & TX_OP_FLAGS,
+			.size = info->tx_attr->size ?: offer->tx_size },
+		.rx = { .default_flags = info->rx_attr->op_flags & RX_OP_FLAGS,
+			.size = info->rx_attr->size ?: offer->rx_size },
 		.caps = caps_implied(info->caps ?: offer->caps),
 		.manages_resources = info->domain_attr->resource_mgmt != FI_RM_DISABLED,
 		.low_latency = (info->tx_attr->tclass ?: info->domain_attr->tclass) == FI_TC_LOW_LATENCY,

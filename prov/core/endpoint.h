@@ -90,7 +90,7 @@ struct path_ops {
 	/* The rest may be NULL. */
 	void (*cancel)(struct endpoint *endpoint, void *context);
 	void (*address_inserted)(struct endpoint *endpoint, const struct place *place, fi_addr_t index);
-	void (*address_removed)(struct endpoint *endpoint, const struct place *place);
+	void (*address_removed)(struct endpoint *endpoint, const struct place *place, fi_addr_t index);
 };
 
 extern const struct path_ops rdm_path, bare_path;

@@ -13,8 +13,6 @@
 #define COMM_CAPS (FI_LOCAL_COMM | FI_REMOTE_COMM)
 #define TX_CAPS (KINDS | FI_SEND | FI_READ | FI_WRITE)
 #define RX_CAPS (KINDS | FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE | FI_MULTI_RECV | FI_SOURCE | FI_DIRECTED_RECV)
-#define TX_FLAGS (FI_COMPLETION | FI_INJECT | FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE)
-#define RX_FLAGS (FI_COMPLETION | FI_MULTI_RECV)
 #define ANY_TAG_FORMAT 0xaaaaaaaaaaaaaaaa
 
 /* The hints, with an empty struct for each that the caller left out. */
@@ -143,7 +141,7 @@ static const char *unmet_by_endpoint(const struct offer *offer, const struct wan
 	REQUIRE(MAX(ep->max_order_raw_size, MAX(ep->max_order_war_size, ep->max_order_waw_size)) <= offer->max_atomic);
 	REQUIRE(ep->tx_ctx_cnt <= 1 && ep->rx_ctx_cnt <= 1 && !ep->auth_key_size);
 	REQUIRE(WITHIN(tx->msg_order | rx->msg_order, offer->order) && !tx->comp_order && !rx->comp_order);
-	REQUIRE(WITHIN(tx->op_flags, TX_FLAGS) && WITHIN(rx->op_flags, RX_FLAGS));
+	REQUIRE(WITHIN(tx->op_flags, TX_OP_FLAGS) && WITHIN(rx->op_flags, RX_OP_FLAGS));
 	REQUIRE(tx->inject_size <= offer->inject);
 	REQUIRE(tx->size <= offer->tx_size && rx->size <= offer->rx_size);
 	REQUIRE(tx->iov_limit <= offer->tx_pieces && rx->iov_limit <= offer->rx_pieces);

@@ -8,8 +8,11 @@
 #define MAX_PIECES 4 /* of a local or a remote buffer, on the rdm path */
 #define CQ_DATA_SIZE 4
 #define MAX_ERROR_TEXT 256
+#define TX_OP_FLAGS (FI_COMPLETION | FI_INJECT | FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE)
+#define RX_OP_FLAGS (FI_COMPLETION | FI_MULTI_RECV)
 
-enum path { PATH_RDM, PATH_DIRECT, PATH_DGRAM, PATH_COUNT };
+/* In the order in which they are listed, which is that of libfabric's efa provider. */
+enum path { PATH_DIRECT, PATH_RDM, PATH_DGRAM, PATH_COUNT };
 
 /* What a path can do on a card. */
 struct offer {

@@ -21,6 +21,8 @@ static ssize_t receive(struct fid_ep *ep, void *start, size_t length, void *desc
 
 static ssize_t receive_message(struct fid_ep *ep, const struct fi_msg *message, uint64_t flags)
 {
+	if (!message)
+		return -FI_EINVAL;
 	return RECEIVE(FI_MSG, RX_FLAGS_OF(ep, flags), message->addr, .context = message->context,
 		       .local = { message->msg_iov, message->desc, message->iov_count });
 }
@@ -39,6 +41,8 @@ static ssize_t send_one(struct fid_ep *ep, const void *start, size_t length, voi
 
 static ssize_t send_message(struct fid_ep *ep, const struct fi_msg *message, uint64_t flags)
 {
+	if (!message)
+		return -FI_EINVAL;
 	return SEND(FI_MSG, TX_FLAGS_OF(ep, flags), message->addr, .context = message->context, .data = message->data,
 		    .local = { message->msg_iov, message->desc, message->iov_count });
 }
@@ -88,6 +92,8 @@ static ssize_t tagged_receive(struct fid_ep *ep, void *start, size_t length, voi
 
 static ssize_t tagged_receive_message(struct fid_ep *ep, const struct fi_msg_tagged *message, uint64_t flags)
 {
+	if (!message)
+		return -FI_EINVAL;
 	return RECEIVE(FI_TAGGED, RX_FLAGS_OF(ep, flags), message->addr, .context = message->context,
 		       .tag = message->tag, .ignore = message->ignore,
 		       .local = { message->msg_iov, message->desc, message->iov_count });
@@ -108,6 +114,8 @@ static ssize_t tagged_send(struct fid_ep *ep, const void *start, size_t length, 
 
 static ssize_t tagged_send_message(struct fid_ep *ep, const struct fi_msg_tagged *message, uint64_t flags)
 {
+	if (!message)
+		return -FI_EINVAL;
 	return SEND(FI_TAGGED, TX_FLAGS_OF(ep, flags), message->addr, .context = message->context,
 		    .data = message->data, .tag = message->tag,
 		    .local = { message->msg_iov, message->desc, message->iov_count });

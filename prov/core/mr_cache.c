@@ -2,7 +2,7 @@
 
 #include <search.h>
 
-#include "core/provider.h"
+#include "core/domain.h"
 #include "core/watcher.h"
 
 /* Ranges that overlap are equal, so a search finds one of those in the way. */
@@ -30,7 +30,13 @@ static void drop(struct mr_cache *cache, struct region *region)
 	region_put(region);
 }
 
-static void forget_changed_memory(struct mr_cache *cache)
+void mr_cache_forget(struct region *region)
+{
+	if (region && !list_empty(&region->in_cache))
+		drop(&region->domain->cache, region);
+}
+
+void mr_cache_refresh(struct mr_cache *cache)
 {
 	struct region *region;
 	uintptr_t start, end;
@@ -45,7 +51,7 @@ static void forget_changed_memory(struct mr_cache *cache)
 
 static void evict_down_to(struct mr_cache *cache, size_t count, size_t bytes)
 {
-	list_for_each (struct region, region, &cache->ages, in_cache) {
+	list_for_each(struct region, region, &cache->ages, in_cache) {
 		if (cache->count <= count && cache->bytes <= bytes)
 			return;
 		if (region->references == 1) {
@@ -76,6 +82,10 @@ static int register_and_keep(struct mr_cache *cache, uintptr_t start, uintptr_t 
 		wide_access |= old->card_access;
 		drop(cache, old);
 	}
+	if (wide_end - wide_start > tunables.mr_max_cached_size) {
+		wide_start = start;
+		wide_end = end;
+	}
 	error = region_create(cache->domain, wide_start, wide_end, wide_access, region);
 	if (error && (wide_start != start || wide_end != end || wide_access != access))
 		error = region_create(cache->domain, start, end, access, region);
@@ -95,7 +105,9 @@ int mr_cache_get(struct mr_cache *cache, uintptr_t start, size_t length, int car
 		tunables.mr_cache_enable && tunables.mr_max_cached_count && length <= tunables.mr_max_cached_size;
 	struct region *found;
 
-	forget_changed_memory(cache);
+	if (cache->count)
+		watcher_settle(start);
+	mr_cache_refresh(cache);
 	found = overlapping(cache, start, start + length);
 	if (found && region_covers(found, start, length) && !(card_access & ~found->card_access)) {
 		list_remove(&found->in_cache);

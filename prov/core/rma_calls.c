@@ -20,6 +20,8 @@ static ssize_t transfer(struct fid_ep *ep, uint64_t flags, struct pieces local, 
 
 static ssize_t transfer_message(struct fid_ep *ep, uint64_t flags, const struct fi_msg_rma *message)
 {
+	if (!message)
+		return -FI_EINVAL;
 	return request_transmit(ep, &(struct request){ .flags = FI_RMA | flags,
 						       .peer = message->addr,
 						       .context = message->context,

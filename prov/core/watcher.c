@@ -143,12 +143,16 @@ static bool is_watching(void)
 	return watcher.state == WATCHING;
 }
 
-/* To register part of a mapping would split it, and mremap() refuses a range that spans several. */
+/*
+ * To register part of a mapping would split it, and mremap() refuses a range that spans several. False for a shared
+ * mapping, whose pages others can replace with no report.
+ */
 static bool widen_to_mappings(uintptr_t *start, uintptr_t *end)
 {
 	FILE *maps = fopen("/proc/self/maps", "re");
 	char *line = NULL, *rest;
 	uintptr_t high = 0;
+	bool is_private = true;
 	size_t size = 0;
 
 	if (!maps)
@@ -156,14 +160,15 @@ static bool widen_to_mappings(uintptr_t *start, uintptr_t *end)
 	while (high < *end && getline(&line, &size, maps) > 0) {
 		const uintptr_t low = strtoull(line, &rest, 16);
 
-		high = strtoull(rest + 1, NULL, 16);
+		high = strtoull(rest + 1, &rest, 16);
+		is_private &= high <= *start || rest[strlen(" rwx")] == 'p';
 		if (low <= *start && *start < high)
 			*start = low;
 	}
 	free(line);
 	fclose(maps);
 	*end = MAX(*end, high);
-	return true;
+	return is_private;
 }
 
 bool watcher_watch(uintptr_t start, uintptr_t end)
@@ -171,6 +176,17 @@ bool watcher_watch(uintptr_t start, uintptr_t end)
 	return is_watching() && widen_to_mappings(&start, &end) &&
 	       !ioctl(watcher.fd, UFFDIO_REGISTER,
 		      &(struct uffdio_register){ .range = { start, end - start }, .mode = UFFDIO_REGISTER_MODE_WP });
+}
+
+/* The kernel refuses this request, which changes nothing, from the start of such a call until its report is read. */
+void watcher_settle(uintptr_t address)
+{
+	const size_t page_size = sysconf(_SC_PAGESIZE);
+	struct uffdio_writeprotect nothing = { { align_down(address, page_size), page_size },
+					       UFFDIO_WRITEPROTECT_MODE_DONTWAKE };
+
+	while (watcher.state == WATCHING && ioctl(watcher.fd, UFFDIO_WRITEPROTECT, &nothing) && errno == EAGAIN)
+		sched_yield();
 }
 
 bool watcher_next_change(uint64_t *seen, uintptr_t *start, uintptr_t *end)

@@ -98,6 +98,8 @@ static int transmit(struct endpoint *endpoint, const struct request *request, co
 	struct bare_send *send;
 	int error;
 
+	if (remote.key > UINT32_MAX && request->length)
+		return -FI_EINVAL;
 	if (bare->send_count >= endpoint->tx.size)
 		return -FI_EAGAIN;
 	send = pool_take(&bare->pool);
@@ -200,7 +202,7 @@ static void disable(struct endpoint *endpoint)
 	struct bare *bare = to_bare(endpoint);
 
 	endpoint->queue->driver->close_queue(endpoint->queue);
-	list_for_each (struct bare_send, send, &bare->sends, link)
+	list_for_each(struct bare_send, send, &bare->sends, link)
 		finish(bare, send, NIC_FLUSHED);
 	bare_receives_destroy(&bare->receives);
 	pool_destroy(&bare->pool);

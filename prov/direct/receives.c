@@ -48,7 +48,7 @@ static void release(struct bare_receives *receives, struct bare_receive *receive
 
 void bare_receives_destroy(struct bare_receives *receives)
 {
-	list_for_each (struct bare_receive, receive, &receives->all, link)
+	list_for_each(struct bare_receive, receive, &receives->all, link)
 		release(receives, receive);
 	pool_destroy(&receives->pool);
 }

@@ -93,7 +93,7 @@ uint64_t backlog_due_ns(const struct rdm *rdm)
 {
 	uint64_t due_ns = rdm->short_of_memory ? now_ns() + RETRY_WITHOUT_MEMORY_NS : NEVER;
 
-	list_for_each (const struct peer, peer, &rdm->busy_peers, in_busy)
+	list_for_each(const struct peer, peer, &rdm->busy_peers, in_busy)
 		due_ns = MIN(due_ns, peer->resume_ns ?: NEVER);
 	return due_ns;
 }

@@ -28,7 +28,9 @@ static bool progress(struct endpoint *endpoint)
 		receives_refill(rdm);
 	if (!list_empty(&rdm->busy_peers))
 		backlog_progress(rdm);
-	if (rdm->transfer_count)
+	if (endpoint->domain->cache.count)
+		mr_cache_refresh(&endpoint->domain->cache);
+	if (rdm->transfer_count || rdm->has_bad_news)
 		failure_probe_silent_peers(rdm);
 	works_flush(rdm);
 	return count;
@@ -86,10 +88,11 @@ static void address_inserted(struct endpoint *endpoint, const struct place *plac
 		peer->address = index;
 }
 
-static void address_removed(struct endpoint *endpoint, const struct place *place)
+static void address_removed(struct endpoint *endpoint, const struct place *place, fi_addr_t index)
 {
 	struct peer *peer = peer_find(to_rdm(endpoint), place);
 
+	match_cancel_from(&to_rdm(endpoint)->matcher, index);
 	if (peer)
 		peer_remove(peer, FI_SRD_ERR_ADDRESS_REMOVED);
 	works_flush(to_rdm(endpoint));
@@ -137,6 +140,7 @@ static int enable(struct endpoint *endpoint)
 	rdm->refill_threshold = MAX(MIN(tunables.internal_rx_refill_threshold, receives / 4), 1);
 	list_init(&rdm->peers);
 	list_init(&rdm->busy_peers);
+	list_init(&rdm->dormant_peers);
 	list_init(&rdm->posted_works);
 	matcher_init(&rdm->matcher, endpoint);
 	receives_refill(rdm);
@@ -150,8 +154,8 @@ static void disable(struct endpoint *endpoint)
 
 	rdm->closing = true;
 	matcher_drop_messages(&rdm->matcher);
-	while (!list_empty(&rdm->peers))
-		peer_remove(container_of(rdm->peers.next, struct peer, link), FI_SRD_ERR_CANCELED);
+	list_for_each(struct peer, peer, &rdm->peers, link)
+		peer_remove(peer, FI_SRD_ERR_CANCELED);
 	while (rdm->counts.peers && now_ns() < deadline_ns)
 		progress(endpoint);
 
@@ -159,7 +163,7 @@ static void disable(struct endpoint *endpoint)
 	endpoint->queue = NULL;
 	works_abandon(rdm);
 	matcher_destroy(&rdm->matcher);
-	map_clear(&rdm->peers_by_queue, NULL);
+	peers_destroy(rdm);
 	pool_destroy(&rdm->works);
 	pool_destroy(&rdm->transfers);
 	packets_destroy(&rdm->incoming);

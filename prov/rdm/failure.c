@@ -23,9 +23,7 @@ void peer_fail_transfers(struct peer *peer, int cause)
 	list_move(&all, &peer->transfers);
 	while ((transfer = list_pop(&all, struct transfer, in_peer))) {
 		list_append(&peer->transfers, &transfer_hold(transfer)->in_peer);
-		/* One that has all its data, or whose last works are with the card, ends as it would have. */
-		if (transfer->awaits || transfer->step)
-			transfer_fail(transfer, cause);
+		transfer_abandon(transfer, cause);
 		transfer_put(transfer);
 	}
 }
@@ -35,7 +33,7 @@ void failure_send_news(struct peer *peer)
 	struct news *news;
 
 	while (peer->has_greeted && (news = list_pop(&peer->bad_news, struct news, link))) {
-		if (peer->features & HEARS_OF_ERRORS)
+		if (peer->features & (news->reference == BY_SENDERS_ID ? IS_SRD : HEARS_OF_ERRORS))
 			tell(peer, NULL,
 			     &(struct header){ .type = PEER_ERROR,
 					       .send_id = news->id,
@@ -57,6 +55,7 @@ static void keep_news(struct peer *peer, uint32_t id, enum error_reference refer
 	}
 	*news = (struct news){ .id = id, .reference = reference, .cause = cause };
 	list_append(&peer->bad_news, &news->link);
+	peer->rdm->has_bad_news = true;
 }
 
 void failure_forget(struct peer *peer)
@@ -81,7 +80,8 @@ void failure_report(struct transfer *transfer)
 	if (transfer->has_peer_id) {
 		keep_news(peer, transfer->peer_id, BY_TRANSFER_ID, transfer->cause);
 	} else if (!transfer->has_msg_id) {
-		return;
+		if (transfer->may_have_reached_peer && transfer->operation.flags & FI_RMA && transfer->asked_peer)
+			keep_news(peer, pool_id(transfer), BY_SENDERS_ID, transfer->cause);
 	} else if (!transfer->may_have_reached_peer && transfer->msg_id + 1 == peer->next_msg_id) {
 		peer->next_msg_id--; /* the next message takes its place */
 	} else {
@@ -91,26 +91,34 @@ void failure_report(struct transfer *transfer)
 	failure_send_news(peer);
 }
 
+static struct transfer *transfer_named_in(struct peer *peer, const struct header *header)
+{
+	struct transfer *own = pool_find(&peer->rdm->transfers, header->send_id);
+
+	if (header->op == BY_TRANSFER_ID)
+		return own && own->peer == peer ? own : NULL;
+	list_for_each(struct transfer, transfer, &peer->transfers, in_peer)
+		if (transfer->has_peer_id && transfer->peer_id == header->send_id)
+			return transfer;
+	return NULL;
+}
+
 bool peer_error_arrived(struct peer *peer, const struct header *header)
 {
 	struct transfer *transfer;
 
-	if (header->op != BY_TRANSFER_ID) {
-		if (header->op <= BY_MSG_ID_NEVER_SEEN)
-			order_skip(peer, header->send_id);
-		return header->op <= BY_MSG_ID_NEVER_SEEN;
-	}
-	transfer = pool_find(&peer->rdm->transfers, header->send_id);
-	if (!transfer || transfer->peer != peer) {
-		peer->rdm->counts.stale_packets++;
-		return true;
-	}
+	if (header->op > BY_SENDERS_ID)
+		return false;
 	log_info(FI_LOG_EP_DATA, "the peer gave up a transfer: %s", cause_explain((int)header->cause, NULL, NULL, 0));
-	transfer_hold(transfer);
-	if (transfer->awaits || transfer->step)
-		transfer_fail(transfer,
-			      header->cause == FI_SRD_ERR_BAD_KEY ? FI_SRD_ERR_BAD_KEY : FI_SRD_ERR_PEER_GAVE_UP);
-	transfer_put(transfer);
+	if (header->op == BY_MSG_ID || header->op == BY_MSG_ID_NEVER_SEEN) {
+		order_skip(peer, header->send_id);
+	} else if ((transfer = transfer_hold(transfer_named_in(peer, header)))) {
+		transfer_abandon(transfer,
+				 header->cause == FI_SRD_ERR_BAD_KEY ? FI_SRD_ERR_BAD_KEY : FI_SRD_ERR_PEER_GAVE_UP);
+		transfer_put(transfer);
+	} else {
+		peer->rdm->counts.stale_packets++;
+	}
 	return true;
 }
 
@@ -138,13 +146,13 @@ void peer_unreached(struct peer *peer, const void *packet, size_t size, int stat
 		failure_refuse(peer, header.type == ATOMRSP ? header.recv_id : header.send_id, status);
 	if (means_death(status) || header.type == EAGER_RTW)
 		peer_fail_transfers(peer, status);
-	if (status == NIC_NO_SUCH_QUEUE && peer->address == FI_ADDR_NOTAVAIL && !peer->removed)
+	if (status == NIC_NO_SUCH_QUEUE && peer->address == FI_ADDR_NOTAVAIL)
 		peer_remove(peer, status);
 }
 
 static bool is_waited_for(const struct peer *peer)
 {
-	list_for_each (const struct transfer, transfer, &peer->transfers, in_peer)
+	list_for_each(const struct transfer, transfer, &peer->transfers, in_peer)
 		if (transfer->awaits || transfer->step)
 			return true;
 	return false;
@@ -157,10 +165,11 @@ void failure_probe_silent_peers(struct rdm *rdm)
 	if (time_ns < rdm->next_probe_ns || !tunables.peer_probe_interval)
 		return;
 	rdm->next_probe_ns = time_ns + MIN(tunables.peer_probe_interval, UINT32_MAX) * NS_PER_MS;
-	list_for_each (struct peer, peer, &rdm->peers, link) {
+	rdm->has_bad_news = false;
+	list_for_each(struct peer, peer, &rdm->peers, link) {
+		failure_send_news(peer);
 		if (!peer->showed_life && !peer->posted_count && !peer->resume_ns && is_waited_for(peer)) {
 			rdm->counts.probes++;
-			failure_send_news(peer);
 			peer_poke(peer);
 		}
 		peer->showed_life = false;

@@ -17,7 +17,8 @@ uint64_t own_features(const struct rdm *rdm)
 {
 	const struct options *options = &rdm->endpoint.options;
 
-	return DELIVERY_COMPLETE | WANTS_CONNID | RUNTS | NACKS | HEARS_OF_ERRORS | (options->uses_rdma ? READS : 0) |
+	return IS_SRD | DELIVERY_COMPLETE | WANTS_CONNID | RUNTS | NACKS | HEARS_OF_ERRORS |
+	       (options->uses_rdma ? READS : 0) |
 	       (options->uses_rdma && rdm->endpoint.domain->nic.card->writes ? WRITES : 0) |
 	       (options->writes_without_receive ? WRITES_WITHOUT_RECEIVE : 0);
 }
@@ -51,7 +52,7 @@ bool handshake_arrived(struct peer *peer, const struct header *header)
 	peer->features = header->features;
 	peer->device_version = header->device_version;
 	peer->has_greeted = true;
-	failure_send_news(peer);
+	peer->may_have_forgotten_us = false;
 	return true;
 }
 
@@ -69,7 +70,7 @@ bool peer_is_known(struct peer *peer)
 		peer_poke(peer);
 	if (!peer->rdm->endpoint.options.peers_are_alike)
 		return false;
-	peer->features = peer->rdm->features;
+	peer->features = peer->rdm->features & ~IS_SRD;
 	peer->device_version = own_device_version(peer->rdm);
 	return true;
 }

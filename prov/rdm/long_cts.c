@@ -65,17 +65,19 @@ bool cts_arrived(struct peer *peer, const struct header *header)
 }
 
 /* Two packets at least, since the first answer to a read is a whole one whatever the window; and 32 bits at most. */
-uint64_t long_cts_window(const struct transfer *transfer)
+void long_cts_open_window(struct transfer *transfer)
 {
 	const uint64_t per_packet = transfer->peer->rdm->mtu - DATA_HEADER_SIZE;
 	const uint64_t credits = MIN(MAX(tunables.tx_min_credits, 2), INT32_MAX / per_packet);
 
-	return MIN(transfer->missing, credits * per_packet);
+	transfer->window = MIN(transfer->missing, credits * per_packet);
+	transfer->window_start = transfer->operation.size - transfer->missing;
+	transfer->window_end = transfer->window_start + transfer->window;
 }
 
 void long_cts_grant(struct transfer *transfer)
 {
-	transfer->window = long_cts_window(transfer);
+	long_cts_open_window(transfer);
 	tell(transfer->peer, transfer,
 	     &(struct header){ .type = CTS,
 			       .flags = transfer->operation.flags & FI_READ ? CTS_OF_A_READ : 0,
@@ -87,7 +89,7 @@ void long_cts_grant(struct transfer *transfer)
 bool long_cts_take(struct transfer *transfer, const struct header *header)
 {
 	if (header->size != header->payload_size || header->size > transfer->window ||
-	    !segment_is_sound(header, transfer->operation.size))
+	    header->offset < transfer->window_start || !segment_is_sound(header, transfer->window_end))
 		return false;
 	transfer->window -= header->size;
 	transfer->missing -= header->size;

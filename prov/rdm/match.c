@@ -12,7 +12,7 @@ struct receive {
 
 	/* Of a multi-receive */
 	size_t used, parts_under_way;
-	bool canceled;
+	int canceled; /* the cause */
 };
 
 static size_t bucket_of(uint64_t flags, uint64_t tag)
@@ -29,6 +29,7 @@ static bool fits(const struct operation *message, uint64_t flags, fi_addr_t sour
 static void release(struct matcher *matcher, struct receive *receive)
 {
 	list_remove(&receive->link);
+	matcher->directed_count -= receive->source != FI_ADDR_UNSPEC;
 	buffer_release(&receive->buffer);
 	pool_give_back(&matcher->receives, receive);
 }
@@ -38,7 +39,7 @@ static void end_canceled(struct matcher *matcher, struct receive *receive)
 	const struct completion completion = {
 		.entry = { receive->context, receive->flags & (REPORTED_FLAGS | FI_MULTI_RECV), .tag = receive->tag },
 		.source = FI_ADDR_NOTAVAIL,
-		.cause = FI_SRD_ERR_CANCELED,
+		.cause = receive->canceled,
 	};
 
 	endpoint_complete(matcher->endpoint, &completion, true, NULL);
@@ -104,7 +105,7 @@ void operation_end(struct matcher *matcher, struct operation *operation, int cau
 
 static struct receive *first_receive_for(struct list *receives, const struct operation *message, uint64_t before)
 {
-	list_for_each (struct receive, receive, receives, link) {
+	list_for_each(struct receive, receive, receives, link) {
 		if (receive->number > before)
 			break;
 		if (fits(message, receive->flags, receive->source, receive->tag, receive->ignore))
@@ -134,13 +135,13 @@ void match_message(struct matcher *matcher, struct operation *message)
 static struct operation *first_message_for(struct matcher *matcher, const struct request *request)
 {
 	if (request->ignore) {
-		list_for_each (struct operation, message, &matcher->unexpected_in_order, in_arrival_order)
+		list_for_each(struct operation, message, &matcher->unexpected_in_order, in_arrival_order)
 			if (fits(message, request->flags, request->peer, request->tag, request->ignore))
 				return message;
 		return NULL;
 	}
-	list_for_each (struct operation, message, &matcher->unexpected[bucket_of(request->flags, request->tag)],
-		       in_bucket)
+	list_for_each(struct operation, message, &matcher->unexpected[bucket_of(request->flags, request->tag)],
+		      in_bucket)
 		if (fits(message, request->flags, request->peer, request->tag, 0))
 			return message;
 	return NULL;
@@ -209,8 +210,9 @@ static struct receive *new_receive(struct matcher *matcher, const struct request
 	receive->tag = request->tag;
 	receive->ignore = request->ignore;
 	receive->source = request->peer;
+	matcher->directed_count += receive->source != FI_ADDR_UNSPEC;
 	receive->used = receive->parts_under_way = 0;
-	receive->canceled = false;
+	receive->canceled = 0;
 	buffer_from(&receive->buffer, &request->local);
 	list_append(request->ignore ? &matcher->posted_with_wildcards :
 				      &matcher->posted[bucket_of(request->flags, request->tag)],
@@ -266,19 +268,32 @@ static struct list *posted_list(struct matcher *matcher, size_t index)
 }
 
 /* A multi-receive gives its buffer back only when the messages that are under way in it have ended. */
+static void cancel(struct matcher *matcher, struct receive *receive, int cause)
+{
+	list_remove(&receive->link);
+	receive->canceled = cause;
+	if (!receive->parts_under_way)
+		end_canceled(matcher, receive);
+}
+
 void match_cancel(struct matcher *matcher, void *context)
 {
 	for (size_t i = 0; i <= ARRAY_SIZE(matcher->posted); i++) {
-		list_for_each (struct receive, receive, posted_list(matcher, i), link) {
-			if (receive->context != context)
-				continue;
-			list_remove(&receive->link);
-			receive->canceled = true;
-			if (!receive->parts_under_way)
-				end_canceled(matcher, receive);
-			return;
+		list_for_each(struct receive, receive, posted_list(matcher, i), link) {
+			if (receive->context == context) {
+				cancel(matcher, receive, FI_SRD_ERR_CANCELED);
+				return;
+			}
 		}
 	}
+}
+
+void match_cancel_from(struct matcher *matcher, fi_addr_t source)
+{
+	for (size_t i = 0; matcher->directed_count && i <= ARRAY_SIZE(matcher->posted); i++)
+		list_for_each(struct receive, receive, posted_list(matcher, i), link)
+			if (receive->source == source)
+				cancel(matcher, receive, FI_SRD_ERR_ADDRESS_REMOVED);
 }
 
 void matcher_init(struct matcher *matcher, struct endpoint *endpoint)
@@ -300,7 +315,7 @@ static void drop_message(void *message)
 
 void matcher_drop_messages(struct matcher *matcher)
 {
-	list_for_each (struct operation, message, &matcher->unexpected_in_order, in_arrival_order) {
+	list_for_each(struct operation, message, &matcher->unexpected_in_order, in_arrival_order) {
 		take_message(matcher, message);
 		drop_message(message);
 	}
@@ -310,7 +325,7 @@ void matcher_drop_messages(struct matcher *matcher)
 void matcher_destroy(struct matcher *matcher)
 {
 	for (size_t i = 0; i <= ARRAY_SIZE(matcher->posted); i++)
-		list_for_each (struct receive, receive, posted_list(matcher, i), link)
+		list_for_each(struct receive, receive, posted_list(matcher, i), link)
 			release(matcher, receive);
 	pool_destroy(&matcher->receives);
 }

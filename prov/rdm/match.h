@@ -31,7 +31,7 @@ struct matcher {
 	uint64_t receives_posted;
 	struct list posted[TAG_BUCKETS + 1], posted_with_wildcards;
 	struct list unexpected[TAG_BUCKETS + 1], unexpected_in_order;
-	size_t unexpected_count;
+	size_t unexpected_count, directed_count;
 	struct map claimed; /* by the context of the peek */
 };
 
@@ -44,6 +44,8 @@ void matcher_destroy(struct matcher *matcher);
 void match_message(struct matcher *matcher, struct operation *message);
 int match_receive(struct matcher *matcher, const struct request *request);
 void match_cancel(struct matcher *matcher, void *context);
+/* Its index may soon mean another peer. */
+void match_cancel_from(struct matcher *matcher, fi_addr_t source);
 
 /* Writes its completion, if it is to have one, and releases its buffer. */
 void operation_end(struct matcher *matcher, struct operation *operation, int cause, const struct place *peer);

@@ -55,30 +55,62 @@ static void handle_those_now_due(struct peer *peer)
 	}
 }
 
-/* A peer whose application removed our address and inserted it again counts from 0, and has forgotten our handshake. */
+/*
+ * When its application removes an address, libfabric's efa provider forgets that peer, and counts both ways from 0 if
+ * it is inserted again. With such a peer we take it that both applications do so, as that provider must.
+ */
+static void count_afresh(struct peer *peer)
+{
+	if (!peer->has_greeted || peer->features & IS_SRD)
+		return;
+	peer->next_msg_id = 0;
+	peer->order_lost = 0;
+	peer->may_have_forgotten_us = true;
+	failure_forget(peer);
+}
+
+void order_address_removed(struct peer *peer)
+{
+	count_afresh(peer);
+	peer->counts_afresh = true;
+}
+
+/* The card never repeats a packet, so an old msg_id from a peer that introduces itself means that it has forgotten us.
+ */
 static bool has_restarted(const struct peer *peer, const struct header *header)
 {
-	return header->raw_address && !peer->lost_a_message;
+	return header->raw_address && !peer->lost_an_early_message && header->msg_id <= INT32_MAX;
+}
+
+static void follow_restart(struct peer *peer)
+{
+	if (!peer->counts_afresh)
+		count_afresh(peer);
+	peer->counts_afresh = peer->omits_address = false;
+	peer->expected_msg_id = 0;
+	order_forget(peer);
+	handshake_send(peer);
+}
+
+/* Late packets of it will look old, and if it is from before the handshake, they will look like a restart. */
+void order_lose_message(struct peer *peer)
+{
+	peer->lost_an_early_message |= !peer->omits_address;
 }
 
 void order_arrived(struct peer *peer, const struct header *header)
 {
-	if (unlikely(peer->sequence_unknown)) {
-		peer->sequence_unknown = false;
-		peer->expected_msg_id = header->raw_address ? 0 : header->msg_id;
-	}
+	peer->omits_address |= !header->raw_address;
 	if ((int32_t)(header->msg_id - peer->expected_msg_id) < 0) {
 		if (map_get(&peer->unfinished, header->msg_id) && header->size) {
 			packet_handle(peer, header);
 			return;
 		}
-		if (!has_restarted(peer, header) || (int32_t)header->msg_id < 0) {
+		if (!has_restarted(peer, header)) {
 			peer->rdm->counts.stale_packets++;
 			return;
 		}
-		order_forget(peer);
-		peer->expected_msg_id = 0;
-		handshake_send(peer);
+		follow_restart(peer);
 	}
 
 	if (header->msg_id != peer->expected_msg_id) {
@@ -87,7 +119,8 @@ void order_arrived(struct peer *peer, const struct header *header)
 		return;
 	}
 	/* A malformed one has had its turn too; nothing would come in its place. */
-	peer->lost_a_message |= !packet_handle(peer, header);
+	if (!packet_handle(peer, header))
+		order_lose_message(peer);
 	peer->expected_msg_id++;
 	if (unlikely(peer->early.count))
 		handle_those_now_due(peer);
@@ -97,10 +130,9 @@ void order_skip(struct peer *peer, uint32_t msg_id)
 {
 	struct transfer *transfer = transfer_hold(map_get(&peer->unfinished, msg_id));
 
-	peer->lost_a_message = true;
+	order_lose_message(peer);
 	if (transfer) {
-		if (transfer->awaits)
-			transfer_fail(transfer, FI_SRD_ERR_PEER_GAVE_UP);
+		transfer_abandon(transfer, FI_SRD_ERR_PEER_GAVE_UP);
 		transfer_put(transfer);
 	} else if ((int32_t)(msg_id - peer->expected_msg_id) >= 0) {
 		keep(peer, msg_id, "", 0);

@@ -1,5 +1,12 @@
-/* Peers: one is made for an address when the first packet goes to it or comes from it, and no sooner. */
+/*
+ * Peers. One is made when the first packet goes to an address or comes from it, and no sooner.
+ *
+ * A peer does not learn that we have removed its address, and goes on counting its messages. So once nothing of ours
+ * refers to it, it is kept dormant, without its route, and woken if there is traffic again.
+ */
 #include "rdm/rdm.h"
+
+#define MAX_DORMANT_PEERS 4096
 
 static struct peer *with_qkey(struct peer *peer, uint32_t qkey)
 {
@@ -13,88 +20,145 @@ struct peer *peer_find(const struct rdm *rdm, const struct place *place)
 	return with_qkey(map_get(&rdm->peers_by_queue, place_queue_key(place)), place->qkey);
 }
 
-static struct peer *new_peer(struct rdm *rdm, const struct place *place, fi_addr_t address)
+static uint64_t dormant_key(uint16_t qpn, uint32_t qkey)
 {
-	struct peer *peer = malloc(sizeof(*peer));
+	return (uint64_t)qpn << 32 | qkey;
+}
 
-	if (!peer)
+static void destroy(struct peer *peer)
+{
+	order_forget(peer);
+	failure_forget(peer);
+	list_remove(&peer->link);
+	free(peer);
+}
+
+static void destroy_dormant(struct peer *peer)
+{
+	map_take(&peer->rdm->dormant_by_key, dormant_key(peer->place.qpn, peer->place.qkey));
+	destroy(peer);
+}
+
+static struct peer *new_peer(struct rdm *rdm)
+{
+	struct peer *peer = calloc(1, sizeof(*peer));
+
+	if (peer) {
+		peer->rdm = rdm;
+		list_init(&peer->link);
+		list_init(&peer->in_busy);
+		list_init(&peer->backlog);
+		list_init(&peer->transfers);
+		list_init(&peer->bad_news);
+	}
+	return peer;
+}
+
+static struct peer *wake_or_make(struct rdm *rdm, const struct place *place)
+{
+	const uint64_t key = dormant_key(place->qpn, place->qkey);
+	struct peer *peer = map_get(&rdm->dormant_by_key, key);
+
+	if (peer && !memcmp(&peer->gid, &place->host->gid, sizeof(peer->gid)))
+		map_take(&rdm->dormant_by_key, key);
+	else if (!(peer = new_peer(rdm)))
 		return NULL;
-	*peer = (struct peer){ .rdm = rdm, .place = *place, .address = address, .references = 1 };
 	peer->older = map_get(&rdm->peers_by_queue, place_queue_key(place));
 	if (!map_put(&rdm->peers_by_queue, place_queue_key(place), peer)) {
-		free(peer);
+		destroy(peer);
 		return NULL;
 	}
+	peer->place = *place;
+	peer->gid = place->host->gid;
+	peer->removed = true;
 	place->host->references++;
+	list_remove(&peer->link);
 	list_append(&rdm->peers, &peer->link);
-	list_init(&peer->in_busy);
-	list_init(&peer->backlog);
-	list_init(&peer->transfers);
-	list_init(&peer->bad_news);
 	rdm->counts.peers++;
+	return peer;
+}
+
+/* Unless it is removed, a peer holds itself. */
+static struct peer *in_use(struct peer *peer, fi_addr_t address)
+{
+	if (peer && unlikely(peer->removed)) {
+		peer->removed = peer->is_dead = false;
+		peer->address = address;
+		peer_hold(peer);
+	}
 	return peer;
 }
 
 struct peer *peer_for(struct rdm *rdm, const struct place *place, fi_addr_t address)
 {
-	return peer_find(rdm, place) ?: new_peer(rdm, place, address);
+	return in_use(peer_find(rdm, place) ?: wake_or_make(rdm, place), address);
 }
 
-static fi_addr_t address_in_av(const struct rdm *rdm, uint64_t key, uint32_t qkey)
+static fi_addr_t address_in_av(const struct rdm *rdm, const struct place *place)
 {
-	const fi_addr_t address = av_find(rdm->endpoint.av, key);
-	const struct place *place = av_place(rdm->endpoint.av, address);
+	const fi_addr_t address = av_find(rdm->endpoint.av, place_queue_key(place));
+	const struct place *entry = av_place(rdm->endpoint.av, address);
 
-	return place && place->qkey == qkey ? address : FI_ADDR_NOTAVAIL;
+	return entry && entry->qkey == place->qkey ? address : FI_ADDR_NOTAVAIL;
 }
 
-/* It need not be in the AV. What the card says of the sender must agree with what the packet says. */
-static struct peer *introduced_by(struct rdm *rdm, const struct nic_completion *arrived, const void *raw_address)
+/* It need not be in the AV. What the card says of the sender must agree with that address. */
+static struct peer *peer_at(struct rdm *rdm, const struct nic_completion *arrived, const struct address *address)
 {
 	struct hosts *hosts = &rdm->endpoint.domain->hosts;
+	struct place place = { .qkey = address->qkey, .qpn = address->qpn };
 	struct peer *peer = NULL;
-	struct address address;
-	struct place place;
 	uint64_t key;
 
-	memcpy(&address, raw_address, sizeof(address));
-	place = (struct place){ .qkey = address.qkey, .qpn = address.qpn };
-	if (address.qpn != arrived->qpn ||
-	    (arrived->has_gid && memcmp(&arrived->gid, &address.gid, sizeof(address.gid)) != 0) ||
-	    host_get(hosts, &address.gid, &place.host))
+	if (address->qpn != arrived->qpn ||
+	    (arrived->has_gid && memcmp(&arrived->gid, &address->gid, sizeof(address->gid)) != 0) ||
+	    host_get(hosts, &address->gid, &place.host))
 		return NULL;
 	if (!sender_key(hosts, arrived, &key) || key == place_queue_key(&place))
-		peer = peer_for(rdm, &place, address_in_av(rdm, place_queue_key(&place), place.qkey));
+		peer = peer_for(rdm, &place, address_in_av(rdm, &place));
 	host_put(place.host);
 	return peer;
 }
 
 struct peer *peer_of_packet(struct rdm *rdm, const struct nic_completion *arrived, const struct header *header)
 {
-	struct peer *peer;
-	fi_addr_t address;
+	/* An answer is about a transfer, and those of a removed peer have ended. */
+	const bool starts_something =
+		is_request(header->type) || header->type == PEER_ERROR || header->type == HANDSHAKE;
+	struct peer *peer = NULL;
+	struct address address;
 	uint64_t key;
 
 	if (unlikely(header->raw_address))
-		return introduced_by(rdm, arrived, header->raw_address);
-	if (!sender_key(&rdm->endpoint.domain->hosts, arrived, &key))
-		return NULL;
-	peer = map_get(&rdm->peers_by_queue, key);
-	if (!(header->flags & HAS_CONNID))
-		return peer;
-	peer = with_qkey(peer, header->connid);
-	if (peer || !is_request(header->type))
+		return peer_at(rdm, arrived, memcpy(&address, header->raw_address, sizeof(address)));
+	if (sender_key(&rdm->endpoint.domain->hosts, arrived, &key))
+		peer = map_get(&rdm->peers_by_queue, key);
+	if (header->flags & HAS_CONNID)
+		peer = with_qkey(peer, header->connid);
+	if (peer && !peer->removed)
 		return peer;
 
-	/* It has had our handshake, so we knew it once: its address was removed, and perhaps inserted again. */
-	address = address_in_av(rdm, key, header->connid);
-	peer = address == FI_ADDR_NOTAVAIL ? NULL : new_peer(rdm, av_place(rdm->endpoint.av, address), address);
-	if (peer)
-		peer->sequence_unknown = true;
-	return peer;
+	if (!peer && header->flags & HAS_CONNID)
+		peer = map_get(&rdm->dormant_by_key, dormant_key(arrived->qpn, header->connid));
+	if (!peer || !starts_something)
+		return NULL;
+	return peer_at(rdm, arrived,
+		       &(struct address){ .gid = peer->gid, .qpn = peer->place.qpn, .qkey = peer->place.qkey });
 }
 
 void peer_remove(struct peer *peer, int cause)
+{
+	if (peer->removed)
+		return;
+	peer->removed = true;
+	peer->is_dead = cause == NIC_NO_SUCH_QUEUE;
+	peer->address = FI_ADDR_NOTAVAIL;
+	peer_fail_transfers(peer, cause);
+	order_address_removed(peer);
+	peer_put(peer);
+}
+
+static void leave_table(struct peer *peer)
 {
 	struct map *peers = &peer->rdm->peers_by_queue;
 	const uint64_t key = place_queue_key(&peer->place);
@@ -109,21 +173,34 @@ void peer_remove(struct peer *peer, int cause)
 	} else {
 		map_take(peers, key);
 	}
-	list_remove(&peer->link);
-	peer->removed = true;
-	peer->address = FI_ADDR_NOTAVAIL;
-	peer_fail_transfers(peer, cause);
-	peer_put(peer);
 }
 
 void peer_put(struct peer *peer)
 {
+	struct rdm *rdm = peer->rdm;
+	const uint64_t key = dormant_key(peer->place.qpn, peer->place.qkey);
+
 	if (--peer->references)
 		return;
-	order_forget(peer);
-	failure_forget(peer);
+	leave_table(peer);
 	list_remove(&peer->in_busy);
 	host_put(peer->place.host);
-	peer->rdm->counts.peers--;
-	free(peer);
+	peer->resume_ns = 0;
+	rdm->counts.peers--;
+	if (peer->is_dead || map_get(&rdm->dormant_by_key, key) || !map_put(&rdm->dormant_by_key, key, peer)) {
+		destroy(peer);
+		return;
+	}
+	list_remove(&peer->link);
+	list_append(&rdm->dormant_peers, &peer->link);
+	if (rdm->dormant_by_key.count > MAX_DORMANT_PEERS)
+		destroy_dormant(container_of(rdm->dormant_peers.next, struct peer, link));
+}
+
+void peers_destroy(struct rdm *rdm)
+{
+	list_for_each(struct peer, peer, &rdm->dormant_peers, link)
+		destroy(peer);
+	map_clear(&rdm->dormant_by_key, NULL);
+	map_clear(&rdm->peers_by_queue, NULL);
 }

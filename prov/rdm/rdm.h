@@ -26,7 +26,10 @@ struct rdm {
 	struct map peers_by_queue; /* queue_key() to the latest with that QP number */
 	struct list peers;
 	struct list busy_peers; /* those with a backlog */
+	struct map dormant_by_key;
+	struct list dormant_peers; /* the oldest first */
 	uint64_t next_probe_ns;
+	bool has_bad_news; /* for some peer, perhaps */
 
 	struct pool transfers, works;
 	size_t transfer_count;
@@ -61,18 +64,20 @@ struct peer {
 	struct peer *older; /* that had its QP number before */
 	struct list link, in_busy;
 	size_t references;
-	bool removed; /* from peers_by_queue, whose reference is gone */
+	bool removed, is_dead;
+	union ibv_gid gid; /* of its host, which it lets go of when it is dormant */
 
 	/* handshake.c */
 	uint64_t features;
 	uint32_t device_version;
 	bool has_greeted, was_greeted, was_contacted, showed_life;
+	bool may_have_forgotten_us;
 
 	/* order.c */
 	uint32_t next_msg_id, expected_msg_id;
 	struct map early;      /* packets that are ahead of their turn, by msg_id */
 	struct map unfinished; /* its messages that more packets may come for, by msg_id */
-	bool sequence_unknown, lost_a_message;
+	bool omits_address, lost_an_early_message, counts_afresh;
 	int order_lost; /* the cause, if it will never get past a message of ours */
 
 	/* backlog.c */
@@ -110,11 +115,13 @@ struct transfer {
 	uint32_t msg_id, peer_id; /* the latter is what the peer calls its side */
 	bool has_msg_id, has_peer_id;
 	bool reached_peer, may_have_reached_peer; /* with a request */
+	bool asked_peer;			  /* to start a transfer of its own, for an emulated read or write */
 	bool unmatched;
 
 	uint64_t position; /* the next byte to post */
 	uint64_t missing;  /* bytes that have yet to come in packets */
-	uint64_t window;   /* long CTS: bytes that are granted */
+	uint64_t window;   /* long CTS: bytes that are granted, and have not come or gone yet */
+	uint64_t window_start, window_end;
 	uint64_t runt_size;
 	bool cannot_read;
 
@@ -147,6 +154,8 @@ struct peer *peer_of_packet(struct rdm *rdm, const struct nic_completion *arrive
 /* It lives on until its transfers and works have ended. */
 void peer_remove(struct peer *peer, int cause);
 void peer_put(struct peer *peer);
+/* Once all are dormant. */
+void peers_destroy(struct rdm *rdm);
 
 static inline struct peer *peer_hold(struct peer *peer)
 {
@@ -208,6 +217,8 @@ void transfer_put(struct transfer *transfer);
 void transfer_schedule(struct transfer *transfer, bool (*step)(struct transfer *transfer));
 /* The caller must hold it. The first cause counts. */
 void transfer_fail(struct transfer *transfer, int cause);
+/* The same, unless it needs nothing more of its peer, and can end as it would have. */
+void transfer_abandon(struct transfer *transfer, int cause);
 /* Makes the header's sources its far pieces. */
 void transfer_take_sources(struct transfer *transfer, const struct header *header);
 
@@ -257,6 +268,8 @@ void transfer_place(struct transfer *transfer, uint64_t offset, const void *byte
 void order_arrived(struct peer *peer, const struct header *header);
 /* That message will never come, or never be whole. */
 void order_skip(struct peer *peer, uint32_t msg_id);
+void order_lose_message(struct peer *peer);
+void order_address_removed(struct peer *peer);
 void order_forget(struct peer *peer);
 
 /* receive.c */
@@ -296,7 +309,8 @@ bool long_read_suits(struct transfer *transfer, size_t min_size);
 void long_cts_grant(struct transfer *transfer);
 /* The step that sends what is granted. */
 bool long_cts_send_data(struct transfer *transfer);
-uint64_t long_cts_window(const struct transfer *transfer);
+/* Over the next bytes that are missing. */
+void long_cts_open_window(struct transfer *transfer);
 /* Data that counts against the window. False if it does not fit there. */
 bool long_cts_take(struct transfer *transfer, const struct header *header);
 /* For a request that has arrived: takes its data, and its sender's id. */

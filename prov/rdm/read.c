@@ -18,7 +18,8 @@ static bool ask_for_data(struct transfer *transfer)
 	transfer->missing = transfer->operation.size;
 	transfer->awaits = AWAITS_DATA;
 	header.recv_id = pool_id(transfer);
-	header.window = transfer->window = long_cts_window(transfer);
+	long_cts_open_window(transfer);
+	header.window = transfer->window;
 	return post_packet(transfer->peer, transfer, &header);
 }
 

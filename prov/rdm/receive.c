@@ -39,6 +39,8 @@ static void dispatch(struct rdm *rdm, const struct nic_completion *arrived, cons
 		order_arrived(peer, &header);
 	else
 		packet_handle(peer, &header);
+	if (unlikely(!list_empty(&peer->bad_news)))
+		failure_send_news(peer);
 }
 
 void packet_arrived(struct rdm *rdm, const struct nic_completion *arrived)

@@ -86,13 +86,30 @@ void transfer_schedule(struct transfer *transfer, bool (*step)(struct transfer *
 
 void transfer_fail(struct transfer *transfer, int cause)
 {
+	/* The application may be about to reuse the buffer, so the key that the peer has must stop working. */
+	if (transfer->awaits & AWAITS_END_OF_READ)
+		for (size_t i = 0; i < transfer->operation.buffer.count; i++)
+			mr_cache_forget(transfer->operation.buffer.pieces[i].region);
 	transfer->cause = transfer->cause ?: cause;
 	transfer->awaits = 0;
+	/* It cannot end before a receive takes it, and its sender is not to wait for that. */
+	if (transfer->unmatched) {
+		failure_report(transfer);
+		transfer->has_peer_id = false;
+	}
 	if (!list_empty(&transfer->job.link)) {
 		backlog_withdraw(transfer->peer, &transfer->job);
 		transfer->step = NULL;
 		transfer->holds--;
 	}
+}
+
+void transfer_abandon(struct transfer *transfer, int cause)
+{
+	const bool is_reading = transfer->farewell == EOR;
+
+	if (transfer->awaits || transfer->step || is_reading)
+		transfer_fail(transfer, cause);
 }
 
 static void say_farewell(struct transfer *transfer)
@@ -114,7 +131,8 @@ static void end(struct transfer *transfer)
 	if (transfer->operation.flags & FI_RECV) {
 		if (map_get(&peer->unfinished, transfer->msg_id) == transfer)
 			map_take(&peer->unfinished, transfer->msg_id);
-		peer->lost_a_message |= cause != 0;
+		if (cause && transfer->missing)
+			order_lose_message(peer);
 	} else {
 		peer->runt_bytes -= transfer->runt_size;
 	}

@@ -192,5 +192,5 @@ bool header_read(struct header *header, const void *packet, size_t size)
 		header->connid = (uint32_t)take_number(&reader, WORD);
 	header->payload = reader.at;
 	header->payload_size = reader.left;
-	return sound && !reader.overran;
+	return sound && !reader.overran && header->size != UINT64_MAX;
 }

@@ -88,8 +88,11 @@ enum feature {
 	HEARS_OF_ERRORS = 1 << 9,
 };
 
+/* A feature of our own: the peer is srd, and knows BY_SENDERS_ID. Others ignore bits that they do not know. */
+#define IS_SRD (1ULL << 63)
+
 /* In the op field of a PEER_ERROR: what its send_id field holds. */
-enum error_reference { BY_TRANSFER_ID, BY_MSG_ID, BY_MSG_ID_NEVER_SEEN };
+enum error_reference { BY_TRANSFER_ID, BY_MSG_ID, BY_MSG_ID_NEVER_SEEN, BY_SENDERS_ID };
 
 /* The most that can come before a payload: the fields of a runt, all optional parts, and a list of pieces. */
 #define MAX_REQUEST_HEADER_SIZE (48 + 40 + 8 + MAX_PIECES * sizeof(struct fi_rma_iov))

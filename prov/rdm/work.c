@@ -21,7 +21,7 @@ void header_sign(const struct peer *peer, struct header *header)
 	header->connid = own->qkey;
 	if (!is_request(header->type)) {
 		header->flags |= HAS_CONNID;
-	} else if (!peer->has_greeted || peer->features & WANTS_CONSTANT_HEADER) {
+	} else if (!peer->has_greeted || peer->may_have_forgotten_us || peer->features & WANTS_CONSTANT_HEADER) {
 		header->flags |= HAS_RAW_ADDRESS;
 		header->raw_address = own;
 	} else if (peer->features & WANTS_CONNID) {
@@ -100,6 +100,9 @@ static bool give_up_on_closed_memory(struct work *work)
 static void stage_packet(struct work *work, const struct header *header, size_t size)
 {
 	work->type = header->type;
+	if (work->transfer)
+		work->transfer->asked_peer |= header->type == LONGCTS_RTW || header->type == DC_LONGCTS_RTW ||
+					      header->type == LONGCTS_RTR || header->type == LONGREAD_RTW;
 	work->request.spans[0].length = size;
 	work->request.is_inline =
 		work->request.span_count == 1 && size <= work->peer->rdm->endpoint.domain->nic.card->max_inline;

@@ -16,6 +16,14 @@ from srdlab import installation, rundir, verbs
 TESTS = Path(__file__).parent
 ROOT = TESTS.parents[1]
 SRDLAB = str(Path(sys.executable).parent / "srdlab")
+MPI_SETTINGS = {
+    "mpich": {"MPIR_CVAR_CH4_NETMOD": "ofi", "MPIR_CVAR_NOLOCAL": 1},
+    "openmpi": {
+        "OMPI_ALLOW_RUN_AS_ROOT": 1,
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1,
+        "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    },
+}
 IN_CHILD = "import pickle, sys; sys.path.insert(0, sys.argv[1]); pickle.load(open(sys.argv[2], 'rb'))()"
 
 
@@ -52,6 +60,13 @@ def build(name, folder, *flags, stack=True):
         timeout=60,
     )
     return output
+
+
+def mpi_command(mpi, program, folder):
+    """Builds a program of programs/ with that MPI, to run on four ranks."""
+    prefix = runtime(mpi)
+    flags = f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lmpi"
+    return [prefix / "bin/mpiexec", "-n", 4, build(program, folder, *flags, stack=False)]
 
 
 def eventually(condition, timeout=20):

@@ -3,7 +3,7 @@
 import pytest
 
 from srdlab.scenarios.fabtests_cases import CASES, Case, run_case
-from support import build, reported, runtime
+from support import MPI_SETTINGS, mpi_command, reported, runtime
 
 pytestmark = pytest.mark.slow
 NO_REGISTRATION = "mr-exhausted:node=0,size=2M..8M"
@@ -52,29 +52,11 @@ def test_1_17_retries_for_ever_where_2_1_nacks(tmp_path):
     assert report["hang"]["kind"] == "registration"
 
 
-MPI_SETTINGS = {
-    "mpich": {"MPIR_CVAR_CH4_NETMOD": "ofi", "MPIR_CVAR_NOLOCAL": 1},
-    "openmpi": {
-        "OMPI_ALLOW_RUN_AS_ROOT": 1,
-        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1,
-        "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-    },
-}
-
-
-def allreduce(name, folder):
-    prefix = runtime(name)
-    program = build(
-        "allreduce", folder, f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lmpi", stack=False
-    )
-    return [prefix / "bin/mpiexec", "-n", 4, program]
-
-
 @pytest.mark.parametrize("faults", [[], ["chaos"]], ids=["healthy", "chaos"])
 @pytest.mark.parametrize("name", MPI_SETTINGS)
 def test_mpi_allreduce(lab, tmp_path, name, faults):
     lab.configure(nodes=4, env=MPI_SETTINGS[name], faults=faults)
-    output = lab.run(allreduce(name, tmp_path), timeout=150).output
+    output = lab.run(mpi_command(name, "allreduce", tmp_path), timeout=150).output
     for rank in range(4):
         assert f"rank {rank} of 4 on srdlab-node{rank}: 0 wrong" in output
         assert lab.counters(rank)["rx_bytes"] >= 8 * 2**20
@@ -83,7 +65,7 @@ def test_mpi_allreduce(lab, tmp_path, name, faults):
 
 def test_mpich_that_bypasses_the_card_is_warned_about(tmp_path):
     done, _ = reported(
-        tmp_path, "run", "--nodes", 4, "--env", "MPIR_CVAR_CH4_NETMOD=ofi", "--", *allreduce("mpich", tmp_path)
+        tmp_path, "run", "--nodes", 4, "--env", "MPIR_CVAR_CH4_NETMOD=ofi", "--", *mpi_command("mpich", "allreduce", tmp_path)
     )
     assert done.returncode == 0
     assert "carried no traffic" in done.stderr

@@ -49,7 +49,7 @@ static struct allocation *containing(uint64_t address)
 {
 	struct allocation *allocation;
 
-	LIST_FOREACH (allocation, &allocations, link)
+	LIST_FOREACH(allocation, &allocations, link)
 		if (address - allocation->buffer.address < allocation->buffer.mapped_size)
 			break;
 	return allocation;

@@ -121,7 +121,7 @@ void ah_destroy(struct engine *engine, struct card *card, struct ah *ah)
 {
 	if (--ah->references)
 		return;
-	for_each_waiting (engine, request, next) {
+	for_each_waiting(engine, request, next) {
 		if (request->qp->card != card || request->wqe.ahn != ah->slot.index)
 			continue;
 		misuse_by(engine, request, MISUSE_AH_DESTROYED, "AH %u was destroyed before the request completed",

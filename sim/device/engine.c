@@ -106,7 +106,7 @@ static bool resume_round(struct engine *engine)
 	store_relaxed(&engine->fault_epoch_seen, load_acquire(&engine->fabric->fault_epoch));
 	store_relaxed(&engine->next_due_ns, NEVER);
 
-	for_each_waiting (engine, request, next) {
+	for_each_waiting(engine, request, next) {
 		struct request *chosen = fault_choose_to_resume(engine, request, now_ns);
 
 		if (!chosen) {
@@ -183,7 +183,7 @@ bool engine_ring_all(struct engine *engine)
 	bool found = false;
 	struct qp *qp;
 
-	LIST_FOREACH (qp, &engine->qps, link)
+	LIST_FOREACH(qp, &engine->qps, link)
 		found |= engine_ring(engine, qp);
 	return found;
 }
@@ -222,7 +222,7 @@ bool engine_step(struct engine *engine)
 
 	found |= engine_ring_all(engine);
 	found |= engine_place(engine);
-	LIST_FOREACH (cq, &engine->cqs, link)
+	LIST_FOREACH(cq, &engine->cqs, link)
 		cq_notify(engine->fabric, cq);
 	return found;
 }

@@ -98,7 +98,7 @@ static void invalidate(struct engine *engine, const struct card *card, struct mr
 	if (mr->access & REMOTE_ACCESS)
 		process_await_copiers(engine->fabric, mr);
 
-	for_each_waiting (engine, request, next) {
+	for_each_waiting(engine, request, next) {
 		if (request->qp->card != card || !uses_key(request, lkey))
 			continue;
 		misuse_by(engine, request, MISUSE_MR_DESTROYED,

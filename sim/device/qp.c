@@ -112,7 +112,7 @@ static void close_to_senders(struct engine *engine, struct qp *qp, enum ibv_qp_s
 static void enter_error(struct engine *engine, struct qp *qp)
 {
 	close_to_senders(engine, qp, IBV_QPS_ERR);
-	for_each_waiting (engine, request, next)
+	for_each_waiting(engine, request, next)
 		if (request->qp == qp)
 			engine_abort(engine, request, STATUS_FLUSHED);
 	receive_flush(engine, qp);
@@ -122,7 +122,7 @@ static void enter_error(struct engine *engine, struct qp *qp)
 static void enter_reset(struct engine *engine, struct qp *qp)
 {
 	close_to_senders(engine, qp, IBV_QPS_RESET);
-	for_each_waiting (engine, request, next)
+	for_each_waiting(engine, request, next)
 		if (request->qp == qp)
 			engine_retire(engine, request);
 	fabric_clear(engine->fabric, &qp->card->qp_memory, qp->slot.index);

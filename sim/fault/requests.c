@@ -89,7 +89,7 @@ static bool run_rules(struct engine *engine, struct request *request, enum stage
 /* Tells the earlier requests that wait at this stage that one more has gone by. */
 static void note_overtaking(struct engine *engine, const struct request *request)
 {
-	for_each_waiting (engine, other, next) {
+	for_each_waiting(engine, other, next) {
 		if (other->qp != request->qp || other->stage != request->stage ||
 		    (int32_t)(other->sequence - request->sequence) >= 0)
 			continue;
@@ -174,7 +174,7 @@ static struct request *first_to_leave_shuffle(struct engine *engine, struct requ
 {
 	struct request *first = expired;
 
-	for_each_waiting (engine, other, next)
+	for_each_waiting(engine, other, next)
 		if (other->wait == SRDLAB_WAIT_SHUFFLE && other->qp == expired->qp && other->stage == expired->stage &&
 		    other->faults.passes_left < first->faults.passes_left)
 			first = other;

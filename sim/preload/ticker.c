@@ -87,7 +87,7 @@ static bool tick(struct engine *engine, bool program_polls)
 	engine->careful = true;
 	if (!program_polls)
 		store_relaxed(&engine->self->wants_wake, true);
-	LIST_FOREACH (qp, &engine->qps, link)
+	LIST_FOREACH(qp, &engine->qps, link)
 		if (!load_relaxed(&qp->posts_by_verbs))
 			needed |= engine_ring(engine, qp);
 	return (engine_step(engine) && !load_relaxed(&engine->polled_by_verbs)) || needed;

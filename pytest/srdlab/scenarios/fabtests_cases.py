@@ -39,7 +39,9 @@ class Case:
     def param(self) -> object:
         return pytest.param(self, id=self.id, marks=[] if self.quick else [pytest.mark.slow])
 
-    def check_cards(self, lab: Lab) -> None:
+    def check_needs(self, lab: Lab) -> None:
+        if "efa_info_test" in self.line and lab.provider(0) != "efa":
+            raise Unavailable("fi_efa_info_test has the name efa built in")
         if "efa-direct" in self.line and ("_rma_" in self.line or "writedata" in self.line):
             lab.require("rdma-read", "rdma-write", "unsolicited-write-recv")
 
@@ -138,7 +140,7 @@ def run_case(lab: Lab, case: Case, **options: object) -> Result:
     """Runs the case on a fresh lab, and shows that the device carried it."""
     __tracebackhide__ = True
     lab.configure(**options)
-    case.check_cards(lab)
+    case.check_needs(lab)
     program = case.line.split()[0]
     if lab.run(["sh", "-c", 'command -v "$0"', program], check=False).status:
         raise Unavailable(f"needs {program} of fabtests, which is not on the nodes' PATH")

@@ -18,10 +18,11 @@ each_memory = pytest.mark.parametrize(
 )
 
 
-def neighbourhood(lab, memory, **wishes):
+def neighbourhood(lab, upstream, memory, **wishes):
     """A receiver, a sender on its own node, and a sender on another."""
     wishes["accelerator"] = memory == "cuda"
     receiver, remote = lab.endpoints(2, **wishes)
+    upstream.lacks("srd-shm", receiver)
     try:
         receiver.worker.call(check_provider, "shm")
     except SrdlabError:
@@ -39,8 +40,8 @@ def requests(endpoint):
 @expected_or_not
 @tagged_or_not
 @each_memory
-def test_wildcard_receive_is_served_by_either(lab, memory, tag, expected):
-    receiver, local, remote = neighbourhood(lab, memory)
+def test_wildcard_receive_is_served_by_either(lab, upstream, memory, tag, expected):
+    receiver, local, remote = neighbourhood(lab, upstream, memory)
     for size in SIZES:
         for sender in (local, remote):
             message = sender.buffer(size, fill="random", memory=memory)
@@ -56,8 +57,8 @@ def test_wildcard_receive_is_served_by_either(lab, memory, tag, expected):
 
 
 @each_memory
-def test_claimed_message_from_either(lab, memory):
-    receiver, local, remote = neighbourhood(lab, memory)
+def test_claimed_message_from_either(lab, upstream, memory):
+    receiver, local, remote = neighbourhood(lab, upstream, memory)
     for sender in (local, remote):
         message = sender.buffer(30_000, fill="random", memory=memory)
         inbox = receiver.buffer(30_000, memory=memory, register=True)
@@ -70,8 +71,8 @@ def test_claimed_message_from_either(lab, memory):
 
 
 @each_memory
-def test_one_multi_receive_buffer_takes_from_both(lab, memory):
-    receiver, local, remote = neighbourhood(lab, memory, options={Option.MIN_MULTI_RECV: 1000})
+def test_one_multi_receive_buffer_takes_from_both(lab, upstream, memory):
+    receiver, local, remote = neighbourhood(lab, upstream, memory, options={Option.MIN_MULTI_RECV: 1000})
     pool = receiver.buffer(4000, memory=memory, register=True)
     multi = receiver.recv(pool, flags=Flag.MULTI_RECV)
     messages = []

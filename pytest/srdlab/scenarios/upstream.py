@@ -1,4 +1,4 @@
-"""What releases of libfabric's own efa provider lack, and what they get wrong. Other providers get no such excuse.
+"""What releases of libfabric's own efa provider lack, and what they get wrong. Also what srd lacks.
 
 A lack skips the scenario. A bug makes it a strict xfail, so a release that fixes the bug fails here until the rule
 says so. A bug that shows only on some runs cannot be held to that, and counts as a lack. The rules come from runs of
@@ -22,12 +22,13 @@ class Rule:
     reason: str
     since: Version = (0, 0)
     through: Version = (2, 6)  # the newest release that has been tried
+    provider: str = "efa"
 
     def covers(self, endpoint: Endpoint) -> bool:
-        return endpoint.granted.provider == "efa" and self.since <= endpoint.granted.version <= self.through
+        return endpoint.granted.provider == self.provider and self.since <= endpoint.granted.version <= self.through
 
     def explained(self, endpoint: Endpoint) -> str:
-        return "efa {}.{} {}".format(*endpoint.granted.version, self.reason)
+        return "{} on libfabric {}.{} {}".format(self.provider, *endpoint.granted.version, self.reason)
 
 
 LACKS = {
@@ -35,6 +36,8 @@ LACKS = {
     "key-check": Rule(
         "follows an uninitialised pointer when an emulated request has a bad key, and crashes on some runs"
     ),
+    "srd-zero-copy": Rule("has no zero-copy receive on the rdm path", through=(99, 0), provider="srd"),
+    "srd-shm": Rule("does not use shm within a node", through=(99, 0), provider="srd"),
 }
 BUGS = {
     "compare-iovs": Rule("does not advance through the operands of a compare atomic with several remote iovs"),

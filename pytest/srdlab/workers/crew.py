@@ -13,6 +13,7 @@ from srdlab.libfabric.terms import Flag, Wishes
 from srdlab.testbed import Testbed
 from srdlab.values import plural
 from srdlab.workers.endpoint import Endpoint
+from srdlab.workers.inside import report_leaks
 from srdlab.workers.operation import Operation
 from srdlab.workers.worker import Worker
 
@@ -139,6 +140,7 @@ class Crew:
                 endpoint.close()
         for worker, domain in {each.worker: each.domain for each in survivors}.items():
             worker.call(Domain.close, domain)
+            worker.call(report_leaks)
 
     def close(self) -> None:
         for worker in self.workers:

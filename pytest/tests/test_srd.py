@@ -1,0 +1,220 @@
+"""The srd provider, judged by others: the scenario suite, upstream on the wire, fabtests, MPI and the sanitizers."""
+
+import re
+import subprocess
+from itertools import product
+from xml.etree import ElementTree
+
+import pytest
+
+from srdlab import installation, profile
+from srdlab.scenarios.fabtests_cases import CASES, FABRICS, Case, run_case
+from support import MPI_SETTINGS, ROOT, build, mpi_command, runtime, srdlab
+from test_fabtests import RNR_PACKETS
+
+pytestmark = pytest.mark.srdlab(provider="srd")
+slow, hours = pytest.mark.slow, pytest.mark.hours
+
+# By node: providers, and the run-times that they are in.
+PAIRS = {
+    "srd-srd": ("srd,srd", (None, None)),
+    "srd-2.1": ("srd,efa", (None, None)),
+    "2.1-srd": ("efa,srd", (None, None)),
+    "srd-2.6": ("srd,efa", (None, "libfabric-2.6")),
+    "2.6-srd": ("efa,srd", ("libfabric-2.6", None)),
+}
+# Upstream spends most of a scenario's time on touching its packet pools.
+SMALL_POOLS = ("--env", "FI_EFA_RX_SIZE=512", "--env", "FI_EFA_TX_SIZE=512")
+NO_PROGRAMS = ("-k", "not test_program")
+FAIR_SKIPS = "|".join(
+    (
+        r"efa on libfabric .*",
+        r"srd on libfabric \S+ (has no zero-copy receive|does not use shm).*",
+        r".* does not offer a rdm endpoint for accelerator memory",
+        r"needs (rdma-read|rdma-write|unsolicited-write-recv), which the card .*",
+        r"fi_efa_info_test has the name efa built in",
+    )
+)
+
+
+def run_suite(tmp_path, pair, *words):
+    providers, builds = PAIRS[pair]
+    prefixes = ",".join(str(runtime(name)) if name else "" for name in builds)
+    junit = tmp_path / "junit.xml"
+    done = srdlab("test", "--jobs", 1, "--provider", providers, "--libfabric", prefixes, "--junit", junit, *SMALL_POOLS, *words, timeout=880)
+    assert done.returncode == 0, done.stdout[-6000:]
+    skips = [each for each in ElementTree.parse(junit).iter("skipped")]
+    assert [each.get("message") for each in skips if not re.fullmatch(FAIR_SKIPS, each.get("message"))] == []
+    assert "efa" in providers or not [each for each in skips if each.get("type") == "pytest.xfail"]
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    ("pair", "groups"),
+    [
+        ("srd-srd", "messages matching completions rma atomics ordering"),
+        ("srd-srd", "rnr queue-full peer-death generations read-nack zcpy-fi-more peer-mr-desc av-paths"),
+        ("srd-2.1", "buffers-in-several-pieces rma several-remote-pieces next-message-keeps-its-place"),
+        ("2.1-srd", "buffers-in-several-pieces rma several-remote-pieces next-message-keeps-its-place"),
+    ],
+    ids=["srd-srd-data", "srd-srd-trouble", "srd-2.1", "2.1-srd"],
+)
+def test_scenarios(tmp_path, pair, groups):
+    run_suite(tmp_path, pair, *groups.split())
+
+
+def matrix():
+    for pair, device in product(PAIRS, profile.shipped_names()):
+        yield pytest.param(pair, ["--device", device], id=f"{pair}-{device}", marks=hours)
+    for pair in PAIRS:
+        yield pytest.param(pair, ["--fault", "chaos"], id=f"{pair}-chaos", marks=slow)
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("pair", "words"), list(matrix()))
+def test_matrix(tmp_path, pair, words):
+    # The generations group brings its own cards, so it would be the same for each profile.
+    left_out = "not test_program" + (" and not test_generations" if "--device" in words else "")
+    run_suite(tmp_path, pair, *words, "--", "-k", left_out)
+
+
+def is_brief(case):
+    return case.quick and not re.search(r"-S all|exit_early|recv_cancel|atomic", case.line)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(case, id=case.id, marks=[] if is_brief(case) else [slow]) for case in CASES if "info_test" not in case.line],
+)
+def test_fabtests(lab, case):
+    run_case(lab, case)
+    assert lab.misuse == []
+
+
+@pytest.mark.parametrize("fabric", ["srd", "srd-direct"])
+def test_fabtests_of_getinfo(lab, fabric):
+    gid = lab.card().gid
+    assert "Summary: all tests passed" in lab.run(f"fi_getinfo_test -p srd -s {gid} {gid} -f {fabric}").output
+
+
+def test_fabtests_of_signal_handlers(lab):
+    assert "Pass" in lab.run("env --default-signal sighandler_test -p srd").output
+
+
+@pytest.mark.parametrize("fabric", FABRICS)
+def test_fabtests_read_an_rnr_error(lab, fabric):
+    assert "RNR" in run_case(lab, Case(f"fi_efa_rnr_read_cq_error -f {fabric}")).output
+
+
+@pytest.mark.parametrize("packet", [pytest.param(name, marks=[] if name == "CTS" else slow) for name in RNR_PACKETS])
+def test_fabtests_have_a_packet_sent_again(lab, packet):
+    """The program shrinks the receive queue through FI_EFA_RX_SIZE; these are its values."""
+    options = RNR_PACKETS[packet]
+    case = Case(f"fi_efa_rnr_queue_resend -f efa {options}", {"FI_EFA_RX_SIZE": 1 if options.endswith("-S 4") else 32})
+    run_case(lab, case, device="p5en" if packet == "writedata" else "c5n")
+    assert lab.counters(1)["rdma_write_wrs"] if packet == "writedata" else lab.packets[packet] and lab.counters(0)["rx_drops"]
+
+
+@slow
+@pytest.mark.parametrize("semantic", ["", "-U"])
+def test_fabtests_use_up_all_registrations(lab, semantic):
+    run_case(lab, Case(f"fi_efa_exhaust_mr_reg_rdm_pingpong -I 5 -v -S all -f efa {semantic}"))
+    assert lab.counters(1)["reg_mr_err"] > 0
+
+
+@pytest.mark.parametrize("wait", ["sread", "fd", "yield"])
+@pytest.mark.parametrize("notifications", [1, 0])
+def test_blocking_waits(lab, wait, notifications):
+    case = Case(f"fi_rdm_tagged_pingpong -c {wait} -I 3 -v -S r:1,500000,1500001 -f efa")
+    run_case(lab, case, set={"cq_notifications": notifications}, faults=["delay:time=1ms,every=20"])
+    assert lab.fabric.faults()[0].fired
+
+
+def test_every_card_is_listed_on_every_path_and_can_be_chosen(lab):
+    lab.configure(nics=3)
+    listed = re.findall(r"provider: (\S+)\s+fabric: (\S+)\s+domain: (\S+)", lab.run("env FI_PROVIDER=srd fi_info").output)
+    paths = (("srd-direct", "rdm"), ("srd", "rdm"), ("srd", "dgrm"))
+    assert listed == [("srd", fabric, f"{lab.card(0, nic).name}-{end}") for fabric, end in paths for nic in range(3)]
+    assert "srd;" not in lab.run("fi_info").output
+    lab.pair(*(f"fi_rdm_pingpong -p srd -S 1000 -I 5 -d {lab.card(0, nic).name}-rdm" for nic in (2, 1)))
+    assert [(node, nic) for node in (0, 1) for nic in range(3) if lab.counters(node, nic)["tx_bytes"]] == [(0, 2), (1, 1)]
+
+
+def test_library_exports_its_entry_point_and_knows_nothing_of_the_model():
+    library = installation.PROVIDERS / "libsrd-fi.so"
+    symbols = subprocess.run(["nm", "-D", "--defined-only", library], capture_output=True, text=True, timeout=30).stdout
+    assert [line.split()[-1] for line in symbols.splitlines()] == ["fi_prov_ini"]
+    assert [path for path in (ROOT / "prov").rglob("*.[ch]") if "srdlab" in path.read_text().lower()] == []
+
+
+def test_manual_names_every_tunable_and_statistic(lab):
+    page = (ROOT / "docs/provider.md").read_text()
+    tunables = set(re.findall(r"FI_SRD_(\w+)", lab.run("fi_info -e").output))
+    statistics = {name for name in lab.endpoint().stats if not name.startswith(("sent.", "received."))}
+    assert tunables
+    assert [name for name in tunables | statistics if f"`{name}`" not in page] == []
+
+
+@slow
+@pytest.mark.parametrize("minor", range(2, 7))
+def test_one_library_serves_every_run_time(lab, minor):
+    lab.configure(libfabric=runtime(f"libfabric-2.{minor}"))
+    with lab.fault("mr-exhausted", node=0, size="4M"):
+        assert "intact" in lab.pair("srdlab-transfer -p srd").output
+    assert lab.packets["READ_NACK"] == 1
+    assert lab.endpoint().granted.version == (2, minor)
+
+
+@slow
+@pytest.mark.parametrize("faults", [[], ["chaos"]], ids=["healthy", "chaos"])
+@pytest.mark.parametrize("mpi", MPI_SETTINGS)
+def test_mpi(lab, tmp_path, mpi, faults):
+    # With every other provider hidden, whatever crosses the card is srd's.
+    only_libfabric = {"OMPI_MCA_pml": "cm", "OMPI_MCA_mtl": "ofi", "OMPI_MCA_btl": "self,ofi", "OMPI_MCA_osc": "rdma"}
+    lab.configure(nodes=4, env={**MPI_SETTINGS[mpi], **only_libfabric, "FI_PROVIDER": "srd"}, faults=faults)
+    output = lab.run(mpi_command(mpi, "mpi_patterns", tmp_path), timeout=150).output
+    assert sorted(re.findall(r"rank (\d): 0 wrong", output)) == list("0123")
+    assert {"EAGER_TAGRTM", "LONGREAD_TAGRTM"} <= set(lab.packets)
+    assert all(lab.counters(rank)["rx_bytes"] > 2**22 for rank in range(4))
+    assert all(fault.fired for fault in lab.fabric.faults())
+
+
+@pytest.mark.parametrize(("level", "locks"), [("safe", True), ("domain", False)])
+def test_locks_are_taken_only_for_threads(lab, tmp_path, level, locks):
+    output = lab.run([build("threads", tmp_path, "-rdynamic", "-pthread", "-lfabric"), level]).output
+    assert re.fullmatch(rf"160 messages, {'[1-9][0-9]*' if locks else '0'} locks\n", output)
+    assert lab.packets["EOR"] == 40
+
+
+def sanitized(kind):
+    folder = ROOT / "build/sanitized" / kind
+    if not (folder / "libsrd-fi.so").exists():
+        pytest.skip(f"needs build/sanitized/{kind}, which `make test-all` builds")
+    return folder
+
+
+@slow
+def test_threads_under_the_thread_sanitizer(lab, tmp_path):
+    lab.configure(env={"FI_PROVIDER_PATH": sanitized("thread"), "FI_LOG_LEVEL": "info", "FI_LOG_PROV": "core"})
+    program = build("threads", tmp_path, "-fsanitize=thread", "-lfabric")
+    output = lab.run(["setarch", "-R", program, "safe"], timeout=170).output
+    assert "160 messages" in output
+    assert "ThreadSanitizer" not in output
+
+
+@slow
+@pytest.mark.timeout(900)
+def test_suite_under_the_address_sanitizer(tmp_path):
+    """The interpreter and libfabric leak by themselves, so the reports are searched for the provider."""
+    library = subprocess.run(["cc", "-print-file-name=libasan.so"], capture_output=True, text=True, timeout=30).stdout
+    reports = tmp_path / "report"
+    variables = {
+        "FI_PROVIDER_PATH": sanitized("address"),
+        "LD_PRELOAD": library.strip(),
+        "ASAN_OPTIONS": f"log_path={reports}:malloc_context_size=3",
+        "UBSAN_OPTIONS": f"log_path={reports}",
+        "LSAN_OPTIONS": "exitcode=0:max_leaks=0",
+    }
+    run_suite(tmp_path, "srd-srd", *(f"--env={name}={value}" for name, value in variables.items()), "--", *NO_PROGRAMS)
+    texts = [path.read_text() for path in tmp_path.glob("report.*")]
+    assert [text[:3000] for text in texts if re.search(r"prov/|libsrd-fi|ERROR: AddressSanitizer", text)] == []
