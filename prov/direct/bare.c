@@ -39,7 +39,7 @@ static struct ibv_sge copy_span(const struct bare *bare, size_t index, size_t le
 static void finish(struct bare *bare, struct bare_send *send, int cause)
 {
 	const struct completion completion = {
-		.entry = { send->context, send->flags & REPORTED_FLAGS, send->length },
+		.entry = { .op_context = send->context, .flags = send->flags & REPORTED_FLAGS, .len = send->length },
 		.source = FI_ADDR_NOTAVAIL,
 		.cause = cause,
 	};

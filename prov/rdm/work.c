@@ -17,14 +17,14 @@ struct work {
 void header_sign(const struct peer *peer, struct header *header)
 {
 	const struct address *own = &peer->rdm->endpoint.address;
+	const bool needs_address =
+		!peer->has_greeted || peer->may_have_forgotten_us || peer->features & WANTS_CONSTANT_HEADER;
 
 	header->connid = own->qkey;
-	if (!is_request(header->type)) {
-		header->flags |= HAS_CONNID;
-	} else if (!peer->has_greeted || peer->may_have_forgotten_us || peer->features & WANTS_CONSTANT_HEADER) {
+	if (is_request(header->type) && needs_address) {
 		header->flags |= HAS_RAW_ADDRESS;
 		header->raw_address = own;
-	} else if (peer->features & WANTS_CONNID) {
+	} else if (!is_request(header->type) || peer->features & WANTS_CONNID) {
 		header->flags |= HAS_CONNID;
 	}
 }
@@ -72,7 +72,7 @@ static struct work *new_work(struct peer *peer, struct transfer *transfer, enum 
 		.packet = needs_packet ? packet_take(&rdm->outgoing) : NULL,
 		.offset = transfer ? transfer->position : 0,
 	};
-	if (needs_packet)
+	if (work->packet)
 		work->request.spans[0] = work->packet->span;
 	return work;
 }
