@@ -148,11 +148,11 @@ struct peer *peer_of_packet(struct rdm *rdm, const struct nic_completion *arrive
 
 void peer_remove(struct peer *peer, int cause)
 {
+	peer->address = FI_ADDR_NOTAVAIL;
 	if (peer->removed)
 		return;
 	peer->removed = true;
 	peer->is_dead = cause == NIC_NO_SUCH_QUEUE;
-	peer->address = FI_ADDR_NOTAVAIL;
 	peer_fail_transfers(peer, cause);
 	order_address_removed(peer);
 	peer_put(peer);
