@@ -1,5 +1,5 @@
 # make           build everything; the command is then .venv/bin/srdlab
-# make demo      show a READ NACK on upstream's provider
+# make demo      show a READ NACK and an FI_MORE batch, between upstream's provider and srd
 # make test      unit tests and the pytest suite
 # make test-all  that, and the slow lanes: every fabtests case, other run-times, MPI, CUDA
 # make test-long the lanes that take an hour: libfabric's own test runner, and the provider's whole matrix
@@ -14,7 +14,7 @@ PYTEST := $(VENV)/pytest -n 2 $(PYTEST_FLAGS)
 
 BUILD_PACKAGES := build-essential cmake ninja-build pkg-config autoconf automake libtool xz-utils \
 	libnl-3-dev libnl-route-3-dev libpci-dev python3-dev python3-venv ca-certificates debian-archive-keyring
-TEST_PACKAGES := libcmocka-dev gdb hwloc-nox tshark openssh-client openssh-server
+TEST_PACKAGES := libcmocka-dev gdb hwloc-nox tshark openssh-client openssh-server valgrind
 LINT_PACKAGES := clang-format clang-tidy libcmocka-dev shellcheck
 
 C_FILES := $(wildcard sim/*/*.[ch] prov/*/*.[ch] pytest/ffi/*.c pytest/programs/*.c pytest/tests/programs/*.c)

@@ -36,7 +36,7 @@ fabric = FFI()
 fabric.cdef((ROOT / "pytest/ffi/fabric.cdef").read_text())
 fabric.set_source(
     "srdlab._fabric",
-    (ROOT / "pytest/ffi/fabric.c").read_text(),
+    "".join((ROOT / "pytest/ffi" / name).read_text() for name in ("shm_recorder.c", "fabric.c")),
     include_dirs=[str(prefix / "include") for prefix in (*PREFIXES, ROOT / "prov")],
     libraries=["dl"],
     runtime_library_dirs=STACK_LIBRARIES,

@@ -16,25 +16,54 @@ fi_addr_t av_sender(const struct av *av, const struct nic_completion *completion
 	return sender_key(&av->domain->hosts, completion, &key) ? av_find(av, key) : FI_ADDR_NOTAVAIL;
 }
 
+static void add_hole(struct av *av, uint32_t index)
+{
+	size_t at = av->hole_count++;
+
+	for (; at && av->holes[(at - 1) / 2] > index; at = (at - 1) / 2)
+		av->holes[at] = av->holes[(at - 1) / 2];
+	av->holes[at] = index;
+}
+
+static void drop_lowest_hole(struct av *av)
+{
+	const uint32_t last = av->holes[--av->hole_count];
+	size_t at = 0;
+
+	for (size_t child; (child = 2 * at + 1) < av->hole_count; at = child) {
+		child += child + 1 < av->hole_count && av->holes[child + 1] < av->holes[child];
+		if (last < av->holes[child])
+			break;
+		av->holes[at] = av->holes[child];
+	}
+	av->holes[at] = last;
+}
+
+/* There is room for every index to become a hole, so that removing cannot fail. */
+static bool grow(struct av *av)
+{
+	const size_t capacity = MAX(2 * av->capacity, 64);
+	struct place *places = capacity <= UINT32_MAX ? reallocarray(av->places, capacity, sizeof(*places)) : NULL;
+	uint32_t *holes = places ? reallocarray(av->holes, capacity, sizeof(*holes)) : NULL;
+
+	av->places = places ?: av->places;
+	if (holes) {
+		av->holes = holes;
+		av->capacity = capacity;
+	}
+	return holes;
+}
+
 /* fi_av(3) promises the lowest index that is free. */
 static fi_addr_t free_index(struct av *av)
 {
-	while (av_place(av, av->lowest_free))
-		av->lowest_free++;
-	if (av->lowest_free == av->capacity) {
-		const size_t capacity = MAX(2 * av->capacity, 64);
-		struct place *places = reallocarray(av->places, capacity, sizeof(*places));
-
-		if (!places)
-			return FI_ADDR_NOTAVAIL;
-		av->places = places;
-		av->capacity = capacity;
-	}
-	return av->lowest_free;
+	if (av->hole_count)
+		return av->holes[0];
+	return av->count < av->capacity || grow(av) ? av->count : FI_ADDR_NOTAVAIL;
 }
 
 /* An address that is there already keeps its index. */
-static int insert_one(struct av *av, const struct address *address, fi_addr_t *index)
+static int insert_one(struct av *av, const struct address *address, const fi_addr_t *user_id, fi_addr_t *index)
 {
 	struct place place = { .qkey = address->qkey, .qpn = address->qpn };
 	const int error = host_get(&av->domain->hosts, &address->gid, &place.host);
@@ -47,12 +76,17 @@ static int insert_one(struct av *av, const struct address *address, fi_addr_t *i
 		return 0;
 	}
 	*index = free_index(av);
-	if (*index == FI_ADDR_NOTAVAIL || !map_put(&av->by_queue, place_queue_key(&place), as_pointer(*index + 1))) {
+	if (*index == FI_ADDR_NOTAVAIL || (user_id && !map_put(&av->user_ids, *index, as_pointer(*user_id + 2))) ||
+	    !map_put(&av->by_queue, place_queue_key(&place), as_pointer(*index + 1))) {
+		map_take(&av->user_ids, *index);
 		host_put(place.host);
 		return -FI_ENOMEM;
 	}
 	av->places[*index] = place;
-	av->count = MAX(av->count, *index + 1);
+	if (av->hole_count)
+		drop_lowest_hole(av);
+	else
+		av->count++;
 	list_for_each(struct endpoint, endpoint, &av->endpoints, in_av)
 		if (endpoint->enabled && endpoint->path->address_inserted)
 			endpoint->path->address_inserted(endpoint, &place, *index);
@@ -66,9 +100,9 @@ static int insert(struct fid_av *fid, const void *addresses, size_t count, fi_ad
 	int inserted = 0;
 	LOCK(av->domain);
 
-	if (flags & ~(FI_MORE | FI_SYNC_ERR))
+	if (flags & ~(FI_MORE | FI_SYNC_ERR | FI_AV_USER_ID))
 		return -FI_EBADFLAGS;
-	if ((count && !addresses) || (flags & FI_SYNC_ERR && !context))
+	if ((count && !addresses) || (flags & FI_SYNC_ERR && !context) || (flags & FI_AV_USER_ID && !indices))
 		return -FI_EINVAL;
 	for (size_t i = 0; i < count; i++) {
 		char text[ADDRESS_TEXT_SIZE];
@@ -77,7 +111,7 @@ static int insert(struct fid_av *fid, const void *addresses, size_t count, fi_ad
 		int error;
 
 		memcpy(&address, (const char *)addresses + i * sizeof(address), sizeof(address));
-		error = insert_one(av, &address, &index);
+		error = insert_one(av, &address, flags & FI_AV_USER_ID ? &indices[i] : NULL, &index);
 		if (error) {
 			address_text(&address, text);
 			log_warning(FI_LOG_AV, "cannot reach %s: %s", text, fi_strerror(-error));
@@ -109,8 +143,9 @@ static void remove_one(struct av *av, fi_addr_t index)
 			endpoint->path->address_removed(endpoint, &place, index);
 	if (av_find(av, place_queue_key(&place)) == index)
 		map_take(&av->by_queue, place_queue_key(&place));
+	map_take(&av->user_ids, index);
 	av->places[index].host = NULL;
-	av->lowest_free = MIN(av->lowest_free, index);
+	add_hole(av, index);
 	host_put(place.host);
 }
 
@@ -167,8 +202,10 @@ static int close_av(struct fid *fid)
 		if (av->places[i].host)
 			host_put(av->places[i].host);
 	map_clear(&av->by_queue, NULL);
+	map_clear(&av->user_ids, NULL);
 	av->domain->children--;
 	free(av->places);
+	free(av->holes);
 	free(av);
 	return 0;
 }

@@ -10,8 +10,10 @@ struct av {
 	struct domain *domain;
 	struct place *places; /* by fi_addr_t; one without a host is free */
 	size_t count, capacity;
-	size_t lowest_free;  /* no index below this is free */
+	uint32_t *holes; /* the free indices below count, as a heap with the lowest first */
+	size_t hole_count;
 	struct map by_queue; /* queue_key() to the index, plus 1, that was inserted last */
+	struct map user_ids; /* by index, plus 2 so that none is NULL; only those that were given one */
 	struct list endpoints;
 };
 
@@ -26,6 +28,14 @@ static inline const struct place *av_place(const struct av *av, fi_addr_t index)
 static inline fi_addr_t av_find(const struct av *av, uint64_t key)
 {
 	return (fi_addr_t)(uintptr_t)map_get(&av->by_queue, key) - 1;
+}
+
+/* What completions call that index. */
+static inline fi_addr_t av_user_id(const struct av *av, fi_addr_t index)
+{
+	const void *id = av ? map_get(&av->user_ids, index) : NULL;
+
+	return id ? (uintptr_t)id - 2 : index;
 }
 
 /* Who sent it, as far as the card can tell. */

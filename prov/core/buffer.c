@@ -29,28 +29,40 @@ bool buffer_is_open(const struct buffer *buffer)
 	return true;
 }
 
-static inline bool copy(const struct buffer *buffer, size_t offset, char *bytes, size_t length, bool into_buffer)
+bool buffer_is_on_accelerator(const struct buffer *buffer)
+{
+	for (size_t i = 0; i < buffer->count; i++)
+		if (buffer->pieces[i].region && buffer->pieces[i].region->accelerator)
+			return true;
+	return false;
+}
+
+static inline int copy(const struct buffer *buffer, size_t offset, char *bytes, size_t length, bool into_buffer)
 {
 	if (!buffer_is_open(buffer))
-		return false;
+		return FI_SRD_ERR_MR_CLOSED;
 	while (length && offset < buffer->length) {
 		const struct piece piece = buffer_piece_at(buffer, offset);
 		const size_t size = MIN(piece.length, length);
+		char *to = into_buffer ? piece.start : bytes, *from = into_buffer ? bytes : piece.start;
 
-		memcpy(into_buffer ? piece.start : bytes, into_buffer ? bytes : piece.start, size);
+		if (!piece.region || !piece.region->accelerator)
+			memcpy(to, from, size);
+		else if (!piece.region->accelerator->copy(piece.region->device, to, from, size, into_buffer))
+			return FI_SRD_ERR_ACCELERATOR;
 		offset += size;
 		bytes += size;
 		length -= size;
 	}
-	return true;
+	return 0;
 }
 
-bool buffer_read(const struct buffer *buffer, size_t offset, void *to, size_t length)
+int buffer_read(const struct buffer *buffer, size_t offset, void *to, size_t length)
 {
 	return copy(buffer, offset, to, length, false);
 }
 
-bool buffer_write(const struct buffer *buffer, size_t offset, const void *from, size_t length)
+int buffer_write(const struct buffer *buffer, size_t offset, const void *from, size_t length)
 {
 	return copy(buffer, offset, (char *)from, length, true);
 }
@@ -64,7 +76,8 @@ bool buffer_register(struct buffer *buffer, struct domain *domain, int card_acce
 
 		if (piece_is_registered(piece, card_access))
 			continue;
-		if (mr_cache_get(&domain->cache, (uintptr_t)piece->start, piece->length, card_access, &region))
+		if ((piece->region && piece->region->accelerator) ||
+		    mr_cache_get(&domain->cache, (uintptr_t)piece->start, piece->length, card_access, &region))
 			return false;
 		region_put(piece->region);
 		piece->region = region;

@@ -42,9 +42,10 @@ void buffer_slice(struct buffer *slice, const struct buffer *whole, size_t offse
 /* From offset, which must be within the buffer, to the end of its piece. It holds no reference. */
 struct piece buffer_piece_at(const struct buffer *buffer, size_t offset);
 
-/* These leave out what lies beyond the buffer's end. False, and nothing copied, once one of its regions is closed. */
-bool buffer_read(const struct buffer *buffer, size_t offset, void *to, size_t length);
-bool buffer_write(const struct buffer *buffer, size_t offset, const void *from, size_t length);
+/* These leave out what lies beyond the buffer's end. They return 0 or a cause, as when one of its regions is closed. */
+int buffer_read(const struct buffer *buffer, size_t offset, void *to, size_t length);
+int buffer_write(const struct buffer *buffer, size_t offset, const void *from, size_t length);
+bool buffer_is_on_accelerator(const struct buffer *buffer);
 bool buffer_is_open(const struct buffer *buffer);
 
 /* Whether the card can use the piece in that way, as it is. */
@@ -62,7 +63,7 @@ static inline struct ibv_sge piece_span(const struct piece *piece, size_t length
 	return (struct ibv_sge){ (uintptr_t)piece->start, length, piece->region->mr->lkey };
 }
 
-/* Registers the pieces that need it. */
+/* Registers the pieces that need it, which can be done only for host memory. */
 bool buffer_register(struct buffer *buffer, struct domain *domain, int card_access);
 
 #endif

@@ -108,8 +108,10 @@ int counter_open(struct fid_domain *domain, struct fi_cntr_attr *attributes, str
 
 	if (!attributes || attributes->events != FI_CNTR_EVENTS_COMP)
 		return -FI_EINVAL;
-	if (attributes->flags)
+	if (attributes->flags & ~FI_PEER)
 		return -FI_EBADFLAGS;
+	if (attributes->flags & FI_PEER && !context)
+		return -FI_EINVAL;
 	counter = calloc(1, sizeof(*counter));
 	error = counter ? driven_open(&counter->driven, to_domain(domain), attributes->wait_obj) : -FI_ENOMEM;
 	if (error) {
@@ -117,6 +119,7 @@ int counter_open(struct fid_domain *domain, struct fi_cntr_attr *attributes, str
 		return error;
 	}
 	counter->fid = (struct fid_cntr){ { FI_CLASS_CNTR, context, &fid_ops }, &counter_ops };
+	counter->owner = attributes->flags & FI_PEER ? ((struct fi_peer_cntr_context *)context)->cntr : NULL;
 	*fid = &counter->fid;
 	return 0;
 }

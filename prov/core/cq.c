@@ -31,9 +31,28 @@ static char *text_about(int cause, const struct place *peer)
 	return asprintf(&text, "%s; the peer is %s", cause_explain(cause, NULL, NULL, 0), name) < 0 ? NULL : text;
 }
 
+static void write_to_owner(struct fid_peer_cq *owner, const struct completion *completion)
+{
+	const struct fi_cq_tagged_entry *entry = &completion->entry;
+	struct fi_cq_err_entry error = { .olen = completion->overflow,
+					 .prov_errno = completion->cause,
+					 .src_addr = completion->source };
+
+	if (!completion->cause) {
+		owner->owner_ops->write(owner, entry->op_context, entry->flags, entry->len, entry->buf, entry->data,
+					entry->tag, completion->source);
+		return;
+	}
+	memcpy(&error, entry, sizeof(*entry));
+	error.err = cause_errno(completion->cause);
+	owner->owner_ops->writeerr(owner, &error);
+}
+
 void cq_write(struct cq *cq, const struct completion *completion, const struct place *peer)
 {
-	if (unlikely(cq->tail - cq->head == cq->capacity) && !grow(cq)) {
+	if (unlikely(cq->owner)) {
+		write_to_owner(cq->owner, completion);
+	} else if (unlikely(cq->tail - cq->head == cq->capacity) && !grow(cq)) {
 		cq->overrun = true;
 	} else {
 		struct cq_slot *slot = slot_at(cq, cq->tail++);
@@ -232,8 +251,10 @@ int cq_open(struct fid_domain *domain, struct fi_cq_attr *attributes, struct fid
 	if (!attributes || attributes->format >= ARRAY_SIZE(entry_sizes) ||
 	    attributes->wait_cond > FI_CQ_COND_THRESHOLD)
 		return -FI_EINVAL;
-	if (attributes->flags & ~FI_AFFINITY)
+	if (attributes->flags & ~(FI_AFFINITY | FI_PEER))
 		return -FI_EBADFLAGS;
+	if (attributes->flags & FI_PEER && !context)
+		return -FI_EINVAL;
 	cq = calloc(1, sizeof(*cq));
 	if (!cq)
 		return -FI_ENOMEM;
@@ -246,6 +267,7 @@ int cq_open(struct fid_domain *domain, struct fi_cq_attr *attributes, struct fid
 		return error;
 	}
 	cq->fid = (struct fid_cq){ { FI_CLASS_CQ, context, &fid_ops }, &cq_ops };
+	cq->owner = attributes->flags & FI_PEER ? ((struct fi_peer_cq_context *)context)->cq : NULL;
 	cq->entry_size = entry_sizes[attributes->format];
 	cq->waits_for_threshold = attributes->wait_cond == FI_CQ_COND_THRESHOLD;
 	*fid = &cq->fid;

@@ -2,6 +2,8 @@
 #ifndef PROV_CORE_CQ_H
 #define PROV_CORE_CQ_H
 
+#include <rdma/providers/fi_peer.h>
+
 #include "core/driven.h"
 
 struct completion {
@@ -14,6 +16,7 @@ struct completion {
 struct cq {
 	struct fid_cq fid;
 	struct driven driven;
+	struct fid_peer_cq *owner; /* that takes all entries; or NULL */
 	size_t entry_size;
 	struct cq_slot {
 		struct completion completion;

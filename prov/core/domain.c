@@ -5,6 +5,15 @@
 #include "core/cq.h"
 #include "core/endpoint.h"
 #include "core/eq.h"
+#include "peer/imported.h"
+#include "peer/shm.h"
+
+bool domain_has_p2p(struct domain *domain)
+{
+	if (domain->p2p == P2P_UNTRIED)
+		domain->p2p = accelerators_have_p2p(domain->nic.pd) ? P2P_WORKS : P2P_FAILS;
+	return domain->p2p == P2P_WORKS;
+}
 
 static int close_domain(struct fid *fid)
 {
@@ -12,8 +21,10 @@ static int close_domain(struct fid *fid)
 
 	if (domain->children)
 		return -FI_EBUSY;
+	shm_domain_close(domain);
 	mr_cache_close(&domain->cache);
 	map_clear(&domain->regions, NULL);
+	map_clear(&domain->descriptors, NULL);
 	nic_close(&domain->nic);
 	if (domain->eq)
 		domain->eq->users--;
@@ -54,7 +65,7 @@ static struct fi_ops_domain domain_ops = {
 	.cntr_open = counter_open,
 	.poll_open = UNSUPPORTED(struct fi_ops_domain, poll_open),
 	.stx_ctx = UNSUPPORTED(struct fi_ops_domain, stx_ctx),
-	.srx_ctx = UNSUPPORTED(struct fi_ops_domain, srx_ctx),
+	.srx_ctx = imported_open,
 	.query_atomic = atomic_query,
 	.query_collective = UNSUPPORTED(struct fi_ops_domain, query_collective),
 	.endpoint2 = endpoint_open_with_flags,
@@ -83,8 +94,11 @@ int domain_open(struct fid_fabric *fabric, struct fi_info *info, struct fid_doma
 	domain->offer = offer;
 	domain->hosts.nic = &domain->nic;
 	domain->shared = info->domain_attr->threading != FI_THREAD_DOMAIN;
-	pthread_mutex_init(&domain->lock, NULL);
+	/* An owner registers memory from inside our calls to it. */
+	domain->lock = info->caps & FI_PEER ? (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP :
+					      (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
 	mr_cache_open(&domain->cache, domain);
+	shm_domain_open(domain, info);
 	*fid = &domain->fid;
 	return 0;
 }

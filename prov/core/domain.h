@@ -21,11 +21,14 @@ struct domain {
 	struct offer offer;
 	struct nic nic;
 	struct hosts hosts;
-	struct map regions; /* the application's, by key */
+	struct map regions;	/* the application's, by key */
+	struct map descriptors; /* the same by their address, to tell them from another provider's */
 	uint64_t keyless_regions;
 	struct mr_cache cache;
 	struct eq *eq;
+	struct shm_domain *shm; /* or NULL */
 	size_t children;
+	enum { P2P_UNTRIED, P2P_WORKS, P2P_FAILS } p2p;
 	bool shared; /* between threads; otherwise the lock is never taken */
 	pthread_mutex_t lock;
 };
@@ -50,6 +53,9 @@ static inline void domain_unlock(struct domain **domain)
 
 /* Holds the domain's lock until the end of the block. */
 #define LOCK(owner) struct domain *locked __attribute__((cleanup(domain_unlock), unused)) = domain_lock(owner)
+
+/* Whether its card can reach accelerator memory. The first call finds out, which starts the accelerator. */
+bool domain_has_p2p(struct domain *domain);
 
 int fabric_open(struct fi_fabric_attr *attributes, struct fid_fabric **fid, void *context);
 int domain_open(struct fid_fabric *fabric, struct fi_info *info, struct fid_domain **fid, void *context);

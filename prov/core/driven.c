@@ -90,8 +90,11 @@ void driven_detach(struct driven *driven, struct endpoint *endpoint)
 	if (index == driven->endpoint_count)
 		return;
 	driven->endpoints[index] = driven->endpoints[--driven->endpoint_count];
-	if (driven->epoll_fd >= 0 && endpoint->enabled)
-		epoll_ctl(driven->epoll_fd, EPOLL_CTL_DEL, endpoint->queue->event_fd, NULL);
+	if (driven->epoll_fd < 0 || !endpoint->enabled)
+		return;
+	epoll_ctl(driven->epoll_fd, EPOLL_CTL_DEL, endpoint->queue->event_fd, NULL);
+	if (endpoint->second_queue)
+		epoll_ctl(driven->epoll_fd, EPOLL_CTL_DEL, endpoint->second_queue->event_fd, NULL);
 }
 
 void driven_listen(struct driven *driven, int fd)
@@ -115,6 +118,13 @@ void driven_wake_now(struct driven *driven)
 	driven->woken = true;
 }
 
+static bool arm_queue(struct queue *queue)
+{
+	if (queue->event_fd >= 0)
+		queue->driver->arm(queue);
+	return queue->event_fd >= 0;
+}
+
 /* Returns by when progress is needed again, even if no descriptor says so. */
 static uint64_t arm(struct driven *driven)
 {
@@ -132,14 +142,14 @@ static uint64_t arm(struct driven *driven)
 	for (size_t i = 0; i < driven->endpoint_count; i++) {
 		struct endpoint *endpoint = driven->endpoints[i];
 		uint64_t own_due_ns;
+		bool notifies;
 
 		if (!endpoint->enabled)
 			continue;
-		if (endpoint->queue->event_fd >= 0)
-			endpoint->queue->driver->arm(endpoint->queue);
+		notifies = arm_queue(endpoint->queue) && (!endpoint->second_queue || arm_queue(endpoint->second_queue));
 		/* What was there before the arming raises no event, and taking it may undo the arming. */
 		own_due_ns = endpoint->path->progress(endpoint) ? 0 : endpoint->path->due_ns(endpoint);
-		if (endpoint->queue->event_fd < 0)
+		if (!notifies)
 			own_due_ns = MIN(own_due_ns, now_ns() + POLL_NS);
 		due_ns = MIN(due_ns, own_due_ns);
 	}

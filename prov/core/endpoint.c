@@ -6,6 +6,7 @@
 #include <sys/random.h>
 
 #include "core/eq.h"
+#include "peer/imported.h"
 
 #define PRIVILEGED_QKEY 0x80000000
 #define MAX_DRIVERS (2 + TALLY_COUNT)
@@ -23,13 +24,13 @@ static enum tally tally_of(uint64_t flags)
 	return tally;
 }
 
-void endpoint_complete(struct endpoint *endpoint, const struct completion *completion, bool wanted,
-		       const struct place *peer)
+void endpoint_complete(struct endpoint *endpoint, struct completion *completion, bool wanted, const struct place *peer)
 {
 	const uint64_t flags = completion->entry.flags;
 	struct cq *cq = flags & (FI_RECV | FI_REMOTE_WRITE) ? endpoint->rx.cq : endpoint->tx.cq;
 	struct counter *counter = endpoint->counters[tally_of(flags)];
 
+	completion->source = av_user_id(endpoint->av, completion->source);
 	if (cq && (wanted || completion->cause))
 		cq_write(cq, completion, peer);
 	if (counter)
@@ -47,7 +48,7 @@ void endpoint_complain(struct endpoint *endpoint, int cause)
 
 void endpoint_written(struct endpoint *endpoint, const struct nic_completion *written)
 {
-	const struct completion completion = {
+	struct completion completion = {
 		.entry = { .flags = FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA,
 			   .len = written->length,
 			   .data = written->immediate },
@@ -81,16 +82,15 @@ static uint32_t new_connection_id(void)
 	return bits & ~PRIVILEGED_QKEY ?: 1;
 }
 
-int endpoint_open_queue(struct endpoint *endpoint, struct queue_wishes wishes)
+int endpoint_open_queue(struct endpoint *endpoint, struct queue_wishes wishes, struct queue **queue)
 {
 	struct nic *nic = &endpoint->domain->nic;
 	struct driven *drivers[MAX_DRIVERS];
 	const size_t driver_count = drivers_of(endpoint, drivers);
 	int error;
 
-	wishes.sends = endpoint->tx.size;
 	wishes.datagram = endpoint->domain->offer.path == PATH_DGRAM;
-	wishes.qkey = wishes.datagram ? 0 : new_connection_id();
+	wishes.qkey = wishes.datagram ? 0 : queue == &endpoint->queue ? new_connection_id() : endpoint->address.qkey;
 	wishes.rnr_retries = endpoint->options.rnr_retries;
 	wishes.rdma = endpoint->options.uses_rdma;
 	wishes.writes_without_receive = endpoint->options.writes_without_receive;
@@ -99,15 +99,16 @@ int endpoint_open_queue(struct endpoint *endpoint, struct queue_wishes wishes)
 	for (size_t i = 0; i < driver_count; i++)
 		wishes.notifies |= drivers[i]->wait_object == FI_WAIT_FD;
 
-	error = nic->card->driver->open_queue(nic, &wishes, &endpoint->queue);
+	error = nic->card->driver->open_queue(nic, &wishes, queue);
 	if (error) {
 		log_warning(FI_LOG_EP_CTRL, "cannot create a queue pair: %s", strerror(-error));
 		return error;
 	}
 	for (size_t i = 0; i < driver_count; i++)
-		driven_listen(drivers[i], endpoint->queue->event_fd);
-	endpoint->address =
-		(struct address){ .gid = nic->card->gid, .qpn = endpoint->queue->number, .qkey = wishes.qkey };
+		driven_listen(drivers[i], (*queue)->event_fd);
+	if (queue == &endpoint->queue)
+		endpoint->address =
+			(struct address){ .gid = nic->card->gid, .qpn = (*queue)->number, .qkey = wishes.qkey };
 	return 0;
 }
 
@@ -160,6 +161,15 @@ static int bind_av(struct endpoint *endpoint, struct av *av)
 	return 0;
 }
 
+static int bind_receives(struct endpoint *endpoint, struct imported_receives *imported)
+{
+	if (endpoint->imported || imported->domain != endpoint->domain)
+		return -FI_EINVAL;
+	endpoint->imported = imported;
+	imported->users++;
+	return 0;
+}
+
 static int bind_eq(struct endpoint *endpoint, struct eq *eq)
 {
 	if (endpoint->eq)
@@ -183,6 +193,8 @@ static int bind_to(struct fid *fid, struct fid *other, uint64_t flags)
 		return bind_counter(endpoint, to_counter(other), flags);
 	case FI_CLASS_AV:
 		return bind_av(endpoint, container_of(other, struct av, fid.fid));
+	case FI_CLASS_SRX_CTX:
+		return bind_receives(endpoint, container_of(other, struct imported_receives, fid.fid));
 	case FI_CLASS_EQ:
 		return bind_eq(endpoint, to_eq(other));
 	default:
@@ -245,6 +257,8 @@ static int close_endpoint(struct fid *fid)
 	if (endpoint->enabled)
 		endpoint->path->disable(endpoint);
 	list_remove(&endpoint->in_av);
+	if (endpoint->imported)
+		endpoint->imported->users--;
 	if (endpoint->eq)
 		endpoint->eq->users--;
 	endpoint->domain->children--;
@@ -361,8 +375,10 @@ int endpoint_open(struct fid_domain *domain_fid, struct fi_info *info, struct fi
 			.size = info->tx_attr->size ?: offer->tx_size },
 		.rx = { .default_flags = info->rx_attr->op_flags & RX_OP_FLAGS,
 			.size = info->rx_attr->size ?: offer->rx_size },
-		.caps = caps_implied(info->caps ?: offer->caps),
+		.caps = caps_implied(info->caps ?: offer->caps & ~SPECIAL_CAPS),
 		.manages_resources = info->domain_attr->resource_mgmt != FI_RM_DISABLED,
+		.keeps_order = (info->tx_attr->msg_order | info->rx_attr->msg_order) & FI_ORDER_SAS,
+		.gets_descriptors = info->domain_attr->mr_mode & FI_MR_LOCAL,
 		.low_latency = (info->tx_attr->tclass ?: info->domain_attr->tclass) == FI_TC_LOW_LATENCY,
 	};
 	list_init(&endpoint->in_av);

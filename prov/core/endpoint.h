@@ -56,9 +56,11 @@ struct endpoint {
 	struct domain *domain;
 	const struct path_ops *path;
 	struct queue *queue;
+	struct queue *second_queue; /* for zero-copy receive; or NULL */
 	struct av *av;
 	struct list in_av;
 	struct eq *eq;
+	struct imported_receives *imported; /* an owner's receive queue; or NULL */
 	struct side {
 		struct cq *cq;
 		uint64_t default_flags;
@@ -69,7 +71,7 @@ struct endpoint {
 	uint64_t caps;
 	struct address address;
 	struct options options;
-	bool enabled, manages_resources, low_latency;
+	bool enabled, manages_resources, low_latency, keeps_order, gets_descriptors;
 };
 
 /* All are called with the domain's lock, and those after enable only on an enabled endpoint. */
@@ -101,11 +103,10 @@ static inline struct endpoint *to_endpoint(struct fid *fid)
 }
 
 int endpoint_open(struct fid_domain *domain, struct fi_info *info, struct fid_ep **fid, void *context);
-/* For a path's enable(). It fills in what the wishes leave to the options, and gives the endpoint its address. */
-int endpoint_open_queue(struct endpoint *endpoint, struct queue_wishes wishes);
+/* For a path's enable(). It fills in what the wishes leave to the options, and the first queue gives the address. */
+int endpoint_open_queue(struct endpoint *endpoint, struct queue_wishes wishes, struct queue **queue);
 /* Counts it, and writes it to the CQ if it is wanted there or is an error. peer may be NULL. */
-void endpoint_complete(struct endpoint *endpoint, const struct completion *completion, bool wanted,
-		       const struct place *peer);
+void endpoint_complete(struct endpoint *endpoint, struct completion *completion, bool wanted, const struct place *peer);
 /* Something went wrong that ends no operation of the application's. */
 void endpoint_complain(struct endpoint *endpoint, int cause);
 /* A peer's write with immediate data has landed. */

@@ -38,6 +38,11 @@ static const struct meaning {
 	{ FI_SRD_ERR_ORDER_LOST, FI_ECONNABORTED,
 	  "an earlier message was lost, and the peer would wait for it for ever" },
 	{ FI_SRD_ERR_NO_REGISTRATION, FI_ENOMR, "the buffer cannot be registered, and the peer knows no other way" },
+	{ FI_SRD_ERR_SHM, FI_EIO, "the shm provider failed it; FI_LOG_LEVEL=info tells why" },
+	{ FI_SRD_ERR_OWNER, FI_EIO, "the provider that owns the receive queue refused a message" },
+	{ FI_SRD_ERR_ACCELERATOR, FI_EIO, "a copy to or from the accelerator failed" },
+	{ FI_SRD_ERR_NOT_BARE, FI_EOPNOTSUPP,
+	  "a zero-copy receiver takes only untagged messages of one packet, with no header" },
 };
 
 static const struct meaning *meaning_of(int cause)

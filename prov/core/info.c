@@ -11,8 +11,10 @@
 
 #define KINDS (FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC)
 #define COMM_CAPS (FI_LOCAL_COMM | FI_REMOTE_COMM)
-#define TX_CAPS (KINDS | FI_SEND | FI_READ | FI_WRITE)
-#define RX_CAPS (KINDS | FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE | FI_MULTI_RECV | FI_SOURCE | FI_DIRECTED_RECV)
+#define DOMAIN_CAPS (COMM_CAPS | FI_PEER | FI_AV_USER_ID)
+#define TX_CAPS (KINDS | FI_HMEM | FI_SEND | FI_READ | FI_WRITE)
+#define RX_CAPS \
+	(KINDS | FI_HMEM | FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE | FI_MULTI_RECV | FI_SOURCE | FI_DIRECTED_RECV)
 #define ANY_TAG_FORMAT 0xaaaaaaaaaaaaaaaa
 
 /* The hints, with an empty struct for each that the caller left out. */
@@ -77,7 +79,7 @@ static uint64_t grant_caps(const struct offer *offer, const struct wanted *wante
 	uint64_t caps = asked;
 
 	if (!asked)
-		caps = offer->caps;
+		caps = offer->caps & ~(SPECIAL_CAPS & ~(wanted->anything ? FI_HMEM : 0));
 	else if (!(asked & KINDS))
 		caps |= offer->caps & KINDS;
 	/* A caller that did not ask for keys, and cannot deal with ours, gets the rest. */
@@ -89,8 +91,7 @@ static uint64_t grant_caps(const struct offer *offer, const struct wanted *wante
 /* Messages alone need no keys, and on the rdm path no registration either. */
 static int mr_modes_needed(const struct offer *offer, uint64_t caps)
 {
-	return caps & (FI_RMA | FI_ATOMIC) ? offer->mr_mode :
-					     offer->mr_mode & (offer->path == PATH_RDM ? 0 : FI_MR_LOCAL);
+	return (offer->mr_mode & (caps & (FI_RMA | FI_ATOMIC) ? ~0 : FI_MR_LOCAL)) | (caps & FI_HMEM ? FI_MR_HMEM : 0);
 }
 
 #define REQUIRE(condition) \
@@ -116,7 +117,7 @@ static const char *unmet_by_domain(const struct offer *offer, const struct wante
 	REQUIRE(domain->threading <= FI_THREAD_ENDPOINT && domain->av_type <= FI_AV_TABLE);
 	REQUIRE(domain->data_progress != FI_PROGRESS_AUTO || offer->path != PATH_RDM);
 	REQUIRE(domain->resource_mgmt != FI_RM_ENABLED || offer->path != PATH_DGRAM);
-	REQUIRE(WITHIN(domain->caps, COMM_CAPS) && domain->cq_data_size <= CQ_DATA_SIZE);
+	REQUIRE(WITHIN(domain->caps, offer->caps & DOMAIN_CAPS) && domain->cq_data_size <= CQ_DATA_SIZE);
 	REQUIRE(domain->cq_cnt <= (size_t)limits->max_cq && domain->ep_cnt <= (size_t)limits->max_qp);
 	REQUIRE(domain->max_ep_tx_ctx <= 1 && domain->max_ep_rx_ctx <= 1);
 	REQUIRE(!domain->max_ep_stx_ctx && !domain->max_ep_srx_ctx && !domain->auth_key_size);
@@ -173,7 +174,8 @@ static void fill_endpoint(struct fi_info *info, const struct offer *offer, const
 	*info->ep_attr = (struct fi_ep_attr){
 		.type = offer->type,
 		.protocol = FI_PROTO_EFA,
-		.protocol_version = offer->path == PATH_RDM ? 4 : 1,
+		/* lnx takes its peer's version for its own, and then accepts none but 1. */
+		.protocol_version = offer->path == PATH_RDM && !(info->caps & FI_PEER) ? 4 : 1,
 		.max_msg_size =
 			wanted->ep.max_msg_size ?: MAX(offer->max_message, info->caps & FI_RMA ? offer->max_rma : 0),
 		.msg_prefix_size = offer->prefix,
@@ -205,7 +207,7 @@ static void fill_domain(struct fi_info *info, const struct offer *offer, const s
 								     FI_RM_ENABLED,
 		.av_type = wanted->domain.av_type ?: FI_AV_TABLE,
 		.mr_mode = wanted->domain.mr_mode & MR_BASIC ? MR_BASIC | (mr_mode & FI_MR_LOCAL) : mr_mode,
-		.mr_key_size = sizeof(uint32_t),
+		.mr_key_size = info->caps & FI_HMEM ? sizeof(uint64_t) : sizeof(uint32_t),
 		.cq_data_size = CQ_DATA_SIZE,
 		.cq_cnt = limits->max_cq,
 		.ep_cnt = limits->max_qp,
@@ -215,7 +217,7 @@ static void fill_domain(struct fi_info *info, const struct offer *offer, const s
 		.max_ep_rx_ctx = 1,
 		.cntr_cnt = MAX(wanted->domain.cntr_cnt, (size_t)limits->max_cq),
 		.mr_iov_limit = 1,
-		.caps = COMM_CAPS,
+		.caps = COMM_CAPS | ((info->caps | wanted->domain.caps) & DOMAIN_CAPS),
 		.max_err_data = MAX_ERROR_TEXT,
 		.mr_cnt = limits->max_mr,
 		.tclass = wanted->domain.tclass,

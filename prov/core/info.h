@@ -8,6 +8,8 @@
 #define MAX_PIECES 4 /* of a local or a remote buffer, on the rdm path */
 #define CQ_DATA_SIZE 4
 #define MAX_ERROR_TEXT 256
+/* These change how the provider works, so nobody gets them without asking. */
+#define SPECIAL_CAPS (FI_HMEM | FI_PEER | FI_AV_USER_ID)
 #define TX_OP_FLAGS (FI_COMPLETION | FI_INJECT | FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE)
 #define RX_OP_FLAGS (FI_COMPLETION | FI_MULTI_RECV)
 

@@ -2,24 +2,24 @@
 #include <stdio.h>
 
 #include "core/info.h"
+#include "hmem/accelerator.h"
 #include "rdm/wire.h"
 
 #define COMMON_CAPS (FI_MSG | FI_SEND | FI_RECV | FI_SOURCE | FI_LOCAL_COMM | FI_REMOTE_COMM)
 #define RMA_CAPS (FI_RMA | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE)
 #define RDM_ORDER (FI_ORDER_SAS | FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW | FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW)
 #define KEY_MODES (FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY)
-#define MAX_RDM_INJECT 4096
-#define RDM_RX_SIZE 65536 /* only a promise: posted receives cost the card nothing */
+#define MAX_RDM_INJECT 4096 /* shm's limit, for atomics too */
+#define RDM_RX_SIZE 65536   /* only a promise: posted receives cost the card nothing */
 
 static void offer_rdm(struct offer *offer)
 {
 	const size_t payload = offer->card->mtu - MIN(offer->card->mtu, MAX_REQUEST_HEADER_SIZE);
 
-	offer->caps |= FI_TAGGED | FI_ATOMIC | RMA_CAPS | FI_DIRECTED_RECV | FI_MULTI_RECV;
+	offer->caps |= FI_TAGGED | FI_ATOMIC | RMA_CAPS | FI_DIRECTED_RECV | FI_MULTI_RECV | FI_PEER | FI_AV_USER_ID;
 	offer->order = RDM_ORDER;
 	offer->max_message = offer->max_rma = SIZE_MAX;
-	offer->max_atomic = payload;
-	offer->inject = MIN(payload, MAX_RDM_INJECT);
+	offer->max_atomic = offer->inject = MIN(payload, MAX_RDM_INJECT);
 	offer->rx_size = RDM_RX_SIZE;
 	offer->tx_pieces = offer->rx_pieces = offer->remote_pieces = MAX_PIECES;
 }
@@ -60,6 +60,8 @@ struct offer offer_of(const struct card *card, enum path path)
 
 	snprintf(offer.domain_name, sizeof(offer.domain_name), "%s-%s", card->device->name,
 		 path == PATH_DGRAM ? "dgrm" : "rdm");
+	if (path != PATH_DGRAM && any_accelerator_is_present())
+		offer.caps |= FI_HMEM;
 	if (path == PATH_RDM)
 		offer_rdm(&offer);
 	else

@@ -121,10 +121,24 @@ int option_get(struct fid *fid, int level, int name, void *value, size_t *size)
 	return 0;
 }
 
+/* The rdm path needs CUDA's calls for its copies, and the direct path has no way but P2P. */
+static bool suits_accelerators(const struct endpoint *endpoint, int name, size_t number)
+{
+	const bool is_rdm = endpoint->domain->offer.path == PATH_RDM;
+
+	if (name == FI_OPT_CUDA_API_PERMITTED)
+		return number || !is_rdm;
+	if (name == FI_OPT_FI_HMEM_P2P && number == FI_HMEM_P2P_DISABLED)
+		return is_rdm;
+	return name != FI_OPT_FI_HMEM_P2P || number != FI_HMEM_P2P_REQUIRED || domain_has_p2p(endpoint->domain);
+}
+
 static int check_against_card(const struct endpoint *endpoint, int name, size_t number)
 {
 	const struct card *card = endpoint->domain->nic.card;
 
+	if (endpoint->caps & FI_HMEM && !suits_accelerators(endpoint, name, number))
+		return -FI_EOPNOTSUPP;
 	if (name == FI_OPT_EFA_USE_DEVICE_RDMA && tunables.use_device_rdma != UNSET &&
 	    tunables.use_device_rdma != number)
 		return -FI_EINVAL;

@@ -37,6 +37,8 @@ extern struct fi_provider provider;
 	X(timeout_interval, SIZE_T, 0, "First wait after RNR, in microseconds; 0 for a random one") \
 	X(max_timeout, SIZE_T, 1000000, "Longest wait after RNR, in microseconds") \
 	X(peer_probe_interval, SIZE_T, 5000, "Milliseconds that an operation waits before its peer is probed; 0 for never") \
+	X(use_zcpy_rx, BOOL, 1, "Whether an rdm endpoint that needs no headers receives without a copy") \
+	X(enable_shm_transfer, BOOL, 1, "Whether traffic within a node goes through the shm provider") \
 	X(mr_cache_enable, BOOL, 1, "Whether the provider's own registrations outlive their operations") \
 	X(mr_max_cached_count, SIZE_T, 4096, "Most registrations that a domain's cache keeps") \
 	X(mr_max_cached_size, SIZE_T, UNSET, "Most bytes that it keeps registered") \

@@ -1,33 +1,60 @@
 /* The application's registrations always go to the card, never to a cache, so closing one revokes its key at once. */
 #include "core/region.h"
 
-#include "core/domain.h"
+#include "peer/shm.h"
 
 #define ALL_ACCESS (FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE)
 
-int region_create(struct domain *domain, uintptr_t start, uintptr_t end, int card_access, struct region **result)
+static struct region *new_region(struct domain *domain, uintptr_t start, uintptr_t end, int card_access)
 {
-	struct region *region = calloc(1, sizeof(*region));
+	struct region *region = malloc(sizeof(*region));
+
+	if (region) {
+		*region = (struct region){
+			.domain = domain, .start = start, .end = end, .card_access = card_access, .references = 1
+		};
+		list_init(&region->in_cache);
+	}
+	return region;
+}
+
+static struct ibv_mr *ask_card(const struct region *region, const struct fi_mr_dmabuf *dmabuf)
+{
+	struct ibv_pd *pd = region->domain->nic.pd;
+	const size_t length = region->end - region->start;
+
+	if (dmabuf)
+		return ibv_reg_dmabuf_mr(pd, dmabuf->offset, length, region->start, dmabuf->fd, region->card_access);
+	if (region->accelerator)
+		return accelerator_register(region->accelerator, region->device, pd, region->start, length,
+					    region->card_access);
+	return ibv_reg_mr(pd, as_pointer(region->start), length, region->card_access);
+}
+
+/* What the cache holds in reserve counts against the same limits of the card. */
+static int register_with_card(struct region *region, const struct fi_mr_dmabuf *dmabuf)
+{
 	int error;
 
-	if (!region)
-		return -FI_ENOMEM;
-	*region = (struct region){
-		.domain = domain, .start = start, .end = end, .card_access = card_access, .references = 1
-	};
-	list_init(&region->in_cache);
-	/* What the cache holds in reserve counts against the same limits of the card. */
+	if (region->start == region->end)
+		return 0;
 	do {
-		region->mr =
-			start < end ? ibv_reg_mr(domain->nic.pd, as_pointer(start), end - start, card_access) : NULL;
-		error = start < end && !region->mr ? -errno : 0;
-	} while (error == -FI_ENOMEM && mr_cache_shed(&domain->cache));
-	if (error) {
+		region->mr = ask_card(region, dmabuf);
+		error = region->mr ? 0 : -errno;
+	} while (error == -FI_ENOMEM && mr_cache_shed(&region->domain->cache));
+	return error;
+}
+
+int region_create(struct domain *domain, uintptr_t start, uintptr_t end, int card_access, struct region **result)
+{
+	struct region *region = new_region(domain, start, end, card_access);
+	const int error = region ? register_with_card(region, NULL) : -FI_ENOMEM;
+
+	if (error)
 		free(region);
-		return error;
-	}
-	*result = region;
-	return 0;
+	else
+		*result = region;
+	return error;
 }
 
 void region_destroy(struct region *region)
@@ -54,9 +81,13 @@ static int close_region(struct fid *fid)
 	error = region->mr ? ibv_dereg_mr(region->mr) : 0;
 	if (error)
 		return -error;
+	if (region->shm_twin)
+		fi_close(&region->shm_twin->fid);
 	region->mr = NULL;
+	region->shm_twin = NULL;
 	region->closed = true;
 	map_take(&domain->regions, region->fid.key);
+	map_take(&domain->descriptors, (uintptr_t)region);
 	domain->children--;
 	region_put(region);
 	return 0;
@@ -75,42 +106,73 @@ static int card_access_for(const struct domain *domain, uint64_t access)
 	       (access & FI_REMOTE_WRITE && card->writes ? IBV_ACCESS_REMOTE_WRITE : 0);
 }
 
+static int find_range(const struct fi_mr_attr *attributes, const struct fi_mr_dmabuf *dmabuf, uintptr_t *start,
+		      uintptr_t *end)
+{
+	if (attributes->iov_count != 1 || !attributes->mr_iov || attributes->offset)
+		return -FI_EINVAL;
+	*start = dmabuf ? (uintptr_t)dmabuf->base_addr + dmabuf->offset : (uintptr_t)attributes->mr_iov->iov_base;
+	return __builtin_add_overflow(*start, dmabuf ? dmabuf->len : attributes->mr_iov->iov_len, end) ? -FI_EINVAL : 0;
+}
+
+static int find_accelerator(struct region *region, const struct fi_mr_attr *attributes)
+{
+	if (FI_VERSION_LT(region->domain->fabric->fid.api_version, FI_VERSION(1, 10)) ||
+	    attributes->iface == FI_HMEM_SYSTEM)
+		return 0;
+	region->accelerator = region->domain->offer.caps & FI_HMEM ? accelerator_for(attributes->iface) : NULL;
+	region->device = attributes->device.cuda;
+	if (!region->accelerator)
+		return -FI_ENOSYS;
+	return region->start == region->end || region->accelerator->adopt(region->start) ? 0 : -FI_EINVAL;
+}
+
+/* The rdm path can do without the card's help for accelerator memory: it copies through the host. */
+static int register_if_possible(struct region *region, const struct fi_mr_dmabuf *dmabuf)
+{
+	const int error = register_with_card(region, dmabuf);
+	const size_t length = region->end - region->start;
+
+	if (error && region->accelerator && region->domain->offer.path == PATH_RDM) {
+		log_info(FI_LOG_MR, "the card cannot reach %zu bytes of accelerator memory: %s", length,
+			 strerror(-error));
+		return 0;
+	}
+	if (error)
+		log_warning(FI_LOG_MR, "cannot register %zu bytes: %s", length, strerror(-error));
+	return error;
+}
+
 static int register_with_attributes(struct fid *fid, const struct fi_mr_attr *attributes, uint64_t flags,
 				    struct fid_mr **result)
 {
 	struct domain *domain = container_of(fid, struct domain, fid.fid);
-	const bool has_interface = FI_VERSION_GE(domain->fabric->fid.api_version, FI_VERSION(1, 10));
+	const struct fi_mr_dmabuf *dmabuf = attributes && flags & FI_MR_DMABUF ? attributes->dmabuf : NULL;
 	struct region *region;
 	uintptr_t start, end;
-	uint64_t access;
 	int error;
 	LOCK(domain);
 
-	if (flags & ~(FI_MR_SINGLE_USE | FI_HMEM_HOST_ALLOC))
+	if (flags & ~(FI_MR_SINGLE_USE | FI_MR_DMABUF | FI_HMEM_HOST_ALLOC | FI_HMEM_DEVICE_ONLY))
 		return -FI_EBADFLAGS;
-	if (!attributes || attributes->iov_count != 1 || !attributes->mr_iov || attributes->offset ||
-	    attributes->access & ~(ALL_ACCESS | FI_COLLECTIVE))
+	if (!attributes || attributes->access & ~(ALL_ACCESS | FI_COLLECTIVE) ||
+	    find_range(attributes, dmabuf, &start, &end))
 		return -FI_EINVAL;
-	if (has_interface && attributes->iface != FI_HMEM_SYSTEM)
-		return -FI_ENOSYS;
-	start = (uintptr_t)attributes->mr_iov->iov_base;
-	if (__builtin_add_overflow(start, attributes->mr_iov->iov_len, &end))
-		return -FI_EINVAL;
-
-	access = attributes->access ?: FI_SEND | FI_RECV;
-	error = region_create(domain, start, end, card_access_for(domain, access), &region);
-	if (error) {
-		log_warning(FI_LOG_MR, "cannot register %zu bytes: %s", (size_t)(end - start), strerror(-error));
-		return error;
-	}
-	region->access = access;
-	region->fid = (struct fid_mr){ { FI_CLASS_MR, attributes->context, &fid_ops }, region, 0 };
-	/* An empty region is unknown to the card, and gets a key that none of the card's can equal. */
-	region->fid.key = region->mr ? region->mr->rkey : ++domain->keyless_regions << 32;
-	if (!map_put(&domain->regions, region->fid.key, region)) {
-		region_destroy(region);
+	region = new_region(domain, start, end, card_access_for(domain, attributes->access ?: FI_SEND | FI_RECV));
+	if (!region)
 		return -FI_ENOMEM;
+	error = find_accelerator(region, attributes) ?: register_if_possible(region, dmabuf);
+	region->access = attributes->access;
+	region->fid = (struct fid_mr){ { FI_CLASS_MR, attributes->context, &fid_ops }, region, 0 };
+	/* One that is unknown to the card gets a key that means nothing there, even if a peer cuts it to 32 bits. */
+	region->fid.key = region->mr ? region->mr->rkey : ++domain->keyless_regions << 32 | UINT32_MAX;
+	if (error || !map_put(&domain->descriptors, (uintptr_t)region, region) ||
+	    !map_put(&domain->regions, region->fid.key, region)) {
+		map_take(&domain->descriptors, (uintptr_t)region);
+		region_destroy(region);
+		return error ?: -FI_ENOMEM;
 	}
+	shm_register(region, attributes, flags);
 	domain->children++;
 	*result = &region->fid;
 	return 0;

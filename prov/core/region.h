@@ -5,6 +5,7 @@
 #include <infiniband/verbs.h>
 #include <rdma/fi_domain.h>
 
+#include "hmem/accelerator.h"
 #include "util/list.h"
 
 struct domain;
@@ -13,11 +14,14 @@ struct region {
 	struct fid_mr fid;
 	struct domain *domain;
 	uintptr_t start, end;
-	struct ibv_mr *mr; /* NULL if it is empty or closed */
-	int card_access;   /* IBV_ACCESS_* */
-	uint64_t access;   /* FI_REMOTE_READ and FI_REMOTE_WRITE, for emulated requests */
-	size_t references; /* its owner, the application or the cache, has one; so has each operation on it */
-	bool closed;	   /* by the application, which may since have freed the memory */
+	struct ibv_mr *mr;		       /* NULL if it is empty or closed, or if the card cannot reach it */
+	const struct accelerator *accelerator; /* NULL for host memory */
+	int device;
+	struct fid_mr *shm_twin; /* or NULL */
+	int card_access;	 /* IBV_ACCESS_* */
+	uint64_t access;	 /* FI_REMOTE_READ and FI_REMOTE_WRITE, for emulated requests */
+	size_t references;	 /* its owner, the application or the cache, has one; so has each operation on it */
+	bool closed;		 /* by the application, which may since have freed the memory */
 	struct list in_cache;
 };
 
@@ -40,6 +44,12 @@ static inline void region_put(struct region *region)
 {
 	if (region && !--region->references)
 		region_destroy(region);
+}
+
+/* Only emulated requests can use a key that is wider than the card's. */
+static inline bool is_card_key(uint64_t key)
+{
+	return key <= UINT32_MAX;
 }
 
 static inline bool region_covers(const struct region *region, uintptr_t start, uint64_t length)

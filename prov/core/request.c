@@ -1,5 +1,6 @@
 /* The checks that every data transfer call goes through. One that fails them changes nothing. */
 #include "core/endpoint.h"
+#include "peer/imported.h"
 
 #define KINDS (FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC)
 #define COMPLETION_LEVELS (FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE)
@@ -85,12 +86,15 @@ static int check_transmit(const struct endpoint *endpoint, struct request *reque
 ssize_t request_transmit(struct fid_ep *fid, struct request *request)
 {
 	struct endpoint *endpoint = to_endpoint(&fid->fid);
+	void *own_descriptors[MAX_PIECES];
 	const struct place *place;
 	int error;
 	LOCK(endpoint->domain);
 
 	if (unlikely(!endpoint->enabled))
 		return -FI_EOPBADSTATE;
+	if (unlikely(endpoint->imported))
+		imported_sift_descriptors(endpoint->domain, &request->local, own_descriptors);
 	if (request->flags & FI_RMA && request->flags & FI_READ)
 		request->flags &= ~FI_INJECT;
 	place = av_place(endpoint->av, request->peer);

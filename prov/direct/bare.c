@@ -38,7 +38,7 @@ static struct ibv_sge copy_span(const struct bare *bare, size_t index, size_t le
 
 static void finish(struct bare *bare, struct bare_send *send, int cause)
 {
-	const struct completion completion = {
+	struct completion completion = {
 		.entry = { .op_context = send->context, .flags = send->flags & REPORTED_FLAGS, .len = send->length },
 		.source = FI_ADDR_NOTAVAIL,
 		.cause = cause,
@@ -73,19 +73,24 @@ static int lay_out(const struct bare *bare, const struct request *request, struc
 	const struct offer *offer = &bare->endpoint.domain->offer;
 	const size_t length = request->length - offer->prefix;
 	struct nic_request *work = &send->request;
+	struct buffer buffer;
+	bool copies;
 	int count;
 
-	if (!length || (length <= offer->inject && work->op != NIC_READ)) {
-		struct buffer buffer;
+	buffer_from(&buffer, &request->local);
+	copies = !length || (length <= offer->inject && work->op != NIC_READ && !buffer_is_on_accelerator(&buffer));
+	if (copies) {
 
 		work->spans[0] = copy_span(bare, pool_index(send), length);
 		work->span_count = 1;
 		work->is_inline = work->op == NIC_SEND;
-		buffer_from(&buffer, &request->local);
 		buffer_read(&buffer, offer->prefix, as_pointer(work->spans[0].addr), length);
-		buffer_release(&buffer);
-		return 0;
 	}
+	buffer_release(&buffer);
+	if (copies)
+		return 0;
+	if (request->flags & FI_INJECT)
+		return -FI_EOPNOTSUPP;
 	count = spans_of(&request->local, offer->prefix, work->spans);
 	work->span_count = count;
 	return count < 0 || (count > 1 && work->op != NIC_SEND) ? -FI_EINVAL : 0;
@@ -98,7 +103,7 @@ static int transmit(struct endpoint *endpoint, const struct request *request, co
 	struct bare_send *send;
 	int error;
 
-	if (remote.key > UINT32_MAX && request->length)
+	if (!is_card_key(remote.key) && request->length)
 		return -FI_EINVAL;
 	if (bare->send_count >= endpoint->tx.size)
 		return -FI_EAGAIN;
@@ -170,7 +175,8 @@ static void add_stats(const struct endpoint *endpoint, struct stats *stats)
 static int enable(struct endpoint *endpoint)
 {
 	struct bare *bare = to_bare(endpoint);
-	const struct queue_wishes wishes = { .receives = endpoint->rx.size,
+	const struct queue_wishes wishes = { .sends = endpoint->tx.size,
+					     .receives = endpoint->rx.size,
 					     .receive_spans = endpoint->domain->offer.rx_pieces };
 	int error;
 
@@ -181,7 +187,7 @@ static int enable(struct endpoint *endpoint)
 			      IBV_ACCESS_LOCAL_WRITE, &bare->copies_region);
 	if (error)
 		goto free_copies;
-	error = endpoint_open_queue(endpoint, wishes);
+	error = endpoint_open_queue(endpoint, wishes, &endpoint->queue);
 	if (error)
 		goto deregister;
 	bare_receives_init(&bare->receives, endpoint, endpoint->queue, copy_span(bare, 0, 0));

@@ -20,6 +20,10 @@ enum {
 	FI_SRD_ERR_PEER_GAVE_UP,
 	FI_SRD_ERR_ORDER_LOST,
 	FI_SRD_ERR_NO_REGISTRATION,
+	FI_SRD_ERR_ACCELERATOR,
+	FI_SRD_ERR_NOT_BARE,
+	FI_SRD_ERR_SHM,
+	FI_SRD_ERR_OWNER,
 };
 
 /* fi_open_ops(&ep->fid, FI_SRD_STATS_OPS, 0, (void **)&ops, NULL) gives a struct fi_srd_stats_ops. */

@@ -17,13 +17,16 @@ static enum atomic_form form_of(uint8_t type)
 	return type == COMPARE_RTA ? ATOMIC_COMPARE : type == FETCH_RTA ? ATOMIC_FETCH : ATOMIC_PLAIN;
 }
 
-static void gather(const struct pieces *pieces, size_t offset, char *to, size_t length)
+static void gather(struct transfer *transfer, const struct pieces *pieces, size_t offset, char *to)
 {
 	struct buffer buffer;
+	int cause;
 
 	buffer_from(&buffer, pieces);
-	buffer_read(&buffer, offset, to, length);
+	cause = buffer_read(&buffer, offset, to, transfer->operation.size);
 	buffer_release(&buffer);
+	if (cause)
+		transfer_fail(transfer, cause);
 }
 
 /* The part of the request from offset on, for the transfer's far pieces. */
@@ -50,15 +53,15 @@ static void send_request(struct transfer *transfer, const struct request *reques
 		.payload_size = size,
 	};
 
-	if (atomic->op == FI_ATOMIC_READ)
-		memset(payload, 0, size);
-	gather(&request->local, offset, payload, size);
-	if (header.type == COMPARE_RTA) {
-		gather(&atomic->compared, offset, payload + size, size);
-		header.payload_size += size;
-	}
 	transfer->has_msg_id = true;
 	transfer->awaits = request->flags & FI_READ ? AWAITS_RESULT : header.type == DC_WRITE_RTA ? AWAITS_RECEIPT : 0;
+	if (atomic->op == FI_ATOMIC_READ)
+		memset(payload, 0, size);
+	gather(transfer, &request->local, offset, payload);
+	if (header.type == COMPARE_RTA) {
+		gather(transfer, &atomic->compared, offset, payload + size);
+		header.payload_size += size;
+	}
 	if (unlikely(peer->order_lost))
 		transfer_fail(transfer, peer->order_lost);
 	tell(peer, transfer, &header);
@@ -130,6 +133,23 @@ static bool is_sound(const struct header *header, size_t unit, uint64_t size, si
 	return true;
 }
 
+/* Accelerator memory is worked on in a copy, so there it is atomic only against this domain's other atomics. */
+static int apply(const struct header *header, size_t unit, const struct buffer *target, char *before)
+{
+	const bool in_a_copy = buffer_is_on_accelerator(target);
+	const bool only_reads = header->op == FI_ATOMIC_READ;
+	char copy[MAX_PAYLOAD];
+	const int cause = in_a_copy ? buffer_read(target, 0, copy, target->length) : 0;
+
+	for (size_t offset = 0; offset < target->length && !cause; offset += unit)
+		arithmetic_apply(header->datatype, header->op,
+				 in_a_copy ? copy + offset : buffer_piece_at(target, offset).start,
+				 only_reads ? NULL : header->payload + offset,
+				 header->type == COMPARE_RTA ? header->payload + target->length + offset : NULL,
+				 before + offset);
+	return cause || !in_a_copy || only_reads ? cause : buffer_write(target, 0, copy, target->length);
+}
+
 bool atomic_arrived(struct peer *peer, const struct header *header)
 {
 	const enum atomic_form form = form_of(header->type);
@@ -140,21 +160,17 @@ bool atomic_arrived(struct peer *peer, const struct header *header)
 	const uint32_t peer_id = form == ATOMIC_PLAIN ? header->send_id : header->recv_id;
 	char before[MAX_PAYLOAD];
 	struct buffer target;
+	int cause;
 
 	if (!is_sound(header, unit, size, peer->rdm->mtu))
 		return false;
-	if (!target_buffer(peer, header, access, &target)) {
-		if (is_answered)
-			failure_refuse(peer, peer_id, FI_SRD_ERR_BAD_KEY);
-		return true;
-	}
-	for (size_t offset = 0; offset < size; offset += unit)
-		arithmetic_apply(header->datatype, header->op, buffer_piece_at(&target, offset).start,
-				 header->op == FI_ATOMIC_READ ? NULL : header->payload + offset,
-				 form == ATOMIC_COMPARE ? header->payload + size + offset : NULL, before + offset);
+	cause = target_buffer(peer, header, access, &target) ? apply(header, unit, &target, before) :
+							       FI_SRD_ERR_BAD_KEY;
 	buffer_release(&target);
 
-	if (form != ATOMIC_PLAIN)
+	if (cause && is_answered)
+		failure_refuse(peer, peer_id, cause);
+	else if (form != ATOMIC_PLAIN)
 		tell(peer, NULL,
 		     &(struct header){ .type = ATOMRSP,
 				       .recv_id = peer_id,

@@ -1,8 +1,12 @@
 /* The rdm path as core/ sees it. */
+#include "peer/imported.h"
+#include "peer/shm.h"
 #include "rdm/rdm.h"
 
 #define COMPLETIONS_PER_POLL 64
 #define DEFAULT_RECEIVE_BUFFERS 2048
+/* shm has no descriptor to sleep on. */
+#define SHM_POLL_NS (100 * NS_PER_US)
 #define FIRST_SEND_BUFFERS 64
 /* Peers may be waiting for the last word on transfers that we have already reported. */
 #define LINGER_NS (500 * NS_PER_MS)
@@ -10,6 +14,11 @@
 static void flush(struct endpoint *endpoint)
 {
 	works_flush(to_rdm(endpoint));
+}
+
+static bool has_neighbours(const struct rdm *rdm)
+{
+	return rdm->shm && rdm->shm->neighbour_count;
 }
 
 static bool progress(struct endpoint *endpoint)
@@ -24,21 +33,25 @@ static bool progress(struct endpoint *endpoint)
 		else
 			packet_arrived(rdm, each);
 	}
+	if (rdm->shm)
+		shm_progress(rdm->shm);
 	if (rdm->receives_used >= rdm->refill_threshold)
 		receives_refill(rdm);
 	if (!list_empty(&rdm->busy_peers))
 		backlog_progress(rdm);
 	if (endpoint->domain->cache.count)
 		mr_cache_refresh(&endpoint->domain->cache);
-	if (rdm->transfer_count || rdm->has_bad_news)
+	if (rdm->transfer_count || rdm->has_bad_news || has_neighbours(rdm))
 		failure_probe_silent_peers(rdm);
 	works_flush(rdm);
-	return count;
+	return (endpoint->second_queue && zero_copy_progress(rdm)) || count;
 }
 
 static uint64_t due_ns(const struct endpoint *endpoint)
 {
-	return backlog_due_ns(to_rdm(endpoint));
+	const struct rdm *rdm = to_rdm(endpoint);
+
+	return MIN(backlog_due_ns(rdm), has_neighbours(rdm) ? now_ns() + SHM_POLL_NS : NEVER);
 }
 
 static int transmit(struct endpoint *endpoint, const struct request *request, const struct place *to)
@@ -46,6 +59,8 @@ static int transmit(struct endpoint *endpoint, const struct request *request, co
 	struct rdm *rdm = to_rdm(endpoint);
 	struct peer *peer;
 
+	if (rdm->shm && shm_takes(rdm->shm, request))
+		return shm_transmit(rdm->shm, request);
 	if (rdm->posted_count >= endpoint->tx.size)
 		return -FI_EAGAIN;
 	peer = peer_for(rdm, to, request->peer);
@@ -67,6 +82,12 @@ static int receive(struct endpoint *endpoint, const struct request *request)
 {
 	int error;
 
+	if (endpoint->imported)
+		return -FI_EOPNOTSUPP;
+	if (endpoint->second_queue)
+		return request->flags & (FI_TAGGED | FI_MULTI_RECV) ?
+			       -FI_EOPNOTSUPP :
+			       bare_receives_post(&to_rdm(endpoint)->zero_copy, request);
 	/* A program may do nothing but peek, and find its message that way. */
 	if (request->flags & FI_PEEK)
 		progress(endpoint);
@@ -86,6 +107,10 @@ static void address_inserted(struct endpoint *endpoint, const struct place *plac
 
 	if (peer)
 		peer->address = index;
+	if (peer && endpoint->imported)
+		imported_address_inserted(endpoint->imported);
+	if (to_rdm(endpoint)->shm)
+		shm_address_inserted(to_rdm(endpoint)->shm, place, index);
 }
 
 static void address_removed(struct endpoint *endpoint, const struct place *place, fi_addr_t index)
@@ -93,6 +118,8 @@ static void address_removed(struct endpoint *endpoint, const struct place *place
 	struct peer *peer = peer_find(to_rdm(endpoint), place);
 
 	match_cancel_from(&to_rdm(endpoint)->matcher, index);
+	if (to_rdm(endpoint)->shm)
+		shm_address_removed(to_rdm(endpoint)->shm, index);
 	if (peer)
 		peer_remove(peer, FI_SRD_ERR_ADDRESS_REMOVED);
 	works_flush(to_rdm(endpoint));
@@ -102,8 +129,11 @@ static void add_stats(const struct endpoint *endpoint, struct stats *stats)
 {
 	const struct rdm *rdm = to_rdm(endpoint);
 
-	stats_add(stats, "operations", rdm->transfer_count);
+	stats_add(stats, "operations", rdm->transfer_count + rdm->zero_copy.count);
 	stats_add(stats, "unexpected_messages", rdm->matcher.unexpected_count);
+	stats_add(stats, "shm.sent", rdm->shm ? rdm->shm->sent : 0);
+	stats_add(stats, "shm.received", rdm->shm ? rdm->shm->received : 0);
+	stats_add(stats, "shm.bounced", rdm->shm ? rdm->shm->bounced : 0);
 #define AS_COUNT(name) stats_add(stats, #name, rdm->counts.name);
 	RDM_COUNTS(AS_COUNT)
 #define AS_PACKET_COUNTS(name, ...) \
@@ -120,20 +150,24 @@ static int enable(struct endpoint *endpoint)
 				    MIN(card->max_receives, (size_t)card->verbs.max_cqe / 2));
 	int error;
 
+	rdm->mtu = card->mtu;
 	rdm->outgoing.domain = rdm->incoming.domain = endpoint->domain;
 	error = packets_grow(&rdm->outgoing, FIRST_SEND_BUFFERS) ?: packets_grow(&rdm->incoming, receives);
 	if (error)
 		log_warning(FI_LOG_EP_CTRL, "cannot register packet buffers: %s", strerror(-error));
 	else
-		error = endpoint_open_queue(endpoint,
-					    (struct queue_wishes){ .receives = receives, .receive_spans = 1 });
+		error = endpoint_open_queue(
+			endpoint,
+			(struct queue_wishes){ .sends = endpoint->tx.size, .receives = receives, .receive_spans = 1 },
+			&endpoint->queue);
+	if (!error && (error = zero_copy_enable(rdm)))
+		endpoint->queue->driver->close_queue(endpoint->queue);
 	if (error) {
 		packets_destroy(&rdm->incoming);
 		packets_destroy(&rdm->outgoing);
 		return error;
 	}
 
-	rdm->mtu = card->mtu;
 	rdm->features = own_features(rdm);
 	rdm->transfers.object_size = sizeof(struct transfer);
 	rdm->staged_end = &rdm->first_staged;
@@ -144,6 +178,7 @@ static int enable(struct endpoint *endpoint)
 	list_init(&rdm->posted_works);
 	matcher_init(&rdm->matcher, endpoint);
 	receives_refill(rdm);
+	rdm->shm = shm_open_for(endpoint, &rdm->matcher);
 	return 0;
 }
 
@@ -153,7 +188,13 @@ static void disable(struct endpoint *endpoint)
 	const uint64_t deadline_ns = now_ns() + LINGER_NS;
 
 	rdm->closing = true;
+	zero_copy_disable(rdm);
 	matcher_drop_messages(&rdm->matcher);
+	if (endpoint->imported)
+		imported_drop_messages(endpoint);
+	if (rdm->shm)
+		shm_close(rdm->shm);
+	rdm->shm = NULL;
 	list_for_each(struct peer, peer, &rdm->peers, link)
 		peer_remove(peer, FI_SRD_ERR_CANCELED);
 	while (rdm->counts.peers && now_ns() < deadline_ns)

@@ -5,6 +5,7 @@
  *
  * A dead peer sends nothing, so one that has been silent for long, with transfers waiting, is sent an empty packet.
  */
+#include "peer/shm.h"
 #include "rdm/rdm.h"
 
 struct news {
@@ -146,6 +147,8 @@ void peer_unreached(struct peer *peer, const void *packet, size_t size, int stat
 		failure_refuse(peer, header.type == ATOMRSP ? header.recv_id : header.send_id, status);
 	if (means_death(status) || header.type == EAGER_RTW)
 		peer_fail_transfers(peer, status);
+	if (status == NIC_NO_SUCH_QUEUE && peer->rdm->shm)
+		shm_neighbour_died(peer->rdm->shm, peer->address, status);
 	if (status == NIC_NO_SUCH_QUEUE && peer->address == FI_ADDR_NOTAVAIL)
 		peer_remove(peer, status);
 }
@@ -156,6 +159,20 @@ static bool is_waited_for(const struct peer *peer)
 		if (transfer->awaits || transfer->step)
 			return true;
 	return false;
+}
+
+static void probe_neighbours(struct rdm *rdm)
+{
+	fi_addr_t indices[MAX_NEIGHBOURS];
+
+	for (size_t count = shm_silent_neighbours(rdm->shm, indices); count--;) {
+		struct peer *peer = peer_for(rdm, av_place(rdm->endpoint.av, indices[count]), indices[count]);
+
+		if (peer && !peer->posted_count && !peer->resume_ns) {
+			rdm->counts.probes++;
+			peer_poke(peer);
+		}
+	}
 }
 
 void failure_probe_silent_peers(struct rdm *rdm)
@@ -174,4 +191,6 @@ void failure_probe_silent_peers(struct rdm *rdm)
 		}
 		peer->showed_life = false;
 	}
+	if (rdm->shm)
+		probe_neighbours(rdm);
 }

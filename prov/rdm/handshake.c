@@ -20,7 +20,8 @@ uint64_t own_features(const struct rdm *rdm)
 	return IS_SRD | DELIVERY_COMPLETE | WANTS_CONNID | RUNTS | NACKS | HEARS_OF_ERRORS |
 	       (options->uses_rdma ? READS : 0) |
 	       (options->uses_rdma && rdm->endpoint.domain->nic.card->writes ? WRITES : 0) |
-	       (options->writes_without_receive ? WRITES_WITHOUT_RECEIVE : 0);
+	       (options->writes_without_receive ? WRITES_WITHOUT_RECEIVE : 0) |
+	       (rdm->endpoint.second_queue ? WANTS_BARE_PAYLOADS : 0);
 }
 
 static uint32_t own_device_version(const struct rdm *rdm)
@@ -30,10 +31,14 @@ static uint32_t own_device_version(const struct rdm *rdm)
 
 void handshake_send(struct peer *peer)
 {
+	const struct endpoint *endpoint = &peer->rdm->endpoint;
+	const struct queue *bare = endpoint->second_queue;
+
 	peer->was_greeted = true;
 	tell(peer, NULL,
 	     &(struct header){ .type = HANDSHAKE,
-			       .flags = HAS_DEVICE_VERSION,
+			       .flags = HAS_DEVICE_VERSION | (bare ? HAS_USER_QUEUE : 0),
+			       .user_queue = bare ? (uint64_t)endpoint->address.qkey << 32 | bare->number : 0,
 			       .feature_words_plus_3 = 4,
 			       .features = peer->rdm->features,
 			       .device_version = own_device_version(peer->rdm) });
@@ -49,7 +54,9 @@ void handshake_answer(struct peer *peer, const struct header *header)
 
 bool handshake_arrived(struct peer *peer, const struct header *header)
 {
-	peer->features = header->features;
+	peer->features = header->features & (header->flags & HAS_USER_QUEUE ? ~0ULL : ~(uint64_t)WANTS_BARE_PAYLOADS);
+	peer->bare_qpn = (uint32_t)header->user_queue;
+	peer->bare_qkey = header->user_queue >> 32;
 	peer->device_version = header->device_version;
 	peer->has_greeted = true;
 	peer->may_have_forgotten_us = false;
@@ -68,7 +75,8 @@ bool peer_is_known(struct peer *peer)
 		return true;
 	if (!peer->was_contacted)
 		peer_poke(peer);
-	if (!peer->rdm->endpoint.options.peers_are_alike)
+	/* Only the peer can name its second queue. */
+	if (!peer->rdm->endpoint.options.peers_are_alike || peer->rdm->endpoint.second_queue)
 		return false;
 	peer->features = peer->rdm->features & ~IS_SRD;
 	peer->device_version = own_device_version(peer->rdm);

@@ -1,4 +1,5 @@
 /* A message that is arriving, by any protocol. Data that comes before its receive is kept aside until then. */
+#include "peer/imported.h"
 #include "rdm/rdm.h"
 
 struct segment {
@@ -15,8 +16,10 @@ void transfer_place(struct transfer *transfer, uint64_t offset, const void *byte
 	if (transfer->cause || !length)
 		return;
 	if (!transfer->unmatched) {
-		if (!buffer_write(&transfer->operation.buffer, offset, bytes, length))
-			transfer_fail(transfer, FI_SRD_ERR_MR_CLOSED);
+		const int cause = buffer_write(&transfer->operation.buffer, offset, bytes, length);
+
+		if (cause)
+			transfer_fail(transfer, cause);
 		return;
 	}
 	segment = malloc(sizeof(*segment) + length);
@@ -52,10 +55,12 @@ struct transfer *message_start(struct peer *peer, const struct header *header, u
 {
 	const uint64_t flags =
 		(is_tagged(header->type) ? FI_TAGGED : FI_MSG) | (header->flags & HAS_CQ_DATA ? FI_REMOTE_CQ_DATA : 0);
-	struct transfer *transfer = transfer_new(peer, FI_RECV | flags);
+	struct endpoint *endpoint = &peer->rdm->endpoint;
+	/* A zero-copy receiver's buffers are with the card, and nothing could take this message. */
+	struct transfer *transfer = endpoint->second_queue ? NULL : transfer_new(peer, FI_RECV | flags);
 
 	if (!transfer) {
-		endpoint_complain(&peer->rdm->endpoint, FI_SRD_ERR_NO_MEMORY);
+		endpoint_complain(endpoint, endpoint->second_queue ? FI_SRD_ERR_NOT_BARE : FI_SRD_ERR_NO_MEMORY);
 		return NULL;
 	}
 	transfer->msg_id = header->msg_id;
@@ -68,7 +73,10 @@ struct transfer *message_start(struct peer *peer, const struct header *header, u
 		transfer->farewell = RECEIPT;
 	}
 	transfer->unmatched = true;
-	match_message(&peer->rdm->matcher, &transfer_hold(transfer)->operation);
+	if (unlikely(endpoint->imported))
+		imported_match(endpoint, &transfer_hold(transfer)->operation);
+	else
+		match_message(&peer->rdm->matcher, &transfer_hold(transfer)->operation);
 	return transfer;
 }
 

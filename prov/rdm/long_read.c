@@ -22,7 +22,8 @@ bool long_read_suits(struct transfer *transfer, size_t min_size)
 
 	if (operation->size < MAX(min_size, 1) || operation->flags & FI_INJECT || !peer_shares(transfer->peer, READS))
 		return false;
-	if (buffer_register(&operation->buffer, rdm->endpoint.domain, IBV_ACCESS_REMOTE_READ))
+	if (card_may_touch(transfer) &&
+	    buffer_register(&operation->buffer, rdm->endpoint.domain, IBV_ACCESS_REMOTE_READ))
 		return true;
 	log_info(FI_LOG_EP_DATA, "cannot register %zu bytes for the peer to read; sending them in packets",
 		 (size_t)operation->size);

@@ -36,7 +36,7 @@ static void release(struct matcher *matcher, struct receive *receive)
 
 static void end_canceled(struct matcher *matcher, struct receive *receive)
 {
-	const struct completion completion = {
+	struct completion completion = {
 		.entry = { receive->context, receive->flags & (REPORTED_FLAGS | FI_MULTI_RECV), .tag = receive->tag },
 		.source = FI_ADDR_NOTAVAIL,
 		.cause = receive->canceled,
@@ -165,7 +165,7 @@ static void describe(struct matcher *matcher, const struct request *request, con
 		completion = (struct completion){
 			.entry = { request->context, message->flags & (REPORTED_FLAGS | FI_REMOTE_CQ_DATA),
 				   message->size, NULL, message->data, message->tag },
-			.source = *message->source,
+			.source = av_user_id(matcher->endpoint->av, *message->source),
 		};
 	if (matcher->endpoint->rx.cq)
 		cq_write(matcher->endpoint->rx.cq, &completion, NULL);

@@ -56,18 +56,35 @@ bool send_by_packets(struct transfer *transfer)
 	return transfer->step(transfer);
 }
 
+/* A copy from an accelerator costs so much that reading pays from the second packet on. */
+static size_t min_read_size(const struct transfer *transfer)
+{
+	if (transfer->operation.size > transfer->peer->rdm->mtu &&
+	    buffer_is_on_accelerator(&transfer->operation.buffer))
+		return 0;
+	return tunables.inter_min_read_message_size;
+}
+
+/* Sends start in the order of their posting, so that is the order of their msg_id. */
 static bool choose_protocol(struct transfer *transfer)
 {
-	const size_t min_size = tunables.inter_min_read_message_size;
-	const bool may_be_read = transfer->operation.size >= min_size && transfer->peer->rdm->features & READS;
+	struct peer *peer = transfer->peer;
+	const size_t min_size = min_read_size(transfer);
+	const bool may_be_read = transfer->operation.size >= min_size && peer->rdm->features & READS;
 
-	if (unlikely(transfer->peer->order_lost)) {
-		transfer_fail(transfer, transfer->peer->order_lost);
+	if (unlikely(peer->order_lost)) {
+		transfer_fail(transfer, peer->order_lost);
 		return true;
 	}
-	if (may_be_read && !peer_is_known(transfer->peer))
+	if ((may_be_read || sends_only_bare_messages(peer->rdm)) && !peer_is_known(peer))
 		return false;
-	transfer->step = may_be_read && long_read_suits(transfer, min_size) ? long_read_send : send_by_packets;
+	if (peer->features & WANTS_BARE_PAYLOADS) {
+		transfer->step = zero_copy_send;
+	} else {
+		transfer->msg_id = peer->next_msg_id++;
+		transfer->has_msg_id = true;
+		transfer->step = may_be_read && long_read_suits(transfer, min_size) ? long_read_send : send_by_packets;
+	}
 	return transfer->step(transfer);
 }
 
@@ -77,8 +94,6 @@ int message_send(struct peer *peer, const struct request *request)
 
 	if (!transfer)
 		return -FI_ENOMEM;
-	transfer->msg_id = peer->next_msg_id++;
-	transfer->has_msg_id = true;
 	transfer_schedule(transfer, choose_protocol);
 	transfer_put(transfer);
 	return 0;

@@ -8,13 +8,14 @@
 #ifndef PROV_RDM_RDM_H
 #define PROV_RDM_RDM_H
 
+#include "direct/receives.h"
 #include "rdm/match.h"
 #include "rdm/packets.h"
 #include "rdm/wire.h"
 
 // clang-format off
 #define RDM_COUNTS(X) \
-	X(peers) X(rdma_reads) X(rdma_writes) X(rnr_retries) X(device_errors) X(registration_fallbacks) \
+	X(peers) X(rdma_reads) X(rdma_writes) X(bare_sends) X(rnr_retries) X(device_errors) X(registration_fallbacks) \
 	X(early_packets) X(stale_packets) X(malformed_packets) X(probes)
 // clang-format on
 
@@ -39,6 +40,8 @@ struct rdm {
 	struct packets outgoing, incoming;
 	size_t receives_used, refill_threshold;
 	bool short_of_memory, closing;
+	struct shm *shm;		/* or NULL */
+	struct bare_receives zero_copy; /* if it has a second queue */
 
 #define AS_FIELD(name) uint64_t name;
 	struct {
@@ -70,6 +73,7 @@ struct peer {
 	/* handshake.c */
 	uint64_t features;
 	uint32_t device_version;
+	uint32_t bare_qpn, bare_qkey; /* of its second queue */
 	bool has_greeted, was_greeted, was_contacted, showed_life;
 	bool may_have_forgotten_us;
 
@@ -190,7 +194,7 @@ uint64_t backlog_due_ns(const struct rdm *rdm);
 void header_sign(const struct peer *peer, struct header *header);
 /* With header->payload. transfer may be NULL. */
 bool post_packet(struct peer *peer, struct transfer *transfer, const struct header *header);
-/* With so many of the transfer's bytes, from its position on, which it then advances. */
+/* With so many of the transfer's bytes, from its position on, which it then advances. No header makes it bare. */
 bool post_data(struct transfer *transfer, const struct header *header, size_t length);
 /* The same, to or from that remote piece. Unregistered memory goes through a packet, so at most an MTU of it. */
 bool post_rdma(struct transfer *transfer, enum nic_op op, const struct fi_rma_iov *far, size_t length);
@@ -322,8 +326,22 @@ void long_cts_accept(struct transfer *transfer, const struct header *header);
 void long_read_fetch(struct transfer *transfer);
 bool long_read_fallback_arrived(struct peer *peer, const struct header *header);
 
+/* zero_copy.c */
+
+/* Whether its peers may well be zero-copy receivers. */
+bool sends_only_bare_messages(const struct rdm *rdm);
+/* Opens the second queue, if the endpoint is suited to it. */
+int zero_copy_enable(struct rdm *rdm);
+void zero_copy_disable(struct rdm *rdm);
+bool zero_copy_progress(struct rdm *rdm);
+bool zero_copy_send(struct transfer *transfer);
+
 /* rdma.c */
 
+/* False if the application has forbidden P2P for this memory. */
+bool card_may_touch(const struct transfer *transfer);
+/* Whether the peer's card knows the far pieces, which it does not if they are accelerator memory without P2P. */
+bool card_knows_far_pieces(const struct transfer *transfer);
 /* Whether the card can move its data: it is registered now, or small enough to be copied. */
 bool rdma_prepare(struct transfer *transfer, enum nic_op op);
 bool rdma_read(struct transfer *transfer);

@@ -1,13 +1,28 @@
 /* Moving a transfer's data by the card's RDMA, between its buffer and its far pieces. */
 #include "rdm/rdm.h"
 
+bool card_may_touch(const struct transfer *transfer)
+{
+	return transfer->peer->rdm->endpoint.options.p2p != FI_HMEM_P2P_DISABLED ||
+	       !buffer_is_on_accelerator(&transfer->operation.buffer);
+}
+
+bool card_knows_far_pieces(const struct transfer *transfer)
+{
+	for (size_t i = 0; i < transfer->far_count; i++)
+		if (transfer->far[i].len && !is_card_key(transfer->far[i].key))
+			return false;
+	return true;
+}
+
 bool rdma_prepare(struct transfer *transfer, enum nic_op op)
 {
 	struct buffer *buffer = &transfer->operation.buffer;
 	struct rdm *rdm = transfer->peer->rdm;
 
 	if (buffer->length <= rdm->mtu ||
-	    buffer_register(buffer, rdm->endpoint.domain, op == NIC_READ ? IBV_ACCESS_LOCAL_WRITE : 0))
+	    (card_may_touch(transfer) &&
+	     buffer_register(buffer, rdm->endpoint.domain, op == NIC_READ ? IBV_ACCESS_LOCAL_WRITE : 0)))
 		return true;
 	rdm->counts.registration_fallbacks++;
 	return false;
@@ -32,7 +47,7 @@ static bool move(struct transfer *transfer, enum nic_op op, size_t max_length)
 		const struct fi_rma_iov far = far_piece_at(transfer, transfer->position);
 		const size_t near_length = buffer_piece_at(buffer, transfer->position).length;
 
-		if (far.key > UINT32_MAX)
+		if (!is_card_key(far.key))
 			transfer_fail(transfer, NIC_BAD_REMOTE_KEY);
 		else if (!post_rdma(transfer, op, &far, MIN(MIN(near_length, far.len), max_length)))
 			return false;

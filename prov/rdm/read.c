@@ -27,8 +27,10 @@ static bool choose_protocol(struct transfer *transfer)
 {
 	if (transfer->peer->rdm->features & READS && !peer_is_known(transfer->peer))
 		return false;
-	transfer->step =
-		peer_shares(transfer->peer, READS) && rdma_prepare(transfer, NIC_READ) ? rdma_read : ask_for_data;
+	transfer->step = peer_shares(transfer->peer, READS) && card_knows_far_pieces(transfer) &&
+					 rdma_prepare(transfer, NIC_READ) ?
+				 rdma_read :
+				 ask_for_data;
 	return transfer->step(transfer);
 }
 

@@ -67,7 +67,8 @@ static void keep_own_copy(struct transfer *transfer)
 		transfer_fail(transfer, FI_SRD_ERR_NO_MEMORY);
 		return;
 	}
-	buffer_read(buffer, 0, transfer->own_copy, length);
+	if (buffer_read(buffer, 0, transfer->own_copy, length))
+		transfer_fail(transfer, FI_SRD_ERR_ACCELERATOR);
 	buffer_release(buffer);
 	buffer_add(buffer, transfer->own_copy, length, NULL);
 }

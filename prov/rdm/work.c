@@ -10,7 +10,7 @@ struct work {
 	struct transfer *transfer; /* held; or NULL */
 	struct packet *packet;	   /* or NULL, for RDMA on registered memory */
 	uint64_t offset;	   /* in the transfer */
-	uint8_t type;		   /* of the packet; 0 for RDMA */
+	uint8_t type;		   /* of the packet; 0 for RDMA and bare payloads */
 	bool was_refused;
 };
 
@@ -90,22 +90,21 @@ static void release(struct work *work)
 	peer_put(peer);
 }
 
-static bool give_up_on_closed_memory(struct work *work)
+static bool give_up(struct work *work, int cause)
 {
-	transfer_fail(work->transfer, FI_SRD_ERR_MR_CLOSED);
+	transfer_fail(work->transfer, cause);
 	release(work);
 	return true;
 }
 
-static void stage_packet(struct work *work, const struct header *header, size_t size)
+static void stage_packet(struct work *work, const struct header *header, size_t size, bool is_whole)
 {
-	work->type = header->type;
-	if (work->transfer)
+	work->type = header ? header->type : 0;
+	if (work->transfer && header)
 		work->transfer->asked_peer |= header->type == LONGCTS_RTW || header->type == DC_LONGCTS_RTW ||
 					      header->type == LONGCTS_RTR || header->type == LONGREAD_RTW;
 	work->request.spans[0].length = size;
-	work->request.is_inline =
-		work->request.span_count == 1 && size <= work->peer->rdm->endpoint.domain->nic.card->max_inline;
+	work->request.is_inline = is_whole && size <= work->peer->rdm->endpoint.domain->nic.card->max_inline;
 	stage(work);
 }
 
@@ -119,18 +118,31 @@ bool post_packet(struct peer *peer, struct transfer *transfer, const struct head
 	size = header_write(header, packet_bytes(work->packet));
 	if (header->payload_size)
 		memcpy(packet_bytes(work->packet) + size, header->payload, header->payload_size);
-	stage_packet(work, header, size + header->payload_size);
+	stage_packet(work, header, size + header->payload_size, true);
 	return true;
 }
 
 /* Whether the card is to take these bytes from where they are. */
 static bool can_gather(const struct transfer *transfer, size_t length, struct piece *piece)
 {
-	if (length <= tunables.max_memcpy_size || transfer->operation.flags & FI_INJECT ||
+	const struct buffer *buffer = &transfer->operation.buffer;
+
+	if (length <= (buffer_is_on_accelerator(buffer) ? 0 : tunables.max_memcpy_size) ||
+	    transfer->operation.flags & FI_INJECT || !card_may_touch(transfer) ||
 	    transfer->peer->rdm->endpoint.domain->nic.card->max_send_spans < 2)
 		return false;
-	*piece = buffer_piece_at(&transfer->operation.buffer, transfer->position);
+	*piece = buffer_piece_at(buffer, transfer->position);
 	return piece->length >= length && piece_is_registered(piece, 0);
+}
+
+static void address_bare(struct work *work)
+{
+	const struct operation *operation = &work->transfer->operation;
+
+	work->request.qpn = work->peer->bare_qpn;
+	work->request.qkey = work->peer->bare_qkey;
+	work->request.has_immediate = operation->flags & FI_REMOTE_CQ_DATA;
+	work->request.immediate = operation->data;
 }
 
 bool post_data(struct transfer *transfer, const struct header *header, size_t length)
@@ -138,19 +150,24 @@ bool post_data(struct transfer *transfer, const struct header *header, size_t le
 	struct work *work = new_work(transfer->peer, transfer, NIC_SEND, true);
 	struct piece piece;
 	size_t size;
+	int cause;
 
 	if (!work)
 		return false;
-	size = header_write(header, packet_bytes(work->packet));
-	if (can_gather(transfer, length, &piece))
-		work->request.spans[work->request.span_count++] = piece_span(&piece, length);
-	else if (buffer_read(&transfer->operation.buffer, transfer->position, packet_bytes(work->packet) + size,
-			     length))
-		size += length;
-	else
-		return give_up_on_closed_memory(work);
+	size = header ? header_write(header, packet_bytes(work->packet)) : 0;
+	if (!header)
+		address_bare(work);
+	if (can_gather(transfer, length, &piece)) {
+		work->request.spans[size > 0] = piece_span(&piece, length);
+		work->request.span_count += size > 0;
+		stage_packet(work, header, size ?: length, false);
+	} else if ((cause = buffer_read(&transfer->operation.buffer, transfer->position,
+					packet_bytes(work->packet) + size, length))) {
+		return give_up(work, cause);
+	} else {
+		stage_packet(work, header, size + length, true);
+	}
 	transfer->position += length;
-	stage_packet(work, header, size);
 	return true;
 }
 
@@ -158,20 +175,22 @@ bool post_rdma(struct transfer *transfer, enum nic_op op, const struct fi_rma_io
 {
 	const struct operation *operation = &transfer->operation;
 	const struct piece near = buffer_piece_at(&operation->buffer, transfer->position);
-	const bool copies = operation->flags & FI_INJECT ||
+	const bool copies = operation->flags & FI_INJECT || !card_may_touch(transfer) ||
 			    !piece_is_registered(&near, op == NIC_READ ? IBV_ACCESS_LOCAL_WRITE : 0);
 	struct work *work = new_work(transfer->peer, transfer, op, copies);
+	int cause;
 
 	if (!work)
 		return false;
 	if (!buffer_is_open(&operation->buffer))
-		return give_up_on_closed_memory(work);
+		return give_up(work, FI_SRD_ERR_MR_CLOSED);
 	if (copies)
 		work->request.spans[0].length = length;
 	else
 		work->request.spans[0] = piece_span(&near, length);
-	if (copies && op == NIC_WRITE)
-		buffer_read(&operation->buffer, transfer->position, packet_bytes(work->packet), length);
+	if (copies && op == NIC_WRITE &&
+	    (cause = buffer_read(&operation->buffer, transfer->position, packet_bytes(work->packet), length)))
+		return give_up(work, cause);
 	work->request.remote_address = far->addr;
 	work->request.remote_key = far->key;
 	work->request.has_immediate = op == NIC_WRITE && operation->flags & FI_REMOTE_CQ_DATA;
@@ -187,7 +206,7 @@ static bool post_again(struct job *job)
 	struct transfer *transfer = work->transfer;
 
 	if (transfer && !buffer_is_open(&transfer->operation.buffer))
-		return give_up_on_closed_memory(work);
+		return give_up(work, FI_SRD_ERR_MR_CLOSED);
 	if (transfer && (work->peer->removed || !work->peer->rdm->endpoint.queue))
 		transfer_fail(transfer, FI_SRD_ERR_ADDRESS_REMOVED);
 	if ((transfer && transfer->cause) || !work->peer->rdm->endpoint.queue)
@@ -220,6 +239,8 @@ static void succeeded(struct work *work)
 		work->peer->back_off_ns = 0;
 	if (work->type)
 		rdm->counts.sent[work->type]++;
+	else if (work->request.op == NIC_SEND)
+		rdm->counts.bare_sends++;
 	else
 		++*(work->request.op == NIC_READ ? &rdm->counts.rdma_reads : &rdm->counts.rdma_writes);
 	if (transfer && is_request(work->type))

@@ -10,7 +10,7 @@ static bool card_can_write(struct transfer *transfer)
 	const struct operation *operation = &transfer->operation;
 	const struct peer *peer = transfer->peer;
 
-	if (!operation->size || !peer_shares(peer, WRITES))
+	if (!operation->size || !peer_shares(peer, WRITES) || !card_knows_far_pieces(transfer))
 		return false;
 	if (operation->flags & FI_REMOTE_CQ_DATA &&
 	    (operation->buffer.count > 1 || transfer->far_count > 1 ||

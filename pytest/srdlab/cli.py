@@ -221,7 +221,7 @@ def build_parser() -> Parser:
     )
 
     subcommand("doctor", "doctor", "check that this machine can run the model")
-    subcommand("demo", "demo", "make libfabric's efa provider send a READ NACK")
+    subcommand("demo", "demo", "show a READ NACK and an FI_MORE batch, between efa and srd")
     return root
 
 

@@ -206,7 +206,12 @@ class Lab:
     # Endpoints
 
     def _open(
-        self, nodes: Sequence[int], env: Mapping[str, object], tunables: Mapping[str, object], wishes: dict[str, Any]
+        self,
+        nodes: Sequence[int],
+        env: Mapping[str, object],
+        tunables: Mapping[str, object],
+        wishes: dict[str, Any],
+        own_provider: str | None = None,
     ) -> list[Endpoint]:
         __tracebackhide__ = True
         for name in wishes.keys() - Wishes.__dataclass_fields__.keys():
@@ -219,7 +224,7 @@ class Lab:
             self.require("accelerator")
         places = []
         for node in nodes:
-            provider = self.provider(node)
+            provider = own_provider or self.provider(node)
             if self.target == "model":  # where a missing card is the test's mistake, and no reason to skip
                 self.card(node, wishes["nic"])
             variables = {**{f"FI_{provider.upper()}_{name}": value for name, value in tunables.items()}, **env}
@@ -231,11 +236,12 @@ class Lab:
         node: int = 0,
         env: Mapping[str, object] | None = None,
         tunables: Mapping[str, object] | None = None,
+        provider: str | None = None,
         **wishes: Any,
     ) -> Endpoint:
         """One that knows no peer yet, in a new worker. Tunables get the provider's prefix, such as FI_EFA_."""
         __tracebackhide__ = True
-        return self._open([node], env or {}, tunables or {}, wishes)[0]
+        return self._open([node], env or {}, tunables or {}, wishes, provider)[0]
 
     def endpoints(
         self,

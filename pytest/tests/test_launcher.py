@@ -4,6 +4,7 @@ import ipaddress
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -389,14 +390,11 @@ def test_temporary_folder_with_awkward_name():
 def test_demo_and_doctor():
     demo, doctor = srdlab("demo"), srdlab("doctor")
     assert (demo.returncode, doctor.returncode) == (0, 0)
-    healthy, _, faulty = demo.stdout.partition("\n2. ")
-    assert [word in healthy for word in ("RDMA read  4 MiB", "EOR", "CTSDATA", "intact")] == [True, True, False, True]
-    assert [word in faulty for word in ("RDMA read  4 MiB", "READ_NACK  16 B", "CTSDATA x", "intact")] == [
-        False,
-        True,
-        True,
-        True,
-    ]
+    _, healthy, faulty, batch = re.split(r"\n\d\. ", demo.stdout)
+    words = ("RDMA read  4 MiB", "EOR", "READ_NACK  16 B", "CTSDATA x", "intact")
+    assert [word in healthy for word in words] == [True, True, False, False, True]
+    assert [word in faulty for word in words] == [False, False, True, True, True]
+    assert re.findall(r"card: (\d), posts: (\d)", batch) == [("0", "0")] * 3 + [("4", "1")]
     broken = srdlab("doctor", env={**os.environ, "FI_PROVIDER": "tcp"})
     assert broken.returncode == 125
     assert "PROBLEM libfabric's efa provider cannot send" in broken.stdout

@@ -65,7 +65,14 @@ def test_mpi_allreduce(lab, tmp_path, name, faults):
 
 def test_mpich_that_bypasses_the_card_is_warned_about(tmp_path):
     done, _ = reported(
-        tmp_path, "run", "--nodes", 4, "--env", "MPIR_CVAR_CH4_NETMOD=ofi", "--", *mpi_command("mpich", "allreduce", tmp_path)
+        tmp_path,
+        "run",
+        "--nodes",
+        4,
+        "--env",
+        "MPIR_CVAR_CH4_NETMOD=ofi",
+        "--",
+        *mpi_command("mpich", "allreduce", tmp_path),
     )
     assert done.returncode == 0
     assert "carried no traffic" in done.stderr

@@ -23,14 +23,21 @@ PAIRS = {
     "srd-2.6": ("srd,efa", (None, "libfabric-2.6")),
     "2.6-srd": ("efa,srd", ("libfabric-2.6", None)),
 }
+OTHER_PAIRS = {
+    "srd-in-2.6": ("srd,srd", ("libfabric-2.6", "libfabric-2.6")),
+    "srd-in-cuda": ("srd,srd", ("cuda", "cuda")),
+    "srd-cuda": ("srd,efa", (None, "cuda")),
+    "cuda-srd": ("efa,srd", ("cuda", None)),
+}
 # Upstream spends most of a scenario's time on touching its packet pools.
 SMALL_POOLS = ("--env", "FI_EFA_RX_SIZE=512", "--env", "FI_EFA_TX_SIZE=512")
+SAMPLE = "buffers-in-several-pieces rma next-message-keeps-its-place flagged-receives-reach-the-card-as-one-post"
+SIGNATURE_GROUPS = ("read-nack", "zcpy-fi-more", "peer-mr-desc", "lnx-peer", "av-paths")
 NO_PROGRAMS = ("-k", "not test_program")
 FAIR_SKIPS = "|".join(
     (
         r"efa on libfabric .*",
-        r"srd on libfabric \S+ (has no zero-copy receive|does not use shm).*",
-        r".* does not offer a rdm endpoint for accelerator memory",
+        r"efa in libfabric .* endpoint for accelerator memory.*",
         r"needs (rdma-read|rdma-write|unsolicited-write-recv), which the card .*",
         r"fi_efa_info_test has the name efa built in",
     )
@@ -38,14 +45,28 @@ FAIR_SKIPS = "|".join(
 
 
 def run_suite(tmp_path, pair, *words):
-    providers, builds = PAIRS[pair]
+    providers, builds = (PAIRS | OTHER_PAIRS)[pair]
     prefixes = ",".join(str(runtime(name)) if name else "" for name in builds)
     junit = tmp_path / "junit.xml"
-    done = srdlab("test", "--jobs", 1, "--provider", providers, "--libfabric", prefixes, "--junit", junit, *SMALL_POOLS, *words, timeout=880)
+    done = srdlab(
+        "test",
+        "--jobs",
+        1,
+        "--provider",
+        providers,
+        "--libfabric",
+        prefixes,
+        "--junit",
+        junit,
+        *SMALL_POOLS,
+        *words,
+        timeout=880,
+    )
     assert done.returncode == 0, done.stdout[-6000:]
-    skips = [each for each in ElementTree.parse(junit).iter("skipped")]
+    skips = list(ElementTree.parse(junit).iter("skipped"))
     assert [each.get("message") for each in skips if not re.fullmatch(FAIR_SKIPS, each.get("message"))] == []
     assert "efa" in providers or not [each for each in skips if each.get("type") == "pytest.xfail"]
+    return skips
 
 
 @pytest.mark.timeout(900)
@@ -53,14 +74,21 @@ def run_suite(tmp_path, pair, *words):
     ("pair", "groups"),
     [
         ("srd-srd", "messages matching completions rma atomics ordering"),
-        ("srd-srd", "rnr queue-full peer-death generations read-nack zcpy-fi-more peer-mr-desc av-paths"),
-        ("srd-2.1", "buffers-in-several-pieces rma several-remote-pieces next-message-keeps-its-place"),
-        ("2.1-srd", "buffers-in-several-pieces rma several-remote-pieces next-message-keeps-its-place"),
+        ("srd-srd", "rnr queue-full peer-death generations accelerator"),
+        ("srd-2.1", SAMPLE),
+        ("2.1-srd", SAMPLE),
     ],
     ids=["srd-srd-data", "srd-srd-trouble", "srd-2.1", "2.1-srd"],
 )
 def test_scenarios(tmp_path, pair, groups):
     run_suite(tmp_path, pair, *groups.split())
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("pair", ["srd-srd", *(pytest.param(pair, marks=slow) for pair in OTHER_PAIRS)])
+def test_signature_groups(tmp_path, pair):
+    skips = run_suite(tmp_path, pair, *SIGNATURE_GROUPS, *(["accelerator"] if pair in OTHER_PAIRS else []))
+    assert not skips or "efa" in (PAIRS | OTHER_PAIRS)[pair][0]
 
 
 def matrix():
@@ -84,7 +112,11 @@ def is_brief(case):
 
 @pytest.mark.parametrize(
     "case",
-    [pytest.param(case, id=case.id, marks=[] if is_brief(case) else [slow]) for case in CASES if "info_test" not in case.line],
+    [
+        pytest.param(case, id=case.id, marks=[] if is_brief(case) else [slow])
+        for case in CASES
+        if "info_test" not in case.line
+    ],
 )
 def test_fabtests(lab, case):
     run_case(lab, case)
@@ -112,7 +144,11 @@ def test_fabtests_have_a_packet_sent_again(lab, packet):
     options = RNR_PACKETS[packet]
     case = Case(f"fi_efa_rnr_queue_resend -f efa {options}", {"FI_EFA_RX_SIZE": 1 if options.endswith("-S 4") else 32})
     run_case(lab, case, device="p5en" if packet == "writedata" else "c5n")
-    assert lab.counters(1)["rdma_write_wrs"] if packet == "writedata" else lab.packets[packet] and lab.counters(0)["rx_drops"]
+    assert (
+        lab.counters(1)["rdma_write_wrs"]
+        if packet == "writedata"
+        else lab.packets[packet] and lab.counters(0)["rx_drops"]
+    )
 
 
 @slow
@@ -132,12 +168,17 @@ def test_blocking_waits(lab, wait, notifications):
 
 def test_every_card_is_listed_on_every_path_and_can_be_chosen(lab):
     lab.configure(nics=3)
-    listed = re.findall(r"provider: (\S+)\s+fabric: (\S+)\s+domain: (\S+)", lab.run("env FI_PROVIDER=srd fi_info").output)
+    listed = re.findall(
+        r"provider: (\S+)\s+fabric: (\S+)\s+domain: (\S+)", lab.run("env FI_PROVIDER=srd fi_info").output
+    )
     paths = (("srd-direct", "rdm"), ("srd", "rdm"), ("srd", "dgrm"))
     assert listed == [("srd", fabric, f"{lab.card(0, nic).name}-{end}") for fabric, end in paths for nic in range(3)]
     assert "srd;" not in lab.run("fi_info").output
     lab.pair(*(f"fi_rdm_pingpong -p srd -S 1000 -I 5 -d {lab.card(0, nic).name}-rdm" for nic in (2, 1)))
-    assert [(node, nic) for node in (0, 1) for nic in range(3) if lab.counters(node, nic)["tx_bytes"]] == [(0, 2), (1, 1)]
+    assert [(node, nic) for node in (0, 1) for nic in range(3) if lab.counters(node, nic)["tx_bytes"]] == [
+        (0, 2),
+        (1, 1),
+    ]
 
 
 def test_library_exports_its_entry_point_and_knows_nothing_of_the_model():
@@ -199,22 +240,35 @@ def test_threads_under_the_thread_sanitizer(lab, tmp_path):
     program = build("threads", tmp_path, "-fsanitize=thread", "-lfabric")
     output = lab.run(["setarch", "-R", program, "safe"], timeout=170).output
     assert "160 messages" in output
+    assert str(sanitized("thread")) in output
     assert "ThreadSanitizer" not in output
 
 
-@slow
-@pytest.mark.timeout(900)
-def test_suite_under_the_address_sanitizer(tmp_path):
-    """The interpreter and libfabric leak by themselves, so the reports are searched for the provider."""
+def run_sanitized(tmp_path, *words):
+    """Returns the reports that blame anything but the interpreter, which leaks by itself."""
     library = subprocess.run(["cc", "-print-file-name=libasan.so"], capture_output=True, text=True, timeout=30).stdout
     reports = tmp_path / "report"
     variables = {
         "FI_PROVIDER_PATH": sanitized("address"),
         "LD_PRELOAD": library.strip(),
-        "ASAN_OPTIONS": f"log_path={reports}:malloc_context_size=3",
+        # Its dlopen() forgets the caller's RUNPATH.
+        "LD_LIBRARY_PATH": ":".join(f"{prefix}/lib" for prefix in installation.stack_prefixes()),
+        # Deeper frames of the interpreter are garbage, and looking them up takes seconds.
+        "ASAN_OPTIONS": f"log_path={reports}:malloc_context_size=2:symbolize=0",
         "UBSAN_OPTIONS": f"log_path={reports}",
-        "LSAN_OPTIONS": "exitcode=0:max_leaks=0",
+        "LSAN_OPTIONS": "exitcode=0",
     }
-    run_suite(tmp_path, "srd-srd", *(f"--env={name}={value}" for name, value in variables.items()), "--", *NO_PROGRAMS)
-    texts = [path.read_text() for path in tmp_path.glob("report.*")]
-    assert [text[:3000] for text in texts if re.search(r"prov/|libsrd-fi|ERROR: AddressSanitizer", text)] == []
+    run_suite(tmp_path, "srd-srd", *(f"--env={name}={value}" for name, value in variables.items()), *words)
+    text = "\n\n".join(path.read_text() for path in tmp_path.glob("report.*"))
+    return [
+        report
+        for report in text.split("\n\n")
+        if re.search(r"ERROR: AddressSanitizer|runtime error", report)
+        or (" leak of " in report and not re.search(r"python|_cffi_backend", report))
+    ]
+
+
+@slow
+@pytest.mark.timeout(900)
+def test_suite_under_the_address_sanitizer(tmp_path):
+    assert run_sanitized(tmp_path, "--", *NO_PROGRAMS)[:10] == []

@@ -44,7 +44,8 @@ def _offers(hints: Any) -> Iterator[Any]:
     while offer:
         yield ffi.gc(lib.fi_dupinfo(offer), lib.fi_freeinfo)
         offer = offer.next
-    lib.fi_freeinfo(first[0])
+    if text(hints.fabric_attr.prov_name) != "lnx":  # on 2.1 it goes on using the list that it gave out
+        lib.fi_freeinfo(first[0])
 
 
 def _choose(provider: str, wishes: Wishes) -> Any | None:
@@ -77,7 +78,7 @@ def _refusal(provider: str, wishes: Wishes) -> Unavailable:
 class Domain:
     def __init__(self, provider: str, wishes: Wishes) -> None:
         library.load()
-        self.wishes = wishes
+        self.provider, self.wishes = provider, wishes
         self.info: Any = _choose(provider, wishes)
         if self.info is None:
             raise _refusal(provider, wishes)
@@ -106,6 +107,7 @@ class Domain:
     def close(self) -> None:
         """After its endpoints."""
         library.close(*self.regions, *self.address_vectors, self.raw, self.fabric)
+        ffi.release(self.info)
 
 
 class AddressVector:

@@ -9,10 +9,11 @@ from srdlab.libfabric import library
 from srdlab.libfabric.domain import AddressVector, Domain
 from srdlab.libfabric.library import call, fid, opened, text
 from srdlab.libfabric.memory import Span
-from srdlab.libfabric.terms import ATOMIC_OPS, DATATYPE_SIZES, Completion, Flag, Option, Tally, error_name
+from srdlab.libfabric.terms import ATOMIC_OPS, DATATYPE_SIZES, Completion, FabricError, Flag, Option, Tally, error_name
 
 COUNTED = (Flag.SEND, Flag.RECV, Flag.READ, Flag.WRITE, Flag.REMOTE_READ, Flag.REMOTE_WRITE)
 ENTRIES_PER_READ = 64
+MAX_NAME_SIZE = 4096  # one of lnx holds a name for each provider that it links
 
 
 class Target(NamedTuple):
@@ -39,6 +40,15 @@ def _vector(kind: str, spans: Sequence[Span], unit: int = 1) -> tuple[Any, Any, 
     return pieces, ffi.new("void *[]", [span.memory.descriptor for span in spans] or 1), len(spans)
 
 
+def _open_eq_if_offered(domain: Domain) -> list[Any]:
+    try:
+        return [opened("fi_eq_open", "eq", domain.fabric, ffi.new("struct fi_eq_attr *"))]
+    except FabricError as error:
+        if error.error != "ENOSYS":
+            raise
+        return []
+
+
 class Endpoint:
     def __init__(self, domain: Domain, av: AddressVector) -> None:
         wishes = domain.wishes
@@ -53,14 +63,20 @@ class Endpoint:
 
         cq_attributes = {"size": wishes.cq_size, "format": getattr(lib, f"FI_CQ_FORMAT_{kind.upper()}")}
         self._cq = opened("fi_cq_open", "cq", domain.raw, ffi.new("struct fi_cq_attr *", cq_attributes))
-        self._eq = opened("fi_eq_open", "eq", domain.fabric, ffi.new("struct fi_eq_attr *"))
+        self._is_lnx = domain.provider == "lnx"
+        self._eqs = [] if self._is_lnx else _open_eq_if_offered(domain)  # lnx opens one, but cannot bind it
         self._counters = {
             kind: opened("fi_cntr_open", "cntr", domain.raw, ffi.new("struct fi_cntr_attr *"))
             for kind in (COUNTED if wishes.counted else ())
         }
         self.raw = opened("fi_endpoint", "ep", domain.raw, domain.info)
         cq_flags = Flag.SEND | Flag.RECV | lib.FI_SELECTIVE_COMPLETION * wishes.selective
-        for flags, bound in ((0, av.raw), (0, self._eq), (cq_flags, self._cq), *self._counters.items()):
+        for flags, bound in (
+            (0, av.raw),
+            *((0, eq) for eq in self._eqs),
+            (cq_flags, self._cq),
+            *self._counters.items(),
+        ):
             call("fi_ep_bind", self.raw, fid(bound), flags)
         for option, value in wishes.options.items():
             self.set_option(option, value)
@@ -68,7 +84,7 @@ class Endpoint:
         self.progress()  # at which the efa provider first posts its receives
 
     def name(self) -> bytes:
-        name, size = ffi.new("char[]", lib.FI_NAME_MAX), ffi.new("size_t *", lib.FI_NAME_MAX)
+        name, size = ffi.new("char[]", MAX_NAME_SIZE), ffi.new("size_t *", MAX_NAME_SIZE)
         call("fi_getname", fid(self.raw), name, size)
         return bytes(ffi.buffer(name)[: size[0]])
 
@@ -99,7 +115,7 @@ class Endpoint:
 
     def close(self) -> None:
         self.paused = True
-        library.close(self.raw, self._cq, self._eq, *self._counters.values())
+        library.close(self.raw, self._cq, *self._eqs, *self._counters.values())
 
     # Completions
 
@@ -139,7 +155,7 @@ class Endpoint:
 
     def take_eq_errors(self) -> list[Completion]:
         errors = []
-        while lib.fi_eq_readerr(self._eq, entry := ffi.new("struct fi_eq_err_entry *"), 0) > 0:
+        while self._eqs and lib.fi_eq_readerr(self._eqs[0], entry := ffi.new("struct fi_eq_err_entry *"), 0) > 0:
             errors.append(Completion(error=error_name(entry.err), provider_errno=entry.prov_errno))
         return errors
 
@@ -155,11 +171,15 @@ class Endpoint:
         if result < 0:
             raise library.failure(name, -result)
 
+    def _context(self, request: Request) -> Any:
+        context = self._contexts.setdefault(request.number, ffi.new("struct fi_context2 *"))
+        self._numbers[context] = request.number
+        return context
+
     def _post(
         self, name: str, struct: str, request: Request, fields: dict[str, Any], *more: Any, unit: int = 1
     ) -> None:
-        context = self._contexts.setdefault(request.number, ffi.new("struct fi_context2 *"))
-        self._numbers[context] = request.number
+        context = self._context(request)
         pieces, descriptors, count = _vector("fi_ioc" if struct == "fi_msg_atomic" else "iovec", request.spans, unit)
         peer = lib.FI_ADDR_UNSPEC if request.peer is None else request.peer
         common = {"msg_iov": pieces, "desc": descriptors, "iov_count": count, "addr": peer, "context": context}
@@ -170,6 +190,11 @@ class Endpoint:
     def send(self, request: Request, tag: int | None) -> None:
         if tag is None:
             self._post("fi_sendmsg", "fi_msg", request, {})
+        elif self._is_lnx and len(request.spans) == 1 and request.flags in (0, self._always) and request.data is None:
+            # Its fi_tsendmsg, in 2.1, passes a descriptor on where an array of them belongs.
+            (span,) = request.spans
+            arguments = span.pointer, span.length, span.memory.descriptor, request.peer, tag, self._context(request)
+            self._attempt(request.patience_seconds, "fi_tsend", *arguments)
         else:
             self._post("fi_tsendmsg", "fi_msg_tagged", request, {"tag": tag})
 

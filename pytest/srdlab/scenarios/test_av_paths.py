@@ -16,6 +16,8 @@ def heap_in_use():
     class Mallinfo(ctypes.Structure):
         _fields_ = (("fields", ctypes.c_size_t * 10),)
 
+    if sanitized := getattr(ctypes.CDLL(None), "__sanitizer_get_current_allocated_bytes", None):
+        return sanitized()
     mallinfo = ctypes.CDLL(None).mallinfo2
     mallinfo.restype = Mallinfo
     _, _, _, _, in_mappings, _, _, in_arenas, _, _ = mallinfo().fields
@@ -60,6 +62,29 @@ def test_insert_creates_no_peer_state(lab, path):
     assert 0 <= (endpoint.worker.call(heap_in_use) - before) / 8000 < 700
     assert endpoint.counters["tx_pkts"] == 0
     check_delivery(lab, endpoint, peer)
+
+
+@each_path
+def test_address_that_is_never_talked_to_is_cheap(lab, upstream, path):
+    endpoint, peer = lab.endpoints(2, path=path)
+    upstream.lacks("small-addresses", endpoint)
+    names = [*neighbours_of(peer, 50_000), *neighbours_of(endpoint, 50_000)]
+    before = endpoint.worker.call(heap_in_use)
+    endpoint.insert(*names)
+    assert 16 <= (endpoint.worker.call(heap_in_use) - before) / len(names) <= 128
+    assert endpoint.counters["tx_pkts"] == 0
+    check_delivery(lab, endpoint, peer)
+
+
+@each_path
+def test_table_gives_out_its_lowest_free_index(lab, upstream, path):
+    endpoint, peer = lab.endpoints(2, path=path, connect=False)
+    names = neighbours_of(peer, 30)
+    endpoint.insert(*names[:20])
+    freed = [7, 19, 0, 12, 3, 11, 5, 16]
+    for index in freed:
+        endpoint.remove(names[index])
+    assert endpoint.insert(*names[20:]) == [*sorted(freed), 20, 21]
 
 
 @pytest.mark.parametrize("av_type", ["table", "map"])

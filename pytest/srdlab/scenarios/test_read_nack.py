@@ -23,11 +23,17 @@ each_cause = pytest.mark.parametrize(
 each_read = pytest.mark.parametrize("protocol", [LONG_READ.param(), RUNTING_READ.param()])
 
 
+def host_and_accelerator(lab, **options):
+    endpoints = lab.endpoint(SENDER, **options), lab.endpoint(RECEIVER, accelerator=True, **options)
+    lab.connect(*endpoints)
+    return endpoints
+
+
 def unable_to_read(lab, cause, size, **options):
     """Returns two endpoints, a buffer of the second that its card cannot reach, and the fault that sees to that."""
     if cause == "no-p2p":  # a provider may probe for P2P once, as it starts
         fault = lab.fault(cause, node=RECEIVER)
-        sender, receiver = lab.endpoints(2, accelerator=True, **options)
+        sender, receiver = host_and_accelerator(lab, **options)
         return sender, receiver, receiver.buffer(size, memory="cuda"), fault
     sender, receiver = lab.endpoints(2, **options)
     return sender, receiver, receiver.buffer(size), lab.fault(cause, node=receiver, size=f"{size // 2}..{2 * size}")
@@ -65,8 +71,9 @@ def test_delivery_complete_survives_the_switch(lab, cause):
 
 
 @each_read
-def test_next_message_keeps_its_place(lab, protocol):
-    sender, receiver, inbox, fault = unable_to_read(lab, "mr-exhausted", 2 * M, tunables=protocol.tunables)
+@each_cause
+def test_next_message_keeps_its_place(lab, cause, protocol):
+    sender, receiver, inbox, fault = unable_to_read(lab, cause, 2 * M, tunables=protocol.tunables)
     messages, inboxes = [sender.buffer(size, fill="random") for size in (2 * M, 8)], [inbox, receiver.buffer(8)]
     with fault:
         sends = [sender.send(receiver, message) for message in messages]
@@ -77,8 +84,9 @@ def test_next_message_keeps_its_place(lab, protocol):
 
 
 @pytest.mark.srdlab_needs("model")
-def test_nack_comes_only_after_the_last_runt_packet(lab):
-    sender, receiver, inbox, fault = unable_to_read(lab, "mr-exhausted", 2 * M, tunables=RUNTING_READ.tunables)
+@each_cause
+def test_nack_comes_only_after_the_last_runt_packet(lab, cause):
+    sender, receiver, inbox, fault = unable_to_read(lab, cause, 2 * M, tunables=RUNTING_READ.tunables)
     message = sender.buffer(2 * M, fill="random")
     with fault:
         with lab.fault("hold", pkt="RUNTREAD_*", after=3, count=1):
@@ -93,8 +101,14 @@ def test_nack_comes_only_after_the_last_runt_packet(lab):
 
 @pytest.mark.srdlab_needs("accelerator")
 @pytest.mark.usefixtures("card_that_only_reads")
-def test_write_falls_back_to_long_cts(lab):
-    initiator, target, remote, fault = unable_to_read(lab, "no-p2p", 2 * M)
+@pytest.mark.parametrize("cause", ["mr-exhausted", "no-p2p"])
+def test_write_falls_back_to_long_cts(lab, upstream, cause):
+    """A write's target has been registered, so only accelerator memory can be out of the card's reach."""
+    fault = lab.fault(cause, node=RECEIVER, **({"size": 2 * M} if cause == "mr-exhausted" else {}))
+    initiator, target = host_and_accelerator(lab)
+    if cause == "mr-exhausted":
+        upstream.lacks("unregistered-mr", target)
+    remote = target.buffer(2 * M, memory="cuda")
     source = initiator.buffer(2 * M, fill="random")
     with fault:
         lab.wait(initiator.write(target, source, remote, flags=Flag.DELIVERY_COMPLETE))

@@ -21,8 +21,6 @@ def zero_copy_endpoints(lab, upstream, path, **more):
     sender, receiver = lab.endpoints(2, path=path, connect=False, **(ZERO_COPY if path == "rdm" else {}), **more)
     if path == "rdm":
         upstream.lacks("zero-copy", receiver)
-        for endpoint in (sender, receiver):
-            upstream.lacks("srd-zero-copy", endpoint)
     lab.connect(sender, receiver)
     return sender, receiver
 

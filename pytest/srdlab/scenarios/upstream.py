@@ -1,4 +1,4 @@
-"""What releases of libfabric's own efa provider lack, and what they get wrong. Also what srd lacks.
+"""What releases of libfabric's own efa provider lack, and what they get wrong. Other providers get no such excuse.
 
 A lack skips the scenario. A bug makes it a strict xfail, so a release that fixes the bug fails here until the rule
 says so. A bug that shows only on some runs cannot be held to that, and counts as a lack. The rules come from runs of
@@ -22,22 +22,26 @@ class Rule:
     reason: str
     since: Version = (0, 0)
     through: Version = (2, 6)  # the newest release that has been tried
-    provider: str = "efa"
 
     def covers(self, endpoint: Endpoint) -> bool:
-        return endpoint.granted.provider == self.provider and self.since <= endpoint.granted.version <= self.through
+        return endpoint.granted.provider == "efa" and self.since <= endpoint.granted.version <= self.through
 
     def explained(self, endpoint: Endpoint) -> str:
-        return "{} on libfabric {}.{} {}".format(self.provider, *endpoint.granted.version, self.reason)
+        return "efa on libfabric {}.{} {}".format(*endpoint.granted.version, self.reason)
 
 
 LACKS = {
     "zero-copy": Rule("has no zero-copy receive on the rdm path; 2.6 removed it", since=(2, 6), through=(99, 0)),
+    "shm-truncation": Rule("gives shm a receive buffer that is too short, on which that may crash"),
+    "small-addresses": Rule("spends more than 128 bytes on each address"),
+    "lnx": Rule("imports no receive queue, so lnx cannot link it"),
+    "dmabuf-fallback": Rule("leaves the choice of a dmabuf to the application"),
     "key-check": Rule(
         "follows an uninitialised pointer when an emulated request has a bad key, and crashes on some runs"
     ),
-    "srd-zero-copy": Rule("has no zero-copy receive on the rdm path", through=(99, 0), provider="srd"),
-    "srd-shm": Rule("does not use shm within a node", through=(99, 0), provider="srd"),
+    "unregistered-mr": Rule(
+        "fails fi_mr_reg when the card has no registration left, so a write never meets such a target", through=(99, 0)
+    ),
 }
 BUGS = {
     "compare-iovs": Rule("does not advance through the operands of a compare atomic with several remote iovs"),

@@ -124,9 +124,9 @@ class Endpoint:
             raise UsageError(f"{self} does not know {peer!r}; insert it first")
         return self._addresses[name]
 
-    def remove(self, peer: "Endpoint") -> None:
+    def remove(self, peer: "Endpoint | bytes") -> None:
         self.worker.call(AddressVector.remove, self._av, self.address_of(peer))
-        del self._addresses[peer.name]
+        del self._addresses[peer if isinstance(peer, bytes) else peer.name]
 
     def lookup(self, address: int) -> bytes:
         return bytes(self.worker.call(AddressVector.lookup, self._av, address))

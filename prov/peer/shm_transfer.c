@@ -1,0 +1,402 @@
+/*
+ * Operations that go through shm. A receive is posted with our descriptors before anyone knows who will serve it, so
+ * they are swapped for shm's only when it is handed over. Whatever shm cannot use goes through a bounce buffer:
+ * accelerator memory that it has no twin for, and a buffer that is too short, which it would mishandle.
+ */
+#include <rdma/fi_tagged.h>
+
+#include "core/arithmetic.h"
+#include "peer/shm.h"
+
+#define PASSED_FLAGS (FI_INJECT | FI_REMOTE_CQ_DATA | FI_DELIVERY_COMPLETE)
+
+static struct neighbour *neighbour_called(struct shm *shm, fi_addr_t id)
+{
+	return id < shm->neighbour_count ? &shm->neighbours[id] : NULL;
+}
+
+static void set_neighbour(struct shm_transfer *transfer, struct neighbour *neighbour)
+{
+	static const fi_addr_t unknown = FI_ADDR_NOTAVAIL;
+
+	transfer->neighbour = neighbour;
+	transfer->operation.source = neighbour ? &neighbour->index : &unknown;
+}
+
+static struct shm_transfer *new_transfer(struct shm *shm, struct neighbour *neighbour, uint64_t flags, uint64_t size,
+					 uint64_t tag)
+{
+	struct shm_transfer *transfer = pool_take(&shm->pool);
+
+	if (transfer) {
+		*transfer =
+			(struct shm_transfer){ .shm = shm, .operation = { .flags = flags, .size = size, .tag = tag } };
+		set_neighbour(transfer, neighbour);
+		list_append(&shm->transfers, &transfer->link);
+	}
+	return transfer;
+}
+
+/* shm may still write to an entry that it has let go of, so that is reused only after it has returned to us. */
+static void end_if_done(struct shm_transfer *transfer)
+{
+	if (transfer->is_reported && transfer->is_let_go && !transfer->is_abandoned) {
+		list_remove(&transfer->link);
+		list_append(&transfer->shm->ended, &transfer->link);
+	}
+}
+
+static void recycle(struct shm *shm, struct list *transfers)
+{
+	for (struct shm_transfer *transfer; (transfer = list_pop(transfers, struct shm_transfer, link));) {
+		free(transfer->bounce);
+		pool_give_back(&shm->pool, transfer);
+	}
+}
+
+static void report(struct shm_transfer *transfer, int cause)
+{
+	struct operation *operation = &transfer->operation;
+
+	if (transfer->is_reported)
+		return;
+	if (transfer->neighbour)
+		transfer->neighbour->showed_life = true;
+	if (transfer->bounce && operation->flags & FI_RECV && !cause)
+		cause = buffer_write(&operation->buffer, 0, transfer->bounce, operation->size);
+	++*(operation->flags & FI_RECV ? &transfer->shm->received : &transfer->shm->sent);
+	operation_end(transfer->shm->matcher, operation, cause, NULL);
+	transfer->is_reported = true;
+	end_if_done(transfer);
+}
+
+static bool shm_can_use(const struct buffer *buffer)
+{
+	for (const struct piece *piece = buffer->pieces; piece < buffer->pieces + buffer->count; piece++)
+		if (piece->region && piece->region->accelerator && !piece->region->shm_twin)
+			return false;
+	return buffer_is_open(buffer);
+}
+
+static void *shm_descriptor(const struct region *region)
+{
+	return region && region->shm_twin ? fi_mr_desc(region->shm_twin) : NULL;
+}
+
+/* Fills in the pieces and descriptors for shm. Returns their count, or -FI_ENOMEM. */
+static int hand_over(struct shm_transfer *transfer)
+{
+	const struct operation *operation = &transfer->operation;
+	const struct buffer *buffer = &operation->buffer;
+
+	if (buffer->length < operation->size || !shm_can_use(buffer)) {
+		transfer->bounce = malloc(operation->size);
+		transfer->pieces[0] = (struct iovec){ transfer->bounce, operation->size };
+		transfer->shm->bounced++;
+		return transfer->bounce ? 1 : -FI_ENOMEM;
+	}
+	for (size_t i = 0; i < buffer->count; i++) {
+		transfer->pieces[i] = (struct iovec){ buffer->pieces[i].start, buffer->pieces[i].length };
+		transfer->descriptors[i] = shm_descriptor(buffer->pieces[i].region);
+	}
+	return (int)buffer->count;
+}
+
+/* Receiving */
+
+static void give_up_message(struct shm_transfer *transfer, int cause)
+{
+	const struct fi_ops_srx_peer *theirs = transfer->shm->own_receives.peer_ops;
+
+	if (!transfer->is_arriving)
+		(transfer->operation.flags & FI_TAGGED ? theirs->discard_tag :
+							 theirs->discard_msg)(rx_entry_export(&transfer->rx.entry));
+	transfer->is_let_go = true;
+	report(transfer, cause);
+}
+
+static void matched(struct operation *operation, int cause)
+{
+	struct shm_transfer *transfer = container_of(operation, struct shm_transfer, operation);
+	const struct fi_ops_srx_peer *theirs = transfer->shm->own_receives.peer_ops;
+	struct rx_entry *entry = &transfer->rx.entry;
+	const int count = cause ? 0 : hand_over(transfer);
+
+	transfer->is_matched = true;
+	if (cause || count < 0) {
+		give_up_message(transfer, cause ?: FI_SRD_ERR_NO_MEMORY);
+		return;
+	}
+	entry->piece_count = count;
+	if (!transfer->is_arriving)
+		(operation->flags & FI_TAGGED ? theirs->start_tag : theirs->start_msg)(rx_entry_export(entry));
+}
+
+static int find_receive(struct fid_peer_srx *receives, uint64_t kind, const struct fi_peer_match_attr *message,
+			struct fi_peer_rx_entry **result)
+{
+	struct shm *shm = container_of(receives, struct shm, own_receives);
+	struct shm_transfer *transfer = new_transfer(shm, neighbour_called(shm, message->addr), FI_RECV | kind,
+						     message->msg_size, kind == FI_TAGGED ? message->tag : 0);
+
+	if (!transfer)
+		return -FI_ENOMEM;
+	/* Our completion may be unwanted, but we always need shm's. */
+	transfer->rx.entry = (struct rx_entry){ .srx = receives,
+						.source = message->addr,
+						.size = message->msg_size,
+						.tag = transfer->operation.tag,
+						.flags = FI_RECV | kind | FI_COMPLETION,
+						.context = transfer,
+						.descriptors = transfer->descriptors,
+						.pieces = transfer->pieces };
+	transfer->operation.matched = matched;
+	transfer->is_arriving = true;
+	match_message(shm->matcher, &transfer->operation);
+	transfer->is_arriving = false;
+	*result = rx_entry_export(&transfer->rx.entry);
+	return transfer->is_reported ? -FI_ENOMEM : transfer->is_matched ? 0 : -FI_ENOENT;
+}
+
+static int get_message(struct fid_peer_srx *receives, struct fi_peer_match_attr *message,
+		       struct fi_peer_rx_entry **result)
+{
+	return find_receive(receives, FI_MSG, message, result);
+}
+
+static int get_tagged(struct fid_peer_srx *receives, struct fi_peer_match_attr *message,
+		      struct fi_peer_rx_entry **result)
+{
+	return find_receive(receives, FI_TAGGED, message, result);
+}
+
+static struct shm_transfer *transfer_of(struct fi_peer_rx_entry *exported)
+{
+	return container_of(rx_entry_import(exported), struct shm_transfer, rx.entry);
+}
+
+/* It is among the unexpected already. Only now is its CQ data known, which a peek reports. */
+static int queue_message(struct fi_peer_rx_entry *exported)
+{
+	struct shm_transfer *transfer = transfer_of(exported);
+
+	transfer->operation.flags |= transfer->rx.entry.flags & FI_REMOTE_CQ_DATA;
+	transfer->operation.data = transfer->rx.entry.data;
+	return 0;
+}
+
+static void name_unknown_senders(struct fid_peer_srx *receives, fi_addr_t (*source_of)(struct fi_peer_rx_entry *))
+{
+	struct shm *shm = container_of(receives, struct shm, own_receives);
+
+	list_for_each(struct shm_transfer, transfer, &shm->transfers, link)
+		if (!transfer->neighbour && !transfer->is_matched)
+			set_neighbour(transfer, neighbour_called(shm, source_of(rx_entry_export(&transfer->rx.entry))));
+}
+
+static void let_go(struct fi_peer_rx_entry *exported)
+{
+	transfer_of(exported)->is_let_go = true;
+	end_if_done(transfer_of(exported));
+}
+
+struct fi_ops_srx_owner shm_receive_ops = {
+	sizeof(shm_receive_ops), get_message, get_tagged, queue_message, queue_message, name_unknown_senders, let_go,
+};
+
+/* Completions */
+
+static ssize_t completed(struct fid_peer_cq *cq, void *context, uint64_t flags, size_t length, void *start,
+			 uint64_t data, uint64_t tag, fi_addr_t source)
+{
+	struct shm *shm = container_of(cq, struct shm, own_cq);
+	struct shm_transfer *transfer = context;
+
+	/* For a neighbour's write, some releases give no direction, and a context that means nothing. */
+	if (!(flags & (FI_SEND | FI_RECV | FI_READ | FI_WRITE))) {
+		struct completion written = {
+			.entry = { .flags = FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA, .len = length, .data = data },
+			.source = neighbour_called(shm, source) ? shm->neighbours[source].index : FI_ADDR_NOTAVAIL
+		};
+
+		if (flags & FI_REMOTE_CQ_DATA)
+			endpoint_complete(shm->owner, &written, true, NULL);
+	} else if (transfer) {
+		if (flags & FI_RECV && flags & FI_REMOTE_CQ_DATA) {
+			transfer->operation.flags |= FI_REMOTE_CQ_DATA;
+			transfer->operation.data = data;
+		}
+		report(transfer, 0);
+	}
+	return 0;
+}
+
+static ssize_t failed(struct fid_peer_cq *cq, const struct fi_cq_err_entry *error)
+{
+	log_info(FI_LOG_EP_DATA, "shm reports: %s", fi_strerror(abs(error->err)));
+	if (error->op_context && !(error->flags & (FI_REMOTE_WRITE | FI_REMOTE_READ)))
+		report(error->op_context, FI_SRD_ERR_SHM);
+	else
+		endpoint_complain(container_of(cq, struct shm, own_cq)->owner, FI_SRD_ERR_SHM);
+	return 0;
+}
+
+struct fi_ops_cq_owner shm_completion_ops = { sizeof(shm_completion_ops), completed, failed };
+
+void shm_progress(struct shm *shm)
+{
+	fi_cq_read(shm->cq, NULL, 0);
+	recycle(shm, &shm->ended);
+}
+
+void shm_drop_transfers(struct shm *shm)
+{
+	list_for_each(struct shm_transfer, transfer, &shm->transfers, link)
+		if (!transfer->is_reported)
+			operation_end(shm->matcher, &transfer->operation, FI_SRD_ERR_CANCELED, NULL);
+	recycle(shm, &shm->transfers);
+	recycle(shm, &shm->ended);
+}
+
+/* Deaths */
+
+static bool is_under_way(const struct shm_transfer *transfer)
+{
+	return !transfer->is_reported && (transfer->is_matched || !(transfer->operation.flags & FI_RECV));
+}
+
+size_t shm_silent_neighbours(struct shm *shm, fi_addr_t indices[MAX_NEIGHBOURS])
+{
+	bool is_waited_for[MAX_NEIGHBOURS] = { false };
+	size_t count = 0;
+
+	list_for_each(const struct shm_transfer, transfer, &shm->transfers, link)
+		if (transfer->neighbour && is_under_way(transfer))
+			is_waited_for[transfer->neighbour - shm->neighbours] = true;
+	for (size_t i = 0; i < shm->neighbour_count; i++) {
+		struct neighbour *neighbour = &shm->neighbours[i];
+
+		if ((is_waited_for[i] || neighbour->was_refused) && !neighbour->showed_life &&
+		    neighbour->index != FI_ADDR_NOTAVAIL)
+			indices[count++] = neighbour->index;
+		neighbour->showed_life = neighbour->was_refused = false;
+	}
+	return count;
+}
+
+/* shm still has pointers to these transfers, so they are never reused. Later operations go to the card, and fail. */
+void shm_neighbour_died(struct shm *shm, fi_addr_t index, int cause)
+{
+	struct neighbour *neighbour = map_get(&shm->by_index, index);
+
+	if (!neighbour)
+		return;
+	neighbour->is_dead = true;
+	list_for_each(struct shm_transfer, transfer, &shm->transfers, link) {
+		if (transfer->neighbour == neighbour && is_under_way(transfer)) {
+			transfer->is_abandoned = true;
+			report(transfer, cause);
+		}
+	}
+}
+
+/* Transmitting */
+
+/* The target of an RMA may be accelerator memory that its shm does not know; only the card is sure to reach it. */
+bool shm_takes(const struct shm *shm, const struct request *request)
+{
+	const struct neighbour *neighbour = map_get(&shm->by_index, request->peer);
+
+	return neighbour && !neighbour->is_dead && (request->flags & FI_SEND || !(shm->owner->caps & FI_HMEM));
+}
+
+static size_t as_elements(const struct pieces *pieces, size_t unit, struct fi_ioc elements[MAX_PIECES])
+{
+	for (size_t i = 0; i < pieces->count; i++)
+		elements[i] = (struct fi_ioc){ pieces->each[i].iov_base, pieces->each[i].iov_len / unit };
+	return pieces->count;
+}
+
+static ssize_t post_atomic(struct fid_ep *endpoint, const struct request *request, fi_addr_t to, void *context,
+			   uint64_t flags)
+{
+	const struct atomic_request *atomic = request->atomic;
+	const enum atomic_form form = atomic->op >= FI_CSWAP   ? ATOMIC_COMPARE :
+				      request->flags & FI_READ ? ATOMIC_FETCH :
+								 ATOMIC_PLAIN;
+	const size_t unit = arithmetic_size(atomic->datatype, atomic->op, form);
+	struct fi_ioc operand[MAX_PIECES], compared[MAX_PIECES], result[MAX_PIECES];
+	/* A read has no operands, but its size is taken from them. */
+	const size_t count =
+		as_elements(atomic->op == FI_ATOMIC_READ ? &atomic->result : &request->local, unit, operand);
+	struct fi_rma_ioc targets[MAX_PIECES];
+	void *none[MAX_PIECES] = { NULL };
+	const struct fi_msg_atomic message = {
+		operand, none, count, to, targets, request->remote_count, atomic->datatype, atomic->op, context, 0
+	};
+
+	for (size_t i = 0; i < request->remote_count; i++)
+		targets[i] = (struct fi_rma_ioc){ request->remote[i].addr, request->remote[i].len / unit,
+						  request->remote[i].key };
+	if (form == ATOMIC_PLAIN)
+		return fi_atomicmsg(endpoint, &message, flags);
+	if (form == ATOMIC_FETCH)
+		return fi_fetch_atomicmsg(endpoint, &message, result, none, as_elements(&atomic->result, unit, result),
+					  flags);
+	return fi_compare_atomicmsg(endpoint, &message, compared, none, as_elements(&atomic->compared, unit, compared),
+				    result, none, as_elements(&atomic->result, unit, result), flags);
+}
+
+static ssize_t post(struct shm_transfer *transfer, const struct request *request)
+{
+	const fi_addr_t to = transfer->neighbour->theirs;
+	const uint64_t flags = FI_COMPLETION | (request->flags & PASSED_FLAGS);
+	struct fid_ep *endpoint = transfer->shm->endpoint;
+	int count;
+
+	if (request->atomic)
+		return post_atomic(endpoint, request, to, transfer, flags);
+	buffer_from(&transfer->operation.buffer, &request->local);
+	count = hand_over(transfer);
+	if (count < 0)
+		return count;
+	if (transfer->bounce && buffer_read(&transfer->operation.buffer, 0, transfer->bounce, request->length))
+		return -FI_EIO;
+	if (request->flags & FI_TAGGED)
+		return fi_tsendmsg(endpoint,
+				   &(struct fi_msg_tagged){ transfer->pieces, transfer->descriptors, count, to,
+							    request->tag, 0, transfer, request->data },
+				   flags);
+	if (request->flags & FI_MSG)
+		return fi_sendmsg(
+			endpoint,
+			&(struct fi_msg){ transfer->pieces, transfer->descriptors, count, to, transfer, request->data },
+			flags);
+	return (request->flags & FI_READ ? fi_readmsg : fi_writemsg)(
+		endpoint,
+		&(struct fi_msg_rma){ transfer->pieces, transfer->descriptors, count, to, request->remote,
+				      request->remote_count, transfer, request->data },
+		flags);
+}
+
+int shm_transmit(struct shm *shm, const struct request *request)
+{
+	struct shm_transfer *transfer;
+	int error;
+
+	recycle(shm, &shm->ended);
+	transfer = new_transfer(shm, map_get(&shm->by_index, request->peer), request->flags, request->length,
+				request->tag);
+	if (!transfer)
+		return -FI_ENOMEM;
+	transfer->operation.context = request->context;
+	transfer->is_let_go = true;
+	error = (int)post(transfer, request);
+	if (!error || transfer->is_reported)
+		return 0;
+	transfer->neighbour->was_refused = true;
+	buffer_release(&transfer->operation.buffer);
+	transfer->is_reported = true;
+	end_if_done(transfer);
+	return error;
+}
