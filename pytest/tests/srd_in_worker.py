@@ -214,7 +214,7 @@ def bad_controls(endpoint, domain, av, span):
         "read the CQ into null": lib.fi_cq_readfrom(endpoint._cq, ffi.NULL, 1, ffi.NULL),
         "close a bound AV": lib.fi_close(library.fid(av.raw)),
         "close a bound CQ": lib.fi_close(library.fid(endpoint._cq)),
-        "close a bound EQ": lib.fi_close(library.fid(endpoint._eq)),
+        "close a bound EQ": lib.fi_close(library.fid(endpoint._eqs[0])),
         "close a domain in use": lib.fi_close(library.fid(domain.raw)),
         "close a fabric in use": lib.fi_close(library.fid(domain.fabric)),
     }

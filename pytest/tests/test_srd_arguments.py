@@ -164,10 +164,11 @@ def test_key_is_not_cut_to_the_cards_32_bits(lab, path):
     far = peer.buffer(100, register=True)
     far._allocation.key += 1 << 32
     try:
-        error = lab.wait(endpoint.write(peer, endpoint.buffer(100, fill="random"), far), check=False)[0].error
+        written = endpoint.write(peer, endpoint.buffer(100, fill="random"), far, flags=Flag.DELIVERY_COMPLETE)
+        error = lab.wait(written, check=False)[0].error
     except FabricError as refusal:
         error = refusal.error
-    assert error == "EINVAL"
+    assert error == ("EACCES" if path == "rdm" else "EINVAL")
     assert far.untouched
     wait_until_idle(lab, endpoint)
 
