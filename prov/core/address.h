@@ -9,7 +9,7 @@
 
 struct address {
 	union ibv_gid gid;
-	uint16_t qpn, padding;
+	uint32_t qpn;  /* an EFA card's has 16 bits, and upstream calls the rest padding */
 	uint32_t qkey; /* also the connection id, which tells an endpoint from an earlier one with its QP number */
 	uint64_t reserved;
 };
@@ -41,13 +41,13 @@ void host_put(struct host *host);
 struct place {
 	struct host *host;
 	uint32_t qkey;
-	uint16_t qpn;
+	uint32_t qpn;
 };
 
 /* Equal for all endpoints that have had that QP number. */
-static inline uint64_t queue_key(uint16_t route_number, uint16_t qpn)
+static inline uint64_t queue_key(uint32_t route_number, uint32_t qpn)
 {
-	return (uint64_t)route_number << 16 | qpn;
+	return (uint64_t)route_number << 32 | qpn;
 }
 
 static inline uint64_t place_queue_key(const struct place *place)

@@ -315,6 +315,8 @@ static ssize_t cancel(struct fid *fid, void *context)
 
 	if (!endpoint->path->cancel)
 		return -FI_ENOSYS;
+	if (endpoint->second_queue) /* its receives are with the card */
+		return -FI_EOPNOTSUPP;
 	if (endpoint->enabled)
 		endpoint->path->cancel(endpoint, context);
 	return 0;

@@ -259,6 +259,10 @@ static struct fi_info *describe(const struct offer *offer, const struct wanted *
 int info_get(uint32_t version, const char *node, const char *service, uint64_t flags, const struct fi_info *hints,
 	     struct fi_info **results)
 {
+	/* Programs take the first. Upstream's is the direct path, but only for those that offer FI_CONTEXT2. */
+	static const enum path orders[][PATH_COUNT] = { { PATH_RDM, PATH_DIRECT, PATH_DGRAM },
+							{ PATH_DIRECT, PATH_RDM, PATH_DGRAM } };
+	const enum path *order = orders[!hints || hints->mode & FI_CONTEXT2];
 	struct fi_info **last = results;
 	struct wanted wanted;
 
@@ -266,11 +270,13 @@ int info_get(uint32_t version, const char *node, const char *service, uint64_t f
 	if (flags & CORE_PROVIDER_ONLY || FI_VERSION_LT(version, FI_VERSION(1, 5)) ||
 	    !read_hints(node, service, flags, hints, &wanted))
 		return -FI_ENODATA;
-	for (enum path path = 0; path < PATH_COUNT; path++) {
+	for (const enum path *path = order; path < order + PATH_COUNT; path++) {
 		for (const struct card *card = cards(); card; card = card->next) {
-			const struct offer offer = offer_of(card, path);
+			const struct offer offer = offer_of(card, *path);
 			const char *unmet = unmet_by_domain(&offer, &wanted) ?: unmet_by_endpoint(&offer, &wanted);
 
+			if (!card_is_listed(card, cards(), hints && hints->domain_attr && hints->domain_attr->name))
+				continue;
 			if (unmet) {
 				log_info(FI_LOG_CORE, "%s of %s needs %s", offer.domain_name, offer.fabric_name, unmet);
 				continue;

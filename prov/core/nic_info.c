@@ -106,10 +106,11 @@ struct fid_nic *nic_info_of(const struct card *card)
 		.link = { .mtu = card->mtu,
 			  .speed = bits_per_second(&card->port),
 			  .state = card->port.state == IBV_PORT_ACTIVE ? FI_LINK_UP : FI_LINK_DOWN },
-		.address = "EFA-",
-		.network_type = "Ethernet",
 	};
 
+	snprintf(info.address, SHORT_TEXT, "%s", card->is_stand_in ? "" : "EFA-");
+	snprintf(info.network_type, SHORT_TEXT, "%s",
+		 card->port.link_layer == IBV_LINK_LAYER_INFINIBAND ? "InfiniBand" : "Ethernet");
 	snprintf(info.name, sizeof(info.name), "%s", card->device->name);
 	snprintf(info.device_id, SHORT_TEXT, "0x%x", card->verbs.vendor_part_id);
 	snprintf(info.device_version, SHORT_TEXT, "0x%x", card->verbs.hw_ver);

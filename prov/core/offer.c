@@ -37,6 +37,7 @@ static void offer_bare(struct offer *offer)
 	offer->tx_pieces = card->max_send_spans;
 	offer->rx_pieces = card->max_receive_spans;
 	if (offer->path == PATH_DGRAM) {
+		offer->max_message = card->max_datagram;
 		offer->mode = FI_MSG_PREFIX;
 		offer->prefix = NIC_DATAGRAM_PREFIX;
 	} else if (card->reads && card->writes && card->writes_without_receive && tunables.use_unsolicited_write_recv) {

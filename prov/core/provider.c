@@ -45,5 +45,8 @@ FI_EXT_INI
 #define AS_READING(name, kind, fallback, meaning) \
 	tunables.name = read_tunable(#name, FI_PARAM_##kind, fallback, meaning);
 	TUNABLES(AS_READING)
+	fi_param_define(&provider, "iface", FI_PARAM_STRING, "%s",
+			"The cards to list, with commas (default: all EFA cards, or else all plain verbs cards)");
+	fi_param_get_str(&provider, "iface", &tunables.iface);
 	return &provider;
 }

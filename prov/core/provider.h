@@ -31,7 +31,7 @@ extern struct fi_provider provider;
 	X(tx_min_credits, SIZE_T, 32, "Packets that one CTS allows") \
 	X(max_memcpy_size, SIZE_T, 4096, "Largest payload that is copied although its memory is registered") \
 	X(tx_size, SIZE_T, 0, "Depth of the send queue; 0 for the card's limit") \
-	X(rx_size, SIZE_T, 0, "Depth of the receive queue; 0 for 2048 on the rdm path, and the card's limit on others") \
+	X(rx_size, SIZE_T, 0, "Depth of the receive queue; 0 for what suits the card and the path") \
 	X(internal_rx_refill_threshold, SIZE_T, 8, "Used receive buffers that are posted again together") \
 	X(cq_size, SIZE_T, 8192, "Room in the card's CQ for writes that take no receive") \
 	X(timeout_interval, SIZE_T, 0, "First wait after RNR, in microseconds; 0 for a random one") \
@@ -42,12 +42,15 @@ extern struct fi_provider provider;
 	X(mr_cache_enable, BOOL, 1, "Whether the provider's own registrations outlive their operations") \
 	X(mr_max_cached_count, SIZE_T, 4096, "Most registrations that a domain's cache keeps") \
 	X(mr_max_cached_size, SIZE_T, UNSET, "Most bytes that it keeps registered") \
+	X(gid_index, SIZE_T, UNSET, "Which GID of a plain verbs card to use; by default the first for RoCE v2 over IPv4") \
+	X(verbs_timeout, SIZE_T, 5000, "Milliseconds that a plain verbs card waits at most for a peer to answer") \
 	X(fork_safe, BOOL, 0, "Calls ibv_fork_init(), which kernels before 5.13 need for fork()")
 // clang-format on
 
 #define AS_FIELD(name, ...) size_t name;
 extern struct tunables {
 	TUNABLES(AS_FIELD)
+	char *iface; /* or NULL */
 } tunables;
 #undef AS_FIELD
 

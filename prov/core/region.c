@@ -61,6 +61,8 @@ void region_destroy(struct region *region)
 {
 	if (region->mr)
 		ibv_dereg_mr(region->mr);
+	if (region->shm_twin) /* only now, since shm cannot be stopped in the middle of a message */
+		fi_close(&region->shm_twin->fid);
 	free(region);
 }
 
@@ -81,10 +83,7 @@ static int close_region(struct fid *fid)
 	error = region->mr ? ibv_dereg_mr(region->mr) : 0;
 	if (error)
 		return -error;
-	if (region->shm_twin)
-		fi_close(&region->shm_twin->fid);
 	region->mr = NULL;
-	region->shm_twin = NULL;
 	region->closed = true;
 	map_take(&domain->regions, region->fid.key);
 	map_take(&domain->descriptors, (uintptr_t)region);

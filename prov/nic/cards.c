@@ -5,7 +5,7 @@
 #include "core/provider.h"
 #include "nic/nic.h"
 
-static const struct nic_driver *const drivers[] = { &efa_driver };
+static const struct nic_driver *const drivers[] = { &efa_driver, &verbs_driver };
 static struct ibv_device **devices;
 static struct card *first_card;
 
@@ -26,6 +26,11 @@ static bool describe(struct ibv_device *device, struct card *card)
 	return card->driver;
 }
 
+static bool comes_before(const struct card *one, const struct card *other)
+{
+	return (one->is_stand_in - other->is_stand_in ?: strverscmp(one->device->name, other->device->name)) < 0;
+}
+
 static void find_cards(void)
 {
 	int count = 0;
@@ -40,7 +45,7 @@ static void find_cards(void)
 			free(card);
 			continue;
 		}
-		while (*place && strverscmp((*place)->device->name, card->device->name) < 0)
+		while (*place && comes_before(*place, card))
 			place = &(*place)->next;
 		card->next = *place;
 		*place = card;
@@ -53,6 +58,23 @@ const struct card *cards(void)
 
 	pthread_once(&once, find_cards);
 	return first_card;
+}
+
+static bool is_among(const char *name, const char *list)
+{
+	for (size_t length; *list; list += length + (list[length] == ',')) {
+		length = strcspn(list, ",");
+		if (length == strlen(name) && !strncmp(list, name, length))
+			return true;
+	}
+	return false;
+}
+
+bool card_is_listed(const struct card *card, const struct card *first, bool is_asked_for_by_name)
+{
+	if (tunables.iface && *tunables.iface && strcmp(tunables.iface, "all") != 0)
+		return is_among(card->device->name, tunables.iface);
+	return card->is_stand_in == first->is_stand_in || is_asked_for_by_name;
 }
 
 void cards_forget(void)

@@ -6,6 +6,7 @@
 #include "nic/nic.h"
 
 #define UNKNOWN_ROUTE 0xffff
+#define USUAL_RECEIVES 2048
 #define SERVICE_LEVEL_LOW_LATENCY 8
 
 struct efa_queue {
@@ -27,11 +28,12 @@ static bool describe(struct ibv_context *context, struct card *card)
 
 	if (efadv_query_device(context, &efa, sizeof(efa)) || ibv_query_gid(context, 1, 0, &card->gid))
 		return false;
-	card->mtu = card->port.max_msg_sz;
+	card->mtu = card->max_datagram = card->port.max_msg_sz;
 	card->max_rdma_size = efa.max_rdma_size;
 	card->max_inline = MIN(efa.inline_buf_size, NIC_MAX_INLINE);
 	card->max_sends = MIN(efa.max_sq_wr, (uint32_t)card->verbs.max_qp_wr);
 	card->max_receives = efa.max_rq_wr;
+	card->usual_receives = USUAL_RECEIVES;
 	card->max_send_spans = MIN(efa.max_sq_sge, NIC_MAX_SEND_SPANS);
 	card->max_receive_spans = MIN(efa.max_rq_sge, NIC_MAX_RECEIVE_SPANS);
 	card->reads = efa.max_rdma_size && efa.device_caps & EFADV_DEVICE_ATTR_CAPS_RDMA_READ;

@@ -43,12 +43,16 @@ struct card {
 	struct ibv_device_attr verbs;
 	struct ibv_port_attr port;
 	union ibv_gid gid;
-	uint32_t mtu, max_rdma_size, max_inline;
+	uint8_t gid_index;
+	uint16_t prefix_end; /* of an InfiniBand GID, in whose place gid has the LID */
+	uint32_t mtu, max_datagram, max_rdma_size, max_inline;
 	uint32_t max_sends, max_receives; /* the latter of one span each */
+	uint32_t usual_receives;	  /* for packets */
 	uint32_t max_send_spans, max_receive_spans;
 	bool reads, writes;
 	bool writes_without_receive; /* a write with immediate takes no receive at its target */
 	bool limits_retries;
+	bool is_stand_in; /* not what srd is made for, so it must not displace a card that is */
 };
 
 /* An open card, with one protection domain. */
@@ -61,7 +65,8 @@ struct nic {
 /* The way to another card, or to this one. While it is open, that card can also reach our memory. */
 struct route {
 	struct ibv_ah *ah;
-	uint16_t number; /* by which completions name it */
+	uint32_t number; /* by which completions name it */
+	union ibv_gid gid;
 };
 
 struct queue_wishes {
@@ -74,7 +79,7 @@ struct queue_wishes {
 
 struct queue {
 	const struct nic_driver *driver;
-	uint16_t number;
+	uint32_t number;
 	int event_fd; /* readable after a completion, once armed; -1 if it cannot notify */
 };
 
@@ -83,7 +88,7 @@ enum nic_op { NIC_SEND, NIC_READ, NIC_WRITE, NIC_RECEIVE, NIC_WRITTEN };
 struct nic_request {
 	struct nic_request *next;
 	const struct route *route;
-	uint16_t qpn;
+	uint32_t qpn;
 	uint8_t op, span_count;
 	bool has_immediate, is_inline;
 	uint32_t qkey, immediate, remote_key;
@@ -95,7 +100,7 @@ struct nic_completion {
 	void *request; /* the nic_request, or a receive's wr_id; NULL for NIC_WRITTEN if that took no receive */
 	uint8_t op, status;
 	bool has_immediate, has_route, has_gid; /* a source that has no route may show its GID */
-	uint16_t route_number, qpn;
+	uint32_t route_number, qpn;
 	uint32_t length, immediate;
 	union ibv_gid gid;
 };
@@ -114,10 +119,12 @@ struct nic_driver {
 	void (*arm)(struct queue *queue);
 };
 
-extern const struct nic_driver efa_driver;
+extern const struct nic_driver efa_driver, verbs_driver;
 
-/* In the order of their names; found on the first call. */
+/* In the order of their names, with the stand-ins last; found on the first call. */
 const struct card *cards(void);
+/* Whether fi_getinfo() is to show it. first is that of cards(). */
+bool card_is_listed(const struct card *card, const struct card *first, bool is_asked_for_by_name);
 void cards_forget(void);
 int nic_open(struct nic *nic, const struct card *card);
 void nic_close(struct nic *nic);

@@ -7,14 +7,6 @@ struct waiting_message {
 	struct fi_peer_rx_entry *entry;
 };
 
-/* The owner's search for unknown senders gives its callback no context, and shows it the entries of all its peers. */
-static __thread const struct imported_receives *searching;
-
-static fi_addr_t source_of(const struct endpoint *endpoint, const struct operation *message)
-{
-	return av_user_id(endpoint->av, *message->source);
-}
-
 void imported_sift_descriptors(const struct domain *domain, struct pieces *pieces, void *own[MAX_PIECES])
 {
 	for (size_t i = 0; i < MIN(pieces->count, MAX_PIECES); i++)
@@ -63,14 +55,24 @@ static bool leave_with_owner(struct endpoint *endpoint, struct operation *messag
 	return true;
 }
 
-void imported_match(struct endpoint *endpoint, struct operation *message)
+/*
+ * A message from an unknown sender stays with us until it is wanted or its sender is inserted. lnx would show its entry
+ * to shm, which takes every entry without a source for its own, and crashes.
+ */
+static void offer(struct matcher *matcher, struct operation *message)
 {
+	struct endpoint *endpoint = matcher->endpoint;
 	struct fid_peer_srx *owner = endpoint->imported->owner;
-	struct fi_peer_match_attr wanted = { source_of(endpoint, message), message->size, message->tag };
+	struct fi_peer_match_attr wanted = { av_user_id(endpoint->av, *message->source), message->size, message->tag };
 	struct fi_peer_rx_entry *entry;
 	const int result = (message->flags & FI_TAGGED ? owner->owner_ops->get_tag :
 							 owner->owner_ops->get_msg)(owner, &wanted, &entry);
 
+	if (result == -FI_ENOENT && wanted.addr == FI_ADDR_UNSPEC) {
+		owner->owner_ops->free_entry(entry);
+		return;
+	}
+	match_withdraw(matcher, message);
 	if (!result) {
 		take_buffer(endpoint, message, rx_entry_import(entry));
 		owner->owner_ops->free_entry(entry);
@@ -79,6 +81,12 @@ void imported_match(struct endpoint *endpoint, struct operation *message)
 		endpoint_complain(endpoint, FI_SRD_ERR_OWNER);
 		drop(message, FI_SRD_ERR_OWNER);
 	}
+}
+
+void imported_offer_messages(struct matcher *matcher)
+{
+	list_for_each(struct operation, message, &matcher->unexpected_in_order, in_arrival_order)
+		offer(matcher, message);
 }
 
 /* The owner frees a discarded entry itself. */
@@ -107,20 +115,6 @@ static int start(struct fi_peer_rx_entry *exported)
 static int discard(struct fi_peer_rx_entry *exported)
 {
 	return resume(exported, false);
-}
-
-static fi_addr_t source_of_entry(struct fi_peer_rx_entry *exported)
-{
-	const struct waiting_message *waiting = map_get(&searching->waiting, (uintptr_t)exported);
-
-	return waiting ? source_of(waiting->endpoint, waiting->message) : FI_ADDR_UNSPEC;
-}
-
-void imported_address_inserted(struct imported_receives *imported)
-{
-	searching = imported;
-	if (imported->waiting.count && imported->owner->owner_ops->foreach_unspec_addr)
-		imported->owner->owner_ops->foreach_unspec_addr(imported->owner, source_of_entry);
 }
 
 /* The entries stay the owner's, which may have freed them by now. */

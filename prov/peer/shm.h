@@ -1,5 +1,5 @@
 /*
- * Traffic within a node, through libfabric's shm provider. We are its owner: it asks our matcher for receives, and
+ * Messages within a node, through libfabric's shm provider. We are its owner: it asks our matcher for receives, and
  * hands its completions to us. It knows only its own descriptors, so each of our regions has a twin in its domain.
  */
 #ifndef PROV_PEER_SHM_H
@@ -40,7 +40,7 @@ struct shm {
 	uint64_t sent, received, bounced;
 };
 
-/* One operation, either way. */
+/* One message, either way. */
 struct shm_transfer {
 	struct shm *shm;
 	struct list link;

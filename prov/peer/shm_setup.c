@@ -97,7 +97,7 @@ void shm_domain_open(struct domain *domain, const struct fi_info *info)
 	}
 }
 
-/* Under the same key, so that a neighbour's RMA finds it. A libfabric that lacks the accelerator refuses its memory. */
+/* Under the same key, for an efa neighbour's RMA. A libfabric that lacks the accelerator refuses its memory. */
 void shm_register(struct region *region, const struct fi_mr_attr *attributes, uint64_t flags)
 {
 	const struct shm_domain *shm = region->domain->shm;
@@ -148,7 +148,9 @@ static int open_objects(struct shm *shm, const struct shm_domain *from)
 struct shm *shm_open_for(struct endpoint *owner, struct matcher *matcher)
 {
 	struct shm *shm =
-		owner->domain->shm && owner->options.shm_permitted && !owner->imported ? calloc(1, sizeof(*shm)) : NULL;
+		owner->domain->shm && owner->options.shm_permitted && !owner->imported && !owner->second_queue ?
+			calloc(1, sizeof(*shm)) :
+			NULL;
 	int error;
 
 	if (!shm)

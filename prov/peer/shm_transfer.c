@@ -1,13 +1,13 @@
 /*
- * Operations that go through shm. A receive is posted with our descriptors before anyone knows who will serve it, so
+ * Messages that go through shm. A receive is posted with our descriptors before anyone knows who will serve it, so
  * they are swapped for shm's only when it is handed over. Whatever shm cannot use goes through a bounce buffer:
  * accelerator memory that it has no twin for, and a buffer that is too short, which it would mishandle.
  */
 #include <rdma/fi_tagged.h>
 
-#include "core/arithmetic.h"
 #include "peer/shm.h"
 
+#define SHM_INJECT_SIZE 4096
 #define PASSED_FLAGS (FI_INJECT | FI_REMOTE_CQ_DATA | FI_DELIVERY_COMPLETE)
 
 static struct neighbour *neighbour_called(struct shm *shm, fi_addr_t id)
@@ -60,8 +60,11 @@ static void report(struct shm_transfer *transfer, int cause)
 
 	if (transfer->is_reported)
 		return;
-	if (transfer->neighbour)
+	/* A small send completes whether or not anyone is there. */
+	if (transfer->neighbour && (operation->flags & FI_RECV || operation->size > SHM_INJECT_SIZE))
 		transfer->neighbour->showed_life = true;
+	if (!cause && !buffer_is_open(&operation->buffer))
+		cause = FI_SRD_ERR_MR_CLOSED;
 	if (transfer->bounce && operation->flags & FI_RECV && !cause)
 		cause = buffer_write(&operation->buffer, 0, transfer->bounce, operation->size);
 	++*(operation->flags & FI_RECV ? &transfer->shm->received : &transfer->shm->sent);
@@ -108,7 +111,9 @@ static void give_up_message(struct shm_transfer *transfer, int cause)
 {
 	const struct fi_ops_srx_peer *theirs = transfer->shm->own_receives.peer_ops;
 
-	if (!transfer->is_arriving)
+	/* To discard a small message, 2.1 writes to a wrong place in the sender's memory. Closing frees it as well. */
+	transfer->is_abandoned = !transfer->is_arriving && transfer->operation.size <= SHM_INJECT_SIZE;
+	if (!transfer->is_arriving && !transfer->is_abandoned)
 		(transfer->operation.flags & FI_TAGGED ? theirs->discard_tag :
 							 theirs->discard_msg)(rx_entry_export(&transfer->rx.entry));
 	transfer->is_let_go = true;
@@ -302,49 +307,12 @@ void shm_neighbour_died(struct shm *shm, fi_addr_t index, int cause)
 
 /* Transmitting */
 
-/* The target of an RMA may be accelerator memory that its shm does not know; only the card is sure to reach it. */
+/* Given RMA or an atomic with a bad key, shm would use the memory all the same, or hang. The card checks keys. */
 bool shm_takes(const struct shm *shm, const struct request *request)
 {
 	const struct neighbour *neighbour = map_get(&shm->by_index, request->peer);
 
-	return neighbour && !neighbour->is_dead && (request->flags & FI_SEND || !(shm->owner->caps & FI_HMEM));
-}
-
-static size_t as_elements(const struct pieces *pieces, size_t unit, struct fi_ioc elements[MAX_PIECES])
-{
-	for (size_t i = 0; i < pieces->count; i++)
-		elements[i] = (struct fi_ioc){ pieces->each[i].iov_base, pieces->each[i].iov_len / unit };
-	return pieces->count;
-}
-
-static ssize_t post_atomic(struct fid_ep *endpoint, const struct request *request, fi_addr_t to, void *context,
-			   uint64_t flags)
-{
-	const struct atomic_request *atomic = request->atomic;
-	const enum atomic_form form = atomic->op >= FI_CSWAP   ? ATOMIC_COMPARE :
-				      request->flags & FI_READ ? ATOMIC_FETCH :
-								 ATOMIC_PLAIN;
-	const size_t unit = arithmetic_size(atomic->datatype, atomic->op, form);
-	struct fi_ioc operand[MAX_PIECES], compared[MAX_PIECES], result[MAX_PIECES];
-	/* A read has no operands, but its size is taken from them. */
-	const size_t count =
-		as_elements(atomic->op == FI_ATOMIC_READ ? &atomic->result : &request->local, unit, operand);
-	struct fi_rma_ioc targets[MAX_PIECES];
-	void *none[MAX_PIECES] = { NULL };
-	const struct fi_msg_atomic message = {
-		operand, none, count, to, targets, request->remote_count, atomic->datatype, atomic->op, context, 0
-	};
-
-	for (size_t i = 0; i < request->remote_count; i++)
-		targets[i] = (struct fi_rma_ioc){ request->remote[i].addr, request->remote[i].len / unit,
-						  request->remote[i].key };
-	if (form == ATOMIC_PLAIN)
-		return fi_atomicmsg(endpoint, &message, flags);
-	if (form == ATOMIC_FETCH)
-		return fi_fetch_atomicmsg(endpoint, &message, result, none, as_elements(&atomic->result, unit, result),
-					  flags);
-	return fi_compare_atomicmsg(endpoint, &message, compared, none, as_elements(&atomic->compared, unit, compared),
-				    result, none, as_elements(&atomic->result, unit, result), flags);
+	return neighbour && !neighbour->is_dead && request->flags & FI_SEND;
 }
 
 static ssize_t post(struct shm_transfer *transfer, const struct request *request)
@@ -354,8 +322,6 @@ static ssize_t post(struct shm_transfer *transfer, const struct request *request
 	struct fid_ep *endpoint = transfer->shm->endpoint;
 	int count;
 
-	if (request->atomic)
-		return post_atomic(endpoint, request, to, transfer, flags);
 	buffer_from(&transfer->operation.buffer, &request->local);
 	count = hand_over(transfer);
 	if (count < 0)
@@ -367,16 +333,9 @@ static ssize_t post(struct shm_transfer *transfer, const struct request *request
 				   &(struct fi_msg_tagged){ transfer->pieces, transfer->descriptors, count, to,
 							    request->tag, 0, transfer, request->data },
 				   flags);
-	if (request->flags & FI_MSG)
-		return fi_sendmsg(
-			endpoint,
-			&(struct fi_msg){ transfer->pieces, transfer->descriptors, count, to, transfer, request->data },
-			flags);
-	return (request->flags & FI_READ ? fi_readmsg : fi_writemsg)(
+	return fi_sendmsg(
 		endpoint,
-		&(struct fi_msg_rma){ transfer->pieces, transfer->descriptors, count, to, request->remote,
-				      request->remote_count, transfer, request->data },
-		flags);
+		&(struct fi_msg){ transfer->pieces, transfer->descriptors, count, to, transfer, request->data }, flags);
 }
 
 int shm_transmit(struct shm *shm, const struct request *request)

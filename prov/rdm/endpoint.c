@@ -4,7 +4,6 @@
 #include "rdm/rdm.h"
 
 #define COMPLETIONS_PER_POLL 64
-#define DEFAULT_RECEIVE_BUFFERS 2048
 /* shm has no descriptor to sleep on. */
 #define SHM_POLL_NS (100 * NS_PER_US)
 #define FIRST_SEND_BUFFERS 64
@@ -27,14 +26,17 @@ static bool progress(struct endpoint *endpoint)
 	struct rdm *rdm = to_rdm(endpoint);
 	const size_t count = endpoint->queue->driver->poll(endpoint->queue, completions, ARRAY_SIZE(completions));
 
+	/* An efa neighbour may switch from shm to the card, and what it sent before that must be matched first. */
+	if (rdm->shm)
+		shm_progress(rdm->shm);
 	for (const struct nic_completion *each = completions; each < completions + count; each++) {
 		if (each->op == NIC_SEND)
 			work_completed(each->request, each->status);
 		else
 			packet_arrived(rdm, each);
 	}
-	if (rdm->shm)
-		shm_progress(rdm->shm);
+	if (unlikely(endpoint->imported))
+		imported_offer_messages(&rdm->matcher);
 	if (rdm->receives_used >= rdm->refill_threshold)
 		receives_refill(rdm);
 	if (!list_empty(&rdm->busy_peers))
@@ -107,8 +109,6 @@ static void address_inserted(struct endpoint *endpoint, const struct place *plac
 
 	if (peer)
 		peer->address = index;
-	if (peer && endpoint->imported)
-		imported_address_inserted(endpoint->imported);
 	if (to_rdm(endpoint)->shm)
 		shm_address_inserted(to_rdm(endpoint)->shm, place, index);
 }
@@ -146,8 +146,8 @@ static int enable(struct endpoint *endpoint)
 {
 	struct rdm *rdm = to_rdm(endpoint);
 	const struct card *card = endpoint->domain->nic.card;
-	const size_t receives = MIN(tunables.rx_size ?: DEFAULT_RECEIVE_BUFFERS,
-				    MIN(card->max_receives, (size_t)card->verbs.max_cqe / 2));
+	const size_t receives =
+		MIN(tunables.rx_size ?: card->usual_receives, MIN(card->max_receives, (size_t)card->verbs.max_cqe / 2));
 	int error;
 
 	rdm->mtu = card->mtu;

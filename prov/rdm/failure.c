@@ -147,7 +147,7 @@ void peer_unreached(struct peer *peer, const void *packet, size_t size, int stat
 		failure_refuse(peer, header.type == ATOMRSP ? header.recv_id : header.send_id, status);
 	if (means_death(status) || header.type == EAGER_RTW)
 		peer_fail_transfers(peer, status);
-	if (status == NIC_NO_SUCH_QUEUE && peer->rdm->shm)
+	if (means_death(status) && peer->rdm->shm)
 		shm_neighbour_died(peer->rdm->shm, peer->address, status);
 	if (status == NIC_NO_SUCH_QUEUE && peer->address == FI_ADDR_NOTAVAIL)
 		peer_remove(peer, status);

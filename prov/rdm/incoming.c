@@ -73,10 +73,9 @@ struct transfer *message_start(struct peer *peer, const struct header *header, u
 		transfer->farewell = RECEIPT;
 	}
 	transfer->unmatched = true;
+	match_message(&peer->rdm->matcher, &transfer_hold(transfer)->operation);
 	if (unlikely(endpoint->imported))
-		imported_match(endpoint, &transfer_hold(transfer)->operation);
-	else
-		match_message(&peer->rdm->matcher, &transfer_hold(transfer)->operation);
+		imported_offer_messages(&peer->rdm->matcher);
 	return transfer;
 }
 

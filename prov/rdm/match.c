@@ -147,7 +147,7 @@ static struct operation *first_message_for(struct matcher *matcher, const struct
 	return NULL;
 }
 
-static void take_message(struct matcher *matcher, struct operation *message)
+void match_withdraw(struct matcher *matcher, struct operation *message)
 {
 	list_remove(&message->in_bucket);
 	list_remove(&message->in_arrival_order);
@@ -191,7 +191,7 @@ static int peek(struct matcher *matcher, const struct request *request)
 	}
 	describe(matcher, request, message);
 	if (message && request->flags & (FI_CLAIM | FI_DISCARD))
-		take_message(matcher, message);
+		match_withdraw(matcher, message);
 	if (message && request->flags & FI_DISCARD)
 		discard(message, 0);
 	return 0;
@@ -255,7 +255,7 @@ int match_receive(struct matcher *matcher, const struct request *request)
 	if (!receive)
 		return -FI_ENOMEM;
 	for (bool has_room = true; has_room && (message = first_message_for(matcher, request));) {
-		take_message(matcher, message);
+		match_withdraw(matcher, message);
 		has_room = assign(matcher, receive, message);
 		message->matched(message, 0);
 	}
@@ -316,7 +316,7 @@ static void drop_message(void *message)
 void matcher_drop_messages(struct matcher *matcher)
 {
 	list_for_each(struct operation, message, &matcher->unexpected_in_order, in_arrival_order) {
-		take_message(matcher, message);
+		match_withdraw(matcher, message);
 		drop_message(message);
 	}
 	map_clear(&matcher->claimed, drop_message);

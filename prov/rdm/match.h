@@ -42,6 +42,8 @@ void matcher_destroy(struct matcher *matcher);
 
 /* Calls message->matched(), now or later. */
 void match_message(struct matcher *matcher, struct operation *message);
+/* Takes it from among the unexpected. */
+void match_withdraw(struct matcher *matcher, struct operation *message);
 int match_receive(struct matcher *matcher, const struct request *request);
 void match_cancel(struct matcher *matcher, void *context);
 /* Its index may soon mean another peer. */

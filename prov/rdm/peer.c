@@ -20,7 +20,7 @@ struct peer *peer_find(const struct rdm *rdm, const struct place *place)
 	return with_qkey(map_get(&rdm->peers_by_queue, place_queue_key(place)), place->qkey);
 }
 
-static uint64_t dormant_key(uint16_t qpn, uint32_t qkey)
+static uint64_t dormant_key(uint32_t qpn, uint32_t qkey)
 {
 	return (uint64_t)qpn << 32 | qkey;
 }

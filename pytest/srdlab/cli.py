@@ -45,6 +45,7 @@ fabtests, fi_pingpong and perftest are given the port and the server's address. 
     "test": """
   srdlab test
   srdlab test read-nack av-paths --libfabric /opt/libfabric-2.6 --fault chaos
+  srdlab test --target rxe read-nack
   srdlab test --target hw --hosts gpu-1,gpu-2 --junit results.xml
   srdlab test messages -- -x -v -k long
 
@@ -114,9 +115,9 @@ def _add_run_options(parser: Parser) -> None:
     add("--strict", action="store_true", help="fail on no traffic, a fault that never fired, or device misuse")
 
 
-def _add_target_options(parser: Parser) -> None:
+def _add_target_options(parser: Parser, targets: tuple[str, ...] = ("model", "rxe", "hw")) -> None:
     add = parser.add_argument
-    add("--target", choices=["model", "hw"], help="what to run on (the model; with --hosts, hardware)")
+    add("--target", choices=targets, help="what to run on (the model; with --hosts, hardware)")
     add("--hosts", metavar="A,B", help="the hosts with the cards, as ssh knows them; 'localhost' needs no ssh")
     add("--ssh-command", metavar="COMMAND", help="how to reach them (ssh)")
     add("--python", metavar="PATH", help="their Python that has srdlab (the path of this one)")
@@ -142,7 +143,7 @@ def _add_test(test: Parser) -> None:
 
 def _add_conform(conform: Parser) -> None:
     add = conform.add_argument
-    _add_target_options(conform)
+    _add_target_options(conform, ("model", "hw"))
     add("--device", metavar="PROFILE|FILE", help="without hardware, the model's card to probe (p5en)")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="change one value of that profile")
     add("--nic", default="0", metavar="N", help="which of the host's cards, in the order of their names (0)")

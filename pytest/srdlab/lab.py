@@ -30,7 +30,7 @@ DEFAULT_TIMEOUT_SECONDS = 60.0
 DEFAULT_PATIENCE_SECONDS = 20.0
 OWN_OPTIONS = ("target", "provider", "patience", "common_env", "common_faults")
 OPTIONS = (*Config.__dataclass_fields__, *OWN_OPTIONS, *HARDWARE_OPTIONS)
-TARGETS = {"model": "model", "hw": "hw"}
+TARGETS = {name: name for name in ("model", "rxe", "hw")}
 Command = str | Sequence[object]
 
 
@@ -85,6 +85,13 @@ def _check_all_are(kind: type, given: Sequence[object], call: str) -> None:
             raise UsageError(f"lab.{call}() takes {kind.__name__.lower()}s, and not a {type(each).__name__}{hint}")
 
 
+def remote_run(target: str, options: Mapping[str, Any]) -> Testbed:
+    from srdlab.hardware.run import HardwareRun
+    from srdlab.rxe.run import RxeRun
+
+    return (RxeRun if target == "rxe" else HardwareRun)(options)
+
+
 class Lab:
     """Its nodes come up on first use, and last for the test. docs/writing-tests.md lists the options."""
 
@@ -123,9 +130,7 @@ class Lab:
             for name in sorted(options.keys() & HARDWARE_OPTIONS):
                 raise UsageError(f"the option '{name.replace('_', '-')}' does not go with the target 'model'")
             return Run(Config.of(needs.model_options(self._needs) | options))
-        from srdlab.hardware.run import HardwareRun
-
-        return HardwareRun(options)
+        return remote_run(self.target, options)
 
     @property
     def testbed(self) -> Testbed:
@@ -158,9 +163,8 @@ class Lab:
 
     def provider(self, node: int = 0) -> str:
         nodes = self.testbed.nodes
-        return str(
-            spread("--provider", self._options.get("provider"), nodes)[check_node(node, nodes)] or DEFAULT_PROVIDER
-        )
+        given = spread("--provider", self._options.get("provider"), nodes)[check_node(node, nodes)]
+        return str(given or ("srd" if self.target == "rxe" else DEFAULT_PROVIDER))
 
     def card(self, node: int = 0, nic: int = 0) -> CardFacts:
         cards = self.testbed.cards(check_node(node, self.testbed.nodes))

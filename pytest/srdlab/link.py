@@ -23,6 +23,7 @@ import execnet
 from execnet import gateway_base
 
 IDLE_SECONDS = 0.0003
+SLOWNESS = "SRDLAB_SLOWNESS"  # of an emulated CPU, which idle workers would otherwise keep busy
 LIVENESS_SECONDS = 0.02
 STACK_SIGNAL = signal.SIGUSR2
 
@@ -189,9 +190,10 @@ def _answer(request: bytes) -> bytes:
 
 
 def _serve(channel: execnet.Channel) -> None:
+    idle_seconds = IDLE_SECONDS * float(os.environ.get(SLOWNESS, "1"))
     while True:
         with contextlib.suppress(execnet.TimeoutError):
-            number, request = channel.receive(IDLE_SECONDS if chores else None)
+            number, request = channel.receive(idle_seconds if chores else None)
             channel.send((number, _answer(request)))
         for chore in chores:
             chore()

@@ -32,7 +32,8 @@ def check(testbed: Testbed, needs: set[str]) -> None:
     """A real accelerator is looked for only by the worker that asks for its memory."""
     on_model = isinstance(testbed, Run)
     if "model" in needs and not on_model:
-        raise Unavailable("needs the model")
+        lack = ": rxe cannot be made to hold back, reorder or fail packets" if testbed.target == "rxe" else ""
+        raise Unavailable(f"needs the model{lack}")
     if "hardware" in needs and on_model:
         raise Unavailable("needs hardware")
     if "tap" in needs and not testbed.tapped:

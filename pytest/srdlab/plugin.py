@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 # By the names of the lab's options.
 OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
-    "target": ("target", {"help": "model or hw (the model; with hosts, hardware)"}),
+    "target": ("target", {"help": "model, rxe or hw (the model; with hosts, hardware)"}),
     "hosts": ("hosts", {"metavar": "A,B", "help": "the hosts with the cards, as ssh knows them"}),
     "ssh_command": ("ssh-command", {"metavar": "COMMAND", "help": "how to reach them (ssh)"}),
     "python": ("python", {"metavar": "PATH", "help": "their Python that has srdlab (the path of this one)"}),

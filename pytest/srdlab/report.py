@@ -65,7 +65,7 @@ def build(run: Testbed, outcome: Outcome, exit_status: int, warnings: list[str])
     return {
         "version": FORMAT_VERSION,
         "seed": run.seed,
-        "target": "model" if isinstance(run, Run) else "hw",
+        "target": run.target,
         "exit": exit_status,
         "timed_out": outcome.timed_out,
         "commands": [{"argv": process.command, "exit": process.status} for process in outcome.processes],

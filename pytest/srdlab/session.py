@@ -34,13 +34,13 @@ def _check_provider(lab: Lab, node: int) -> None:
 
 def _check(options: Mapping[str, Any]) -> None:
     lab = Lab(**options)
-    on_hardware = lab.target == "hw"
+    on_hardware = lab.target != "model"
     if on_hardware:
         from srdlab.hardware.run import connect
 
         if "device" in options:
-            raise UsageError("the option 'device' does not go with the target 'hw'")
-        nodes = len(connect(options))
+            raise UsageError(f"the option 'device' does not go with the target '{lab.target}'")
+        nodes = len(connect(options)) if lab.target == "hw" else 2
     else:
         lists = [str(options.get(name, "")) for name in ("device", "libfabric", "provider")]
         nodes = max(2, *(text.count(",") + 1 for text in lists))

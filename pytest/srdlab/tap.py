@@ -80,6 +80,20 @@ class Tap:
         types = protocol.packet_types().values()
         return +Counter({each.name: lib.srdlab_tap_packet_count(self._handle, each.id) for each in types})
 
+    def counters(self) -> dict[str, int]:
+        """Under the names of an EFA card's."""
+        sends, reads, writes, writes_with_data = (lib.srdlab_tap_sent(self._handle, op) for op in range(4))
+        received = lib.srdlab_tap_received(self._handle)
+        counters = {"tx_pkts": sum(each.requests for each in (sends, reads, writes, writes_with_data))}
+        counters["rx_pkts"] = received.requests + reads.requests
+        tallies = {"send": [sends], "recv": [received], "rdma_read": [reads], "rdma_write": [writes, writes_with_data]}
+        for name, parts in tallies.items():
+            counters[f"{name}_wrs"] = sum(part.requests for part in parts)
+            counters[f"{name}_bytes"] = sum(part.bytes for part in parts)
+            if name.startswith("rdma"):
+                counters[f"{name}_wr_err"] = sum(part.errors for part in parts)
+        return counters
+
     def posts(self, start: int) -> tuple[list[Post], int]:
         """Those from that index on that are still remembered, and the next index. A negative one counts back."""
         end, entry = lib.srdlab_tap_post_count(self._handle), ffi.new("struct srdlab_post *")

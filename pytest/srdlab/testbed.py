@@ -38,6 +38,7 @@ class CardFacts:
     rdma_read: bool
     rdma_write: bool
     unsolicited_write_recv: bool
+    is_efa: bool = True
 
 
 class Controls(Protocol):
@@ -68,6 +69,7 @@ class Testbed(ABC):
     """A context manager. Leaving it ends every process on it and removes its files."""
 
     __test__ = False  # whatever pytest makes of the name
+    target = "model"
     controls: Controls
     python: str  # the nodes' interpreter that has srdlab
 

@@ -107,7 +107,7 @@ def test_matrix(tmp_path, pair, words):
 
 
 def is_brief(case):
-    return case.quick and not re.search(r"-S all|exit_early|recv_cancel|atomic", case.line)
+    return case.quick and not re.search(r"-S all|exit_early .*-[o-]|recv_cancel|atomic", case.line)
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,10 @@ import shutil
 
 import pytest
 
+from srdlab.libfabric.terms import FabricError
 from srdlab.scenarios.protocols import let_arrive
 from srdlab.scenarios.steps import check_delivery
+from srdlab.scenarios.test_zcpy_fi_more import ZERO_COPY
 from support import build
 
 pytestmark = pytest.mark.srdlab(provider="srd")
@@ -80,6 +82,30 @@ def test_endpoints_of_one_process_use_the_card_and_may_close_at_any_time(lab):
     second.close()
     check_delivery(lab, first, first, 2**20)
     assert (first.stats["sent.EAGER_MSGRTM"], first.stats["shm.sent"]) == (3, 1)
+
+
+def test_neighbours_stale_key_is_refused(lab):
+    initiator, target = lab.endpoint(0), lab.endpoint(0)
+    lab.connect(initiator, target)
+    remote = target.buffer("64K").register()
+    remote.deregister()
+    assert lab.wait(initiator.write(target, initiator.buffer("64K", fill="random"), remote), check=False)[0].error
+    assert remote.untouched
+
+
+def test_closing_a_region_fails_the_message_that_shm_has(lab):
+    sender, receiver = lab.endpoint(0), lab.endpoint(0)
+    lab.connect(sender, receiver)
+    sent = sender.send(receiver, message := sender.buffer("1M", register=True))
+    message.deregister()
+    assert lab.wait(sent, receiver.recv(receiver.buffer("1M")), check=False)[0].error == "ECANCELED"
+    assert sender.stats["shm.sent"] == 3
+
+
+def test_zero_copy_receive_cannot_be_cancelled(lab):
+    receiver = lab.endpoint(0, **ZERO_COPY)
+    with pytest.raises(FabricError, match="EOPNOTSUPP"):
+        receiver.cancel(receiver.recv(receiver.buffer(8)))
 
 
 @pytest.mark.slow

@@ -244,6 +244,12 @@ int srdlab_tap_fault_remove(struct srdlab_tap *tap, int id);
 int srdlab_tap_fault_get(const struct srdlab_tap *tap, int id, struct srdlab_fault_state *state);
 /* Packets of that type which were posted and have not been seen to fail. */
 uint64_t srdlab_tap_packet_count(const struct srdlab_tap *tap, uint8_t type);
+/* Requests of that kind which were posted and not flushed; or receives which have been seen to succeed. */
+struct srdlab_tap_tally {
+	uint64_t requests, bytes, errors;
+};
+struct srdlab_tap_tally srdlab_tap_sent(const struct srdlab_tap *tap, enum srdlab_op op);
+struct srdlab_tap_tally srdlab_tap_received(const struct srdlab_tap *tap);
 uint64_t srdlab_tap_post_count(const struct srdlab_tap *tap);
 /* -ENOENT for one that is forgotten, or not yet written. */
 int srdlab_tap_post_get(const struct srdlab_tap *tap, uint64_t index, struct srdlab_post *post);

@@ -126,7 +126,7 @@ EXPORT struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attri
 	struct ibv_ah *ah = refusal(VERB_create_ah) ? NULL : REAL(ibv_create_ah)(pd, attributes);
 
 	if (ah && tap)
-		ledger_note_ah(ah, &attributes->grh.dgid);
+		ledger_note_peer(ah, &attributes->grh.dgid, 0);
 	return ah;
 }
 
@@ -135,9 +135,15 @@ EXPORT int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attributes, int 
 {
 	const int error = refusal(VERB_modify_qp) ?: REAL(ibv_modify_qp)(qp, attributes, mask);
 
-	if (!error && tap)
-		posts_watch(qp, REAL(ibv_qp_to_qp_ex)(qp));
-	return error;
+	if (error || !tap)
+		return error;
+	if (mask & IBV_QP_PORT)
+		ledger_note_cq(qp->send_cq,
+			       qp->qp_type == IBV_QPT_UD && attributes->qkey && !REAL(ibv_qp_to_qp_ex)(qp));
+	if (mask & IBV_QP_AV)
+		ledger_note_peer(qp, &attributes->ah_attr.grh.dgid, attributes->dest_qp_num);
+	posts_watch(qp, REAL(ibv_qp_to_qp_ex)(qp));
+	return 0;
 }
 
 #define MAKER(made, verb, from) \

@@ -119,6 +119,28 @@ uint64_t srdlab_tap_packet_count(const struct srdlab_tap *tap, uint8_t type)
 	return load_relaxed(&tap->packets[type]);
 }
 
+void tally_add(struct tally *tally, int64_t requests, uint64_t length)
+{
+	add_relaxed(&tally->requests, requests);
+	add_relaxed(&tally->bytes, requests * length);
+}
+
+static struct srdlab_tap_tally read_tally(const struct tally *tally)
+{
+	return (struct srdlab_tap_tally){ load_relaxed(&tally->requests), load_relaxed(&tally->bytes),
+					  load_relaxed(&tally->errors) };
+}
+
+struct srdlab_tap_tally srdlab_tap_sent(const struct srdlab_tap *tap, enum srdlab_op op)
+{
+	return op < ARRAY_SIZE(tap->sent) ? read_tally(&tap->sent[op]) : (struct srdlab_tap_tally){ 0 };
+}
+
+struct srdlab_tap_tally srdlab_tap_received(const struct srdlab_tap *tap)
+{
+	return read_tally(&tap->received);
+}
+
 uint64_t srdlab_tap_post_count(const struct srdlab_tap *tap)
 {
 	return load_relaxed(&tap->post_count);

@@ -7,19 +7,20 @@
 #include "tap/tap.h"
 
 struct key {
-	const void *object; /* an AH, or the CQ on which a request completes */
+	const void *object; /* an AH, a QP, or the CQ on which a request completes */
 	uint64_t wr_id;
 };
 
 struct record {
 	struct key key;
 	union ibv_gid gid;
-	uint64_t log_index;
-	uint8_t packet_type;
+	uint32_t qpn;
+	uint64_t log_index, length;
+	uint8_t op, packet_type;
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static void *address_handles, *requests;
+static void *peers, *left_out, *requests;
 
 static int compare_keys(const void *left, const void *right)
 {
@@ -62,17 +63,34 @@ static bool recall(void **tree, struct key key, bool forget, struct record *reco
 	return found;
 }
 
-void ledger_note_ah(const struct ibv_ah *ah, const union ibv_gid *gid)
+void ledger_note_peer(const void *way, const union ibv_gid *gid, uint32_t qpn)
 {
-	remember(&address_handles, (struct record){ .key = { ah, 0 }, .gid = *gid });
+	remember(&peers, (struct record){ .key = { way, 0 }, .gid = *gid, .qpn = qpn });
 }
 
-void ledger_find_gid(const struct ibv_ah *ah, uint8_t *gid)
+void ledger_find_peer(const void *way, struct srdlab_post *post)
 {
 	struct record record;
 
-	if (recall(&address_handles, (struct key){ ah, 0 }, false, &record))
-		memcpy(gid, record.gid.raw, sizeof(record.gid.raw));
+	if (recall(&peers, (struct key){ way, 0 }, false, &record)) {
+		memcpy(post->peer_gid, record.gid.raw, sizeof(record.gid.raw));
+		post->peer_qpn = record.qpn ?: post->peer_qpn;
+	}
+}
+
+void ledger_note_cq(const void *cq, bool sets_up_connections)
+{
+	struct record record = { .key = { cq, 0 } };
+
+	if (sets_up_connections)
+		remember(&left_out, record);
+	else
+		recall(&left_out, record.key, true, &record);
+}
+
+bool ledger_leaves_out(const void *cq)
+{
+	return recall(&left_out, (struct key){ cq, 0 }, false, &(struct record){ 0 });
 }
 
 void ledger_note_request(const void *cq, uint64_t wr_id, const struct srdlab_post *post, bool has_header)
@@ -82,8 +100,12 @@ void ledger_note_request(const void *cq, uint64_t wr_id, const struct srdlab_pos
 
 	if (type)
 		add_relaxed(&tap->packets[type], 1);
-	remember(&requests,
-		 (struct record){ .key = { cq, wr_id }, .log_index = tap_log(tap, post), .packet_type = type });
+	tally_add(&tap->sent[post->op], 1, post->length);
+	remember(&requests, (struct record){ .key = { cq, wr_id },
+					     .log_index = tap_log(tap, post),
+					     .length = post->length,
+					     .op = post->op,
+					     .packet_type = type });
 }
 
 void ledger_settle(const void *cq, uint64_t wr_id, bool failed, uint8_t status)
@@ -94,6 +116,10 @@ void ledger_settle(const void *cq, uint64_t wr_id, bool failed, uint8_t status)
 	if (!recall(&requests, (struct key){ cq, wr_id }, true, &record) || !failed)
 		return;
 	tap_log_failure(tap, record.log_index, status);
+	if (status == STATUS_FLUSHED)
+		tally_add(&tap->sent[record.op], -1, record.length);
+	else
+		add_relaxed(&tap->sent[record.op].errors, 1);
 	if (record.packet_type)
 		atomic_fetch_sub(&tap->packets[record.packet_type], 1);
 }

@@ -11,8 +11,6 @@
 #include "preload/wrap.h"
 #include "tap/tap.h"
 
-#define STATUS_FLUSHED 1
-
 static struct ibv_context_ops context_driver;
 static struct ibv_qp_ex qp_driver;
 static struct ibv_cq_ex cq_driver;
@@ -28,13 +26,13 @@ static pthread_mutex_t drafts_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct draft *drafts;
 static size_t draft_count, draft_capacity;
 
-static struct srdlab_post new_post(const struct ibv_qp *qp, uint64_t batch)
+static struct srdlab_post new_post(uint32_t qpn, uint64_t batch)
 {
 	struct timespec now;
 
 	clock_gettime(CLOCK_REALTIME, &now);
 	return (struct srdlab_post){
-		.time_ns = now.tv_sec * 1000000000ULL + now.tv_nsec, .batch = batch, .pid = getpid(), .qpn = qp->qp_num
+		.time_ns = now.tv_sec * 1000000000ULL + now.tv_nsec, .batch = batch, .pid = getpid(), .qpn = qpn
 	};
 }
 
@@ -66,19 +64,33 @@ static void note_request(const struct ibv_qp *qp, uint64_t wr_id, const struct s
 
 /* Lists of requests */
 
-static int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *first, struct ibv_recv_wr **bad)
+static void log_receives(uint32_t qpn, const struct ibv_recv_wr *first, const struct ibv_recv_wr *refused)
 {
-	const int error = context_driver.post_recv(qp, first, bad);
-	const struct srdlab_post common = new_post(qp, new_batch());
+	const struct srdlab_post common = new_post(qpn, new_batch());
 
-	for (const struct ibv_recv_wr *request = first; request && !(error && request == *bad);
-	     request = request->next) {
+	for (const struct ibv_recv_wr *request = first; request && request != refused; request = request->next) {
 		struct srdlab_post post = common;
 
 		post.receive = true;
 		add_buffers(&post, request->sg_list, request->num_sge);
 		tap_log(current_tap(), &post);
 	}
+}
+
+static int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *first, struct ibv_recv_wr **bad)
+{
+	const int error = context_driver.post_recv(qp, first, bad);
+
+	if (!ledger_leaves_out(qp->send_cq))
+		log_receives(qp->qp_num, first, error ? *bad : NULL);
+	return error;
+}
+
+static int post_srq_recv(struct ibv_srq *queue, struct ibv_recv_wr *first, struct ibv_recv_wr **bad)
+{
+	const int error = context_driver.post_srq_recv(queue, first, bad);
+
+	log_receives(queue->handle, first, error ? *bad : NULL);
 	return error;
 }
 
@@ -98,9 +110,11 @@ static enum srdlab_op op_of(enum ibv_wr_opcode opcode)
 
 static int post_send(struct ibv_qp *qp, struct ibv_send_wr *first, struct ibv_send_wr **bad)
 {
-	const struct srdlab_post common = new_post(qp, new_batch());
+	const struct srdlab_post common = new_post(qp->qp_num, new_batch());
 	int error;
 
+	if (ledger_leaves_out(qp->send_cq))
+		return context_driver.post_send(qp, first, bad);
 	for (const struct ibv_send_wr *request = first; request; request = request->next) {
 		struct srdlab_post post = common;
 
@@ -108,7 +122,9 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *first, struct ibv_se
 		add_buffers(&post, request->sg_list, request->num_sge);
 		if (qp->qp_type == IBV_QPT_UD || qp->qp_type == IBV_QPT_DRIVER) {
 			post.peer_qpn = request->wr.ud.remote_qpn;
-			ledger_find_gid(request->wr.ud.ah, post.peer_gid);
+			ledger_find_peer(request->wr.ud.ah, &post);
+		} else {
+			ledger_find_peer(qp, &post);
 		}
 		note_request(qp, request->wr_id, &post);
 	}
@@ -129,7 +145,7 @@ static void begin_draft(const struct ibv_qp_ex *qp, enum srdlab_op op)
 		if (!drafts)
 			abort();
 	}
-	drafts[draft_count] = (struct draft){ &qp->qp_base, qp->wr_id, new_post(&qp->qp_base, 0) };
+	drafts[draft_count] = (struct draft){ &qp->qp_base, qp->wr_id, new_post(qp->qp_base.qp_num, 0) };
 	drafts[draft_count++].post.op = op;
 	pthread_mutex_unlock(&drafts_lock);
 }
@@ -217,14 +233,14 @@ static void wr_set_ud_addr(struct ibv_qp_ex *qp, struct ibv_ah *ah, uint32_t qpn
 	struct srdlab_post *post = lock_draft(qp);
 
 	post->peer_qpn = qpn;
-	ledger_find_gid(ah, post->peer_gid);
+	ledger_find_peer(ah, post);
 	unlock_draft();
 	qp_driver.wr_set_ud_addr(qp, ah, qpn, qkey);
 }
 
 static void note_drafts(const struct ibv_qp *qp)
 {
-	const struct srdlab_post common = new_post(qp, new_batch());
+	const struct srdlab_post common = new_post(qp->qp_num, new_batch());
 
 	pthread_mutex_lock(&drafts_lock);
 	for (struct draft *draft = drafts; draft < drafts + draft_count; draft++) {
@@ -271,17 +287,41 @@ static void wr_abort(struct ibv_qp_ex *qp)
 
 /* Completions */
 
+/* The statuses of the log are an EFA card's, which has them in vendor_err. A connected QP's are translated. */
+static uint8_t status_of(const struct ibv_wc *completion)
+{
+	enum { BAD_REMOTE_KEY = 7, NOT_READY = 10, UNRESPONSIVE = 13 };
+
+	switch (completion->status) {
+	case IBV_WC_WR_FLUSH_ERR:
+		return STATUS_FLUSHED;
+	case IBV_WC_REM_ACCESS_ERR:
+		return BAD_REMOTE_KEY;
+	case IBV_WC_RNR_RETRY_EXC_ERR:
+		return NOT_READY;
+	case IBV_WC_RETRY_EXC_ERR:
+		return UNRESPONSIVE;
+	default:
+		return completion->vendor_err;
+	}
+}
+
 static int poll_cq(struct ibv_cq *cq, int capacity, struct ibv_wc *completions)
 {
 	const int found = context_driver.poll_cq(cq, capacity, completions);
 
-	for (int i = 0; i < found; i++)
-		ledger_settle(cq, completions[i].wr_id, completions[i].status, completions[i].vendor_err);
+	for (const struct ibv_wc *each = completions; each < completions + found && !ledger_leaves_out(cq); each++) {
+		if (!each->status && each->opcode & IBV_WC_RECV)
+			tally_add(&current_tap()->received, 1, each->byte_len);
+		ledger_settle(cq, each->wr_id, each->status, status_of(each));
+	}
 	return found;
 }
 
 static int polled(struct ibv_cq_ex *cq, int error)
 {
+	if (!error && !cq->status && ibv_wc_read_opcode(cq) & IBV_WC_RECV)
+		tally_add(&current_tap()->received, 1, cq->read_byte_len ? ibv_wc_read_byte_len(cq) : 0);
 	if (!error)
 		ledger_settle(cq, cq->wr_id, cq->status, cq->status ? ibv_wc_read_vendor_err(cq) : 0);
 	return error;
@@ -302,6 +342,7 @@ void posts_watch(struct ibv_qp *qp, struct ibv_qp_ex *extended)
 	pthread_mutex_lock(&drafts_lock);
 	WRAP(context_driver, &qp->context->ops, post_send);
 	WRAP(context_driver, &qp->context->ops, post_recv);
+	WRAP(context_driver, &qp->context->ops, post_srq_recv);
 	WRAP(context_driver, &qp->context->ops, poll_cq);
 	if (extended) {
 		WRAP(qp_driver, extended, wr_send);

@@ -43,12 +43,13 @@ def _testbed_maker(arguments: Namespace) -> Callable[[], Testbed]:
     """Checks the options now; nothing starts until the result is called."""
     options = _options(arguments)
     target = lab_options(arguments) if arguments.subcommand == "pair" else {"target": "model"}
-    if target.pop("target") == "model":
+    name = str(target.pop("target"))
+    if name == "model":
         return partial(Run, Config(**options))
-    from srdlab.hardware.run import HardwareRun
+    from srdlab.lab import remote_run
 
     del options["device"]
-    return partial(HardwareRun, options | target)
+    return partial(remote_run, name, options | target)
 
 
 def _outputs(arguments: Namespace) -> tuple[Path | None, Path | None]:

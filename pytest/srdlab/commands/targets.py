@@ -1,4 +1,4 @@
-"""The options by which several commands choose between the model and hardware."""
+"""The options by which several commands choose their target."""
 
 from argparse import Namespace
 
@@ -6,6 +6,7 @@ from srdlab.errors import UsageError
 from srdlab.testbed import HARDWARE_OPTIONS
 
 MODEL_OPTIONS = ("device", "set", "trace", "accel", "name", "ssh_stand_in")
+OPTIONS = {"model": MODEL_OPTIONS, "rxe": (), "hw": HARDWARE_OPTIONS}
 
 
 def flag(name: str) -> str:
@@ -15,9 +16,9 @@ def flag(name: str) -> str:
 def lab_options(arguments: Namespace) -> dict[str, object]:
     """For Lab(**options). Options of the other target are refused, since to ignore them would mislead."""
     target = arguments.target or ("hw" if arguments.hosts else "model")
-    own, foreign = (HARDWARE_OPTIONS, MODEL_OPTIONS) if target == "hw" else (MODEL_OPTIONS, HARDWARE_OPTIONS)
-    for name in foreign:
-        if getattr(arguments, name, None):
+    own = OPTIONS[target]
+    for name in (*MODEL_OPTIONS, *HARDWARE_OPTIONS):
+        if name not in own and getattr(arguments, name, None):
             raise UsageError(f"{flag(name)} does not go with the target '{target}'")
     if target == "hw" and not arguments.hosts:
         raise UsageError("--target hw needs --hosts, as in --hosts gpu-1,gpu-2")

@@ -39,7 +39,7 @@ class _Verdicts:
 def _jobs(arguments: Namespace, target: object) -> int:
     has_xdist = importlib.util.find_spec("xdist") is not None
     if arguments.jobs is None:
-        wants_one = target == "hw" or not has_xdist or {"-s", "--pdb", "--collect-only"} & set(arguments.passes_on)
+        wants_one = target != "model" or not has_xdist or {"-s", "--pdb", "--collect-only"} & set(arguments.passes_on)
         return 1 if wants_one else min(len(os.sched_getaffinity(0)), MAX_DEFAULT_JOBS)
     with located("--jobs"):
         jobs = values.integer(arguments.jobs, 1, 1024)

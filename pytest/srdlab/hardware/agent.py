@@ -14,7 +14,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import execnet
@@ -42,6 +42,7 @@ class Survey:
     address: str  # by which other hosts can reach this one
     cards: list[CardFacts]
     others: list[str]  # why each other RDMA device does not count
+    env: dict[str, str] = field(default_factory=dict)  # that programs need to find these cards
 
 
 def _own_address() -> str:
@@ -116,6 +117,9 @@ class Visit:
             {name: value - self._before[nic][name] for name, value in card.items() if name in self._before[nic]}
             for nic, card in zip(nics, now, strict=True)
         ]
+
+    def tap_counters(self) -> dict[str, int]:
+        return self._tap.counters()
 
     def packets(self) -> Counter[str]:
         return self._tap.packets()

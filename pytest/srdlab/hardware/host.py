@@ -2,7 +2,9 @@
 
 import atexit
 import contextlib
+import os
 import shlex
+import signal
 import subprocess
 import tempfile
 import threading
@@ -24,7 +26,7 @@ ANSWER_SECONDS = 60
 EXIT_SECONDS = 10
 
 
-def _command(name: str, ssh_command: str, python: str) -> list[str]:
+def command_for(name: str, ssh_command: str, python: str) -> list[str]:
     script = f"echo {PREAMBLE}; exec {shlex.join(link.command(python))}"
     if name == THIS_HOST:
         return ["/bin/sh", "-c", script]
@@ -37,9 +39,16 @@ def _command(name: str, ssh_command: str, python: str) -> list[str]:
 
 
 class Host:
-    def __init__(self, name: str, ssh_command: str, python: str) -> None:
-        self.name, self.lost = name, False
-        command = _command(name, ssh_command, python)
+    def __init__(
+        self,
+        name: str,
+        command: list[str],
+        python: str,
+        survey: tuple[Any, ...] = (agent.survey,),
+        explain_silence: Callable[[], str] | None = None,
+    ) -> None:
+        """The command leads to the agent. survey is a function with its arguments, to be called there."""
+        self.name, self.lost, self._explain_silence = name, False, explain_silence
         self._link, self._closing = link.Link(ANSWER_SECONDS), threading.Event()
         self._complaints = tempfile.TemporaryFile()  # noqa: SIM115
         try:
@@ -57,17 +66,17 @@ class Host:
             raise SrdlabError(f"cannot reach {name}: cannot run {command[0]}: {error.strerror}") from None
         atexit.register(self.close)
         try:
-            self._meet(python)
+            self._meet(python, survey)
         except BaseException:
             self.lost = True  # it has started nothing, so there is no clean-up to wait for
             self.close()
             raise
 
-    def _meet(self, python: str) -> None:
+    def _meet(self, python: str, survey: tuple[Any, ...]) -> None:
         try:
             self._link.connect(f"{PREAMBLE}\n".encode())
         except (link.Gone, link.Silent):
-            raise SrdlabError(f"cannot reach {self.name}: {self._last_words()}") from None
+            raise HostLost(f"cannot reach {self.name}: {self._last_words()}") from None
         try:
             theirs = self.call(version, "srdlab")
         except HostLost:
@@ -81,7 +90,7 @@ class Host:
         with link.signals_blocked():
             renewer.start()
 
-        self.survey: agent.Survey = self.call(agent.survey)
+        self.survey: agent.Survey = self.call(*survey)
         if not self.survey.cards:
             found = "; ".join(self.survey.others) or "it has no RDMA device at all"
             raise SrdlabError(f"{self.name} has no EFA device that this user can open: {found}")
@@ -92,6 +101,8 @@ class Host:
                 lease.send(None)
 
     def _last_words(self) -> str:
+        if self._explain_silence:
+            return self._explain_silence()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._ssh.wait(1)
         self._complaints.seek(0)
@@ -127,7 +138,7 @@ class Host:
         try:
             self._ssh.wait(0 if self.lost else EXIT_SECONDS)
         except subprocess.TimeoutExpired:
-            self._ssh.kill()
+            os.killpg(self._ssh.pid, signal.SIGKILL)
             self._ssh.wait()
         self._complaints.close()
 
@@ -139,5 +150,5 @@ def connect(name: str, ssh_command: str, python: str) -> Host:
     """One connection serves every lab of this process."""
     key = name, ssh_command, python
     if key not in _connected:
-        _connected[key] = Host(*key)
+        _connected[key] = Host(name, command_for(*key), python)
     return _connected[key]

@@ -46,13 +46,15 @@ def connect(options: Mapping[str, Any]) -> list[host.Host]:
 
 
 class HardwareRun(Testbed):
+    target = "hw"
+
     def __init__(self, options: Mapping[str, Any]) -> None:
         for name in filter(options.get, MODEL_OPTIONS):
             raise Unavailable(f"the option '{name}' needs the model")
         config = Config.of({key: options[key] for key in options.keys() - {*HARDWARE_OPTIONS, "libfabric"}})
         super().__init__(config.nodes, config.seed, options.get("tap", True))
         self.controls, self.python = self, str(options.get("python") or sys.executable)
-        self.hosts = connect(options)
+        self.hosts = self._connect(options)
         if len(self.hosts) < self.nodes:
             raise Unavailable(f"needs {self.nodes} hosts, and has {len(self.hosts)}")
         prefixes = spread("--libfabric", options.get("libfabric"), len(self.hosts))
@@ -64,7 +66,8 @@ class HardwareRun(Testbed):
         self._visits: list[link.Handle] = []
         try:
             for node, each in enumerate(self.hosts):
-                settings = node, self.seed, self.tapped, str(prefixes[node] or ""), config.by_node[node].env
+                env = {**each.survey.env, **config.by_node[node].env}
+                settings = node, self.seed, self.tapped, str(prefixes[node] or ""), env
                 self._visits.append(link.Handle(each.call(link.keep, Visit, each.survey.cards, *settings)))
             self._take_turn()
             for rule in config.rules:
@@ -72,6 +75,9 @@ class HardwareRun(Testbed):
         except BaseException:
             self.close()
             raise
+
+    def _connect(self, options: Mapping[str, Any]) -> list[host.Host]:
+        return connect(options)
 
     def _on(self, node: int, method: Callable[..., object], *arguments: object) -> Any:
         return self.hosts[check_node(node, self.nodes)].call(method, self._visits[node], *arguments)
@@ -167,13 +173,19 @@ class HardwareRun(Testbed):
         ]
         return sorted(events, key=lambda event: event.time_ns)
 
+    def _totals(self, node: int) -> Counter[str]:
+        total = Counter[str]()
+        for card in self.counters_by_card(node):
+            total.update(card)
+        return total
+
     def diagnose(self, known_cause: str | None = None) -> HangReport:
         """A card shows no queues, so its counters are all that there is."""
         if known_cause:
             return HangReport("launch", known_cause, [])
-        before = [self.counters(node) for node in range(self.nodes)]
+        before = [self._totals(node) for node in range(self.nodes)]
         time.sleep(SAMPLE_SECONDS)
-        now = [self.counters(node) for node in range(self.nodes)]
+        now = [self._totals(node) for node in range(self.nodes)]
         facts = "; ".join(
             f"{each.name} has "
             + ", ".join(

@@ -126,8 +126,9 @@ def test_bare_paths_receive_from_an_unknown_source(lab, path):
 def test_bare_paths_carry_up_to_one_mtu(lab, path):
     sender, receiver = lab.endpoints(2, path=path)
     assert sender.granted.prefix_size == (40 if path == "dgram" else 0)
-    check_delivery(lab, sender, receiver, lab.card().mtu)
-    assert (sender.counters["send_wrs"], sender.counters["send_bytes"]) == (1, lab.card().mtu)
+    largest = lab.card().mtu if lab.card().is_efa else sender.granted.max_msg_size
+    check_delivery(lab, sender, receiver, largest)
+    assert (sender.counters["send_wrs"], sender.counters["send_bytes"]) == (1, largest)
 
 
 @pytest.mark.srdlab_needs("rdma-read", "rdma-write", "unsolicited-write-recv")

@@ -87,6 +87,7 @@ def test_sender_that_is_inserted_after_its_message_arrived(lab):
     message, inbox = sender.buffer(LONG_CTS.typical_size, fill="random"), receiver.buffer(LONG_CTS.typical_size)
     sent = sender.send(receiver, message, tag=TAG)
     let_arrive(lab, sender, receiver)
+    receiver.insert(linked(lab, 0))  # at which shm looks through lnx's messages for its own
     receiver.insert(sender)
     lab.wait(receiver.recv(inbox, source=sender, tag=TAG), sent)
     assert inbox == message

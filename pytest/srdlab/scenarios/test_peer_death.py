@@ -5,7 +5,7 @@ import pytest
 from srdlab.scenarios.protocols import EAGER, LONG_CTS, LONG_READ, MEDIUM, let_arrive
 from srdlab.scenarios.steps import check_delivery
 
-NO_SUCH_QP = 9
+NO_SUCH_QP, UNRESPONSIVE = 9, 13
 
 
 def successor_of(lab, dead, **wishes):
@@ -26,7 +26,7 @@ def test_send_to_a_dead_peer_fails_once(lab, upstream, protocol):
         upstream.has_bug("error-per-packet", sender)
     (sent,) = lab.wait(sender.send(dead, sender.buffer(protocol.typical_size)), check=False)
     assert sent.error in ("ENOTCONN", "ECONNABORTED")
-    assert sent.provider_errno == NO_SUCH_QP
+    assert sent.provider_errno == (NO_SUCH_QP if lab.card().is_efa else UNRESPONSIVE)
     assert lab.packets == {}
     check_delivery(lab, sender, survivor)
 

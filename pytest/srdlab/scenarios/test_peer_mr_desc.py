@@ -145,12 +145,18 @@ def neighbours(lab, **wishes):
     return first, second
 
 
-def test_neighbours_meet_in_shm_for_every_kind_of_operation(lab):
-    """The RMA buffers are registered, since efa gives shm an uninitialised descriptor in the place of NULL."""
+def test_neighbours_meet_in_shm(lab):
+    first, second = neighbours(lab)
+    for size in SIZES:
+        check_delivery(lab, first, second, size)
+        check_delivery(lab, second, first, size)
+    assert first.counters["tx_pkts"] == 0
+
+
+def test_rma_and_atomics_between_neighbours(lab):
+    """The buffers are registered, since efa gives shm an uninitialised descriptor in the place of NULL."""
     first, second = neighbours(lab)
     for initiator, target in ((first, second), (second, first)):
-        for size in SIZES:
-            check_delivery(lab, initiator, target, size)
         source, copy = initiator.buffer(50_000, fill="random", register=True), initiator.buffer(50_000, register=True)
         remote = target.buffer(50_000, register=True)
         lab.wait(initiator.write(target, source, remote, data=9, flags=Flag.DELIVERY_COMPLETE))
@@ -161,7 +167,7 @@ def test_neighbours_meet_in_shm_for_every_kind_of_operation(lab):
         total, before = target.buffer(struct.pack("Q", 40)).register(), initiator.buffer(8)
         lab.wait(initiator.atomic(target, "sum", "uint64", initiator.buffer(struct.pack("Q", 2)), total, before))
         assert (before.numbers("Q"), total.numbers("Q")) == ([40], [42])
-    assert first.counters["tx_pkts"] == 0
+        check_delivery(lab, target, initiator)
 
 
 def test_neighbour_that_is_inserted_after_its_message_arrived(lab):

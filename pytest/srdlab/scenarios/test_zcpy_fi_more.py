@@ -44,8 +44,10 @@ def test_buffer_goes_to_the_card_and_the_payload_is_bare(lab, upstream, path):
     deliver(lab, sender, receiver, [receiver.recv(inbox)], inbox)
     (post,) = posts_of(receiver, inbox)
     assert (post.op, post.address, post.length) == ("recv", inbox.address, SIZE)
-    assert (post.qp == receiver.qp) == (path == "direct")
-    assert [(each.peer_qp, each.length) for each in sender.posts if each.op == "send"] == [(post.qp, SIZE)]
+    (send,) = (each for each in sender.posts if each.op == "send")
+    assert send.length == SIZE
+    if lab.card().is_efa:  # elsewhere, receives belong to no one QP
+        assert (post.qp == receiver.qp, send.peer_qp) == (path == "direct", post.qp)
     assert lab.packets == {}
 
 
@@ -72,14 +74,15 @@ def test_internal_refill_leaves_flagged_receives_alone(lab, upstream):
     stranger = sender.sibling()
     lab.connect(stranger, receiver, warm=False)
     lab.wait(stranger.recv(stranger.buffer(1)), receiver.send(stranger, receiver.buffer(1)))
-    lab.until(lambda: any(post.op == "recv" and post.qp == receiver.qp for post in receiver.posts), "a refill")
+    lab.until(lambda: any(post.op == "recv" for post in receiver.posts), "a refill")
+    refill = next(post for post in receiver.posts if post.op == "recv")
     assert posts_of(receiver, inboxes) == []
 
     receives.append(receiver.recv(last))
     posts = posts_of(receiver, inboxes)
     assert [post.address for post in posts] == [inbox.address for inbox in (*flagged, last)]
     assert len({post.batch for post in posts}) == 1
-    assert posts[0].qp != receiver.qp
+    assert posts[0].qp != refill.qp
     deliver(lab, sender, receiver, receives, inboxes)
 
 

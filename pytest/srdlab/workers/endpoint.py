@@ -69,7 +69,7 @@ class Endpoint:
 
     @property
     def qp(self) -> int:
-        return int.from_bytes(self.name[16:18], "little")
+        return int.from_bytes(self.name[16:20], "little")
 
     @property
     def qkey(self) -> int:

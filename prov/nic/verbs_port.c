@@ -1,0 +1,105 @@
+/* Addresses on a verbs card's first port. An address has room only for a GID, so on InfiniBand that carries the LID. */
+#include <errno.h>
+#include <netinet/ip.h>
+
+#include "core/provider.h"
+#include "nic/switchboard.h"
+
+#define HOP_LIMIT 64
+#define LID_OFFSET 6 /* the end of the subnet prefix, which all that a LID can reach share */
+
+static bool is_infiniband(const struct card *card)
+{
+	return card->port.link_layer != IBV_LINK_LAYER_ETHERNET;
+}
+
+static bool is_ipv4(const union ibv_gid *gid)
+{
+	return IN6_IS_ADDR_V4MAPPED((const struct in6_addr *)gid);
+}
+
+static int merit_of(const struct ibv_gid_entry *entry)
+{
+	if (entry->gid_type != IBV_GID_TYPE_ROCE_V2)
+		return 1;
+	return is_ipv4(&entry->gid) ? 4 : IN6_IS_ADDR_LINKLOCAL((const struct in6_addr *)&entry->gid) ? 2 : 3;
+}
+
+static union ibv_gid with_lid(union ibv_gid gid, uint16_t lid)
+{
+	memcpy(gid.raw + LID_OFFSET, &(uint16_t){ htons(lid) }, sizeof(lid));
+	return gid;
+}
+
+bool port_describe(struct ibv_context *context, struct card *card)
+{
+	int best = 0;
+
+	for (int index = 0; index < MIN(card->port.gid_tbl_len, UINT8_MAX); index++) {
+		struct ibv_gid_entry entry;
+
+		if ((tunables.gid_index == UNSET || tunables.gid_index == (size_t)index) &&
+		    !ibv_query_gid_ex(context, 1, index, &entry, 0) && merit_of(&entry) > best) {
+			best = merit_of(&entry);
+			card->gid = entry.gid;
+			card->gid_index = index;
+		}
+	}
+	if (!best && tunables.gid_index != UNSET)
+		log_warning(FI_LOG_CORE, "%s has no GID at FI_SRD_GID_INDEX=%zu", card->device->name,
+			    tunables.gid_index);
+	if (is_infiniband(card)) {
+		memcpy(&card->prefix_end, card->gid.raw + LID_OFFSET, sizeof(card->prefix_end));
+		card->gid = with_lid(card->gid, card->port.lid);
+	}
+	card->max_datagram = 128U << card->port.active_mtu;
+	return best && card->port.state == IBV_PORT_ACTIVE;
+}
+
+struct ibv_ah_attr port_path_to(const struct card *card, const union ibv_gid *gid)
+{
+	struct ibv_ah_attr path = { .grh = { .dgid = *gid, .sgid_index = card->gid_index, .hop_limit = HOP_LIMIT },
+				    .is_global = 1,
+				    .port_num = 1 };
+
+	if (is_infiniband(card)) {
+		path.dlid = gid->raw[LID_OFFSET] << 8 | gid->raw[LID_OFFSET + 1];
+		path.grh.dgid = with_lid(*gid, ntohs(card->prefix_end));
+	}
+	return path;
+}
+
+union ibv_gid port_sender(const struct card *card, const void *prefix, const struct ibv_wc *arrived)
+{
+	const size_t ipv4_source = NIC_DATAGRAM_PREFIX - sizeof(struct iphdr) + offsetof(struct iphdr, saddr);
+	union ibv_gid gid = card->gid;
+
+	if (is_ipv4(&gid))
+		memcpy(gid.raw + sizeof(gid) - sizeof(in_addr_t), (const char *)prefix + ipv4_source,
+		       sizeof(in_addr_t));
+	else
+		memcpy(&gid, (const char *)prefix + offsetof(struct ibv_grh, sgid), sizeof(gid));
+	return is_infiniband(card) ? with_lid(gid, arrived->slid) : gid;
+}
+
+struct ibv_qp *port_datagram_qp(struct nic *nic, struct ibv_cq *cq, struct ibv_qp_cap capacity, uint32_t qkey)
+{
+	struct ibv_qp_init_attr wanted = {
+		.send_cq = cq, .recv_cq = cq, .cap = capacity, .qp_type = IBV_QPT_UD, .sq_sig_all = 1
+	};
+	struct ibv_qp_attr init = { .qp_state = IBV_QPS_INIT, .port_num = 1, .qkey = qkey };
+	struct ibv_qp *qp = ibv_create_qp(nic->pd, &wanted);
+	int error;
+
+	if (!qp)
+		return NULL;
+	error = ibv_modify_qp(qp, &init, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY)	  ?:
+			ibv_modify_qp(qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_RTR }, IBV_QP_STATE) ?:
+			ibv_modify_qp(qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_RTS },
+				      IBV_QP_STATE | IBV_QP_SQ_PSN);
+	if (!error)
+		return qp;
+	ibv_destroy_qp(qp);
+	errno = error;
+	return NULL;
+}

@@ -1,0 +1,1 @@
+"""The rxe target: soft-RoCE, on this host or in a guest."""
