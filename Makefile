@@ -1,23 +1,27 @@
 # make           build everything; the command is then .venv/bin/srdlab
 # make demo      show a READ NACK and an FI_MORE batch, between upstream's provider and srd
 # make test      unit tests and the pytest suite
-# make test-all  that, and the slow lanes: every fabtests case, other run-times, MPI, CUDA
+# make test-all  every lane in ci/lanes that this machine can run; LANES='lint unit' chooses
 # make test-long the lanes that take an hour: libfabric's own test runner, and the provider's whole matrix
 # make lint      formatters and linters; `make format` applies what they can fix
 # make bench     latency of the model beside tcp and shm
+# make install   the provider and the model's libraries, without Python, under DESTDIR and PREFIX
+# make container-test   the scenarios in a container; DEBIAN=12 or 13, BASE=IMAGE, ENGINE=podman or docker
 #
 # STACK=/opt/amazon/efa uses that prefix's libfabric and rdma-core, if they are new enough.
 
 PYTHON ?= python3
+PREFIX ?= /usr/local
 VENV := .venv/bin
 PYTEST := $(VENV)/pytest -n 2 $(PYTEST_FLAGS)
 
-BUILD_PACKAGES := build-essential cmake ninja-build pkg-config autoconf automake libtool xz-utils \
+BUILD_PACKAGES := build-essential cmake ninja-build pkg-config autoconf automake libtool patchelf xz-utils \
 	libnl-3-dev libnl-route-3-dev libpci-dev python3-dev python3-venv ca-certificates debian-archive-keyring
 TEST_PACKAGES := libcmocka-dev gdb hwloc-nox tshark openssh-client openssh-server valgrind
 LINT_PACKAGES := clang-format clang-tidy libcmocka-dev shellcheck
 
 C_FILES := $(wildcard sim/*/*.[ch] prov/*/*.[ch] pytest/ffi/*.c pytest/programs/*.c pytest/tests/programs/*.c)
+SCRIPTS = $(shell grep -rlE '^.(!.*sh$$| shellcheck shell=)' .ci ci containers pytest/srdlab --exclude-dir=lib --exclude='*.py*')
 
 # Every scenario starts new interpreters, which would otherwise compile the package again if they may not write.
 all: native $(VENV)/srdlab
@@ -40,6 +44,9 @@ $(VENV)/srdlab: pyproject.toml setup.py pytest/build_ffi.py sim/include/srdlab.h
 	@$(VENV)/pip install --quiet --editable '.[dev]'
 	@touch $@
 
+install: native
+	@ci/install "$(DESTDIR)$(PREFIX)"
+
 demo: all
 	@$(VENV)/srdlab demo
 
@@ -49,11 +56,16 @@ unit: all
 test: unit
 	$(PYTEST) -m 'not slow and not hours'
 
-test-all: unit
-	@STACK="$(STACK)" ci/stack cuda
-	@ci/runtimes
+test-tools: all
+
+sanitized: all
 	@$(MAKE) --no-print-directory -j$$(nproc) -f native.mk sanitized
-	$(PYTEST) -m 'not hours'
+
+test-all:
+	@ci/all-lanes $(LANES)
+
+container-test:
+	@containers/test $(or $(DEBIAN),13) $(PYTEST_FLAGS)
 
 test-long: all
 	@ci/runtimes
@@ -65,7 +77,7 @@ bench: all
 lint: all
 	clang-format --dry-run --Werror $(C_FILES)
 	@$(MAKE) --no-print-directory -j$$(nproc) -f native.mk tidy
-	shellcheck pytest/srdlab/stand_ins/ssh ci/packages ci/stack ci/runtimes .ci/run
+	shellcheck $(SCRIPTS)
 	$(VENV)/ruff format --check .
 	$(VENV)/ruff check .
 	$(VENV)/mypy
@@ -78,4 +90,4 @@ format: all
 clean:
 	rm -rf build .venv pytest/srdlab/lib pytest/srdlab/*.so pytest/*.egg-info
 
-.PHONY: all packages stack native demo unit test test-all test-long bench lint format clean
+.PHONY: all packages stack native install demo unit test test-tools sanitized test-all container-test test-long bench lint format clean

@@ -1,8 +1,11 @@
 """Builds the C parts and the cffi bindings. Everything else is in pyproject.toml."""
 
+import shutil
 import subprocess
+from pathlib import Path
 
 from setuptools import setup
+from setuptools.command.build import build
 from setuptools.command.build_py import build_py
 
 
@@ -12,7 +15,19 @@ class BuildWithNativeParts(build_py):
         super().run()
 
 
+class BuildSelfContained(build):
+    """An editable install runs only this command's parts, and so goes on using the checkout."""
+
+    def run(self) -> None:
+        package = Path(self.build_lib, "srdlab")
+        # What an earlier build left may be out of date, or gone from the sources.
+        shutil.rmtree(package, ignore_errors=True)
+        super().run()
+        subprocess.run(["ci/bundle", package / "lib", *package.glob("*.so")], check=True)
+
+
 setup(
-    cmdclass={"build_py": BuildWithNativeParts},
+    cmdclass={"build": BuildSelfContained, "build_py": BuildWithNativeParts},
     cffi_modules=[f"pytest/build_ffi.py:{module}" for module in ("control", "verbs", "fabric")],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

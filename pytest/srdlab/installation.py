@@ -15,7 +15,8 @@ STAND_INS = Path(__file__).parent / "stand_ins"
 
 @cache
 def stack_prefixes() -> list[Path]:
-    return [Path(line) for line in (LIB / "prefixes").read_text().splitlines()]
+    """An installed package carries its stack, and names it relative to LIB."""
+    return [LIB / line for line in (LIB / "prefixes").read_text().splitlines()]
 
 
 def tool_folders() -> list[Path]:
