@@ -108,8 +108,8 @@ def test_package(tmp_path, checkout, install):
     for provider in ("efa", "srd"):
         assert " passed" in run(srdlab, "test", "read-nack", "--provider", provider)
     assert "PORT_ACTIVE" in run(srdlab, "run", "--", "ibv_devinfo")
-    run(srdlab, "pair", "--strict", "--", *"fi_rdm_pingpong -p srd -v -I 5 -S 64".split())
-    run(srdlab, "pair", "--strict", "--", *"ib_read_bw -c SRD -x 0 -F -n 100".split())
+    for line in ("fi_rdm_pingpong -p srd -v -I 5 -S 64", "ib_read_bw -c SRD -x 0 -F -n 100"):
+        run(srdlab, "pair", "--strict", "--", *line.split())
 
     # A user's own program builds against what the package carries.
     stack, program = package / "lib/stack", tmp_path / "threads"

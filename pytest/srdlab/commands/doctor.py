@@ -15,7 +15,8 @@ from srdlab.lab import Lab
 from srdlab.values import show_size
 
 OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"
-SHM_PER_CORE = 16 * 2**20
+# libfabric's shm provider hides itself from a process that finds less than half of this free, and others use some.
+SHM_PER_CORE = 32 * 2**20
 Finding = tuple[str, str]
 
 # Exits with 0 only if a process may read its own memory by the call that RDMA uses.
@@ -75,7 +76,8 @@ def _machine() -> Iterator[Finding]:
     if free < needed:
         yield (
             NOTE,
-            f"/dev/shm has {show_size(free)} free; only libfabric's shm provider needs any: {show_size(needed)}",
+            f"/dev/shm has {show_size(free)} free; only libfabric's shm provider, and so the groups peer-mr-desc and "
+            f"lnx-peer, may need more: give a container --shm-size={needed >> 20}m",
         )
     else:
         yield OK, f"/dev/shm has {show_size(free)} free, enough for libfabric's shm provider"
