@@ -135,6 +135,7 @@ def cuda_pair(lab, line, **options):
 
 
 @pytest.mark.slow
+@pytest.mark.versions
 @pytest.mark.parametrize("faults", [[], ["no-p2p:node=0"]], ids=["p2p", "no-p2p"])
 def test_upstream_reads_into_it_or_else_nacks(lab, faults):
     cuda_pair(lab, "fi_rdm_tagged_bw -f efa -I 1 -w 0 -S 4194304", faults=faults)
@@ -144,6 +145,7 @@ def test_upstream_reads_into_it_or_else_nacks(lab, faults):
 
 
 @pytest.mark.slow
+@pytest.mark.versions
 @pytest.mark.parametrize(
     "line",
     [
@@ -162,6 +164,7 @@ def test_fabtests_on_cuda_memory(lab, line):
 
 
 @pytest.mark.slow
+@pytest.mark.versions
 def test_shm_shares_it_by_ipc_handle(lab):
     cuda_pair(lab, "fi_rdm_pingpong -f efa -I 5 -S 1048576", nodes=1)
     assert lab.counters(0)["rx_bytes"] < 2**20

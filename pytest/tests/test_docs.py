@@ -12,6 +12,7 @@ from support import ROOT, reported, runtime
 PAGE = (ROOT / "docs/faults.md").read_text()
 # Under each kind's heading: a command, and a comment with its exit status.
 EXAMPLES = re.findall(r"^### `([\w-]+)`\n.*?```sh\n(.*?)\n# exits with (\d+)", PAGE, re.DOTALL | re.MULTILINE)
+ON_CUDA = [pytest.mark.slow, pytest.mark.versions]
 
 
 def test_every_kind_and_profile_key_is_documented():
@@ -22,7 +23,7 @@ def test_every_kind_and_profile_key_is_documented():
 
 @pytest.mark.parametrize(
     ("kind", "command", "status"),
-    [pytest.param(*each, id=each[0], marks=[pytest.mark.slow] * (".deps/cuda" in each[1])) for each in EXAMPLES],
+    [pytest.param(*each, id=each[0], marks=ON_CUDA * (".deps/cuda" in each[1])) for each in EXAMPLES],
 )
 def test_example(kind, command, status):
     if ".deps/cuda" in command:

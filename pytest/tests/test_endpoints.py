@@ -121,7 +121,7 @@ def test_more_nodes_and_other_cards(lab):
 
 
 @pytest.mark.srdlab_needs("tap")
-@pytest.mark.parametrize("name", [None, pytest.param("libfabric-2.6", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", [None, pytest.param("libfabric-2.6", marks=[pytest.mark.slow, pytest.mark.versions])])
 def test_tap_sees_what_the_card_sees(lab, name):
     lab.configure(libfabric=name and runtime(name))
     sender, receiver = lab.endpoints(2, options={Option.EFA_RNR_RETRY: 0})

@@ -153,6 +153,7 @@ def test_scenarios_pass_or_say_why_they_cannot_run(hosts, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.versions
 @pytest.mark.timeout(900)
 @pytest.mark.srdlab(accel=1)
 @pytest.mark.parametrize("build_name", ["cuda", "libfabric-2.6"])

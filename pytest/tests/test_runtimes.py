@@ -5,7 +5,7 @@ import pytest
 from srdlab.scenarios.fabtests_cases import CASES, Case, run_case
 from support import MPI_SETTINGS, mpi_command, reported, runtime
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.versions]
 NO_REGISTRATION = "mr-exhausted:node=0,size=2M..8M"
 SAMPLE = [case for case in CASES if case.quick and not case.alone]
 

@@ -13,7 +13,7 @@ from support import MPI_SETTINGS, ROOT, build, mpi_command, runtime, srdlab
 from test_fabtests import RNR_PACKETS
 
 pytestmark = pytest.mark.srdlab(provider="srd")
-slow, hours = pytest.mark.slow, pytest.mark.hours
+slow, hours, versions = pytest.mark.slow, pytest.mark.hours, pytest.mark.versions
 
 # By node: providers, and the run-times that they are in.
 PAIRS = {
@@ -85,7 +85,7 @@ def test_scenarios(tmp_path, pair, groups):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("pair", ["srd-srd", *(pytest.param(pair, marks=slow) for pair in OTHER_PAIRS)])
+@pytest.mark.parametrize("pair", ["srd-srd", *(pytest.param(pair, marks=[slow, versions]) for pair in OTHER_PAIRS)])
 def test_signature_groups(tmp_path, pair):
     skips = run_suite(tmp_path, pair, *SIGNATURE_GROUPS, *(["accelerator"] if pair in OTHER_PAIRS else []))
     assert not skips or "efa" in (PAIRS | OTHER_PAIRS)[pair][0]
@@ -95,7 +95,7 @@ def matrix():
     for pair, device in product(PAIRS, profile.shipped_names()):
         yield pytest.param(pair, ["--device", device], id=f"{pair}-{device}", marks=hours)
     for pair in PAIRS:
-        yield pytest.param(pair, ["--fault", "chaos"], id=f"{pair}-chaos", marks=slow)
+        yield pytest.param(pair, ["--fault", "chaos"], id=f"{pair}-chaos", marks=[slow, versions])
 
 
 @pytest.mark.timeout(900)
@@ -197,6 +197,7 @@ def test_manual_names_every_tunable_and_statistic(lab):
 
 
 @slow
+@versions
 @pytest.mark.parametrize("minor", range(2, 7))
 def test_one_library_serves_every_run_time(lab, minor):
     lab.configure(libfabric=runtime(f"libfabric-2.{minor}"))
@@ -207,6 +208,7 @@ def test_one_library_serves_every_run_time(lab, minor):
 
 
 @slow
+@versions
 @pytest.mark.parametrize("faults", [[], ["chaos"]], ids=["healthy", "chaos"])
 @pytest.mark.parametrize("mpi", MPI_SETTINGS)
 def test_mpi(lab, tmp_path, mpi, faults):

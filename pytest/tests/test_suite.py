@@ -74,6 +74,7 @@ def test_scenarios_can_fail(name, sabotage, complaint):
 
 
 @pytest.mark.slow
+@pytest.mark.versions
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     ("builds", "words"),
