@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# The hardware lane on two nodes of a Slurm cluster. Submit it from a checkout that the nodes share, after `make`:
+# The hardware lane on two nodes of a Slurm cluster. Submit it from a checkout that the nodes share:
 #
+#     make STACK=/opt/amazon/efa
 #     sbatch --partition=YOURS ci/examples/hardware.sbatch
 #
 # The nodes must reach each other by ssh with no password. They are exclusive because a card counts everyone's traffic.

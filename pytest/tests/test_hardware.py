@@ -21,7 +21,7 @@ import pytest
 from srdlab import pairing, profile
 from srdlab.hardware import agent
 from srdlab.lab import Lab
-from support import SRDLAB, build, eventually, runtime, srdlab
+from support import ROOT, SRDLAB, build, eventually, runtime, srdlab
 from test_plugin import LEAK_CHECK
 
 SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
@@ -150,6 +150,17 @@ def test_scenarios_pass_or_say_why_they_cannot_run(hosts, tmp_path):
     # The tap failed that registration before the card heard of it.
     assert (hosts.model.packets["READ_NACK"], hosts.model.counters(1)["reg_mr_err"]) == (1, 0)
     hosts.assert_nothing_is_left()
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_hardware_lane(hosts, tmp_path):
+    results = tmp_path / "results"
+    env = {**hosts.env, "HOSTS": "one,two", "SSH_COMMAND": hosts.ssh_command, "RESULTS": str(results)}
+    lane = [ROOT / "ci/lanes/hardware", "-k", "test_sender_that_cannot_register"]
+    done = subprocess.run(lane, env=env, capture_output=True, text=True, timeout=580)
+    assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
+    assert {path.name for path in results.iterdir()} == {"card.toml", "card.json", "efa.xml", "srd.xml", "srd-efa.xml"}
 
 
 @pytest.mark.slow
