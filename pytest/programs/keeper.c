@@ -5,6 +5,8 @@
  * when the launcher shuts its end, or dies, the keeper ends every descendant. ENVIRONMENT holds the command's
  * variables, each ended by a NUL, so that LD_PRELOAD does not touch the keeper. LIFELINE is only held: the run's files
  * are removed once everyone has let go of it.
+ *
+ * With "adopt" for ENVIRONMENT, COMMAND is the pid of a child that was forked before this program was executed.
  */
 #include <errno.h>
 #include <fcntl.h>
@@ -22,7 +24,7 @@
 #include <unistd.h>
 
 #define GRACE_MS 1500
-#define STEP_MS 5
+#define STEP_MS 2
 #define CANNOT_RUN 125
 
 static int line;
@@ -59,6 +61,16 @@ static void run_command(char **argv, int environment_fd, pid_t keeper)
 	execvp(argv[0], argv);
 	fprintf(stderr, "srdlab: cannot run %s: %m\n", argv[0]);
 	_exit(errno == ENOENT ? 127 : 126);
+}
+
+static pid_t start(char **argv, int environment_fd)
+{
+	const pid_t keeper = getpid(), child = fork();
+
+	if (!child)
+		run_command(argv, environment_fd, keeper);
+	close(environment_fd);
+	return child;
 }
 
 /* False once no child is left. */
@@ -136,16 +148,13 @@ static void watch(int signal_fd)
 
 int main(int argc, char **argv)
 {
-	const pid_t keeper = getpid();
 	sigset_t handled;
-	int environment_fd;
 
 	if (argc < 5) {
 		fprintf(stderr, "usage: srdlab-keeper LINE ENVIRONMENT LIFELINE COMMAND...\n");
 		return CANNOT_RUN;
 	}
 	line = (int)strtol(argv[1], NULL, 10);
-	environment_fd = (int)strtol(argv[2], NULL, 10);
 	fcntl(line, F_SETFD, FD_CLOEXEC);
 	fcntl((int)strtol(argv[3], NULL, 10), F_SETFD, FD_CLOEXEC);
 
@@ -158,18 +167,17 @@ int main(int argc, char **argv)
 	sigprocmask(SIG_BLOCK, &handled, NULL);
 	prctl(PR_SET_CHILD_SUBREAPER, 1);
 
-	command = fork();
+	command = strcmp(argv[2], "adopt") ? start(argv + 4, (int)strtol(argv[2], NULL, 10)) :
+					     (pid_t)strtol(argv[4], NULL, 10);
 	if (command < 0) {
 		perror("srdlab: fork");
 		return CANNOT_RUN;
 	}
-	if (!command)
-		run_command(argv + 4, environment_fd, keeper);
 	/* The command stays in the launcher's group, for the terminal; the keeper must survive a signal to that group.
 	 */
 	setpgid(0, 0);
-	close(environment_fd);
 	tell(command);
+	collect_children();
 
 	watch(signalfd(-1, &handled, SFD_CLOEXEC));
 	end_descendants();

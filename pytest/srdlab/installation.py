@@ -6,11 +6,18 @@ from pathlib import Path
 
 LIB = Path(__file__).parent / "lib"
 PRELOAD = LIB / "libsrdlab-preload.so"
+LOCKSTEP = LIB / "libsrdlab-lockstep.so"
+ACTOR = LIB / "bin/srdlab-actor"
 TAP = LIB / "libsrdlab-tap.so"
 KEEPER = LIB / "bin/srdlab-keeper"
 ACCEL_LIBRARIES = LIB / "accel"
 PROVIDERS = LIB / "provider"
 STAND_INS = Path(__file__).parent / "stand_ins"
+
+
+def far_side(python: str) -> list[str]:
+    """Starts the far side of a link. -P keeps modules of the working directory from standing in for ours."""
+    return [python, "-P", "-c", "from srdlab.link import main; main()"]
 
 
 @cache

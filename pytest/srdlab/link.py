@@ -48,11 +48,6 @@ class Silent(Exception):
     """The process did not answer in time."""
 
 
-def command(python: str) -> list[str]:
-    """Starts the far side. -P keeps modules of the working directory from standing in for ours."""
-    return [python, "-P", "-c", "from srdlab.link import main; main()"]
-
-
 @contextlib.contextmanager
 def signals_blocked() -> Iterator[None]:
     """A thread that is started meanwhile leaves every signal to the main one, which may be waiting for it."""

@@ -86,14 +86,7 @@ class LocalProcess(Process):
             variables.seek(0)
             descriptors = (theirs.fileno(), variables.fileno(), lifeline)
             try:
-                self._keeper = subprocess.Popen(
-                    [installation.KEEPER, *map(str, descriptors), *command],
-                    env={},
-                    pass_fds=(*descriptors, *inherit),
-                    stdin=stdin,
-                    stdout=stdout,
-                    stderr=stderr,
-                )
+                self._start_keeper(env, descriptors, (stdin, stdout, stderr), inherit)
             except (OSError, ValueError) as error:
                 self._line.close()
                 raise SrdlabError(f"cannot start {command[0]}: {error}") from None
@@ -102,6 +95,24 @@ class LocalProcess(Process):
             self.close()
             raise SrdlabError(f"cannot start {command[0]}")
         self.pid = pid
+
+    def _start_keeper(
+        self, env: Mapping[str, str], own: Sequence[int], streams: Sequence[Stream], inherit: Sequence[int]
+    ) -> None:
+        self._keeper = subprocess.Popen(
+            [installation.KEEPER, *map(str, own), *self.command],
+            env={},
+            pass_fds=(*own, *inherit),
+            stdin=streams[0],
+            stdout=streams[1],
+            stderr=streams[2],
+        )
+
+    def _root_of_family(self) -> int:
+        return self._keeper.pid
+
+    def _await_keeper(self) -> None:
+        self._keeper.wait()
 
     def _receive(self) -> int | None:
         data = self._line.recv(_INT.size, socket.MSG_WAITALL)
@@ -125,7 +136,7 @@ class LocalProcess(Process):
 
     def close(self) -> None:
         self.begin_close()
-        self._keeper.wait()
+        self._await_keeper()
         self.wait()
         self._line.close()
 
@@ -134,7 +145,7 @@ class LocalProcess(Process):
         for entry in filter(str.isdigit, os.listdir("/proc")):
             with contextlib.suppress(OSError, IndexError):
                 parents[int(entry)] = int(Path("/proc", entry, "stat").read_bytes().rpartition(b")")[2].split()[1])
-        family = {self._keeper.pid}
+        family = {self._root_of_family()}
         while children := {pid for pid, parent in parents.items() if parent in family} - family:
             family |= children
         return family

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from srdlab import tomlfile, values
@@ -107,9 +107,10 @@ def show(key: str, value: int) -> str:
 
 
 def canonical_key(name: str) -> str:
-    return values.choice("profile key", name, {key: key for key in KEYS})
+    return name if name in KEYS else values.choice("profile key", name, {key: key for key in KEYS})
 
 
+@cache
 def shipped_names() -> list[str]:
     return sorted(path.stem for path in SHIPPED.glob("*.toml"))
 
@@ -125,6 +126,15 @@ def _base_of(file: tomlfile.TomlFile) -> Profile:
 
 def load(name: str | Path) -> Profile:
     """A shipped profile by its name, or a file. What a file leaves out comes from its base, and counts as assumed."""
+    return _shipped(name) if isinstance(name, str) and name in shipped_names() else _read(name)
+
+
+@cache
+def _shipped(name: str) -> Profile:
+    return _read(name)
+
+
+def _read(name: str | Path) -> Profile:
     file = tomlfile.TomlFile(tomlfile.find(name, SHIPPED, "device profile"), "device profile", FORMAT_VERSION)
     if not file.top:
         with file.at():

@@ -10,11 +10,12 @@ from srdlab.config import Config
 from srdlab.errors import SrdlabError, UsageError
 from srdlab.fabric import Fabric
 from srdlab.hang import HangReport, diagnose
-from srdlab.process import LocalProcess, Process
+from srdlab.process import Process
 from srdlab.rundir import RunDirectory
 from srdlab.tap import Post, Tap
 from srdlab.testbed import CardFacts, Testbed
 from srdlab.trace import reader
+from srdlab.workers import nursery
 
 FROM_PROFILE = ("device_id", "mtu", "rdma_read", "rdma_write", "unsolicited_write_recv")
 
@@ -60,7 +61,7 @@ class Run(Testbed):
 
     def _launch(self, command: Sequence[str], node: int, env: Mapping[str, str], **streams: Any) -> Process:
         whole_env = {**environment.on_node(self._env, node), **env}
-        return LocalProcess(command, whole_env, self._directory.lifeline, **streams)
+        return nursery.launch(command, whole_env, self._directory.lifeline, **streams)
 
     def server_place(self) -> tuple[str, int]:
         return pairing.LOOPBACK, pairing.free_port()

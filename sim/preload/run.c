@@ -42,7 +42,7 @@ static uint32_t choose_node(uint32_t node_count)
 	return number_in(rank && strcmp(rank, rank_then) != 0 ? rank : variable(NODE_VARIABLE)) % node_count;
 }
 
-/* The first call comes before main(), while there is one thread. */
+/* A process learns of its run while it has one thread: before main(), or as a worker that has just been forked. */
 const struct run *current_run(void)
 {
 	static bool known;
@@ -50,7 +50,7 @@ const struct run *current_run(void)
 	if (!known && environ) {
 		const char *directory = variable("SRDLAB_RUN");
 
-		known = true;
+		known = directory;
 		if (directory && strlen(directory) < MAX_RUN_PATH - sizeof("/node4294967295"))
 			run.node_count = number_in(variable("SRDLAB_NODES"));
 		if (run.node_count) {

@@ -26,6 +26,7 @@ from srdlab.fabric import FaultState
 from srdlab.process import LocalProcess
 from srdlab.tap import Post, Tap
 from srdlab.testbed import CardFacts
+from srdlab.workers import nursery
 
 CARDS = Path("/sys/class/infiniband")
 LEASE_SECONDS = 60
@@ -188,7 +189,7 @@ def run_command(channel: execnet.Channel) -> None:
     (stdin, feeding), (out, stdout), (closing, close_now) = os.pipe(), os.pipe(), os.pipe()
     err, stderr = (out, os.dup(stdout)) if merged else os.pipe()
     try:
-        process = LocalProcess(command, visit.env | env, closing, stdin, stdout, stderr)
+        process = nursery.launch(command, visit.env | env, closing, stdin=stdin, stdout=stdout, stderr=stderr)
     except SrdlabError as error:
         for fd in {feeding, out, err, closing, close_now}:
             os.close(fd)

@@ -14,7 +14,7 @@ from typing import Any
 
 import execnet
 
-from srdlab import link
+from srdlab import installation, link
 from srdlab.errors import SrdlabError, UsageError, located
 from srdlab.hardware import agent
 from srdlab.testbed import HostLost
@@ -27,7 +27,7 @@ EXIT_SECONDS = 10
 
 
 def command_for(name: str, ssh_command: str, python: str) -> list[str]:
-    script = f"echo {PREAMBLE}; exec {shlex.join(link.command(python))}"
+    script = f"echo {PREAMBLE}; exec {shlex.join(installation.far_side(python))}"
     if name == THIS_HOST:
         return ["/bin/sh", "-c", script]
     try:

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from srdlab import link
+from srdlab import installation, link
 from srdlab.hardware.host import PREAMBLE
 from srdlab.process import LocalProcess
 from srdlab.rxe import image
@@ -37,9 +37,10 @@ def _start_script(python: str, nodes: int) -> str:
         "ip link set wire up",
         "rdma link add rxe0 type rxe netdev wire",
     ]
+    far_side = shlex.join(installation.far_side(python))
     for node in range(nodes):
         # lnx tells nodes apart by their host names.
-        agent = f"echo node{node} >/proc/sys/kernel/hostname; echo {PREAMBLE}; exec {shlex.join(link.command(python))}"
+        agent = f"echo node{node} >/proc/sys/kernel/hostname; echo {PREAMBLE}; exec {far_side}"
         port = f"/dev/$(basename /sys/class/virtio-ports/vport*p{node + 1})"
         lines.append(f"(exec <>{port} >&0; read -r wanted; exec unshare --uts /bin/sh -c {shlex.quote(agent)}) &")
     return "\n".join([*lines, "wait", ""])

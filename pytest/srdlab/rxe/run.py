@@ -24,7 +24,8 @@ def guest() -> Guest | None:
 def _node(node: int) -> host.Host:
     booted = guest()
     command = booted.way_to(node) if booted else host.command_for(host.THIS_HOST, "", sys.executable)
-    return host.Host(f"rxe node {node}", command, sys.executable, (device.survey, node), booted and booted.last_words)
+    last_words = booted.last_words if booted else None
+    return host.Host(f"rxe node {node}", command, sys.executable, (device.survey, node), last_words)
 
 
 class RxeRun(HardwareRun):

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
-from srdlab import link
+from srdlab import installation, link
 from srdlab.testbed import Testbed
 
 ENDING_SECONDS = 5
@@ -23,7 +23,7 @@ class Worker:
         self._link, self._output = link.Link(timeout, lambda: not self.alive), tempfile.TemporaryFile()  # noqa: SIM115
         streams = {"stdin": self._link.their_input, "stdout": self._link.their_output, "stderr": self._output}
         try:
-            self.process = testbed.start(link.command(testbed.python), node, env, **streams)
+            self.process = testbed.start(installation.far_side(testbed.python), node, env, **streams)
         except BaseException:
             self.close()
             raise
