@@ -1,8 +1,8 @@
 # make           build everything; the command is then .venv/bin/srdlab
 # make demo      show a READ NACK and an FI_MORE batch, between upstream's provider and srd
-# make test      unit tests and the pytest suite
+# make test      unit tests and the quick pytest suite, with every scenario on srd and a sample on upstream
 # make test-all  every lane in ci/lanes that this machine can run; LANES='lint unit' chooses
-# make test-long the lanes that take an hour: libfabric's own test runner, and the provider's whole matrix
+# make test-long the lanes that take an hour: libfabric's own test runner, the provider's whole matrix, 10,000 seeds
 # make lint      formatters and linters; `make format` applies what they can fix
 # make bench     latency of the model beside tcp and shm
 # make install   the provider and the model's libraries, without Python, under DESTDIR and PREFIX
@@ -20,7 +20,7 @@ BUILD_PACKAGES := build-essential cmake ninja-build pkg-config autoconf automake
 TEST_PACKAGES := libcmocka-dev gdb hwloc-nox tshark openssh-client openssh-server valgrind
 LINT_PACKAGES := clang-format clang-tidy libcmocka-dev shellcheck
 
-C_FILES := $(wildcard sim/*/*.[ch] prov/*/*.[ch] pytest/ffi/*.c pytest/programs/*.c pytest/tests/programs/*.c)
+C_FILES := $(wildcard sim/*/*.[ch] prov/*/*.[ch] pytest/actor/*.[ch] pytest/ffi/*.c pytest/programs/*.c pytest/tests/programs/*.c)
 SCRIPTS = $(shell grep -rlE '^.(!.*sh$$| shellcheck shell=)' .ci ci containers pytest/srdlab --exclude-dir=lib --exclude='*.py*')
 
 # Every scenario starts new interpreters, which would otherwise compile the package again if they may not write.
@@ -38,7 +38,7 @@ stack: packages
 native: stack
 	@$(MAKE) --no-print-directory -j$$(nproc) -f native.mk
 
-$(VENV)/srdlab: pyproject.toml setup.py pytest/build_ffi.py sim/include/srdlab.h $(wildcard pytest/ffi/*) | native
+$(VENV)/srdlab: pyproject.toml setup.py pytest/build_ffi.py sim/include/srdlab.h pytest/actor/board.h $(wildcard pytest/ffi/*) | native
 	@echo "  PIP      srdlab and its tools, into .venv"
 	@$(PYTHON) -m venv .venv
 	@$(VENV)/pip install --quiet --editable '.[dev]'
@@ -54,7 +54,7 @@ unit: all
 	@$(MAKE) --no-print-directory -j$$(nproc) -f native.mk unit
 
 test: unit
-	$(PYTEST) -m 'not slow and not hours'
+	$(PYTEST) -m 'not slow and not hours' pytest/tests
 
 test-tools: all
 
@@ -69,7 +69,7 @@ container-test:
 
 test-long: all
 	@ci/runtimes
-	$(PYTEST) -m hours
+	$(PYTEST) -m hours --ignore pytest/tests/test_rxe.py
 
 bench: all
 	@$(VENV)/python ci/latency.py

@@ -13,7 +13,6 @@
 #define TX_OP_FLAGS (FI_COMPLETION | FI_INJECT | FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE)
 #define RX_OP_FLAGS (FI_COMPLETION | FI_MULTI_RECV)
 
-/* In the order in which they are listed, which is that of libfabric's efa provider. */
 enum path { PATH_DIRECT, PATH_RDM, PATH_DGRAM, PATH_COUNT };
 
 /* What a path can do on a card. */

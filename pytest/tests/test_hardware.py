@@ -282,7 +282,8 @@ def test_counters_that_a_kernel_lacks_or_refuses_are_left_out(tmp_path, monkeypa
 
 
 def long_run(hosts, *words):
-    command = [SRDLAB, words[0], "--hosts", "one,two", "--ssh-command", hosts.ssh_command, *words[1:]]
+    srdlab = "env", "--default-signal=INT", SRDLAB  # a shell's background jobs ignore it
+    command = [*srdlab, words[0], "--hosts", "one,two", "--ssh-command", hosts.ssh_command, *words[1:]]
     return subprocess.Popen(command, env=hosts.env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 

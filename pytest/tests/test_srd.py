@@ -29,6 +29,7 @@ OTHER_PAIRS = {
     "srd-cuda": ("srd,efa", (None, "cuda")),
     "cuda-srd": ("efa,srd", ("cuda", None)),
 }
+UPSTREAM_ALONE = {"2.1-2.1": ("efa,efa", (None, None))}
 # Upstream spends most of a scenario's time on touching its packet pools.
 SMALL_POOLS = ("--env", "FI_EFA_RX_SIZE=512", "--env", "FI_EFA_TX_SIZE=512")
 SAMPLE = "buffers-in-several-pieces rma next-message-keeps-its-place flagged-receives-reach-the-card-as-one-post"
@@ -45,7 +46,7 @@ FAIR_SKIPS = "|".join(
 
 
 def run_suite(tmp_path, pair, *words):
-    providers, builds = (PAIRS | OTHER_PAIRS)[pair]
+    providers, builds = (PAIRS | OTHER_PAIRS | UPSTREAM_ALONE)[pair]
     prefixes = ",".join(str(runtime(name)) if name else "" for name in builds)
     junit = tmp_path / "junit.xml"
     done = srdlab(
@@ -75,10 +76,11 @@ def run_suite(tmp_path, pair, *words):
     [
         ("srd-srd", "messages matching completions rma atomics ordering"),
         ("srd-srd", "rnr queue-full peer-death generations accelerator"),
+        ("2.1-2.1", f"{SAMPLE} zcpy-fi-more av-paths truncation-is-reported-and-stays-in-the-buffer"),
         ("srd-2.1", SAMPLE),
         ("2.1-srd", SAMPLE),
     ],
-    ids=["srd-srd-data", "srd-srd-trouble", "srd-2.1", "2.1-srd"],
+    ids=["srd-srd-data", "srd-srd-trouble", "2.1-2.1", "srd-2.1", "2.1-srd"],
 )
 def test_scenarios(tmp_path, pair, groups):
     run_suite(tmp_path, pair, *groups.split())

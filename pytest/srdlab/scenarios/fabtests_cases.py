@@ -10,6 +10,7 @@ from srdlab.errors import Unavailable
 from srdlab.lab import Lab, Result
 
 TIMEOUT_SECONDS = 170
+EMULATED_SLOWNESS = 6
 FABRICS = ("efa", "efa-direct")
 SEMANTICS = ("", "-U")  # transmit complete, delivery complete
 MANUAL = "--data-progress manual --control-progress unified"
@@ -42,8 +43,10 @@ class Case:
     def check_needs(self, lab: Lab) -> None:
         if "efa_info_test" in self.line and lab.provider(0) != "efa":
             raise Unavailable("fi_efa_info_test has the name efa built in")
-        if "efa-direct" in self.line and ("_rma_" in self.line or "writedata" in self.line):
+        if "efa-direct" in self.line and any(word in self.line for word in ("_rma_", "writedata")):
             lab.require("rdma-read", "rdma-write", "unsolicited-write-recv")
+        if "efa-direct" in self.line and "multi_ep" in self.line and lab.target == "rxe":
+            lab.require("unsolicited-write-recv")  # it asks for FI_RMA, which the direct path offers only with that
 
 
 def _unit() -> Iterator[Case]:
@@ -149,6 +152,7 @@ def run_case(lab: Lab, case: Case, **options: object) -> Result:
         # A real card also counts the commands that read its counters.
         assert lab.target != "model" or lab.counters(0)["submitted_cmds"] > 0
     else:
-        result = lab.pair(case.command(lab.provider(0)), case.command(lab.provider(1)), timeout=TIMEOUT_SECONDS)
+        timeout = TIMEOUT_SECONDS * (EMULATED_SLOWNESS if lab.target == "rxe" else 1)
+        result = lab.pair(case.command(lab.provider(0)), case.command(lab.provider(1)), timeout=timeout)
         assert lab.counters(0)["rx_pkts"] + lab.counters(1 % lab.testbed.nodes)["rx_pkts"] > 0
     return result

@@ -124,6 +124,6 @@ def test_several_remote_pieces(lab, upstream, op):
     lab.wait(initiator.atomic(target, op, "uint64", operand, remotes, result, compare))
     assert lab.packets["ATOMRSP"] >= 1
     if op == "cswap" and initiator.granted.provider == "efa":  # another may send each piece by itself
-        upstream.has_bug("compare-iovs", target)
+        upstream.lacks("compare-iovs", target)
     assert result.numbers("Q") == [1, 2, 3]
     assert [each.numbers("Q") for each in remotes] == ([[10, 2], [30]] if op == "cswap" else [[11, 22], [33]])

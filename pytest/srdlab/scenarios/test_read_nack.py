@@ -111,8 +111,10 @@ def test_write_falls_back_to_long_cts(lab, upstream, cause):
     remote = target.buffer(2 * M, memory="cuda")
     source = initiator.buffer(2 * M, fill="random")
     with fault:
-        lab.wait(initiator.write(target, source, remote, flags=Flag.DELIVERY_COMPLETE))
+        lab.wait(initiator.write(target, source, remote, data=7, flags=Flag.DELIVERY_COMPLETE))
     assert remote == source
+    lab.until(lambda: target.notices, "the target's completion")
+    assert [notice.data for notice in target.notices] == [7]
     assert set(lab.packets) == {"LONGREAD_RTW", "READ_NACK", "DC_LONGCTS_RTW", "CTS", "CTSDATA", "RECEIPT"}
     assert target.counters["rdma_read_wrs"] == 0
 

@@ -36,6 +36,7 @@ LACKS = {
     "small-addresses": Rule("spends more than 128 bytes on each address"),
     "lnx": Rule("imports no receive queue, so lnx cannot link it"),
     "dmabuf-fallback": Rule("leaves the choice of a dmabuf to the application"),
+    "compare-iovs": Rule("offers an rma_iov_limit of 1; it takes more, but a compare atomic then uses wrong operands"),
     "key-check": Rule(
         "follows an uninitialised pointer when an emulated request has a bad key, and crashes on some runs"
     ),
@@ -44,7 +45,6 @@ LACKS = {
     ),
 }
 BUGS = {
-    "compare-iovs": Rule("does not advance through the operands of a compare atomic with several remote iovs"),
     "discard": Rule("never tells the sender of a long message that it was discarded, so the send never completes"),
     "truncated-read": Rule("never completes the send of a message that is read into too small a buffer"),
     "error-per-packet": Rule("reports a failed send once for each of its packets, from freed state", through=(2, 1)),
