@@ -18,13 +18,15 @@ objects = $(patsubst %.c,build/%.o,$(wildcard $(1)))
 MODEL := $(call objects,sim/fabric/*.c sim/device/*.c sim/fault/*.c sim/trace/*.c)
 TAP := $(call objects,sim/tap/*.c sim/fault/rule.c sim/device/packets.c)
 DRIVER := $(call objects,sim/uverbs/*.c sim/preload/*.c sim/accel/memory.c)
+LOCKSTEP := $(filter-out %/ticker.o,$(DRIVER)) $(call objects,sim/lockstep/*.c)
 PROVIDER_SOURCES := $(filter-out prov/test/%,$(wildcard prov/*/*.c))
 PROVIDER := $(call objects,$(PROVIDER_SOURCES))
 UNIT_TESTS := $(patsubst %.c,build/%,$(wildcard sim/test/*_test.c prov/test/*_test.c))
 ACCEL := $(addprefix $(OUT)/accel/,libcuda.so.1 libcuda.so libnvidia-ml.so.1 libcudart.so.12 libcudart.so.13 libcudart.so)
 
 all: $(OUT)/libsrdlab.so $(OUT)/libsrdlab-preload.so $(OUT)/libsrdlab-tap.so $(OUT)/include/srdlab.h \
-	$(OUT)/provider/libsrd-fi.so $(OUT)/include/fi_ext_srd.h $(ACCEL) $(OUT)/bin/srdlab-keeper $(OUT)/bin/srdlab-transfer $(OUT)/prefixes
+	$(OUT)/provider/libsrd-fi.so $(OUT)/include/fi_ext_srd.h $(ACCEL) $(OUT)/prefixes \
+	$(OUT)/bin/srdlab-keeper $(OUT)/bin/srdlab-transfer $(OUT)/bin/srdlab-actor
 
 say = @mkdir -p $(@D) && printf '  %-8s %s\n' $(1) $@
 
@@ -41,6 +43,10 @@ $(OUT)/libsrdlab.so: $(MODEL) build/sim/tap/file.o
 $(OUT)/libsrdlab-preload.so: $(MODEL) $(DRIVER) sim/preload/exports.map
 	$(call say,LD)
 	@$(LINK) -shared -Wl,-soname,$(@F),-z,defs,--version-script=sim/preload/exports.map -o $@ $(filter %.o,$^) -ldl
+
+$(OUT)/libsrdlab-lockstep.so: $(MODEL) $(LOCKSTEP)
+	$(call say,LD)
+	@$(LINK) -shared -Wl,-soname,$(@F),-z,defs -o $@ $^ -ldl
 
 $(OUT)/libsrdlab-tap.so: $(TAP) sim/tap/exports.map
 	$(call say,LD)
@@ -84,6 +90,11 @@ $(OUT)/bin/srdlab-transfer: build/pytest/programs/transfer.o
 	$(call say,LD)
 	@$(LINK) $(STACK_LIBRARIES) -Wl,--enable-new-dtags -o $@ $^ -ldl
 
+# A run preloads the library, so the actor needs no path to it.
+$(OUT)/bin/srdlab-actor: $(call objects,pytest/actor/*.c) $(OUT)/libsrdlab-lockstep.so
+	$(call say,LD)
+	@$(LINK) $(STACK_LIBRARIES) -Wl,--enable-new-dtags -o $@ $^ -ldl
+
 # Tells the package where the stack's tools and libraries are.
 $(OUT)/prefixes: FORCE
 	@mkdir -p $(@D) && printf '%s\n' $(PREFIXES) | cmp -s - $@ || printf '%s\n' $(PREFIXES) >$@
@@ -102,7 +113,7 @@ unit: $(UNIT_TESTS)
 	@set -e; for test in $^; do timeout 120 $$test; done
 
 MPI_HEADERS := .deps/mpi-headers
-TIDY := $(addprefix tidy/,$(wildcard sim/*/*.c prov/*/*.c pytest/programs/*.c pytest/tests/programs/*.c))
+TIDY := $(addprefix tidy/,$(wildcard sim/*/*.c prov/*/*.c pytest/actor/*.c pytest/programs/*.c pytest/tests/programs/*.c))
 tidy: $(TIDY)
 tidy/%: FORCE | $(MPI_HEADERS)
 	@echo "  TIDY     $*"

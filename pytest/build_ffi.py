@@ -1,4 +1,4 @@
-"""The cffi modules: _control for the model's control API, _verbs for libibverbs and libefa, _fabric for libfabric."""
+"""The cffi modules: _control for the model's control API and hunt's board, _verbs, and _fabric for libfabric."""
 
 import os
 import re
@@ -11,11 +11,12 @@ PREFIXES = [ROOT / ".deps/stack", *([Path(os.environ["STACK"])] if os.environ.ge
 STACK_LIBRARIES = [str(prefix / lib) for prefix in PREFIXES for lib in ("lib", "lib64")]
 
 control = FFI()
-control.cdef(re.sub(r"^#(?!define \w+ \d).*$", "", (ROOT / "sim/include/srdlab.h").read_text(), flags=re.MULTILINE))
+for header in ("sim/include/srdlab.h", "pytest/actor/board.h"):
+    control.cdef(re.sub(r"^#(?!define \w+ \d).*$", "", (ROOT / header).read_text(), flags=re.MULTILINE))
 control.set_source(
     "srdlab._control",
-    "#include <srdlab.h>",
-    include_dirs=[str(ROOT / "sim/include")],
+    "#include <board.h>",
+    include_dirs=[str(ROOT / "sim/include"), str(ROOT / "pytest/actor")],
     library_dirs=[str(ROOT / "pytest/srdlab/lib")],
     libraries=["srdlab"],
     runtime_library_dirs=["$ORIGIN/lib"],

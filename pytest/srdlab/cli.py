@@ -51,6 +51,13 @@ fabtests, fi_pingpong and perftest are given the port and the server's address. 
 
 What follows -- goes to pytest.
 exit status: 1 if a scenario fails; 125 if srdlab or a host fails, or all were skipped; 2 for bad usage""",
+    "hunt": """
+  srdlab hunt --provider srd --seeds 1000
+  srdlab hunt --provider efa --libfabric /opt/libfabric-2.6 --time 600 --without truncation
+  srdlab hunt --provider srd,efa --seed 17 --trace 17.pcapng
+  srdlab hunt --provider efa --plan srdlab-findings/hang-17.toml
+
+exit status: 1 if there is a finding; 125 if srdlab fails; 2 for bad usage""",
     "conform": """
   srdlab conform --hosts gpu-1 --output card.toml
   srdlab conform --device p4d""",
@@ -141,6 +148,24 @@ def _add_test(test: Parser) -> None:
     test.set_defaults(passes_on=[])
 
 
+def _add_hunt(hunt: Parser) -> None:
+    add = hunt.add_argument
+    add("--provider", metavar="P[,P]", help="the libfabric provider (efa); a comma list gives one for each node")
+    add("--libfabric", metavar="DIR", help="prefix of the libfabric to load; a comma list gives one for each node")
+    add("--env", action="append", default=[], metavar="NAME=VALUE", help="set an environment variable")
+    what = hunt.add_mutually_exclusive_group().add_argument
+    what("--seeds", metavar="N", help="try so many seeds (200; with --time, no limit)")
+    what("--seed", metavar="S", help="try that one")
+    what("--plan", metavar="FILE", help="play a stored plan as it is, or a known bug's; see 'srdlab list bugs'")
+    add("--first", metavar="S", help="the seed that --seeds starts from (0)")
+    add("--time", metavar="SECONDS", help="start no more seeds after that long")
+    add("--without", action="append", default=[], metavar="FEATURE[,...]", help="see 'srdlab list features'")
+    add("--jobs", metavar="N", help="seeds at a time (one for each core)")
+    add("--no-shrink", action="store_true", help="report failing seeds as they are")
+    add("--out", default="srdlab-findings", metavar="DIR", help="where reproducers go (srdlab-findings)")
+    add("--trace", metavar="FILE", help="record the seed or plan; of several seeds, the first that fails, or the last")
+
+
 def _add_conform(conform: Parser) -> None:
     add = conform.add_argument
     _add_target_options(conform, ("model", "hw"))
@@ -212,10 +237,11 @@ def build_parser() -> Parser:
     trace.add_argument("--dissector", action="store_true", help="print the Wireshark dissector")
 
     _add_test(subcommand("test", "test", "run the scenario suite on the model or on hardware"))
+    _add_hunt(subcommand("hunt", "hunt", "search for provider bugs with seeded workloads and faults, in lockstep"))
     _add_conform(subcommand("conform", "conform", "probe a card, write its profile, and compare it with the model"))
 
-    listing = subcommand("list", "listing", "list fault kinds, device profiles, packet types or scenarios")
-    topics = ["faults", "devices", "packets", "scenarios"]
+    listing = subcommand("list", "listing", "list fault kinds, device profiles, packet types, scenarios, and more")
+    topics = ["faults", "devices", "packets", "scenarios", "features", "bugs"]
     listing.add_argument("topic", nargs="?", choices=topics, metavar="TOPIC", help=" | ".join(topics))
     listing.add_argument(
         "device", nargs="?", metavar="PROFILE|FILE", help="after 'devices': show every value of this one"

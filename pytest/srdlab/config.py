@@ -41,6 +41,8 @@ class Config:
     ssh_stand_in: bool = False
     tap: bool = False
 
+    lockstep = False  # not an option: only a hunt's actors can take turns
+
     def __post_init__(self) -> None:
         limits = {
             "nodes": (1, lib.SRDLAB_MAX_NODES),

@@ -55,7 +55,7 @@ def _for_node(directory: Path, config: Config, number: int, node: NodeConfig) ->
     env = for_any_node(node.env, node.libfabric, directory / f"node{number}" / TAP_FILE if config.tap else None)
     env |= {"SRDLAB_RUN": str(directory), "SRDLAB_NODES": str(config.nodes)}
     env.pop("SYSFS_PATH", None)
-    _preload(env, installation.PRELOAD, directory)
+    _preload(env, installation.LOCKSTEP if config.lockstep else installation.PRELOAD, directory)
     if config.ssh_stand_in:
         env["PATH"] = _joined(installation.STAND_INS, env["PATH"])
     if config.accel:

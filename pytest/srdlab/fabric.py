@@ -180,7 +180,8 @@ class Fabric:
             "nodes": config.nodes,
             "nics": config.nics,
             "accels": config.accel,
-            "run_id": int.from_bytes(os.urandom(4)),
+            "run_id": 0 if config.lockstep else int.from_bytes(os.urandom(4)),
+            "virtual_clock": config.lockstep,
             "seed": config.seed,
             "trace_bytes": config.trace_bytes,
             "profiles": profiles,
@@ -245,6 +246,15 @@ class Fabric:
             {
                 each.name: sum(lib.srdlab_packet_count(self._handle, sender, each.id) for sender in nodes)
                 for each in protocol.packet_types().values()
+            }
+        )
+
+    def statuses(self) -> Counter[str]:
+        """The cards' completions with an error, by its name."""
+        return +Counter(
+            {
+                name: sum(lib.srdlab_status_count(self._handle, node, status) for node in range(self.nodes))
+                for status, name in protocol.STATUSES.items()
             }
         )
 

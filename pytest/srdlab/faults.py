@@ -203,6 +203,11 @@ class Fault:
         """Whether the seed has a say in what it does."""
         return KINDS[self.kind].random or 0 < self._fields.get("probability", 1) < 1
 
+    @property
+    def route(self) -> tuple[int | None, int | None]:
+        """Its `node` and `to`; None for any."""
+        return self._fields.get("node"), self._fields.get("to")
+
     def check_nodes(self, nodes: int) -> None:
         for key in ("node", "to"):
             if self._fields.get(key, 0) >= nodes:

@@ -35,6 +35,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     for flag, settings in OPTIONS.values():
         group.addoption(f"--srdlab-{flag}", **({} if "action" in settings else {"metavar": flag.upper()}) | settings)
     group.addoption("--srdlab-traces", metavar="DIR", help="where the traces of failures go (the temporary folder)")
+    group.addoption("--srdlab-seeds", metavar="N", default=200, help="how many `--pyargs srdlab.hunt` tries (200)")
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -44,7 +44,7 @@ def _is_live(path: Path) -> bool:
 
 
 class RunDirectory:
-    def __init__(self, fabric: Fabric, name: str | None) -> None:
+    def __init__(self, fabric: Fabric | None, name: str | None) -> None:
         self.name = name or f"run-{os.urandom(4).hex()}"
         self.path = _named(self.name)
         if len(os.fsencode(self.path)) > MAX_PATH:
@@ -66,7 +66,8 @@ class RunDirectory:
             start_new_session=True,
         )
         os.close(read_end)
-        (self.path / "fabric").symlink_to(fabric.path)
+        if fabric:
+            (self.path / "fabric").symlink_to(fabric.path)
 
     def remove(self) -> None:
         # A line does what the end of the pipe would, even if a forked child still holds it open.

@@ -26,3 +26,13 @@ uint64_t srdlab_packet_count(const struct srdlab_fabric *fabric, uint32_t node, 
 		total += load_relaxed(&card->packets[type]);
 	return total;
 }
+
+uint64_t srdlab_status_count(const struct srdlab_fabric *fabric, uint32_t node, uint8_t status)
+{
+	const struct card *card;
+	uint64_t total = 0;
+
+	for (uint32_t nic = 0; (card = fabric_card(fabric->shared, node, nic)); nic++)
+		total += load_relaxed(&card->statuses[status]);
+	return total;
+}

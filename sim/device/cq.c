@@ -154,6 +154,7 @@ void cq_write(struct engine *engine, struct qp *qp, const struct cqe *entry, uin
 		check_overflow(engine, cq, &(struct culprit){ qp->card, qp, request, receive });
 	if (unlikely(entry->status)) {
 		qp->errors++;
+		add_relaxed(&qp->card->statuses[entry->status], 1);
 		qp->last_error = entry->status;
 		if (entry->status != STATUS_RNR && entry->status != STATUS_FLUSHED)
 			store_relaxed(&engine->fabric->nodes[engine->node].last_error, entry->status);

@@ -50,6 +50,7 @@ struct card {
 	_Atomic bool answered_by[SRDLAB_MAX_CARDS];
 	alignas(CACHE_LINE) _Atomic uint64_t counters[COUNTER_COUNT];
 	alignas(CACHE_LINE) _Atomic uint64_t packets[256];
+	_Atomic uint64_t statuses[256];
 };
 
 struct node {
@@ -82,6 +83,12 @@ struct finding {
 	struct srdlab_misuse misuse;
 };
 
+/* lockstep/turns.c. Only the holder writes here, or its heir. */
+struct turns {
+	_Atomic uint32_t joined, holder;
+	uint64_t count, idle, carried;
+};
+
 struct fabric {
 	uint64_t magic, size, page_size;
 	uint64_t seed, salt;
@@ -92,6 +99,7 @@ struct fabric {
 	bool virtual_clock;
 	uint64_t start_ns, start_realtime_ns;
 	_Atomic uint64_t virtual_ns;
+	struct turns turns;
 
 	_Atomic uint32_t process_high_water, finding_count, rule_count;
 	_Atomic uint32_t active_rules; /* may be too high after a death, which only costs time */

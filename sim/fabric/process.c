@@ -55,24 +55,27 @@ static bool seize(struct fabric *fabric, struct process *process)
 	return true;
 }
 
-struct process *process_attach(struct fabric *fabric, uint32_t node)
+bool process_attach_to(struct fabric *fabric, struct process *process, uint32_t node)
 {
 	struct stat namespace = { 0 };
 
+	if (!seize(fabric, process))
+		return false;
 	stat("/proc/self/ns/pid", &namespace);
-	for (uint32_t index = 0; index < MAX_PROCESSES; index++) {
-		struct process *process = &fabric->processes[index];
+	raise_to(&fabric->process_high_water, process_number(fabric, process));
+	process->pid = getpid();
+	process->pid_namespace = namespace.st_ino;
+	store_relaxed(&process->cpus, 0);
+	store_release(&process->tid, syscall(SYS_gettid));
+	add_relaxed(&fabric->nodes[node].processes, 1);
+	return true;
+}
 
-		if (!seize(fabric, process))
-			continue;
-		raise_to(&fabric->process_high_water, index + 1);
-		process->pid = getpid();
-		process->pid_namespace = namespace.st_ino;
-		store_relaxed(&process->cpus, 0);
-		store_release(&process->tid, syscall(SYS_gettid));
-		add_relaxed(&fabric->nodes[node].processes, 1);
-		return process;
-	}
+struct process *process_attach(struct fabric *fabric, uint32_t node)
+{
+	for (uint32_t index = 0; index < MAX_PROCESSES; index++)
+		if (process_attach_to(fabric, &fabric->processes[index], node))
+			return &fabric->processes[index];
 	return NULL;
 }
 

@@ -28,6 +28,8 @@ static inline bool process_alive(const struct process *process)
 void process_init_slot(struct process *process);
 /* The process counts as alive for as long as the calling thread lives. NULL if every slot is taken. */
 struct process *process_attach(struct fabric *fabric, uint32_t node);
+/* The same for one slot. False if that is taken. */
+bool process_attach_to(struct fabric *fabric, struct process *process, uint32_t node);
 /* Frees what dead processes owned. */
 void process_reap_dead(struct fabric *fabric);
 

@@ -92,6 +92,8 @@ const char *srdlab_verb_name(uint32_t index);
 uint64_t srdlab_counter(const struct srdlab_fabric *fabric, uint32_t node, uint32_t nic, uint32_t index);
 /* Packets of that type which the node sent and their target accepted. */
 uint64_t srdlab_packet_count(const struct srdlab_fabric *fabric, uint32_t node, uint8_t type);
+/* The node's completions with that error status. */
+uint64_t srdlab_status_count(const struct srdlab_fabric *fabric, uint32_t node, uint8_t status);
 
 /* Faults; docs/faults.md describes each kind. */
 

@@ -52,7 +52,7 @@ static int note_libfabric(struct dl_phdr_info *library, size_t size, void *argum
 
 static int attach(void)
 {
-	return load_relaxed(&driver.attached) ? 0 : ticker_start(run_fabric()->shared, current_run()->node);
+	return load_relaxed(&driver.attached) ? 0 : pacer_start(run_fabric()->shared, current_run()->node);
 }
 
 int driver_open(uint32_t nic, int flags)

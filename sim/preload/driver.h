@@ -42,8 +42,12 @@ void driver_close(struct file *file);
 /* The memory is going away under any MRs that cover it. */
 void driver_revoke(uint64_t address, uint64_t length);
 
-/* ticker.c: starts the thread, which attaches the process to the fabric. Returns 0 or an errno. */
-int ticker_start(struct fabric *fabric, uint32_t node);
+/* The pacer runs the engine for what no hook sees. It is ticker.c, or in its place lockstep/turns.c. */
+
+/* Attaches the process to the fabric. Returns 0 or an errno. */
+int pacer_start(struct fabric *fabric, uint32_t node);
+/* The program keeps polling in vain. */
+void pacer_give_way(void);
 
 /* verbs_hooks.c: puts the hooks into the verbs structs of a QP, its CQs and its context. */
 void verbs_hooks_install(const struct qp *qp);

@@ -150,7 +150,12 @@ static void *ticker_main(void *argument)
 	keep_ticking(&driver.engine);
 }
 
-int ticker_start(struct fabric *fabric, uint32_t node)
+void pacer_give_way(void)
+{
+	sched_yield();
+}
+
+int pacer_start(struct fabric *fabric, uint32_t node)
 {
 	struct start start = { .fabric = fabric, .node = node };
 	sigset_t all, before;

@@ -4,7 +4,6 @@
  */
 #include <errno.h>
 #include <infiniband/verbs.h>
-#include <sched.h>
 
 #include "device/memory.h"
 #include "preload/driver.h"
@@ -120,7 +119,7 @@ static void found_nothing(void)
 
 	store_relaxed(&empty_polls, give_way ? 0 : polls);
 	if (give_way)
-		sched_yield();
+		pacer_give_way();
 }
 
 /* A finished ibv_poll_cq() has put its count in the doorbell, with any entries that it skipped. */

@@ -36,7 +36,7 @@ static struct trace_record *begin(struct engine *engine, enum trace_kind kind, c
 		.node = card->node,
 		.nic = card->nic,
 		.qpn = qpn,
-		.pid = engine->self->pid,
+		.pid = engine->fabric->virtual_clock ? engine->number : engine->self->pid, /* the same in every run */
 	};
 	return record;
 }

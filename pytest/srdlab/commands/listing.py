@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from srdlab import faults, profile, protocol
 from srdlab.errors import UsageError
+from srdlab.hunt import draw, known
 from srdlab.scenarios import groups
 
 GRAMMAR = """\
@@ -67,13 +68,31 @@ def _scenarios() -> None:
         print(*(f"    {name}" for name in groups.scenario_names(group)), sep="\n")
 
 
+def _features() -> None:
+    _table((name, f"{each.chance:.0%}", each.meaning) for name, each in draw.FEATURES.items())
+
+
+def _bugs() -> None:
+    _table((name, bug.release, bug.finding) for name, bug in known.BUGS.items())
+
+
+TOPICS = {
+    "faults": _faults,
+    "devices": _devices,
+    "packets": _packets,
+    "scenarios": _scenarios,
+    "features": _features,
+    "bugs": _bugs,
+}
+
+
 def main(arguments: Namespace) -> int:
     if arguments.device and arguments.topic != "devices":
         raise UsageError(f"'{arguments.topic}' takes nothing after it")
     if arguments.device:
         _device(arguments.device)
     elif arguments.topic:
-        {"faults": _faults, "devices": _devices, "packets": _packets, "scenarios": _scenarios}[arguments.topic]()
+        TOPICS[arguments.topic]()
     else:
         _devices()
         print()

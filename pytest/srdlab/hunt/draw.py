@@ -1,0 +1,284 @@
+"""From a seed to a plan. Each seed turns on only some features, so that a common bug does not hide the rare ones."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from itertools import permutations, takewhile
+from random import Random
+from typing import Any
+
+from srdlab.hunt.plan import ATOMICS, MAX_STEPS, OPERATIONS, Plan, Step
+
+K = 1024
+MTU = 8928
+BURST = 20
+DEVICES = ("p5en", "p5en", "p6", "p5", "p4d", "c5n")
+ALL_TAGS = 2**63 - 1
+
+
+@dataclass(frozen=True)
+class Feature:
+    chance: float
+    meaning: str
+
+
+FEATURES = {
+    "tags": Feature(0.6, "tagged messages, and receives that ignore bits"),
+    "directed": Feature(0.4, "receives from one source"),
+    "truncation": Feature(0.15, "receives that are too short"),
+    "cancel": Feature(0.2, "fi_cancel of receives"),
+    "rma": Feature(0.5, "reads and writes"),
+    "atomics": Feature(0.25, "sums, fetching sums, and compare and swap"),
+    "data": Feature(0.4, "remote CQ data"),
+    "delivery": Feature(0.4, "FI_DELIVERY_COMPLETE"),
+    "inject": Feature(0.2, "FI_INJECT"),
+    "more": Feature(0.25, "FI_MORE"),
+    "pieces": Feature(0.35, "buffers in several pieces, here and at the target"),
+    "third-node": Feature(0.35, "three nodes"),
+    "warm": Feature(0.5, "a first message each way, to get the handshakes done"),
+    "mixed-cards": Feature(0.25, "a different card, or setting for it, on each node"),
+    "large": Feature(0.04, "the provider's own thresholds, and so messages of megabytes"),
+    "runts": Feature(0.3, "runting reads"),
+    "short-queue": Feature(0.25, "a send queue of 32, and late completions"),
+    "short-window": Feature(0.1, "a reorder window of 16"),
+    "no-eq": Feature(0.3, "no event queue"),
+    "direct": Feature(0.05, "the direct path, with messages alone"),
+    "disorder": Feature(0.7, "faults that healthy hardware has: reorder, delay, hold, stall, rnr, chaos"),
+    "mr-exhausted": Feature(0.15, "registrations that fail"),
+    "errors": Feature(0.15, "device errors and partitions"),
+    "removal": Feature(0.12, "fi_av_remove of an idle address, and inserting it again"),
+    "reopen": Feature(0.1, "closing the endpoint with work in flight, and opening another"),
+    "death": Feature(0.1, "a node is killed"),
+    "reckless": Feature(0.1, "the second tier: fi_av_remove, or closing an MR, with work in flight"),
+}
+ON_DIRECT_PATH = {"direct", "data", "more", "third-node", "disorder", "errors", "death", "no-eq", "short-queue"}
+
+
+class _Drawing:
+    def __init__(self, seed: int, without: Collection[str]) -> None:
+        self.seed, self.random = seed, Random(seed)
+        self.features = {name for name, each in FEATURES.items() if self.chance(each.chance)} - set(without)
+        if "direct" in self.features:
+            self.features &= ON_DIRECT_PATH
+        if "reopen" in self.features:  # no provider can open an endpoint without registering memory
+            self.features.discard("mr-exhausted")
+        self.nodes = 2 + ("third-node" in self.features)
+        self.limits = {"INTER_MAX_MEDIUM_MESSAGE_SIZE": 64 * K, "INTER_MIN_READ_MESSAGE_SIZE": K * K}
+        if "large" not in self.features:
+            medium = self.pick(10 * K, 20 * K, 40 * K)
+            beyond = 1 if "mr-exhausted" in self.features else self.pick(1, 20 * K, 60 * K, K * K)
+            self.limits = {
+                "INTER_MAX_MEDIUM_MESSAGE_SIZE": medium,
+                "INTER_MIN_READ_MESSAGE_SIZE": medium + beyond,
+                "INTER_MIN_READ_WRITE_SIZE": self.pick(10 * K, 30 * K),
+                "INTER_READ_SEGMENT_SIZE": self.pick(16 * K, K * K),
+                "TX_MIN_CREDITS": self.pick(1, 2, 32),
+            }
+        if "runts" in self.features:
+            self.limits["RUNT_SIZE"] = self.pick(4 * K, 20 * K, 96 * K)
+        self.steps: list[Step] = []
+        self.postponed: list[dict[str, Any]] = []
+
+    def chance(self, probability: float) -> bool:
+        return self.random.random() < probability
+
+    def maybe(self, feature: str, probability: float = 0.5) -> bool:
+        return self.chance(probability) and feature in self.features
+
+    def pick(self, *choices: Any) -> Any:
+        return self.random.choice(choices)
+
+    def route(self) -> tuple[int, int]:
+        """Node 0 talks to node 1 most, so that operations meet each other."""
+        node, peer = self.random.sample(range(self.nodes), 2)
+        return (0, 1) if self.chance(0.35) else (node, peer)
+
+    def add(self, node: int, do: str, **fields: Any) -> None:
+        self.steps.append(Step(len(self.steps), node, do, **fields))
+
+    def size(self) -> int:
+        small = self.pick(0, 1, 8, 8, 32, 33, 100, 4096, 4097)
+        if "direct" in self.features or self.chance(0.3):
+            return int(small)
+        largest = 2 * K * K if "large" in self.features else 128 * K
+        edges = [limit for name, limit in self.limits.items() if name.endswith("SIZE") and limit < largest]
+        at_edge = self.pick(*edges) + self.pick(-1, 0, 1)
+        in_packets = self.pick(1, 1, 2, 3) * (MTU - 4 * self.random.randrange(24)) + self.pick(0, 1)
+        return int(self.pick(at_edge, at_edge, in_packets, in_packets, self.random.randrange(largest)))
+
+    def pieces(self) -> int:
+        return self.random.randint(2, 4) if self.maybe("pieces") else 1
+
+    def memory(self) -> dict[str, Any]:
+        return {"pieces": self.pieces(), "registered": self.chance(0.5), "more": self.maybe("more")}
+
+    def message(self) -> None:
+        (node, peer), size = self.route(), self.size()
+        tag = self.pick(1, 2, 3, 2**40 + 1) if self.maybe("tags", 0.7) else None
+        flags = {"delivery": self.maybe("delivery"), "data": self.maybe("data")}
+        flags["inject"] = size <= 4096 and self.maybe("inject")
+        send = {"node": node, "do": "send", "peer": peer, "size": size, "tag": tag, **flags, **self.memory()}
+
+        # Any receive may get any message that it matches, so only the longest is safe from truncation.
+        room = max(self.pick(size // 2, size - 1, size), 1) if self.maybe("truncation") else 0
+        recv = {"node": peer, "do": "recv", "size": room, "tag": tag, **self.memory()}
+        recv["peer"] = node if self.maybe("directed") else None
+        recv["ignore"] = 0 if tag is None else self.pick(0, 0, 1, 2, ALL_TAGS)
+        first, second = self.random.sample((send, recv), 2)
+        self.add(**first)
+        if second is send or self.chance(0.8):
+            self.postponed.append(second)
+
+    def burst(self) -> None:
+        node, peer = self.route()
+        for _ in range(BURST):
+            self.add(node, "send", peer=peer, size=8)
+
+    def rma(self, do: str) -> None:
+        node, peer = self.route()
+        size = 8 * self.pick(1, 2, 4, 5, 256) if do in ATOMICS else max(self.size(), 1)
+        flags = {
+            "delivery": do in ("write", "add") and self.maybe("delivery"),
+            "data": do == "write" and self.maybe("data"),
+        }
+        self.add(node, do, peer=peer, size=size, far_pieces=self.pieces(), **flags, **self.memory())
+
+    def selectors(self) -> str:
+        node, peer = self.route()
+        what = self.pick("", "", "", "op=send", "op=read", "op=write", "pkt=*RTM", "pkt=CTSDATA", "size=..200")
+        return ",".join(filter(None, (self.pick("", f"node={node}", f"node={node},to={peer}"), what)))
+
+    def trigger(self) -> str:
+        after = self.pick(0, 0, 1, 2, 5, 12)
+        return str(self.pick(f"after={after},count=1", f"after={after},count=4", "p=0.1", "p=0.3"))
+
+    def fault(self, kind: str, *keys: str) -> None:
+        spec = ",".join(filter(None, keys))
+        self.add(self.random.randrange(self.nodes), "fault", spec=f"{kind}:{spec}" if spec else kind)
+
+    def disorder(self) -> None:
+        what, time = self.pick("", "what=completion"), f"time={self.pick('50us', '1ms', '30ms')}"
+        kind, *keys = self.pick(
+            ("chaos",),
+            ("reorder", f"window={self.pick(2, 8, 32)}", what),
+            ("delay", self.selectors(), self.trigger(), time, what),
+            ("hold", self.selectors(), self.trigger(), self.pick(time, "passed=3", ""), what),
+            ("stall", self.selectors(), self.trigger(), time),
+            ("rnr", self.pick("", self.selectors()), self.pick("p=0.5", "p=0.8", "count=40")),
+        )
+        self.fault(kind, *keys)
+
+    def clog(self) -> None:
+        """Requests keep their places in the send queue."""
+        self.fault("delay", "what=completion", f"time={self.pick('100us', '1ms')}", self.pick("", "p=0.7"))
+
+    def error(self) -> None:
+        status = self.pick("unresponsive", "unreachable", "remote-abort", "bad-response")
+        if self.chance(0.25):
+            self.fault("partition", self.selectors(), self.trigger(), self.pick("", "both=1"))
+        else:
+            delivered = "delivered=1" if status in ("unresponsive", "bad-response") and self.chance(0.4) else ""
+            self.fault("error", f"status={status}", self.selectors(), self.trigger(), delivered)
+
+    def exhaustion(self) -> None:
+        # The upper bound spares a provider's own pools.
+        self.fault("mr-exhausted", self.pick("", "node=1", "node=1"), "size=4K..200K", self.pick("", "", "p=0.5"))
+
+    def death(self) -> None:
+        if self.chance(0.5):
+            self.add(self.random.randrange(self.nodes), "die")
+        else:
+            self.fault(
+                "kill", self.selectors(), f"after={self.pick(0, 1, 3, 8)},count=1", self.pick("", "victim=target")
+            )
+
+    def removal(self, reckless: bool) -> None:
+        node, peer = self.route()
+        for one, other in self.pick([(node, peer)], [(node, peer), (peer, node)]):
+            self.add(one, "forget", peer=other, reckless=reckless)
+            if self.chance(0.8):
+                self.postponed.append({"node": one, "do": "meet", "peer": other})
+
+    def closing_in_flight(self) -> None:
+        if self.chance(0.5):
+            self.fault("delay", f"after={self.pick(0, 1, 3)},count=3,time=1ms", self.pick("", "what=completion"))
+        self.pick(self.message, lambda: self.rma(self.pick("write", "read")))()
+        self.about_an_operation("close-mr")
+
+    def reopen(self) -> None:
+        node, peer = self.route()
+        self.add(node, "reopen")
+        self.postponed.append({"node": peer, "do": "meet", "peer": node})
+
+    def about_an_operation(self, do: str) -> None:
+        kinds = ("recv",) if do == "cancel" else OPERATIONS
+        if recent := [step for step in self.steps if step.do in kinds and (step.registered or do != "close-mr")][-3:]:
+            step = self.pick(*recent)
+            at_target = do == "close-mr" and step.do not in ("send", "recv") and self.chance(0.5)
+            node = step.peer if at_target else step.node
+            if do != "wait" and self.chance(0.5):
+                self.add(node, "poll", us=self.pick(10, 50, 200))
+            self.add(node, do, of=step.id)
+
+    def pause(self) -> None:
+        self.add(self.random.randrange(self.nodes), self.pick("poll", "poll", "sleep"), us=self.pick(20, 200, 3000))
+
+    def script(self) -> None:
+        for node, peer in permutations(range(self.nodes), 2) if "warm" in self.features else ():
+            self.add(peer, "recv")
+            self.add(node, "send", peer=peer, size=8)
+        for node in range(self.nodes) if "warm" in self.features else ():
+            self.add(node, "poll", us=2000)
+
+        common = [
+            (None, 10, self.message),
+            (None, 2, self.pause),
+            (None, 2, lambda: self.about_an_operation("wait")),
+            ("cancel", 2, lambda: self.about_an_operation("cancel")),
+            ("rma", 8, lambda: self.rma(self.pick("write", "write", "read"))),
+            ("atomics", 4, lambda: self.rma(self.pick(*ATOMICS))),
+            ("removal", 1, lambda: self.removal(reckless=False)),
+            ("reckless", 1, lambda: self.removal(reckless=True)),
+            ("reckless", 2, self.closing_in_flight),
+            ("disorder", 0.3, lambda: self.add(0, "release")),
+        ]
+        _, weights, moves = zip(*(each for each in common if each[0] in {None, *self.features}), strict=True)
+        script = self.random.choices(moves, weights, k=self.pick(2, 5, 10, 20, 30))
+        rare = {"short-window": self.burst, "reopen": self.reopen, "death": self.death}
+        early = {"disorder": self.disorder, "errors": self.error, "mr-exhausted": self.exhaustion}
+        early["short-queue"] = self.clog
+        for feature, move in (rare | early).items():
+            for _ in range(self.pick(1, 1, 2) if feature in self.features else 0):
+                script.insert(0 if feature in early and self.chance(0.6) else self.random.randint(0, len(script)), move)
+        for move in takewhile(lambda _: len(self.steps) + len(self.postponed) < MAX_STEPS - BURST, script):
+            move()
+            while self.postponed and self.chance(0.6):
+                self.add(**self.postponed.pop(self.random.randrange(len(self.postponed))))
+        for fields in self.postponed:
+            self.add(**fields)
+
+    def with_room(self, step: Step) -> Step:
+        if step.do != "recv" or step.size:
+            return step
+        sizes = [each.size for each in self.steps if each.do == "send" and step.accepts(each)]
+        return replace(step, size=max(sizes, default=0) + self.pick(0, 0, 100))
+
+    def plan(self) -> Plan:
+        self.script()
+        devices = [self.pick(*DEVICES) for _ in range(self.nodes if "mixed-cards" in self.features else 1)]
+        tunables = [f"{name}={value}" for name, value in self.limits.items()]
+        tunables += ["RECVWIN_SIZE=16"] * ("short-window" in self.features)
+        tunables += ["1:USE_UNSOLICITED_WRITE_RECV=0"] * self.maybe("mixed-cards")
+        return Plan(
+            seed=self.seed,
+            nodes=self.nodes,
+            device=",".join(devices),
+            set=("max_sq_wr=32",) * ("short-queue" in self.features),
+            tunables=tuple(tunables),
+            path="direct" if "direct" in self.features else "rdm",
+            event_queue="no-eq" not in self.features,
+            steps=tuple(map(self.with_room, self.steps)),
+        )
+
+
+def draw(seed: int, without: Collection[str] = ()) -> Plan:
+    return _Drawing(seed, without).plan()

@@ -1,0 +1,224 @@
+"""A plan: the cards, and a script of steps and faults. Any subset of its steps still keeps to the API's rules."""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import MISSING, dataclass, fields, replace
+from pathlib import Path
+from typing import Any, Self
+
+from srdlab import tomlfile, values
+from srdlab._control import lib
+from srdlab.config import Config, check_node
+from srdlab.errors import UsageError, located, unknown
+from srdlab.faults import Fault
+
+FORMAT_VERSION = 1
+KNOWN_BUGS = Path(__file__).parent / "known_bugs"
+MAX_STEPS = 200  # the rest of the board's room is for the farewells
+MAX_SIZE, MAX_ATOMIC_SIZE, MAX_DIRECT_SIZE = 16 * 2**20, 2048, 8192
+# After any other, the checker could not tell what a provider still owes.
+FAULT_KINDS = ("rnr", "reorder", "delay", "hold", "stall", "chaos", "error", "partition", "kill", "mr-exhausted")
+
+_MEMORY = ("size", "pieces", "registered", "more")
+_RMA = ("peer", *_MEMORY, "far_pieces")
+# What a step can do, with the fields that it takes, in the order of board.h. docs/hunt.md explains them.
+ACTIONS = {
+    "send": ("peer", *_MEMORY, "tag", "delivery", "data", "inject"),
+    "write": (*_RMA, "delivery", "data"),
+    "read": _RMA,
+    "add": (*_RMA, "delivery"),
+    "fetch": _RMA,
+    "swap": _RMA,
+    "recv": ("peer", *_MEMORY, "tag", "ignore"),
+    "cancel": ("of",),
+    "wait": ("of",),
+    "poll": ("us",),
+    "sleep": ("us",),
+    "fault": ("spec",),
+    "release": (),
+    "forget": ("peer", "reckless"),
+    "meet": ("peer",),
+    "close-mr": ("of",),
+    "reopen": (),
+    "die": (),
+}
+ATOMICS = ("add", "fetch", "swap")
+RMA = ("write", "read", *ATOMICS)
+TRANSMITS = ("send", *RMA)
+OPERATIONS = (*TRANSMITS, "recv")
+
+
+@dataclass(frozen=True)
+class Step:
+    id: int
+    node: int
+    do: str
+    peer: int | None = None
+    of: int | None = None  # the id of an operation
+    size: int = 0
+    tag: int | None = None
+    ignore: int = 0
+    pieces: int = 1
+    far_pieces: int = 1
+    registered: bool = False
+    delivery: bool = False
+    data: bool = False
+    inject: bool = False
+    more: bool = False
+    reckless: bool = False
+    us: int = 0
+    spec: str = ""
+
+    def __hash__(self) -> int:
+        return self.id
+
+    def __str__(self) -> str:
+        return f"step {self.id} ({self.do} on node {self.node})"
+
+    @property
+    def is_reckless(self) -> bool:
+        """Whether libfabric leaves the outcome undefined."""
+        return self.reckless or self.do == "close-mr"
+
+    def accepts(self, message: "Step") -> bool:
+        """Whether this receive may take that send."""
+        if message.peer != self.node or self.peer not in (None, message.node):
+            return False
+        if self.tag is None or message.tag is None:
+            return self.tag is message.tag
+        return not (self.tag ^ message.tag) & ~self.ignore
+
+
+@dataclass(frozen=True)
+class Plan:
+    seed: int = 0  # of the scheduler, and of random faults
+    nodes: int = 2
+    device: str = "p5en"
+    set: tuple[str, ...] = ()
+    tunables: tuple[str, ...] = ()  # "[NODE:]NAME=VALUE", without the provider's prefix
+    path: str = "rdm"
+    event_queue: bool = True
+    steps: tuple[Step, ...] = ()
+
+    def with_steps(self, steps: Iterable[Step]) -> Self:
+        """Leaves out those that refer to an operation which is not among them."""
+        steps = tuple(steps)
+        ids = {None, *(step.id for step in steps)}
+        return replace(self, steps=tuple(step for step in steps if step.of in ids))
+
+    def as_toml(self) -> str:
+        lines = [f"version = {FORMAT_VERSION}", *_assignments(replace(self, steps=()))]
+        steps = [f"    {{ {', '.join(_assignments(step))} }}," for step in self.steps]
+        return "\n".join([*lines, "steps = [", *steps, "]", ""])
+
+
+def _assignments(item: Step | Plan) -> list[str]:
+    given = ((field, getattr(item, field.name)) for field in fields(item))
+    return [f"{field.name} = {json.dumps(value)}" for field, value in given if value != field.default]
+
+
+def _texts(value: object) -> tuple[str, ...]:
+    return tuple(map(str, value)) if isinstance(value, list) else (str(value),)
+
+
+def _suits_direct_path(step: Step) -> bool:
+    if step.do in RMA or step.tag is not None or step.size > MAX_DIRECT_SIZE or "mr-exhausted" in step.spec:
+        return False
+    return step.do != "recv" or step.peer is None
+
+
+def _read_step(table: object, plan: Plan) -> Step:
+    if not isinstance(table, dict):
+        raise UsageError('it is not a table, such as { id = 1, node = 0, do = "reopen" }')
+    required = [field.name for field in fields(Step) if field.default is MISSING]
+    do = values.choice("action", table.get("do", ""), {name: name for name in ACTIONS})
+    required += [key for key in ACTIONS[do] if key in ("of", "spec", "us") or (key == "peer" and do != "recv")]
+    for key in (key for key in required if key not in table):
+        raise UsageError(f"it needs '{key}'")
+
+    given: dict[str, Any] = {"do": do}
+    for key in table.keys() - {"do"}:
+        if key not in (*required, *ACTIONS[do]):
+            raise unknown(f"key of a {do} step", key, ("id", "node", *ACTIONS[do]))
+        with located(key):
+            given[key] = _read_value(key, table[key], plan.nodes)
+    step = Step(**given)
+    if step.peer == step.node:
+        raise UsageError("its peer is its own node")
+    if do in ATOMICS and (step.size % 8 or not 0 < step.size <= MAX_ATOMIC_SIZE):
+        raise UsageError(f"an atomic's size is a multiple of 8, from 8 to {MAX_ATOMIC_SIZE}")
+    if plan.path == "direct" and not _suits_direct_path(step):
+        raise UsageError(
+            f"the direct path has only untagged messages of up to {MAX_DIRECT_SIZE} bytes, in registered memory, "
+            "and receives from any peer"
+        )
+    return step
+
+
+def _read_value(key: str, value: object, nodes: int) -> object:
+    if key in ("node", "peer"):
+        return check_node(value, nodes)
+    if key == "size":
+        return values.size(value, 0, MAX_SIZE)
+    if key.endswith("pieces"):
+        return values.integer(value, 1, lib.HUNT_MAX_PIECES)
+    if key == "spec":
+        (fault := Fault(str(value))).check_nodes(nodes)
+        if fault.kind not in FAULT_KINDS:
+            raise UsageError(f"a plan can have these faults: {', '.join(FAULT_KINDS)}")
+        return str(value)
+    if key == "us":
+        return values.integer(value, 1, 10**7)
+    return values.boolean(value) if isinstance(getattr(Step, key, 0), bool) else values.integer(value)
+
+
+def _check_references(steps: list[Step]) -> None:
+    by_id = {step.id: step for step in steps}
+    for step in steps:
+        if by_id[step.id] is not step:
+            raise UsageError(f"two steps have the id {step.id}")
+        if step.of is not None:
+            subject = by_id.get(step.of)
+            if not subject or subject.do not in (("recv",) if step.do == "cancel" else OPERATIONS):
+                raise UsageError(f"{step} cannot refer to step {step.of}, which is not such an operation")
+            if step.node != subject.node and (step.do, step.node) != ("close-mr", subject.peer):
+                raise UsageError(f"{step} cannot refer to {subject}, which is another node's")
+
+
+def load(name: str | Path) -> Plan:
+    """A known bug's plan by its name, or the user's own."""
+    file = tomlfile.TomlFile(tomlfile.find(name, KNOWN_BUGS, "plan"), "plan", FORMAT_VERSION)
+    readers: dict[str, Any] = {
+        "seed": values.integer,
+        "nodes": lambda value: values.integer(value, 2, lib.HUNT_MAX_NODES),
+        "device": str,
+        "set": _texts,
+        "tunables": _texts,
+        "path": lambda value: values.choice("path", value, {"rdm": "rdm", "direct": "direct"}),
+        "event_queue": values.boolean,
+    }
+    tables, settings = file.top.pop("steps", []), {}
+    for key, value in file.top.items():
+        with file.at(key):
+            if key not in readers:
+                raise unknown("key", key, ("version", *readers, "steps"))
+            settings[key] = readers[key](value)
+    plan, steps = Plan(**settings), []
+    with file.at("device"):
+        Config(nodes=plan.nodes, device=plan.device)
+    with file.at("set"):
+        Config(nodes=plan.nodes, set=plan.set)
+    with file.at("tunables"):
+        for tunable in plan.tunables:
+            if not (match := re.fullmatch(r"(?:(\d+):)?\w+=[^:]*", tunable)):
+                raise UsageError(f"the tunable '{tunable}' is not of the form [NODE:]NAME=VALUE")
+            check_node(match[1] or 0, plan.nodes)
+    with file.at("steps"):
+        if not isinstance(tables, list) or not 0 < len(tables) <= MAX_STEPS:
+            raise UsageError(f"a plan needs a list of 1 to {MAX_STEPS} steps")
+        for number, table in enumerate(tables, 1):
+            with located(f"entry {number} of steps"):
+                steps.append(_read_step(file.folded(table) if isinstance(table, dict) else table, plan))
+        _check_references(steps)
+    return plan.with_steps(steps)

@@ -1,0 +1,124 @@
+"""Each of the checker's rules can fire: a true record is falsified in one place."""
+
+import errno
+from dataclasses import replace
+
+import pytest
+
+from srdlab.hunt.checker import judge
+from srdlab.hunt.plan import Plan, Step
+from srdlab.hunt.record import ETRUNC, Content, Kind, Phase
+from srdlab.hunt.shrink import shrink
+from srdlab.hunt.stage import Cast, play
+
+FIRST, SECOND = (Step(number, 0, "send", 1, size=100, tag=7, data=True) for number in (1, 2))
+EARLY, LATE, SPARE = (Step(number, 1, "recv", size=100, tag=7) for number in (3, 4, 5))
+WRITE, READ = Step(6, 0, "write", 1, size=64, data=True, delivery=True), Step(7, 0, "read", 1, size=64)
+FETCH = Step(8, 0, "fetch", 1, size=8)
+PLAN = Plan(steps=(EARLY, LATE, SPARE, FIRST, SECOND, WRITE, READ, FETCH))
+
+
+@pytest.fixture(scope="module")
+def record():
+    true = play(PLAN, Cast("srd"))
+    assert judge(true) is None
+    return true
+
+
+def changed(kind, step, /, **changes):
+    return lambda event: [event._replace(**changes) if (event.kind, event.step) == (kind, step) else event]
+
+
+def repeated(kind, step, times):
+    return lambda event: [event._replace() for _ in range(times if (event.kind, event.step) == (kind, step) else 1)]
+
+
+def gets(receive, message):
+    return changed(Kind.ENDED, receive, payload_of=message, data=0xDA7A0000 + PLAN.steps.index(message))
+
+
+def cancelled(receive):
+    return changed(Kind.ENDED, receive, error=errno.ECANCELED, phase=Phase.TIDYING, position=10**6)
+
+
+LIES = {
+    "a send ends twice": [repeated(Kind.ENDED, FIRST, 2)],
+    "a read never ends": [changed(Kind.ENDED, READ, kind=Kind.DROPPED, phase=Phase.CLOSING)],
+    "a read ends only when later traffic pushes it": [changed(Kind.ENDED, READ, phase=Phase.FAREWELL)],
+    "a send hangs although it is matched": [changed(Kind.ENDED, FIRST, phase=Phase.HEALED)],
+    "a receive hangs although it is matched": [changed(Kind.ENDED, EARLY, phase=Phase.HEALED)],
+    "a target is told the wrong length or flags": [changed(Kind.NOTIFIED, WRITE, length=7)],
+    "a send fails with EIO": [changed(Kind.ENDED, FIRST, error=errno.EIO)],
+    "a send ends with the wrong flags": [changed(Kind.ENDED, FIRST, flags=0)],
+    "a completion has a context that was never given": [changed(Kind.ENDED, READ, kind=Kind.FOREIGN)],
+    "a receive reports the wrong length": [changed(Kind.ENDED, EARLY, length=99)],
+    "a receive reports the wrong tag": [changed(Kind.ENDED, EARLY, tag=6)],
+    "a receive reports the wrong source": [changed(Kind.ENDED, EARLY, source=None)],
+    "a receive reports the wrong CQ data": [changed(Kind.ENDED, EARLY, data=1)],
+    "a receive gets wrong data": [changed(Kind.ENDED, EARLY, content=Content.GARBLED)],
+    "a receive gets what was never sent": [changed(Kind.ENDED, EARLY, payload_of=WRITE)],
+    "truncation is misreported": [changed(Kind.ENDED, EARLY, error=ETRUNC)],
+    "a message arrives twice": [gets(LATE, FIRST)],
+    "a message overtakes another": [gets(EARLY, SECOND), gets(LATE, FIRST)],
+    "a receive overtakes another": [cancelled(EARLY)],
+    "a message is sent and never received": [cancelled(LATE)],
+    "a read ends without its data in place": [changed(Kind.ENDED, READ, content=Content.BLANK)],
+    "a write ends without its data in place": [changed(Kind.ENDED, WRITE, content=Content.BLANK)],
+    "an atomic fetches the wrong values": [changed(Kind.ENDED, FETCH, content=Content.GARBLED)],
+    "an atomic leaves wrong data": [changed(Kind.TARGET, FETCH, content=Content.BLANK)],
+    "a target is told of a write too early": [changed(Kind.NOTIFIED, WRITE, content=Content.BLANK)],
+    "a target is never told of a write with data": [repeated(Kind.NOTIFIED, WRITE, 0)],
+    "a target is told of a write that was not made": [repeated(Kind.NOTIFIED, WRITE, 2)],
+    "the FI_SEND counter is wrong": [changed(Kind.COUNTED, None, length=77)],
+    "closing everything leaves a queue pair": [changed(Kind.TARGET, READ, kind=Kind.LEAKED, call="a queue pair")],
+}
+
+
+@pytest.mark.parametrize("what", LIES)
+def test_lie_is_caught(record, what):
+    events = record.events
+    for lie in LIES[what]:
+        events = [each for event in events for each in lie(event)]
+    assert judge(replace(record, events=events)).what == what
+
+
+@pytest.mark.parametrize("changes", [{"error": ETRUNC}, {"length": 0, "source": None}])
+def test_entry_without_a_payload_needs_a_message_that_explains_it(record, changes):
+    lie = changed(Kind.ENDED, EARLY, payload_of=None, content=Content.BLANK, **changes)
+    events = [each for event in record.events for each in lie(event)]
+    assert judge(replace(record, events=events)).what == "a receive gets what was never sent"
+
+
+def test_upset_excuses_no_earlier_failure():
+    true = play(Plan(steps=(READ, Step(8, 0, "wait", of=READ.id), Step(9, 0, "reopen"))), Cast("srd"))
+    events = [each for event in true.events for each in changed(Kind.ENDED, READ, error=errno.EIO)(event)]
+    assert judge(replace(true, events=events)).what == "a read fails with EIO"
+
+
+def test_slow_transfer_is_no_hang():
+    steps = Step(1, 0, "fault", spec="delay:time=3s"), replace(EARLY, size=2**18), replace(FIRST, id=2, size=2**18)
+    record = play(Plan(tunables=("TX_MIN_CREDITS=2",), steps=steps), Cast("srd"))
+    assert judge(record) is None
+    assert {event.phase for event in record.events if event.kind == Kind.ENDED and event.step in steps} == {
+        Phase.FAULTY
+    }
+
+
+@pytest.mark.parametrize(
+    ("fault", "step", "what"),
+    [
+        ("corrupt:pkt=EAGER_TAGRTM,offset=100", FIRST, "a receive gets wrong data"),
+        ("corrupt:op=read", READ, "a read ends without its data in place"),
+        ("corrupt:op=write", replace(WRITE, data=False, delivery=False), "a write leaves wrong data"),
+    ],
+)
+def test_actors_see_wrong_data(fault, step, what):
+    assert judge(play(Plan(steps=(Step(9, 0, "fault", spec=fault), step)), Cast("srd"))).what == what
+
+
+def test_shrinking_keeps_only_what_matters():
+    def fails(plan):
+        return any(step.do == "write" and step.data for step in plan.steps) and any(s.do == "read" for s in plan.steps)
+
+    small = shrink(replace(PLAN, nodes=3, device="p5", tunables=("RUNT_SIZE=1",)), fails)
+    assert small == Plan(steps=(Step(1, 0, "write", 1, size=8, data=True), Step(2, 0, "read", 1, size=8)))

@@ -1,0 +1,81 @@
+/* The clocks, sleeps and random bytes of a thread that takes turns. */
+#include <string.h>
+#include <sys/random.h>
+#include <sys/time.h>
+#include <unistd.h>
+
+#include "lockstep/turns.h"
+#include "preload/next.h"
+
+#define UPTIME_NS (1000 * NS_PER_S)
+#define EPOCH_NS (1700000000 * NS_PER_S)
+/* So that a loop which only watches the clock comes to an end. */
+#define READING_NS 20
+
+static uint64_t read_clock(bool of_day)
+{
+	return add_relaxed(&driver.engine.fabric->virtual_ns, READING_NS) + (of_day ? EPOCH_NS : UPTIME_NS);
+}
+
+EXPORT int clock_gettime(clockid_t clock, struct timespec *now)
+{
+	uint64_t now_ns;
+
+	if (!takes_turns)
+		return NEXT(clock_gettime)(clock, now);
+	now_ns = read_clock(clock == CLOCK_REALTIME || clock == CLOCK_REALTIME_COARSE);
+	*now = (struct timespec){ (time_t)(now_ns / NS_PER_S), (long)(now_ns % NS_PER_S) };
+	return 0;
+}
+
+EXPORT int gettimeofday(struct timeval *now, void *zone)
+{
+	struct timespec precise;
+
+	clock_gettime(CLOCK_REALTIME, &precise);
+	*now = (struct timeval){ precise.tv_sec, precise.tv_nsec / (long)NS_PER_US };
+	return 0;
+}
+
+EXPORT time_t time(time_t *copy)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_REALTIME, &now);
+	if (copy)
+		*copy = now.tv_sec;
+	return now.tv_sec;
+}
+
+EXPORT int nanosleep(const struct timespec *length, struct timespec *left)
+{
+	uint64_t end_ns;
+
+	if (!takes_turns)
+		return NEXT(nanosleep)(length, left);
+	end_ns = srdlab_lockstep_now_ns() + length->tv_sec * NS_PER_S + length->tv_nsec;
+	while (srdlab_lockstep_now_ns() < end_ns)
+		srdlab_lockstep_pass();
+	return 0;
+}
+
+EXPORT int usleep(useconds_t length_us)
+{
+	const uint64_t length_ns = length_us * NS_PER_US;
+
+	return nanosleep(&(struct timespec){ (time_t)(length_ns / NS_PER_S), (long)(length_ns % NS_PER_S) }, NULL);
+}
+
+EXPORT ssize_t getrandom(void *bytes, size_t length, unsigned int flags)
+{
+	static uint64_t draws;
+
+	if (!takes_turns)
+		return NEXT(getrandom)(bytes, length, flags);
+	for (size_t done = 0; done < length; done += sizeof(uint64_t)) {
+		const uint64_t word = mix(mix(~driver.engine.fabric->seed, driver.engine.node), draws++);
+
+		memcpy((char *)bytes + done, &word, MIN(sizeof(word), length - done));
+	}
+	return (ssize_t)length;
+}
