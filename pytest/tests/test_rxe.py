@@ -135,7 +135,6 @@ def test_guest_that_panics_fails_with_its_console():
     assert re.search(r"the guest has stopped; its console:.*Kernel panic", done.stderr, re.DOTALL)
 
 
-@pytest.mark.hours
 @pytest.mark.timeout(7200)
 def test_suite(tmp_path):
     junit = tmp_path / "junit.xml"

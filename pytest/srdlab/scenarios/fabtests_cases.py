@@ -10,7 +10,7 @@ from srdlab.errors import Unavailable
 from srdlab.lab import Lab, Result
 
 TIMEOUT_SECONDS = 170
-EMULATED_SLOWNESS = 6
+EMULATED_SLOWNESS = 3
 FABRICS = ("efa", "efa-direct")
 SEMANTICS = ("", "-U")  # transmit complete, delivery complete
 MANUAL = "--data-progress manual --control-progress unified"
@@ -72,7 +72,8 @@ def _functional() -> Iterator[Case]:
         yield Case(f"fi_flood -e rdm -W 6400 -S 512 -T 5 -f {fabric}")
     for semantic in SEMANTICS:
         yield Case(f"fi_flood -e rdm -v -T 1 -f efa {semantic}", quick=not semantic)
-        yield Case(f"fi_rdm_atomic -I 5 -f efa {semantic}", quick=not semantic)
+        # It uses no window, and yet registers gigabytes for the usual one.
+        yield Case(f"fi_rdm_atomic -W 1 -I 5 -f efa {semantic}", quick=not semantic)
         for size, count in product((1, 512, 9000, 1048576), (1, 1024, 2048)):
             if 2 * size * count < 2**32:  # upstream's own bound
                 yield Case(
