@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from srdlab.hunt import draw, known, plan
+from srdlab.hunt import draw, known, plan, venue
 from srdlab.hunt.checker import judge
 from srdlab.hunt.stage import Cast, play
 from srdlab.trace import reader
@@ -28,8 +28,11 @@ def prefix(release):
     [("srd", "2.1"), ("efa", "2.1"), ("srd,efa", "2.1"), pytest.param("efa", "2.6", marks=[slow, versions])],
 )
 def test_one_seed_gives_one_trace(tmp_path, provider, release):
+    with venue.fixed_addresses() as are_fixed:
+        if "efa" in provider and not are_fixed:
+            pytest.skip("needs personality(ADDR_NO_RANDOMIZE), since upstream's packets hold stale pointers")
     cast, traces = Cast(provider, prefix(release)), {}
-    for seed in (3, 8, 12, 19):
+    for seed in (3, 13, 18, 19):
         for attempt in "ab":
             play(draw.draw(seed), cast, tmp_path / attempt)
         traces[seed] = (tmp_path / "a").read_bytes()

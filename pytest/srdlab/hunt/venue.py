@@ -1,6 +1,7 @@
 """A run folder that serves one fabric after another, since writing the nodes' sysfs would be half of a seed's time."""
 
 import atexit
+import ctypes
 import os
 import subprocess
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,8 @@ from srdlab.errors import SrdlabError
 from srdlab.fabric import Fabric
 from srdlab.process import LocalProcess, Process
 from srdlab.rundir import RunDirectory
+
+QUERY_PERSONALITY, ADDR_NO_RANDOMIZE = 0xFFFFFFFF, 0x40000
 
 
 class LockstepConfig(Config):
@@ -47,6 +50,17 @@ def _venue_of(_pid: int) -> _Venue:
 
 
 @contextmanager
+def fixed_addresses() -> Iterator[bool]:
+    """For what is started meanwhile; false where seccomp forbids it. Stale pointers can get into a packet's padding."""
+    personality = ctypes.CDLL(None).personality
+    before = personality(QUERY_PERSONALITY)
+    try:
+        yield personality(before | ADDR_NO_RANDOMIZE) >= 0
+    finally:
+        personality(before)
+
+
+@contextmanager
 def running(
     config: LockstepConfig, command: Sequence[str], inherit: int, outputs: Sequence[IO[bytes]]
 ) -> Iterator[tuple[Fabric, list[Process]]]:
@@ -61,6 +75,7 @@ def running(
         processes: list[Process] = []
         for node, output in enumerate(outputs):
             on_node, lifeline = environment.on_node(env, node), venue.directory.lifeline
-            process = LocalProcess(command, on_node, lifeline, subprocess.DEVNULL, output, output, [inherit])
+            with fixed_addresses():
+                process = LocalProcess(command, on_node, lifeline, subprocess.DEVNULL, output, output, [inherit])
             processes.append(stack.enter_context(closing(process)))
         yield fabric, processes
