@@ -72,8 +72,8 @@ def _functional() -> Iterator[Case]:
         yield Case(f"fi_flood -e rdm -W 6400 -S 512 -T 5 -f {fabric}")
     for semantic in SEMANTICS:
         yield Case(f"fi_flood -e rdm -v -T 1 -f efa {semantic}", quick=not semantic)
-        # It uses no window, and yet registers gigabytes for the usual one.
-        yield Case(f"fi_rdm_atomic -W 1 -I 5 -f efa {semantic}", quick=not semantic)
+        # It moves one element whatever the size, but with none given it registers gigabytes.
+        yield Case(f"fi_rdm_atomic -S 64 -I 5 -f efa {semantic}", quick=not semantic)
         for size, count in product((1, 512, 9000, 1048576), (1, 1024, 2048)):
             if 2 * size * count < 2**32:  # upstream's own bound
                 yield Case(
