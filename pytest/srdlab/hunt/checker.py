@@ -75,7 +75,7 @@ def _operations_end(history: History, matching: Matching) -> Iterator[Finding]:
         is_excused = history.upsets(step.node, step.peer) - {CLOSED_MR} and not history.is_resilient(
             step.node, step.peer
         )
-        if is_excused or (step.do, history.record.plan.path) == ("recv", "direct"):
+        if is_excused or matching.lacks_a_receive(step) or (step.do, history.record.plan.path) == ("recv", "direct"):
             continue
         noun = "a truncated send" if matching.is_truncated(step) else NOUNS[step.do]
         yield history.blame(step, f"{noun} {'gets -FI_EAGAIN for ever' if step in never_posted else 'never ends'}")

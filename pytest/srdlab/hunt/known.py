@@ -1,24 +1,36 @@
-"""Bugs of libfabric's efa provider that have been fixed, each with a plan of its name in known_bugs/."""
+"""Bugs of libfabric's efa provider, each with a plan of its name in known_bugs/."""
 
 from typing import NamedTuple
 
 
 class Bug(NamedTuple):
     release: str  # that has it
-    fixed_in: str | None  # None if the fix is not in a release
-    commit: str  # of the fix
+    fixed_in: str | None  # None if no release has a fix
     finding: str
 
 
 BUGS = {
-    "read-without-mr": Bug("1.17", "1.22", "acc32b158", "a send hangs while registrations fail"),
-    "window-overflow": Bug("1.22", "2.2", "be2d9f0e6", "SIGABRT in efa_rdm_peer_reorder_msg"),
-    "handshake-to-the-dead": Bug("2.2", "2.3", "bf64de756", "SIGABRT in efa_base_ep_write_eq_error"),
-    "errors-of-one-send": Bug("2.2", "2.4", "5799accf1", "a send ends twice"),
-    "writedata-mismatch": Bug("2.3", "2.4", "aeb29125d", "a write is refused with EOPNOTSUPP"),
-    "removal-under-rdma": Bug("2.3", "2.4", "ff0ef7295", "SIGSEGV in efa_rdm_txe_release"),
-    "queue-full-in-a-write": Bug("2.5", "2.6", "a2267bf52", "a write ends twice"),
-    "stale-fi-more": Bug("2.6", None, "3b01e1417", "a write ends only when later traffic pushes it"),
-    "long-error-text": Bug("2.6", None, "4fb7a7066", "fi_cq_readerr writes beyond err_data"),
-    "source-mr-closed": Bug("2.6", None, "7d81f970c", "a receive never ends"),
+    "read-without-mr": Bug("1.17", "1.22", "a send hangs while registrations fail"),
+    "window-overflow": Bug("1.22", "2.2", "SIGABRT in efa_rdm_peer_reorder_msg"),
+    "handshake-to-the-dead": Bug("2.2", "2.3", "SIGABRT in efa_base_ep_write_eq_error"),
+    "errors-of-one-send": Bug("2.2", "2.4", "a send ends twice"),
+    "writedata-mismatch": Bug("2.3", "2.4", "a write is refused with EOPNOTSUPP"),
+    "removal-under-rdma": Bug("2.3", "2.4", "SIGSEGV in efa_rdm_txe_release"),
+    "queue-full-in-a-write": Bug("2.5", "2.6", "a write ends twice"),
+    "stale-fi-more": Bug("2.6", None, "a write ends only when later traffic pushes it"),
+    "long-error-text": Bug("2.6", None, "fi_cq_readerr writes beyond err_data"),
+    "source-mr-closed": Bug("2.6", None, "a receive never ends"),
+    "directed-behind-wildcard": Bug("2.6", None, "SIGSEGV in util_srx_generic_trecv"),
+    "directed-behind-wildcard-tag": Bug("2.6", None, "a message overtakes another"),
+    "cancel-directed": Bug("2.6", None, "SIGSEGV in util_cancel_recv"),
+    "read-with-one-credit": Bug("2.6", None, "a read never ends"),
+    "truncated-read": Bug("2.6", None, "a truncated send never ends"),
+    "batch-closed-by-a-read": Bug("2.6", None, "a send ends only when later traffic pushes it"),
+    "one-sided-removal": Bug("2.6", None, "SIGABRT in efa_base_ep_write_eq_error"),
+    "unreadable-source": Bug("2.6", None, "a write never ends"),
+    "receipt-to-the-dead": Bug("2.6", None, "a receive ends twice"),
+    "receipt-before-completion": Bug("2.6", None, "the card is misused: mr-destroyed"),
+    "result-after-failure": Bug("2.6", None, "a buffer is written after it was given back"),
+    "descriptor-after-close": Bug("2.6", None, "SIGSEGV in efa_rdm_pke_sendv"),
+    "write-to-a-closed-mr": Bug("2.6", None, "SIGSEGV in efa_rdm_rma_verified_copy_iov"),
 }

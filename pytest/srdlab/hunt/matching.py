@@ -127,8 +127,14 @@ class Matching:
         for message in self._sends:
             end = history.ended.get(message)
             is_owed = end and not end.error and not history.may_fail(message) and message.peer not in self._unsure
-            if is_owed and message not in self.taken_by:
+            if is_owed and message not in self.taken_by and not self.lacks_a_receive(message):
                 yield history.blame(message, "a message is sent and never received")
+
+    def lacks_a_receive(self, message: Step) -> bool:
+        """Whether a receive that would have taken it next is stuck with another message."""
+        stuck = [step for step in self._history.left_open() if step.do == "recv"]
+        is_waiting = message.do == "send" and message not in self.taken_by and self._history.record.plan.path == "rdm"
+        return is_waiting and any(receive.accepts(message) for receive in stuck)
 
     def is_truncated(self, message: Step) -> bool:
         receive = self.taken_by.get(message)

@@ -42,9 +42,8 @@ def try_seed(cast: Cast, without: Collection[str], seed: int) -> Verdict:
     try:
         return try_plan(cast, plan)
     except Unavailable:
-        if plan.path == "rdm":
-            raise
-        return try_plan(cast, replace(plan, path="rdm"))  # releases before 2.1 have no other
+        # Old releases have no direct path, and old builds of rdma-core do not know the newest card.
+        return try_plan(cast, replace(plan, path="rdm", device=plan.device.replace("p6", "p5")))
 
 
 def shrunk(cast: Cast, verdict: Verdict) -> Verdict:
