@@ -125,7 +125,7 @@ static void post_waiting(struct line *line)
 			count = refused ? refused - requests : 0;
 		else
 			refused = NULL;
-		for (line->posted += count; count; count--)
+		for (line->posted += count; count && line->waiting.first; count--)
 			line->waiting.first = line->waiting.first->next;
 		if (refused)
 			doom_waiting(line, NIC_QUEUE_ERROR);

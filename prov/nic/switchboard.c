@@ -89,14 +89,14 @@ static int create_qp(struct switchboard *board, struct connection *connection, b
 
 	connection->qp = ibv_create_qp(board->nic->pd, &wanted);
 	if (!connection->qp)
-		return -errno;
+		return errno > 0 ? -errno : -FI_ENOMEM;
 	error = ibv_modify_qp(connection->qp, &init,
 			      IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
-	if (error) {
-		ibv_destroy_qp(connection->qp);
-		connection->qp = NULL;
-	}
-	return -error;
+	if (!error)
+		return 0;
+	ibv_destroy_qp(connection->qp);
+	connection->qp = NULL;
+	return -FI_EINVAL;
 }
 
 static uint8_t own_reads(const struct card *card)

@@ -93,7 +93,7 @@ static int hand_over(struct shm_transfer *transfer)
 	const struct buffer *buffer = &operation->buffer;
 
 	if (buffer->length < operation->size || !shm_can_use(buffer)) {
-		transfer->bounce = malloc(operation->size);
+		transfer->bounce = malloc(operation->size ?: 1);
 		transfer->pieces[0] = (struct iovec){ transfer->bounce, operation->size };
 		transfer->shm->bounced++;
 		return transfer->bounce ? 1 : -FI_ENOMEM;

@@ -150,7 +150,9 @@ void buffer_reuse(struct buffer *buffer)
 
 void buffer_audit(const struct buffer *buffer, uint16_t step)
 {
-	for (size_t i = 0; buffer->start && i <= buffer->count; i++)
+	if (!buffer->start)
+		return;
+	for (size_t i = 0; i <= buffer->count; i++)
 		if (!all_are(guard(buffer, i), GUARD_SIZE, GUARD))
 			return record((struct hunt_event){ .kind = HUNT_OVERRUN, .step = step });
 	if (buffer->reused && !all_are(buffer->start, buffer->span, GUARD))
