@@ -61,7 +61,8 @@ def test_later_messages_wait_for_a_held_one(lab, ahead):
 def test_first_piece_of_a_message_comes_late(lab, protocol, packet, expected):
     sender, receiver = lab.endpoints(2)
     message, inbox = sender.buffer(protocol.typical_size, fill="random"), receiver.buffer(protocol.typical_size)
-    with lab.fault("hold", pkt=packet, count=1, passed=3):
+    # The time is for when chaos has made the last piece the first to be seen, which none can pass.
+    with lab.fault("hold", pkt=packet, count=1, passed=3, time="1s"):
         _, _, extra = transfer(lab, sender, receiver, message, inbox, expected=expected)
     assert inbox == message
     protocol.check(lab, receiver, len(message), besides=extra)
