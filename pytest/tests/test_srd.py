@@ -249,7 +249,7 @@ def test_threads_under_the_thread_sanitizer(lab, tmp_path):
 
 
 def run_sanitized(tmp_path, *words):
-    """Returns the reports that blame anything but the interpreter, which leaks by itself."""
+    """Returns the reports that blame anything but the interpreter and its hashlib, which leak by themselves."""
     library = subprocess.run(["cc", "-print-file-name=libasan.so"], capture_output=True, text=True, timeout=30).stdout
     reports = tmp_path / "report"
     variables = {
@@ -268,7 +268,7 @@ def run_sanitized(tmp_path, *words):
         report
         for report in text.split("\n\n")
         if re.search(r"ERROR: AddressSanitizer|runtime error", report)
-        or (" leak of " in report and not re.search(r"python|_cffi_backend", report))
+        or (" leak of " in report and not re.search(r"python|_cffi_backend|libcrypto", report))
     ]
 
 
