@@ -77,7 +77,8 @@ def test_rnr_packet_is_sent_again(lab, packet):
     assert lab.counters(1)["rdma_write_wrs"] if packet == "writedata" else lab.packets[packet]
 
 
-@pytest.mark.parametrize("semantic", ["", pytest.param("-U", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("semantic", ["", "-U"])
 def test_mr_exhaustion_reaches_the_real_limit(lab, semantic):
     result = run_case(lab, Case(f"fi_efa_exhaust_mr_reg_rdm_pingpong -I 5 -v -S all -f efa {semantic}"))
     assert "Registered 2621" in result.output

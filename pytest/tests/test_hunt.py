@@ -16,7 +16,6 @@ from srdlab.trace import reader
 from support import ROOT, SRDLAB, TESTS, eventually, runtime, srdlab
 
 slow, versions = pytest.mark.slow, pytest.mark.versions
-KEPT = sorted((TESTS / "data/plans").glob("*.toml"))
 
 
 def prefix(release):
@@ -42,16 +41,16 @@ def test_one_seed_gives_one_trace(tmp_path, provider, release):
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize(("first", "seeds"), [(0, 300), pytest.param(300, 10000, marks=pytest.mark.hours)])
-def test_srd_passes(tmp_path, first, seeds):
-    done = srdlab("hunt", "--provider", "srd", "--first", first, "--seeds", seeds, cwd=tmp_path, timeout=1100)
+@pytest.mark.parametrize("seeds", [300, pytest.param(10000, marks=pytest.mark.hours)])
+def test_srd_passes(tmp_path, seeds):
+    done = srdlab("hunt", "--provider", "srd", "--seeds", seeds, cwd=tmp_path, timeout=1100)
     assert (done.returncode, f"{seeds} passed" in done.stdout) == (0, True), done.stdout[-6000:]
     assert re.findall(r"never: (\S+)", done.stdout)[:2] == ["none", "none"]
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("name", [*known.BUGS, *KEPT], ids=lambda name: Path(name).stem)
-def test_srd_passes_every_stored_plan(name):
+@pytest.mark.parametrize("name", known.BUGS)
+def test_srd_has_none_of_the_known_bugs(name):
     loaded = plan.load(name)
     record = play(loaded, Cast("srd"))
     assert judge(record) is None

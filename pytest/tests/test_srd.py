@@ -275,4 +275,11 @@ def run_sanitized(tmp_path, *words):
 @slow
 @pytest.mark.timeout(900)
 def test_suite_under_the_address_sanitizer(tmp_path):
-    assert run_sanitized(tmp_path, "--", *NO_PROGRAMS)[:10] == []
+    assert run_sanitized(tmp_path, "--", "-k", "not test_program and not test_lnx_peer")[:10] == []
+
+
+@slow
+@pytest.mark.timeout(900)
+def test_lnx_under_the_address_sanitizer(tmp_path):
+    """lnx never frees its own state, nor the list that fi_getinfo gave it, so leaks say nothing here."""
+    assert [report for report in run_sanitized(tmp_path, "lnx-peer") if " leak of " not in report] == []
