@@ -35,6 +35,13 @@ def runtime(name):
     return prefix
 
 
+def without_randomisation():
+    """A command's prefix. Older sanitizers cannot start with the address randomisation of newer kernels."""
+    if subprocess.run(["setarch", "-R", "true"], capture_output=True, timeout=30).returncode:
+        pytest.skip("needs personality(ADDR_NO_RANDOMIZE), which containers forbid")
+    return ["setarch", "-R"]
+
+
 def srdlab(*words, timeout=90, **options):
     return subprocess.run([SRDLAB, *map(str, words)], capture_output=True, text=True, timeout=timeout, **options)
 

@@ -13,7 +13,7 @@ import time
 import pytest
 
 from srdlab.verbs import AddressHandle, Buffer, Card, Peer, QueuePair
-from support import build, eventually, fabric
+from support import build, eventually, fabric, without_randomisation
 
 MEGABYTE = 2**20
 
@@ -175,8 +175,8 @@ def test_threaded_program(lab, tmp_path, how):
     program = build(
         "loopback", tmp_path, "-libverbs", "-pthread", *[f"-fsanitize={how}"] * (how in ("address", "thread"))
     )
-    # Older sanitizers cannot start with the address randomisation of newer kernels.
-    wrapper = {"gdb": ["gdb", "-batch", "-return-child-result", "-ex", "run"], "plain": []}.get(how, ["setarch", "-R"])
+    wrappers = {"gdb": ["gdb", "-batch", "-return-child-result", "-ex", "run"], "plain": []}
+    wrapper = wrappers[how] if how in wrappers else without_randomisation()
     if wrapper and not shutil.which(wrapper[0]):
         pytest.skip(f"needs {wrapper[0]}")
     lab.run([*wrapper, program])

@@ -9,7 +9,7 @@ import pytest
 
 from srdlab import installation, profile
 from srdlab.scenarios.fabtests_cases import CASES, FABRICS, Case, run_case
-from support import MPI_SETTINGS, ROOT, build, mpi_command, runtime, srdlab
+from support import MPI_SETTINGS, ROOT, build, mpi_command, runtime, srdlab, without_randomisation
 from test_fabtests import RNR_PACKETS
 
 pytestmark = pytest.mark.srdlab(provider="srd")
@@ -242,7 +242,7 @@ def sanitized(kind):
 def test_threads_under_the_thread_sanitizer(lab, tmp_path):
     lab.configure(env={"FI_PROVIDER_PATH": sanitized("thread"), "FI_LOG_LEVEL": "info", "FI_LOG_PROV": "core"})
     program = build("threads", tmp_path, "-fsanitize=thread", "-lfabric")
-    output = lab.run(["setarch", "-R", program, "safe"], timeout=170).output
+    output = lab.run([*without_randomisation(), program, "safe"], timeout=170).output
     assert "160 messages" in output
     assert str(sanitized("thread")) in output
     assert "ThreadSanitizer" not in output
