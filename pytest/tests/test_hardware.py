@@ -156,7 +156,8 @@ def test_scenarios_pass_or_say_why_they_cannot_run(hosts, tmp_path):
 @pytest.mark.timeout(600)
 def test_hardware_lane(hosts, tmp_path):
     results = tmp_path / "results"
-    env = {**hosts.env, "HOSTS": "one,two", "SSH_COMMAND": hosts.ssh_command, "RESULTS": str(results)}
+    # conform's second half is the model's, so the controller has no guard here.
+    env = {**os.environ, "HOSTS": "one,two", "SSH_COMMAND": hosts.ssh_command, "RESULTS": str(results)}
     lane = [ROOT / "ci/lanes/hardware", "-k", "test_sender_that_cannot_register"]
     done = subprocess.run(lane, env=env, capture_output=True, text=True, timeout=580)
     assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]

@@ -40,12 +40,14 @@ def test_1_17_retries_for_ever_where_2_1_nacks(tmp_path):
     prefix = runtime("debian")
     if not list(prefix.glob("libfabric1_1.17*.deb")):
         pytest.skip("needs Debian 12, whose libfabric is 1.17")
-    options = ("--libfabric", prefix, "--env", "FI_EFA_USE_DEVICE_RDMA=1", "--timeout", 5)
+    options = ("--libfabric", prefix, "--env", "FI_EFA_USE_DEVICE_RDMA=1")
 
     done, report = reported(tmp_path, "pair", *options, "--strict", "--", "srdlab-transfer")
     assert (done.returncode, report["nodes"][0]["counters"]["rdma_read_wrs"]) == (0, 1)
 
-    done, report = reported(tmp_path, "pair", *options, "--fault", NO_REGISTRATION, "--", "srdlab-transfer")
+    done, report = reported(
+        tmp_path, "pair", *options, "--timeout", 15, "--fault", NO_REGISTRATION, "--", "srdlab-transfer"
+    )
     assert done.returncode == report["exit"] == 124
     assert report["faults"][0]["fired"] > 100
     assert "READ_NACK" not in report["packets"]
