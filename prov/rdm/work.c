@@ -47,17 +47,25 @@ static void stage(struct work *work)
 	work->peer->was_contacted = true;
 }
 
+static struct packet *take_packet(struct rdm *rdm)
+{
+	if (unlikely(!rdm->outgoing.first_free))
+		packets_grow(&rdm->outgoing, SEND_BUFFERS_PER_SLAB);
+	return packet_take(&rdm->outgoing);
+}
+
 static struct work *new_work(struct peer *peer, struct transfer *transfer, enum nic_op op, bool needs_packet)
 {
 	struct rdm *rdm = peer->rdm;
+	struct packet *packet = NULL;
 	struct work *work;
 
 	if (!has_room(rdm))
 		return NULL;
 	rdm->works.object_size = sizeof(*work);
-	if (unlikely(needs_packet && !rdm->outgoing.first_free &&
-		     packets_grow(&rdm->outgoing, SEND_BUFFERS_PER_SLAB)) ||
-	    !(work = pool_take(&rdm->works))) {
+	if (unlikely(needs_packet && !(packet = take_packet(rdm))) || !(work = pool_take(&rdm->works))) {
+		if (packet)
+			packet_give_back(&rdm->outgoing, packet);
 		rdm->short_of_memory = true;
 		return NULL;
 	}
@@ -69,7 +77,7 @@ static struct work *new_work(struct peer *peer, struct transfer *transfer, enum 
 			     .span_count = 1 },
 		.peer = peer_hold(peer),
 		.transfer = transfer_hold(transfer),
-		.packet = needs_packet ? packet_take(&rdm->outgoing) : NULL,
+		.packet = packet,
 		.offset = transfer ? transfer->position : 0,
 	};
 	if (work->packet)

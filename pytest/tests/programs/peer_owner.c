@@ -122,6 +122,7 @@ int main(void)
 			   &(struct fi_peer_cntr_context){ sizeof(struct fi_peer_cntr_context), &own_counter }));
 	CHECK(fi_srx_context(domain, &(struct fi_rx_attr){ .op_flags = FI_PEER }, &receives,
 			     &(struct fi_peer_srx_context){ sizeof(struct fi_peer_srx_context), &own_receives }));
+	CHECK(own_receives.peer_ops ? 0 : -FI_ENOSYS);
 	CHECK(fi_endpoint(domain, info, &endpoint, NULL));
 	CHECK(fi_ep_bind(endpoint, &av->fid, 0));
 	CHECK(fi_ep_bind(endpoint, &cq->fid, FI_SEND | FI_RECV));
