@@ -59,6 +59,7 @@ class Cast:
 def _variables(plan: Plan, cast: Cast) -> list[str]:
     # Freed memory is overwritten, and pools are touched a huge page at a time.
     variables = ["MALLOC_PERTURB_=165", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"]
+    variables.append("IPATH_NO_BACKTRACE=1")  # or a library of Debian's build turns a crash into a file and an exit
     for node, provider in enumerate(cast.providers(plan.nodes)):
         variables.append(f"{node}:FI_PROVIDER={provider}")
         # Before 1.18, RDMA has to be asked for, and a card without it is then fatal.
