@@ -15,10 +15,16 @@ HELPERS = ("dlist_", "slist_", "ofi_buf", "ofi_ibuf", "list_")
 
 
 @cache
+def _has_symbols(library: str) -> bool:
+    """In a stripped one, addr2line would name whichever exported function is nearest."""
+    return Path(library).is_file() and b"\0.symtab\0" in Path(library).read_bytes()
+
+
+@cache
 def _places(offset: int, library: str) -> list[tuple[str, str]]:
     """Functions and their lines, from the innermost that is inlined there. Without symbols, the offset."""
     lines = []
-    if shutil.which("addr2line"):
+    if shutil.which("addr2line") and _has_symbols(library):
         command = ["addr2line", "--functions", "--inlines", "--basenames", "--exe", library, hex(offset)]
         lines = subprocess.run(command, capture_output=True, text=True, check=False).stdout.splitlines()
     known = [
