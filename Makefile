@@ -3,6 +3,7 @@
 # make test      unit tests and the quick pytest suite, with every scenario on srd and a sample on upstream
 # make test-all  every lane in ci/lanes that this machine can run; LANES='lint unit' chooses
 # make test-long the lanes that take an hour: libfabric's own test runner, the provider's whole matrix, 10,000 seeds
+# make coverage  line coverage of sim/ and prov/ under the unit tests and the quick suite
 # make lint      formatters and linters; `make format` applies what they can fix
 # make bench     latency of the model beside tcp and shm
 # make install   the provider and the model's libraries, without Python, under DESTDIR and PREFIX
@@ -18,6 +19,7 @@ PYTEST := $(VENV)/pytest -n 2 $(PYTEST_FLAGS)
 BUILD_PACKAGES := build-essential cmake ninja-build pkg-config autoconf automake libtool patchelf xz-utils \
 	libnl-3-dev libnl-route-3-dev libpci-dev python3-dev python3-venv ca-certificates debian-archive-keyring
 TEST_PACKAGES := libcmocka-dev gdb hwloc-nox tshark openssh-client openssh-server valgrind
+CLANG_PACKAGES := clang libclang-rt-dev llvm
 LINT_PACKAGES := clang-format clang-tidy libcmocka-dev shellcheck
 
 C_FILES := $(wildcard sim/*/*.[ch] prov/*/*.[ch] pytest/actor/*.[ch] pytest/ffi/*.c pytest/programs/*.c pytest/tests/programs/*.c)
@@ -29,7 +31,7 @@ all: native $(VENV)/srdlab
 
 # Each target checks for all of its packages at once, so that a user is given one command to run.
 packages:
-	@ci/packages $(BUILD_PACKAGES) $(if $(filter test%,$(MAKECMDGOALS)),$(TEST_PACKAGES)) \
+	@ci/packages $(BUILD_PACKAGES) $(if $(filter test% coverage,$(MAKECMDGOALS)),$(TEST_PACKAGES) $(CLANG_PACKAGES)) \
 		$(if $(filter lint format,$(MAKECMDGOALS)),$(LINT_PACKAGES))
 
 stack: packages
@@ -71,6 +73,9 @@ test-long: all
 	@ci/runtimes
 	$(PYTEST) -m hours --ignore pytest/tests/test_rxe.py
 
+coverage: stack
+	@ci/coverage
+
 bench: all
 	@$(VENV)/python ci/latency.py
 
@@ -90,4 +95,4 @@ format: all
 clean:
 	rm -rf build .venv pytest/srdlab/lib pytest/srdlab/*.so pytest/*.egg-info
 
-.PHONY: all packages stack native install demo unit test test-tools sanitized test-all container-test test-long bench lint format clean
+.PHONY: all packages stack native install demo unit test test-tools sanitized test-all container-test test-long coverage bench lint format clean
