@@ -26,7 +26,7 @@ ACCEL := $(addprefix $(OUT)/accel/,libcuda.so.1 libcuda.so libnvidia-ml.so.1 lib
 
 all: $(OUT)/libsrdlab.so $(OUT)/libsrdlab-preload.so $(OUT)/libsrdlab-tap.so $(OUT)/include/srdlab.h \
 	$(OUT)/provider/libsrd-fi.so $(OUT)/include/fi_ext_srd.h $(ACCEL) $(OUT)/prefixes \
-	$(OUT)/bin/srdlab-keeper $(OUT)/bin/srdlab-transfer $(OUT)/bin/srdlab-actor
+	$(OUT)/bin/srdlab-keeper $(OUT)/bin/srdlab-transfer $(OUT)/bin/srdlab-workload $(OUT)/bin/srdlab-actor
 
 say = @mkdir -p $(@D) && printf '  %-8s %s\n' $(1) $@
 
@@ -86,7 +86,8 @@ $(OUT)/bin/srdlab-keeper: build/pytest/programs/keeper.o
 	$(call say,LD)
 	@$(LINK) -o $@ $^
 
-$(OUT)/bin/srdlab-transfer: build/pytest/programs/transfer.o
+$(OUT)/bin/srdlab-transfer $(OUT)/bin/srdlab-workload: $(OUT)/bin/srdlab-%: build/pytest/programs/%.o \
+		build/pytest/programs/link.o build/pytest/programs/party.o
 	$(call say,LD)
 	@$(LINK) $(STACK_LIBRARIES) -Wl,--enable-new-dtags -o $@ $^ -ldl
 

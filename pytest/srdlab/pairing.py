@@ -24,7 +24,7 @@ class Tool:
 
 
 TOOLS = (
-    Tool(r"srdlab-transfer", ("{port}",), ("{port}",), r"(?!)"),
+    Tool(r"srdlab-transfer", ("-l", "{server}", "{port}"), ("{port}",), r"(?!)"),
     Tool(r"fi_pingpong", ("-B", "{port}"), ("-P", "{port}"), r"-[BP].*"),
     Tool(r"fi_\w+", ("-E={port}",), ("-E={port}",), r"-[Eb]=?\d+"),
     Tool(r"ib_\w+_(bw|lat)|ibv_\w+_pingpong", ("-p", "{port}"), ("-p", "{port}"), r"-p\d*|--port(=.*)?"),
