@@ -63,7 +63,8 @@ exit status: 1 if there is a finding; 125 if srdlab fails; 2 for bad usage""",
   srdlab conform --device p4d""",
     "list": """
   srdlab list faults
-  srdlab list devices p5en""",
+  srdlab list devices p5en
+  cc program.c $(srdlab list flags) -lfabric""",
 }
 
 
@@ -241,7 +242,7 @@ def build_parser() -> Parser:
     _add_conform(subcommand("conform", "conform", "probe a card, write its profile, and compare it with the model"))
 
     listing = subcommand("list", "listing", "list fault kinds, device profiles, packet types, scenarios, and more")
-    topics = ["faults", "devices", "packets", "scenarios", "features", "bugs"]
+    topics = ["faults", "devices", "packets", "scenarios", "features", "bugs", "flags"]
     listing.add_argument("topic", nargs="?", choices=topics, metavar="TOPIC", help=" | ".join(topics))
     listing.add_argument(
         "device", nargs="?", metavar="PROFILE|FILE", help="after 'devices': show every value of this one"

@@ -60,7 +60,7 @@ class Config:
         if len(self.rules) > lib.SRDLAB_MAX_FAULTS:
             raise UsageError(f"{len(self.rules)} faults are more than the {lib.SRDLAB_MAX_FAULTS} that a run can have")
         for rule in self.rules:
-            rule.check_nodes(self.nodes)
+            rule.check_nodes(self.nodes, self.nics)
         _ = self.by_node, self.trace_bytes
 
     @cached_property

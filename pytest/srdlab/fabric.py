@@ -84,6 +84,7 @@ class RecentPacket:
     what: str
     length: int
     peer_node: int
+    peer_nic: int
     peer_qp: int
     status: int
 
@@ -95,6 +96,7 @@ class Blocked:
     reason: str
     fault: int | None
     node: int
+    nic: int
     qp: int
 
 
@@ -134,13 +136,15 @@ def _check(result: int, doing: str) -> int:
     return result
 
 
-def _recent_packet(entry: Any) -> RecentPacket:
+def _recent_packet(entry: Any, nic: int) -> RecentPacket:
     what = protocol.packet_types()[entry.type].name if entry.type else protocol.OPS[entry.op]
-    return RecentPacket(entry.received, what, entry.length, entry.peer_node, entry.peer_qpn, entry.status)
+    return RecentPacket(entry.received, what, entry.length, entry.peer_node, nic, entry.peer_qpn, entry.status)
 
 
 def _qp_state(entry: Any) -> QpState:
-    blocked = Blocked(WAITS[entry.oldest_wait], entry.oldest_fault or None, entry.oldest_node, entry.oldest_qpn)
+    blocked = Blocked(
+        WAITS[entry.oldest_wait], entry.oldest_fault or None, entry.oldest_node, entry.oldest_nic, entry.oldest_qpn
+    )
     return QpState(
         node=entry.node,
         nic=entry.nic,
@@ -157,7 +161,7 @@ def _qp_state(entry: Any) -> QpState:
         overflowed=entry.overflowed,
         errors=entry.errors,
         last_error=entry.last_error,
-        recent=[_recent_packet(entry.recent[index]) for index in range(entry.recent_count)],
+        recent=[_recent_packet(entry.recent[index], entry.recent_nics[index]) for index in range(entry.recent_count)],
     )
 
 
@@ -260,7 +264,7 @@ class Fabric:
 
     def add_fault(self, fault: Fault | str) -> int:
         rule = Fault(fault) if isinstance(fault, str) else fault
-        rule.check_nodes(self.nodes)
+        rule.check_nodes(self.nodes, self.nics)
         result = lib.srdlab_fault_add(self._handle, rule.to_c())
         if result == -errno.ENOSPC:
             raise SrdlabError(f"cannot add '{rule.spec}': a run has room for {lib.SRDLAB_MAX_FAULTS} faults in all")

@@ -17,9 +17,10 @@ from srdlab.errors import UsageError, located, unknown
 FORMAT_VERSION = 1
 SHIPPED = Path(__file__).parent / "fault_files"
 
+SEVERAL = ("nic", "op", "pkt")
 TRIGGERS = ("after", "count", "every", "p")
-ON_COMMANDS = ("node", "size", *TRIGGERS)
-ON_REQUESTS = ("node", "to", "op", "size", "pkt", *TRIGGERS)
+ON_COMMANDS = ("node", "nic", "size", *TRIGGERS)
+ON_REQUESTS = ("node", "nic", "to", "op", "size", "pkt", *TRIGGERS)
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,10 @@ def _several(value: object) -> list[str]:
     return re.split(r"[+|]", str(value))
 
 
+def _nics(value: object) -> dict[str, Any]:
+    return {"nics": sum({1 << values.integer(nic, high=lib.SRDLAB_MAX_NICS - 1) for nic in _several(value)})}
+
+
 def _ops(value: object) -> dict[str, Any]:
     bits = {name: 1 << number for number, name in enumerate(protocol.OPS)}
     bits["write"] |= bits["write-imm"]
@@ -116,6 +121,7 @@ _VICTIMS = {"self": False, "source": False, "target": True}
 # How each key's value becomes fields of struct srdlab_fault.
 READERS: dict[str, Callable[[object], dict[str, Any]]] = {
     "node": _into("node", _node),
+    "nic": _nics,
     "to": _into("to", _node),
     "op": _ops,
     "size": lambda value: dict(zip(("min_size", "max_size"), values.size_range(value), strict=True)),
@@ -159,7 +165,9 @@ class Fault:
             for setting in filter(str.strip, rest.split(",")):
                 key, equals, value = setting.partition("=")
                 if not equals:
-                    raise UsageError(f"'{setting}' is not key=value; only op and pkt take several values, joined by +")
+                    raise UsageError(
+                        f"'{setting}' is not key=value; only nic, op and pkt take several values, joined by +"
+                    )
                 self._set(key, value)
             for key, given in keys.items():
                 self._set(key, given)
@@ -179,7 +187,7 @@ class Fault:
         if key in self._settings:
             raise UsageError(f"'{key}' is given twice")
         with located(key):
-            if isinstance(value, list | tuple) and key not in ("op", "pkt"):
+            if isinstance(value, list | tuple) and key not in SEVERAL:
                 raise UsageError("it takes one value; write a fault for each")
             if isinstance(value, bool) and key not in ("delivered", "both"):
                 raise UsageError("it is not a switch, so true and false mean nothing here")
@@ -208,7 +216,11 @@ class Fault:
         """Its `node` and `to`; None for any."""
         return self._fields.get("node"), self._fields.get("to")
 
-    def check_nodes(self, nodes: int) -> None:
+    def check_nodes(self, nodes: int, nics: int = lib.SRDLAB_MAX_NICS) -> None:
+        if (highest := self._fields.get("nics", 0).bit_length() - 1) >= nics:
+            raise UsageError(
+                f"fault '{self.spec}': there is no card {highest}; a node has {values.plural(nics, 'card')}"
+            )
         for key in ("node", "to"):
             if self._fields.get(key, 0) >= nodes:
                 raise UsageError(

@@ -1,10 +1,10 @@
 """The hang report: what each QP is waiting for, and the likeliest cause in a sentence."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from srdlab.fabric import Fabric, FaultState, NodeInfo, QpState, RecentPacket
+from srdlab.fabric import Blocked, Fabric, FaultState, NodeInfo, QpState, RecentPacket
 from srdlab.protocol import status_text
 from srdlab.values import plural
 
@@ -23,15 +23,19 @@ WAITING_TEXT = {
 }
 
 
+Cards = Sequence[str]  # the names of a node's cards
+
+
 @dataclass(frozen=True)
 class HangReport:
     kind: str
     cause: str
     qps: list[QpState]
+    cards: Cards = ()
 
     def __str__(self) -> str:
         shown = sorted(self.qps, key=_is_quiet)[:MAX_QPS_SHOWN]
-        lines = [line for qp in self.qps if qp in shown for line in _describe(qp)]
+        lines = [line for qp in self.qps if qp in shown for line in _describe(qp, self.cards)]
         if len(shown) < len(self.qps):
             lines.append(f"... and {len(self.qps) - len(shown)} more QPs, which the JSON report lists")
         return "\n".join([*lines, f"Likeliest cause: {self.cause}."])
@@ -43,11 +47,18 @@ class _Sample:
     counters: list[dict[str, int]]
     nodes: list[NodeInfo]
     faults: list[FaultState]
+    cards: Cards
 
     @classmethod
     def of(cls, fabric: Fabric) -> "_Sample":
         nodes = range(fabric.nodes)
-        return cls(fabric.qps(), [fabric.counters(n) for n in nodes], [fabric.node(n) for n in nodes], fabric.faults())
+        counters, infos = [fabric.counters(node) for node in nodes], [fabric.node(node) for node in nodes]
+        return cls(
+            fabric.qps(), counters, infos, fabric.faults(), [fabric.card(0, nic).name for nic in range(fabric.nics)]
+        )
+
+    def name(self, qp: QpState | Blocked) -> str:
+        return _place(qp.node, qp.nic, qp.qp, self.cards)
 
     def total(self, counter: str) -> int:
         return sum(counters[counter] for counters in self.counters)
@@ -57,19 +68,21 @@ def _is_quiet(qp: QpState) -> bool:
     return not (qp.unrung or qp.unfetched or qp.waiting or qp.unread_completions or qp.errors)
 
 
-def _name(qp: QpState) -> str:
-    return f"node {qp.node} QP {qp.qp}" + (f" of card {qp.nic}" if qp.nic else "")
+def _place(node: int, nic: int, qp: int, cards: Cards) -> str:
+    return f"node {node} QP {qp}" + (f" of card {nic}" if len(cards) > 1 else "")
 
 
-def _packet_text(packet: RecentPacket) -> str:
-    direction = f"{'from' if packet.received else 'to'} node {packet.peer_node} QP {packet.peer_qp}"
+def _packet_text(packet: RecentPacket, cards: Cards) -> str:
+    peer = _place(packet.peer_node, packet.peer_nic, packet.peer_qp, cards)
+    direction = f"{'from' if packet.received else 'to'} {peer}"
     return f"{packet.what}, {packet.length} B, {direction}" + (
         f", {status_text(packet.status)}" if packet.status else ""
     )
 
 
-def _describe(qp: QpState) -> Iterator[str]:
-    yield f"{_name(qp)} (pid {qp.pid}, {'UD' if qp.datagram else 'SRD'}, {qp.state})"
+def _describe(qp: QpState, cards: Cards) -> Iterator[str]:
+    card = f"{cards[qp.nic]}, " if len(cards) > 1 else ""
+    yield f"{_place(qp.node, qp.nic, qp.qp, cards)} ({card}pid {qp.pid}, {'UD' if qp.datagram else 'SRD'}, {qp.state})"
     facts = [f"{plural(qp.receives_posted, 'receive')} posted"]
     if qp.unread_completions is not None:
         facts.append(plural(qp.unread_completions, "unread completion"))
@@ -82,29 +95,27 @@ def _describe(qp: QpState) -> Iterator[str]:
         facts.append(f"{plural(qp.errors, 'error')}, the last with {status_text(qp.last_error)}")
     yield "    " + "; ".join(facts)
     for index, packet in enumerate(qp.recent):
-        yield f"    {'last:' if index == 0 else '     '} {_packet_text(packet)}"
+        yield f"    {'last:' if index == 0 else '     '} {_packet_text(packet, cards)}"
 
 
 def _blockage(qp: QpState, sample: _Sample) -> Iterator[tuple[str, str]]:
     if not qp.blocked:
         return
-    requests, target = plural(sum(qp.waiting.values()), "request"), f"node {qp.blocked.node} QP {qp.blocked.qp}"
+    requests, target = plural(sum(qp.waiting.values()), "request"), sample.name(qp.blocked)
     if qp.blocked.fault:
         rule = sample.faults[qp.blocked.fault - 1]
-        yield qp.blocked.reason, f"fault {rule.id} ({rule.spec}) is keeping back {requests} of {_name(qp)}"
+        yield qp.blocked.reason, f"fault {rule.id} ({rule.spec}) is keeping back {requests} of {sample.name(qp)}"
     elif qp.blocked.reason == "rnr":
-        posted = any(
-            other.receives_posted for other in sample.qps if (other.node, other.qp) == (qp.blocked.node, qp.blocked.qp)
-        )
+        posted = any(other.receives_posted for other in sample.qps if sample.name(other) == target)
         why = "an rnr fault keeps refusing them" if posted else "it has no receive posted"
-        yield "rnr", f"{_name(qp)} keeps retrying {requests} to {target} (RNR), and {why}"
+        yield "rnr", f"{sample.name(qp)} keeps retrying {requests} to {target} (RNR), and {why}"
     else:
-        yield "peer-stopped", f"{_name(qp)} has {requests} for {target}, whose process seems to be stopped"
+        yield "peer-stopped", f"{sample.name(qp)} has {requests} for {target}, whose process seems to be stopped"
 
 
 def _causes(before: _Sample, now: _Sample) -> Iterator[tuple[str, str]]:
     """From the most to the least telling."""
-    qps = [(_name(qp), qp) for qp in now.qps]
+    qps = [(now.name(qp), qp) for qp in now.qps]
     if now.total("rx_pkts") > before.total("rx_pkts"):
         yield "progressing", "packets are still flowing, so the program may only need more time, or be in a loop"
     for name, qp in qps:
@@ -152,4 +163,4 @@ def diagnose(fabric: Fabric, known_cause: str | None = None) -> HangReport:
     time.sleep(SAMPLE_SECONDS)
     now = _Sample.of(fabric)
     kind, cause = ("launch", known_cause) if known_cause else next(_causes(before, now))
-    return HangReport(kind, cause, now.qps)
+    return HangReport(kind, cause, now.qps, now.cards)

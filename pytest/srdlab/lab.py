@@ -32,6 +32,7 @@ OWN_OPTIONS = ("target", "provider", "patience", "common_env", "common_faults")
 OPTIONS = (*Config.__dataclass_fields__, *OWN_OPTIONS, *HARDWARE_OPTIONS)
 TARGETS = {name: name for name in ("model", "rxe", "hw")}
 Command = str | Sequence[object]
+Variables = Mapping[str, object] | None
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,10 @@ class ActiveFault:
 
 def _words(command: Command) -> list[str]:
     return shlex.split(command) if isinstance(command, str) else [str(word) for word in command]
+
+
+def _texts(env: Variables) -> dict[str, str]:
+    return {name: str(value) for name, value in (env or {}).items()}
 
 
 def _listed(given: Any) -> list[Any]:
@@ -232,7 +237,7 @@ class Lab:
             if self.target == "model":  # where a missing card is the test's mistake, and no reason to skip
                 self.card(node, wishes["nic"])
             variables = {**{f"FI_{provider.upper()}_{name}": value for name, value in tunables.items()}, **env}
-            places.append((node, provider, {name: str(value) for name, value in variables.items()}))
+            places.append((node, provider, _texts(variables)))
         return self.crew.open(places, Wishes(**wishes))
 
     def endpoint(
@@ -292,16 +297,22 @@ class Lab:
 
     # Programs
 
-    def start(self, command: Command, node: int = 0, **streams: IO[bytes] | int) -> Process:
+    def start(self, command: Command, node: int = 0, env: Variables = None, **streams: IO[bytes] | int) -> Process:
         """Leaves the command running, until the test's end at most."""
-        return self.testbed.start(_words(command), node, None, **streams)
+        return self.testbed.start(_words(command), node, _texts(env), **streams)
 
     def run(
-        self, command: Command, node: int = 0, timeout: float = DEFAULT_TIMEOUT_SECONDS, check: bool = True
+        self,
+        command: Command,
+        node: int = 0,
+        timeout: float = DEFAULT_TIMEOUT_SECONDS,
+        check: bool = True,
+        env: Variables = None,
     ) -> Result:
         __tracebackhide__ = True
         with tempfile.TemporaryFile() as log:
-            return _result(self.testbed.run(_words(command), node, timeout, stdout=log, stderr=log), [log], check)
+            outcome = self.testbed.run(_words(command), node, timeout, env=_texts(env), stdout=log, stderr=log)
+            return _result(outcome, [log], check)
 
     def pair(
         self,
@@ -309,12 +320,13 @@ class Lab:
         client: Command | None = None,
         timeout: float = DEFAULT_TIMEOUT_SECONDS,
         check: bool = True,
+        env: Variables = None,
     ) -> Result:
         """As `srdlab pair`: the server is on node 0, and the client on node 1."""
         __tracebackhide__ = True
         with ExitStack() as stack:
             logs = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(2)]
-            streams = [{"stdout": log, "stderr": log} for log in logs]
+            streams = [{"env": _texts(env), "stdout": log, "stderr": log} for log in logs]
             outcome = self.testbed.pair(_words(server), None if client is None else _words(client), timeout, *streams)
             return _result(outcome, logs, check)
 
@@ -343,6 +355,8 @@ def _result(outcome: Outcome, logs: Sequence[IO[bytes]], check: bool) -> Result:
     if check and outcome.status:
         lines = ["timed out" if outcome.timed_out and not outcome.failed else f"exit status {outcome.status}"]
         for process, output in zip(outcome.processes, outputs, strict=True):
-            lines += [f"$ {shlex.join(process.command)}  (exit status {process.status})", output.rstrip()]
+            by_itself = process in outcome.failed or not process.status
+            ending = f"exit status {process.status}" if by_itself else "still running, so it was ended"
+            lines += filter(None, [f"$ {shlex.join(process.command)}  ({ending})", output.rstrip()])
         raise AssertionError("\n".join([*lines, str(outcome.hang or "")]))
     return Result(outcome.status, [process.status for process in outcome.processes], outputs, outcome.hang)

@@ -15,6 +15,7 @@ from srdlab._control import lib
 from srdlab.cli import say
 from srdlab.config import Config, spread
 from srdlab.errors import SrdlabError, Unavailable, UsageError
+from srdlab.faults import Fault
 from srdlab.lab import Lab
 from srdlab.run import Run
 from srdlab.testbed import HostLost
@@ -44,8 +45,10 @@ def _check(options: Mapping[str, Any]) -> None:
     else:
         lists = [str(options.get(name, "")) for name in ("device", "libfabric", "provider")]
         nodes = max(2, *(text.count(",") + 1 for text in lists))
-        # They may name nodes that only some tests have.
-        Config(nodes=lib.SRDLAB_MAX_NODES, env=options.get("common_env", ()), faults=options.get("common_faults", ()))
+        # They may name nodes and cards that only some tests have.
+        Config(nodes=lib.SRDLAB_MAX_NODES, env=options.get("common_env", ()))
+        for spec in options.get("common_faults", ()):
+            Fault(spec)
         lab.configure(common_env=(), common_faults=())
     lab.configure(nodes=nodes)
     spread("--provider", options.get("provider"), nodes)
@@ -68,6 +71,15 @@ def check(options: Mapping[str, Any]) -> int | None:
 
 
 def lab_for(item: pytest.Item, given: Mapping[str, Any], traces: Path) -> Lab:
+    try:
+        lab = _marked_lab(item, given)
+    except UsageError as error:
+        raise pytest.fail.Exception(f"a marker of {item.name}: {error}", pytrace=False) from None
+    item.stash[_TRACES] = traces
+    return lab
+
+
+def _marked_lab(item: pytest.Item, given: Mapping[str, Any]) -> Lab:
     options: dict[str, Any] = {"trace_size": TRACE_SIZE, **given}
     for marker in reversed(list(item.iter_markers("srdlab"))):
         if marker.args:
@@ -76,14 +88,28 @@ def lab_for(item: pytest.Item, given: Mapping[str, Any], traces: Path) -> Lab:
     lab = Lab(**options)
     for marker in item.iter_markers("srdlab_needs"):
         lab.require(*marker.args)
-    item.stash[_TRACES] = traces
     return lab
+
+
+def _cut_traceback(error: UsageError) -> None:
+    """The mistake is in the test, so its report ends where it called srdlab."""
+    entry = error.__traceback__
+    last_outside = None
+    while entry:
+        module = entry.tb_frame.f_globals.get("__name__", "")
+        if not re.match(r"(srdlab(?!\.scenarios)|contextlib)\b", module):
+            last_outside = entry
+        entry = entry.tb_next
+    if last_outside:
+        last_outside.tb_next = None
 
 
 def react_to(item: pytest.Item, error: Exception) -> None:
     __tracebackhide__ = True
     if isinstance(error, Unavailable):
         raise pytest.skip.Exception(str(error), _use_item_location=True) from None
+    if isinstance(error, UsageError):
+        _cut_traceback(error)
     if isinstance(error, HostLost):
         item.session.shouldfail = f"srdlab: {error}"
 

@@ -103,7 +103,9 @@ class Tap:
     def add_fault(self, spec: str) -> int:
         result: int = lib.srdlab_tap_fault_add(self._handle, Fault(spec).to_c())
         if result == -errno.EOPNOTSUPP:
-            raise Unavailable(f"the fault '{spec}' needs the model; a tap can only fail some control commands")
+            raise Unavailable(
+                f"the fault '{spec}' needs the model; a tap can only fail some control commands, on all cards"
+            )
         if result < 0:
             raise SrdlabError(f"cannot add '{spec}': {os.strerror(-result)}")
         return result

@@ -364,3 +364,34 @@ def test_one_seed_gives_the_same_decisions_and_another_others(child, tmp_path):
     assert first[0] != other[0]
     assert first[1] != other[1]
     assert 35 < sum(status == 8 for _, status in first[0]) < 85
+
+
+@inside
+@pytest.mark.parametrize(
+    ("spec", "expected"),
+    [
+        ("error:status=8,nic=0", [8, 0]),
+        ("error:status=8,nic=1", [0, 8]),
+        ("error:status=8,nic=0+1", [8, 8]),
+        ("partition:time=1ms,nic=1", [0, 15]),
+        ("partition:time=1ms,nic=1,both=1", [15, 15]),
+    ],
+)
+def test_nic_selects_the_card_on_which_a_request_starts(spec, expected):
+    link = Link.open()
+    link.post_receives(1)
+    link.sender.recv(link.source(8).local)
+    fabric().add_fault(spec)
+    link.send_numbered([0])
+    there = link.statuses()
+    link.receiver.cq.wait(there.count(0))
+    link.receiver.send(link.way_back, inline=b"x")
+    assert there + [each.status for each in link.receiver.cq.wait(1)] == expected
+
+
+@inside
+def test_nic_selects_the_card_of_a_command():
+    fabric().add_fault("mr-exhausted:nic=1")
+    assert [errno_of(lambda nic=nic: Buffer(Card(nic), 8)) for nic in (0, 1)] == [None, "ENOMEM"]
+    with pytest.raises(ValueError, match="there is no card 2; a node has 2 cards"):
+        fabric().add_fault("rnr:nic=0+2")

@@ -31,6 +31,22 @@ def no_receive(link):
     link.send_numbered(range(2))
 
 
+def no_receive_on_the_other_card(link):
+    link.sender.recv(link.source(8).local)  # the sender's QP has the same number as the receiver's
+    link.send_numbered([1])
+
+
+def unread_unsolicited_writes(_):
+    link = Link.open(unsolicited=True)
+    local, remote = link.source(8), link.sink(8)
+    for number in range(3):
+        link.sender.write(link.peer, local.local, remote.remote, immediate=number)
+        link.statuses()
+        if number == 0:
+            link.arrivals(1)
+    return link
+
+
 def with_fault(spec):
     def program(link):
         link.post_receives(2)
@@ -116,13 +132,20 @@ def clean_exchange(link):
 
 CAUSES = [
     ("open-batch", open_batch, "3 requests built but never rung"),
+    ("open-batch", open_batch, "node 0 QP 0 of card 0 (rdmap79s0, pid"),
     ("open-batch", unrung_ring, "2 requests built but never rung"),
     ("rnr", no_receive, "has no receive posted"),
+    (
+        "rnr",
+        no_receive_on_the_other_card,
+        "of card 0 keeps retrying 1 request to node 0 QP 0 of card 1 (RNR), and it has no",
+    ),
     ("rnr", with_fault("rnr"), "an rnr fault keeps refusing"),
     ("held", with_fault("hold:count=1"), "fault 1 (hold:count=1) is keeping back 1 request"),
     ("stalled", with_fault("stall"), "2 requests behind a stall"),
     ("partitioned", with_fault("partition:time=1min"), "2 requests timing out"),
     ("not-polling", unread, "2 unread completions"),
+    ("not-polling", unread_unsolicited_writes, "node 0 QP 1 of card 1 has 2 completions"),
     ("cq-overflow", overflow, "completions were lost"),
     ("device-error", ignored_error, "status 9 (bad-dest-qp)"),
     ("not-sending", drained, "in state SQD"),
@@ -131,7 +154,7 @@ CAUSES = [
     ("peer-stopped", stopped_peer, "seems to be stopped"),
     ("datagram-lost", lost_datagram, "a datagram was lost"),
     ("progressing", busy, "still flowing"),
-    ("idle", clean_exchange, "last: send, 1 B, to node 0 QP 0"),
+    ("idle", clean_exchange, "last: send, 1 B, to node 0 QP 0 of card 1"),
 ]
 
 
@@ -141,7 +164,7 @@ CAUSES = [
 def test_cause_is_named(lab, child, tmp_path, kind, program, words):
     def hang_after(ready):
         link = Link.open()
-        program(link)
+        _kept = program(link)
         ready.touch()
         time.sleep(60)
 

@@ -273,3 +273,32 @@ def test_options_reach_every_test_beside_its_own(pytester):
 def test_empty_selection_of_scenarios_says_so():
     done = srdlab("test", "--jobs", "1", "atomics", "--", "-k", "no_such_scenario")
     assert (done.returncode, done.stderr) == (2, "srdlab: no scenario was selected; the slow ones need --all\n")
+
+
+def test_commands_take_their_own_variables(lab):
+    assert lab.run("printenv COLOUR", env={"COLOUR": 7}).output == "7\n"
+    script = 'printenv COLOUR; exec srdlab-transfer -s 8 "$@"'
+    result = lab.pair(["sh", "-c", script, "sh", "{port}", "{server}"], env={"COLOUR": "red"})
+    assert [output.split()[0] for output in result.outputs] == ["red", "red"]
+
+
+def test_a_command_that_srdlab_ended_is_not_blamed_for_its_status(lab):
+    with pytest.raises(AssertionError, match=r"timed out\n\$ sleep 30  \(still running, so it was ended\)"):
+        lab.run("sleep 30", timeout=0.1)
+
+
+def test_a_tests_own_mistake_shows_none_of_srdlabs_source(pytester):
+    pytester.makepyfile("""
+        import pytest
+
+        @pytest.mark.srdlab(nic=2)
+        def test_marker(lab):
+            pass
+
+        def test_call(lab):
+            lab.fault("hould")
+    """)
+    result = pytester.runpytest_subprocess(timeout=60)
+    result.assert_outcomes(errors=1, failed=1)
+    result.stdout.fnmatch_lines(["a marker of test_marker: unknown option 'nic'; did you mean 'nics'?", '>*"hould"*'])
+    result.stdout.no_re_match_line(r".*srdlab/\w+\.py:")

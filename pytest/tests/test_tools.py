@@ -1,12 +1,15 @@
 """Stock tools find the card, and its place in sysfs."""
 
 import re
+import shlex
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
-from support import srdlab
+from srdlab import installation
+from support import ROOT, srdlab
 
 
 def test_ibv_devinfo(lab):
@@ -92,3 +95,11 @@ def test_hwloc_finds_the_card(lab):
     if not shutil.which("lstopo-no-graphics"):
         pytest.skip("needs hwloc's lstopo-no-graphics")
     assert re.search(r'PCI 0efa:4f:00\.0.*\n\s+OpenFabrics "rdmap79s0"', lab.run("lstopo-no-graphics").output)
+
+
+def test_listed_flags_build_a_program_on_the_stack(lab, tmp_path):
+    flags = shlex.split(srdlab("list", "flags").stdout)
+    source, program = ROOT / "pytest/tests/programs/many_addresses.c", tmp_path / "program"
+    lab.run(["cc", "-D_GNU_SOURCE", source, "-o", program, *flags, "-lfabric"])
+    (loaded,) = re.findall(r"libfabric\.so\.1 => (\S+)", lab.run(["ldd", program]).output)
+    assert Path(loaded).parent.resolve() in [folder.resolve() for folder in installation.library_folders()]

@@ -74,6 +74,14 @@ struct cq {
 	LIST_ENTRY(cq) link;
 };
 
+/* For the hang report. */
+struct recent_packet {
+	uint32_t length;
+	uint16_t peer_card, peer_qpn;
+	uint8_t op, type, status;
+	bool received;
+};
+
 struct qp {
 	/* Read by senders */
 	struct slot slot;
@@ -106,7 +114,7 @@ struct qp {
 	uint64_t user_handle;
 	uint64_t errors;
 	uint32_t last_error, recent_count;
-	struct srdlab_recent_packet recent[SRDLAB_RECENT_PACKETS];
+	struct recent_packet recent[SRDLAB_RECENT_PACKETS];
 	LIST_ENTRY(qp) link;
 };
 
@@ -234,7 +242,7 @@ static inline char *qp_memory(struct fabric *fabric, const struct card *card, co
 	return array_at(fabric, &card->qp_memory, qp->slot.index);
 }
 
-static inline void qp_remember(struct qp *qp, struct srdlab_recent_packet packet)
+static inline void qp_remember(struct qp *qp, struct recent_packet packet)
 {
 	qp->recent[qp->recent_count++ % SRDLAB_RECENT_PACKETS] = packet;
 }

@@ -209,10 +209,10 @@ void receive_place(struct engine *engine, const struct record *record)
 	const bool write = cqe.flags & WIRE_WRITE << CQE_OP_SHIFT;
 
 	scatter(engine, record);
-	qp_remember(qp, (struct srdlab_recent_packet){
+	qp_remember(qp, (struct recent_packet){
 				.length = write ? (uint32_t)cqe.length_high << 16 | cqe.length :
 						  record->arrival.payload_length,
-				.peer_node = source->node,
+				.peer_card = record->source_card,
 				.peer_qpn = cqe.source_qpn,
 				.op = write ? SRDLAB_OP_WRITE_IMM : SRDLAB_OP_SEND,
 				.type = record->packet_type,

@@ -174,9 +174,9 @@ bool request_complete(struct engine *engine, struct request *request)
 		else if (request->op != SRDLAB_OP_SEND)
 			count(qp->card, rdma_write_wr_err, 1);
 	}
-	qp_remember(qp, (struct srdlab_recent_packet){
+	qp_remember(qp, (struct recent_packet){
 				.length = request->length,
-				.peer_node = engine->fabric->cards[request->to_card].node,
+				.peer_card = request->to_card,
 				.peer_qpn = request->wqe.qpn,
 				.op = request->op,
 				.type = request->packet_type,

@@ -37,9 +37,27 @@ static void describe_waiting(struct fabric *fabric, const struct request *reques
 			state->oldest_wait = wait;
 			state->oldest_fault = request->faults.waiting_for;
 			state->oldest_node = fabric->cards[request->to_card].node;
+			state->oldest_nic = fabric->cards[request->to_card].nic;
 			state->oldest_qpn = request->wqe.qpn;
 		}
 	}
+}
+
+static void describe_recent(struct fabric *fabric, struct recent_packet packet, uint32_t index,
+			    struct srdlab_qp_state *state)
+{
+	const struct card *peer = &fabric->cards[packet.peer_card];
+
+	state->recent_nics[index] = peer->nic;
+	state->recent[index] = (struct srdlab_recent_packet){
+		.length = packet.length,
+		.peer_node = peer->node,
+		.peer_qpn = packet.peer_qpn,
+		.op = packet.op,
+		.type = packet.type,
+		.status = packet.status,
+		.received = packet.received,
+	};
 }
 
 static void describe_cq(struct fabric *fabric, const struct card *card, uint32_t index, struct srdlab_qp_state *state)
@@ -75,7 +93,7 @@ static void describe(struct fabric *fabric, const struct card *card, const struc
 		.recent_count = MIN(seen, SRDLAB_RECENT_PACKETS),
 	};
 	for (uint32_t i = 0; i < state->recent_count; i++)
-		state->recent[i] = qp->recent[(seen - state->recent_count + i) % SRDLAB_RECENT_PACKETS];
+		describe_recent(fabric, qp->recent[(seen - state->recent_count + i) % SRDLAB_RECENT_PACKETS], i, state);
 	describe_waiting(fabric, (const struct request *)(memory + card->requests_offset), qp->requests_used, state);
 	describe_cq(fabric, card, qp->send_cq_index, state);
 	if (qp->recv_cq_index != qp->send_cq_index)

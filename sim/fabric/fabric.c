@@ -114,6 +114,8 @@ static void lay_out(struct fabric *fabric, const struct srdlab_config *config)
 	fabric->node_count = config->nodes;
 	fabric->nics = config->nics;
 	fabric->accels = config->accels;
+	for (uint32_t accel = 0; accel < config->accels; accel++)
+		fabric->accel_buses[accel] = config->accel_buses ? config->accel_buses[accel] : FIRST_ACCEL_BUS + accel;
 	fabric->card_count = config->nodes * config->nics;
 	fabric->virtual_clock = config->virtual_clock;
 	fabric->start_ns = system_time_ns(CLOCK_MONOTONIC);
@@ -129,6 +131,7 @@ static void lay_out(struct fabric *fabric, const struct srdlab_config *config)
 		card->index = index;
 		card->node = index / config->nics;
 		card->nic = index % config->nics;
+		card->pci_bus = config->nic_buses ? config->nic_buses[card->nic] : FIRST_NIC_BUS + card->nic;
 		card->profile = config->profiles[card->node];
 		make_gid(card->gid, config->run_id, index);
 		lay_out_card(&layout, card, fabric->card_count);

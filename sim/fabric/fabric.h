@@ -43,7 +43,7 @@ struct card {
 	struct srdlab_profile profile;
 	uint32_t index, node, nic;
 	uint32_t key_index_bits;
-	uint8_t gid[16];
+	uint8_t gid[16], pci_bus;
 	struct table tables[OBJECT_KINDS];
 	struct array qp_memory, cq_memory;
 	uint64_t rq_offset, requests_offset; /* within a QP's memory */
@@ -94,6 +94,7 @@ struct fabric {
 	uint64_t seed, salt;
 	uint32_t run_id, launcher_pid;
 	uint32_t node_count, nics, accels, card_count;
+	uint8_t accel_buses[SRDLAB_MAX_ACCELS];
 	struct array inboxes;
 	uint64_t trace_offset, trace_capacity, trace_bytes;
 	bool virtual_clock;
@@ -147,15 +148,16 @@ static inline uint64_t fabric_now_ns(const struct fabric *fabric)
 	return system_time_ns(CLOCK_MONOTONIC) - fabric->start_ns;
 }
 
-/* Cards sit in a PCI domain of their own, clear of the host's devices, one to a bus. */
+/* Cards and accelerators sit in a PCI domain of their own, clear of the host's devices, one to a bus. */
 #define PCI_DOMAIN 0x0efa
 #define PCI_DOMAIN_TEXT "0efa"
-#define FIRST_PCI_BUS 0x4f
+#define FIRST_NIC_BUS 0x4f
+#define FIRST_ACCEL_BUS 0x80
 
 /* As on EC2, the high half tells nodes apart and the low half is the PCI address. */
 static inline uint64_t card_guid(const struct card *card)
 {
-	return (uint64_t)(card->node + 1) << 32 | PCI_DOMAIN << 16 | (FIRST_PCI_BUS + card->nic) << 8;
+	return (uint64_t)(card->node + 1) << 32 | PCI_DOMAIN << 16 | card->pci_bus << 8;
 }
 
 /* NULL if there is none. */

@@ -12,7 +12,8 @@ int fault_command(struct engine *engine, const struct card *card, const struct c
 		const int error = fault_error_for(&rule->fault, card->node, facts);
 		struct decision decision;
 
-		if (!error || !rule_fires(rule, engine->fabric->seed, id, card->node, &decision))
+		if (!error || !fault_selects_nic(&rule->fault, card->nic) ||
+		    !rule_fires(rule, engine->fabric->seed, id, card->node, &decision))
 			continue;
 		trace_note(engine, TRACE_FAULT, card, NO_QP, "%s fired on match %lu", rule->fault.spec,
 			   decision.match + 1);

@@ -12,10 +12,15 @@ static bool node_matches(uint32_t wanted, uint32_t node)
 	return wanted == SRDLAB_ANY_NODE || wanted == node;
 }
 
-static bool route_matches(const struct srdlab_fault *fault, uint32_t from, uint32_t to)
+static bool way_matches(const struct srdlab_fault *fault, const struct card *from, const struct card *to)
 {
-	return (node_matches(fault->node, from) && node_matches(fault->to, to)) ||
-	       (fault->both_ways && node_matches(fault->node, to) && node_matches(fault->to, from));
+	return node_matches(fault->node, from->node) && fault_selects_nic(fault, from->nic) &&
+	       node_matches(fault->to, to->node);
+}
+
+static bool route_matches(const struct srdlab_fault *fault, const struct card *one, const struct card *other)
+{
+	return way_matches(fault, one, other) || (fault->both_ways && way_matches(fault, other, one));
 }
 
 static void identify_packet(struct engine *engine, struct request *request)
@@ -40,7 +45,7 @@ static bool packet_matches(struct engine *engine, const struct srdlab_fault *fau
 
 static bool selects(struct engine *engine, const struct srdlab_fault *fault, struct request *request)
 {
-	return route_matches(fault, engine->node, engine->fabric->cards[request->to_card].node) &&
+	return route_matches(fault, request->qp->card, &engine->fabric->cards[request->to_card]) &&
 	       (!fault->ops || (fault->ops >> request->op & 1)) && request->length >= fault->min_size &&
 	       request->length <= fault->max_size && effect_applies(engine, fault, request) &&
 	       packet_matches(engine, fault, request);

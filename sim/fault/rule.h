@@ -37,6 +37,11 @@ struct command_facts {
 	bool accelerator; /* of accelerator memory */
 };
 
+static inline bool fault_selects_nic(const struct srdlab_fault *fault, uint32_t nic)
+{
+	return !fault->nics || (fault->nics >> nic & 1);
+}
+
 bool fault_valid(const struct srdlab_fault *fault, uint32_t node_count);
 /* The errno that the fault would give this command if it fired, or 0 if it does not select the command. */
 int fault_error_for(const struct srdlab_fault *fault, uint32_t node, const struct command_facts *facts);

@@ -41,10 +41,11 @@ struct srdlab_config {
 	uint32_t nodes, nics, accels; /* nics and accels are per node */
 	uint32_t run_id;	      /* goes into every GID, to keep runs on one machine apart */
 	uint64_t seed;
-	uint64_t trace_bytes;		       /* bound on the trace file; 0 records nothing */
-	const struct srdlab_profile *profiles; /* one for each node */
-	bool virtual_clock;		       /* time moves only by srdlab_advance_clock() */
-	uint64_t reserved[8];
+	uint64_t trace_bytes;			/* bound on the trace file; 0 records nothing */
+	const struct srdlab_profile *profiles;	/* one for each node */
+	bool virtual_clock;			/* time moves only by srdlab_advance_clock() */
+	const uint8_t *nic_buses, *accel_buses; /* the PCI bus of each on a node; NULL counts up */
+	uint64_t reserved[6];
 };
 
 struct srdlab_node_info {
@@ -66,7 +67,7 @@ int srdlab_create(const struct srdlab_config *config, struct srdlab_fabric **fab
 int srdlab_open(const char *path, struct srdlab_fabric **fabric);
 void srdlab_close(struct srdlab_fabric *fabric);
 int srdlab_fd(const struct srdlab_fabric *fabric);
-/* Leaves profiles NULL. */
+/* Leaves its pointers NULL. */
 void srdlab_get_config(const struct srdlab_fabric *fabric, struct srdlab_config *config);
 int srdlab_get_node(struct srdlab_fabric *fabric, uint32_t node, struct srdlab_node_info *info);
 int srdlab_get_card(const struct srdlab_fabric *fabric, uint32_t node, uint32_t nic, struct srdlab_card_info *info);
@@ -138,7 +139,8 @@ struct srdlab_fault {
 	uint32_t offset;      /* corrupt: the first byte that may change */
 	uint32_t bytes;	      /* corrupt: how many do */
 	bool on_completion, delivered, both_ways, kill_target;
-	uint64_t reserved[8];
+	uint64_t nics; /* a selector: a bit for each card of the starting node; 0 for all */
+	uint64_t reserved[7];
 };
 
 struct srdlab_fault_state {
@@ -205,7 +207,8 @@ struct srdlab_qp_state {
 	uint32_t last_error;
 	uint32_t recent_count;
 	struct srdlab_recent_packet recent[SRDLAB_RECENT_PACKETS]; /* oldest first */
-	uint64_t reserved[8];
+	uint8_t recent_nics[SRDLAB_RECENT_PACKETS], oldest_nic;	   /* the card on each of those peers' nodes */
+	uint64_t reserved[7];
 };
 
 /* These two fill up to capacity entries, and return how many there are. */

@@ -10,6 +10,9 @@
 
 #include "preload/run.h"
 
+/* A card's name goes on with its PCI bus. */
+#define CARD_FOLDER "/infiniband/rdmap"
+
 static const char *const prefixes[] = {
 	"/dev/infiniband",
 	"/sys/class/infiniband",
@@ -80,7 +83,7 @@ static int counter_named(const char *name)
 }
 
 /* Goes by where the descriptor really leads, since the program may have come by any link or relative path. */
-static int nic_behind(int fd)
+static int bus_behind(int fd)
 {
 	char link[32], target[PATH_MAX] = "";
 	const char *rest;
@@ -89,20 +92,31 @@ static int nic_behind(int fd)
 	if (readlink(link, target, sizeof(target) - 1) < 0)
 		return -1;
 	path_restore(target);
-	rest = after_prefix(target, "/sys/devices/pci" PCI_DOMAIN_TEXT ":");
-	return rest ? (int)strtoul(rest, NULL, 16) - FIRST_PCI_BUS : -1;
+	rest = after_prefix(target, "/sys/devices/pci" PCI_DOMAIN_TEXT ":") ? strstr(target, CARD_FOLDER) : NULL;
+	return rest ? (int)strtoul(rest + strlen(CARD_FOLDER), NULL, 10) : -1;
+}
+
+static const struct card *card_on_bus(struct fabric *fabric, int bus)
+{
+	const struct card *card;
+	uint32_t nic = 0;
+
+	while ((card = fabric_card(fabric, current_run()->node, nic)) && card->pci_bus != bus)
+		nic++;
+	return card;
 }
 
 void path_fill_counter(const char *path, int fd)
 {
 	const int counter = fd >= 0 && current_run() ? counter_named(last_part(path)) : -1;
 	const int saved_errno = errno;
-	const int nic = counter >= 0 ? nic_behind(fd) : -1;
-	const struct srdlab_fabric *fabric = nic >= 0 ? run_fabric() : NULL;
-	const int value_fd = fabric ? memfd_create(last_part(path), MFD_CLOEXEC) : -1;
+	const int bus = counter >= 0 ? bus_behind(fd) : -1;
+	const struct srdlab_fabric *fabric = bus >= 0 ? run_fabric() : NULL;
+	const struct card *card = fabric ? card_on_bus(fabric->shared, bus) : NULL;
+	const int value_fd = card ? memfd_create(last_part(path), MFD_CLOEXEC) : -1;
 
 	if (value_fd >= 0) {
-		dprintf(value_fd, "%lu\n", srdlab_counter(fabric, current_run()->node, nic, counter));
+		dprintf(value_fd, "%lu\n", srdlab_counter(fabric, card->node, card->nic, counter));
 		lseek(value_fd, 0, SEEK_SET);
 		dup3(value_fd, fd, fcntl(fd, F_GETFD) & FD_CLOEXEC ? O_CLOEXEC : 0);
 		close(value_fd);

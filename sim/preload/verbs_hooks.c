@@ -128,8 +128,11 @@ static void found_entries(uint32_t cq_handle, bool poll_is_open)
 	struct cq *cq = own_object(OBJECT_CQ, cq_handle);
 
 	store_relaxed(&empty_polls, 0);
-	if (cq)
-		store_relaxed(&cq->polled, poll_is_open ? load_relaxed(&cq->polled) + 1U : load_relaxed(cq->doorbell));
+	if (!cq)
+		return;
+	store_relaxed(&cq->polled, poll_is_open ? load_relaxed(&cq->polled) + 1U : load_relaxed(cq->doorbell));
+	/* The target of unsolicited writes never posts, so only this shows that it goes through verbs. */
+	store_relaxed(&cq->by_verbs, true);
 }
 
 static int poll_cq(struct ibv_cq *cq, int capacity, struct ibv_wc *completions)

@@ -59,6 +59,8 @@ void srdlab_tap_close(struct srdlab_tap *tap)
 static bool can_carry_out(const struct srdlab_fault *fault)
 {
 #define AS_BIT(name) | 1U << VERB_##name
+	if (fault->nics)
+		return false;
 	if (fault->kind == SRDLAB_FAULT_FAIL)
 		return (0 TAPPED_VERBS(AS_BIT)) >> fault->verb & 1;
 	return fault->kind == SRDLAB_FAULT_MR_EXHAUSTED || fault->kind == SRDLAB_FAULT_NO_P2P;

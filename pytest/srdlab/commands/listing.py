@@ -1,17 +1,18 @@
 """srdlab list."""
 
+import shlex
 import textwrap
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
 
-from srdlab import faults, profile, protocol
+from srdlab import faults, installation, profile, protocol
 from srdlab.errors import UsageError
 from srdlab.hunt import draw, known
 from srdlab.scenarios import groups
 
 GRAMMAR = """\
 A fault is KIND[:key=value,...].
-  selectors  node=N (where it starts), to=N, op=send|read|write|write-imm, size=LO..HI, pkt=TYPE
+  selectors  node=N and nic=N (where it starts), to=N, op=send|read|write|write-imm, size=LO..HI, pkt=TYPE
   triggers   after=N (spare the first N matches), count=N, every=N, p=0.1"""
 
 
@@ -76,6 +77,15 @@ def _bugs() -> None:
     _table((name, bug.release, bug.finding) for name, bug in known.BUGS.items())
 
 
+def _flags() -> None:
+    """For a compiler. The run path is of the kind that gives way to --libfabric."""
+    prefixes = installation.stack_prefixes()
+    includes = [f"-I{prefix / 'include'}" for prefix in prefixes if (prefix / "include").is_dir()]
+    folders = [folder for prefix in prefixes for name in ("lib", "lib64") if (folder := prefix / name).is_dir()]
+    libraries = [flag for folder in folders for flag in (f"-L{folder}", f"-Wl,-rpath,{folder}")]
+    print(shlex.join([*includes, *libraries, "-Wl,--enable-new-dtags"]))
+
+
 TOPICS = {
     "faults": _faults,
     "devices": _devices,
@@ -83,6 +93,7 @@ TOPICS = {
     "scenarios": _scenarios,
     "features": _features,
     "bugs": _bugs,
+    "flags": _flags,
 }
 
 
