@@ -5,7 +5,7 @@
 # make test-long the lanes that take an hour: libfabric's own test runner, the provider's whole matrix, 10,000 seeds
 # make coverage  line coverage of sim/ and prov/ under the unit tests and the quick suite
 # make lint      formatters and linters; `make format` applies what they can fix
-# make bench     latency of the model beside tcp and shm
+# make bench     the model and srd against their goals, with the results in build/; BENCH_FLAGS='latency rate' chooses
 # make install   the provider and the model's libraries, without Python, under DESTDIR and PREFIX
 # make container-test   the scenarios in a container; DEBIAN=12 or 13, BASE=IMAGE, ENGINE=podman or docker
 #
@@ -14,6 +14,7 @@
 PYTHON ?= python3
 PREFIX ?= /usr/local
 VENV := .venv/bin
+NEWER := .deps/libfabric-2.6
 PYTEST := $(VENV)/pytest -n 2 $(PYTEST_FLAGS)
 
 BUILD_PACKAGES := build-essential cmake ninja-build pkg-config autoconf automake libtool patchelf xz-utils \
@@ -32,7 +33,7 @@ all: native $(VENV)/srdlab
 # Each target checks for all of its packages at once, so that a user is given one command to run.
 packages:
 	@ci/packages $(BUILD_PACKAGES) $(if $(filter test% coverage,$(MAKECMDGOALS)),$(TEST_PACKAGES) $(CLANG_PACKAGES)) \
-		$(if $(filter lint format,$(MAKECMDGOALS)),$(LINT_PACKAGES))
+		$(if $(filter lint format,$(MAKECMDGOALS)),$(LINT_PACKAGES)) $(if $(filter bench,$(MAKECMDGOALS)),valgrind)
 
 stack: packages
 	@STACK="$(STACK)" ci/stack
@@ -77,7 +78,9 @@ coverage: stack
 	@ci/coverage
 
 bench: all
-	@$(VENV)/python ci/latency.py
+	@ci/runtimes libfabric-2.6
+	@$(VENV)/srdlab bench $$(test -e $(NEWER)/.complete && echo --newer-libfabric $(NEWER)) --json build/bench.json \
+		--markdown build/bench.md $(or $(BENCH_FLAGS),--plot build/bench.svg)
 
 lint: all
 	clang-format --dry-run --Werror $(C_FILES)

@@ -28,11 +28,10 @@ void check(const char *what, ssize_t result)
 
 uint32_t link_load_libfabric(void)
 {
-	void *handle = dlopen("libfabric.so.1", RTLD_NOW);
-
-	if (!handle)
+	if (!dlopen("libfabric.so.1", RTLD_NOW | RTLD_GLOBAL))
 		fail("cannot load libfabric", dlerror());
-#define LOAD(name) (library.name = dlsym(handle, #name))
+/* As for a linked program, a preloaded library's definition comes first. */
+#define LOAD(name) (library.name = dlsym(RTLD_DEFAULT, #name))
 	if (!LOAD(fi_version) || !LOAD(fi_dupinfo) || !LOAD(fi_getinfo) || !LOAD(fi_fabric) || !LOAD(fi_strerror))
 		fail("cannot load libfabric", dlerror());
 	return library.fi_version();

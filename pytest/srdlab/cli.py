@@ -61,6 +61,13 @@ exit status: 1 if there is a finding; 125 if srdlab fails; 2 for bad usage""",
     "conform": """
   srdlab conform --hosts gpu-1 --output card.toml
   srdlab conform --device p4d""",
+    "bench": """
+  srdlab bench --list
+  srdlab bench latency rate --rounds 11
+  srdlab bench --newer-libfabric /opt/libfabric-2.6 --json bench.json --plot bench.svg
+  srdlab bench --hosts gpu-1,gpu-2 --libfabric /opt/amazon/efa
+
+exit status: 0 even if goals are missed; 125 if a contender or a host fails, or all was skipped; 2 for bad usage""",
     "list": """
   srdlab list faults
   srdlab list devices p5en
@@ -178,6 +185,22 @@ def _add_conform(conform: Parser) -> None:
     add("--disruptive", action="store_true", help="also run the probes that could disturb the card's other users")
 
 
+def _add_bench(bench: Parser) -> None:
+    add = bench.add_argument
+    add("names", nargs="*", metavar="NAME", help="a measure (all, which takes some minutes)")
+    add("--list", action="store_true", help="list the measures")
+    add("--rounds", metavar="N", help="how often each timing is taken (7; in a sweep, 3)")
+    add("--contenders", metavar="A,B", help="only these of srd, efa, newer, newer-libefa, tcp and shm")
+    add("--libfabric", metavar="DIR", help="prefix of the libfabric to load")
+    add("--newer-libfabric", metavar="DIR", help="prefix of a second one, whose efa provider is the contender 'newer'")
+    _add_target_options(bench, ("model", "hw"))
+    add("--device", metavar="PROFILE|FILE", help="the model's card (p5en)")
+    add("--env", action="append", default=[], metavar="NAME=VALUE", help="set an environment variable")
+    add("--json", metavar="FILE", help="write every sample there, with the command and the machine")
+    add("--markdown", metavar="FILE", help="write the goals there, with their figures, as a Markdown table")
+    add("--plot", metavar="FILE", help="draw the sweeps over message size there, as SVG")
+
+
 def build_parser() -> Parser:
     root = Parser(
         prog="srdlab",
@@ -240,6 +263,7 @@ def build_parser() -> Parser:
     _add_test(subcommand("test", "test", "run the scenario suite on the model or on hardware"))
     _add_hunt(subcommand("hunt", "hunt", "search for provider bugs with seeded workloads and faults, in lockstep"))
     _add_conform(subcommand("conform", "conform", "probe a card, write its profile, and compare it with the model"))
+    _add_bench(subcommand("bench", "bench", "measure the model and srd against their rivals, and against goals"))
 
     listing = subcommand("list", "listing", "list fault kinds, device profiles, packet types, scenarios, and more")
     topics = ["faults", "devices", "packets", "scenarios", "features", "bugs", "flags"]

@@ -10,11 +10,11 @@ from typing import Any
 from srdlab import values
 from srdlab._control import lib
 from srdlab.cli import say
-from srdlab.commands.output import output_path, refuse_overlap
+from srdlab.commands.output import output_path, refuse_overlap, write_output
 from srdlab.commands.targets import lab_options
 from srdlab.conform import compare, survey
 from srdlab.conform.derive import Derived, derive
-from srdlab.errors import SrdlabError, located
+from srdlab.errors import located
 
 REPORT_VERSION = 1
 
@@ -25,17 +25,10 @@ def _outputs(arguments: Namespace) -> tuple[Path | None, Path | None]:
     return outputs
 
 
-def _write(what: str, path: Path, text: str) -> None:
-    try:
-        path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise SrdlabError(f"cannot write the {what} to {path}: {error.strerror}") from None
-
-
 def _survey_model(derived: Derived, disruptive: bool) -> survey.Survey:
     with tempfile.TemporaryDirectory(prefix="srdlab-conform-") as folder:
         path = Path(folder, "card.toml")
-        _write("profile", path, derived.text)
+        write_output("profile", path, derived.text)
         return survey.take({"target": "model", "device": path}, disruptive=disruptive)
 
 
@@ -74,12 +67,12 @@ def main(arguments: Namespace) -> int:
         say("the card under test is the model's own, so this says nothing about hardware; see --hosts")
     # Before the model runs, so that nothing which goes wrong there costs the card's answers.
     if profile_path:
-        _write("profile", profile_path, derived.text)
+        write_output("profile", profile_path, derived.text)
     else:
         print(derived.text)
 
     rows = compare.rows(card, _survey_model(derived, arguments.disruptive))
     if report_path:
-        _write("report", report_path, json.dumps(_report(derived, rows, arguments.disruptive), indent=2) + "\n")
+        write_output("report", report_path, json.dumps(_report(derived, rows, arguments.disruptive), indent=2) + "\n")
     print(compare.table(rows))
     return 0

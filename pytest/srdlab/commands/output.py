@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from srdlab.errors import UsageError
+from srdlab.errors import SrdlabError, UsageError
 
 
 def output_path(option: str, given: str | None) -> Path | None:
@@ -27,3 +27,10 @@ def refuse_overlap(outputs: Iterable[Path | None], inputs: Iterable[str]) -> Non
         if path.resolve() in taken:
             raise UsageError(f"{path} is named twice, and would be overwritten")
         taken.add(path.resolve())
+
+
+def write_output(what: str, path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise SrdlabError(f"cannot write the {what} to {path}: {error.strerror}") from None

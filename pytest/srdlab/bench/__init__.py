@@ -1,0 +1,1 @@
+"""srdlab bench: contenders that run in turn, and their figures beside the goals."""

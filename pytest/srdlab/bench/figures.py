@@ -1,0 +1,79 @@
+"""Samples, and the arithmetic that sets them against goals."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Self
+
+RATES = ("M/s", "MB/s")  # the units in which more is better
+
+
+@dataclass(frozen=True)
+class Spread:
+    median: float
+    least: float
+    most: float
+
+    @classmethod
+    def of(cls, samples: Sequence[float]) -> Self:
+        return cls(median(samples), min(samples), max(samples))
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The subject as a multiple of the best of its rivals or, if it has none, by itself. It need not have a goal."""
+
+    subject: str
+    rivals: tuple[str, ...] = ()
+    at_most: float | None = None
+    at_least: float | None = None
+
+    def is_met_by(self, value: float) -> bool | None:
+        if self.at_most is not None:
+            return value <= self.at_most
+        return None if self.at_least is None else value >= self.at_least
+
+
+@dataclass(frozen=True)
+class Verdict:
+    comparison: Comparison
+    lacking: tuple[str, ...]  # its contenders that have no samples
+    rival: str | None = None  # the best
+    value: Spread | None = None  # None if it could not be made
+
+    @property
+    def met(self) -> bool | None:
+        return self.comparison.is_met_by(self.value.median) if self.value else None
+
+    @property
+    def word(self) -> str:
+        return {True: "met", False: "missed", None: "no goal"}[self.met] if self.value else "skipped"
+
+
+@dataclass(frozen=True)
+class Row:
+    """One quantity, for several contenders. Samples with the same index are of the same round."""
+
+    what: str
+    unit: str
+    samples: dict[str, list[float]]
+    comparisons: Sequence[Comparison] = ()
+    size: int | None = None  # of the messages, in a sweep
+    absent: dict[str, str] = field(default_factory=dict)  # why each other contender has no samples
+
+    def judge(self, comparison: Comparison) -> Verdict:
+        """A ratio is taken within each round, so that a slow spell of the machine falls on both of its sides."""
+        lacking = tuple(name for name in (comparison.subject, *comparison.rivals) if name not in self.samples)
+        rivals = [name for name in comparison.rivals if name not in lacking]
+        if comparison.subject in lacking or (comparison.rivals and not rivals):
+            return Verdict(comparison, lacking)
+        own = self.samples[comparison.subject]
+        if not rivals:
+            return Verdict(comparison, lacking, None, Spread.of(own))
+        best = (max if self.unit in RATES else min)(rivals, key=lambda name: median(self.samples[name]))
+        ratios = [ours / theirs for ours, theirs in zip(own, self.samples[best], strict=True) if theirs > 0]
+        return Verdict(comparison, lacking, best, Spread.of(ratios) if ratios else None)
+
+    @property
+    def verdicts(self) -> list[Verdict]:
+        return [self.judge(comparison) for comparison in self.comparisons]

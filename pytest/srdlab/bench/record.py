@@ -1,0 +1,59 @@
+"""A whole run of the benchmarks, and its JSON form."""
+
+import os
+import platform
+import re
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from srdlab.bench.figures import Row, Spread, Verdict
+
+FORMAT_VERSION = 1
+
+
+def describe_machine() -> dict[str, object]:
+    """The one that this is called on."""
+    models = re.findall(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(errors="replace"), re.MULTILINE)
+    return {
+        "cpu": models[0] if models else platform.machine(),
+        "cores": len(os.sched_getaffinity(0)),
+        "memory_bytes": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+        "system": platform.platform(),
+        "load": round(os.getloadavg()[0], 2),
+    }
+
+
+def _verdict(verdict: Verdict) -> dict[str, object]:
+    value = verdict.value and asdict(verdict.value)
+    outcome = {"rival": verdict.rival, "lacking": verdict.lacking, "value": value, "verdict": verdict.word}
+    return asdict(verdict.comparison) | outcome
+
+
+def _row(row: Row) -> dict[str, object]:
+    return {
+        "what": row.what,
+        "unit": row.unit,
+        "size": row.size,
+        "contenders": {name: {**asdict(Spread.of(each)), "samples": each} for name, each in row.samples.items()},
+        "absent": row.absent,
+        "comparisons": [_verdict(verdict) for verdict in row.verdicts],
+    }
+
+
+@dataclass
+class Record:
+    command: list[str]
+    target: str
+    machines: list[dict[str, object]]
+    libfabric: dict[str, str]  # versions, by contender
+    started: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
+    measures: dict[str, list[Row]] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+    cut_short: str | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        measures = {name: [_row(row) for row in rows] for name, rows in self.measures.items()}
+        return {"version": FORMAT_VERSION, "srdlab": version("srdlab"), **vars(self), "measures": measures}

@@ -1,0 +1,89 @@
+"""A measure's rows, as text and as Markdown."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from srdlab.bench.figures import Comparison, Row, Spread, Verdict
+
+
+def number(value: float) -> str:
+    return f"{value:.0f}" if abs(value) >= 100 else f"{value:#.3g}"
+
+
+def _spread(spread: Spread) -> list[str]:
+    return [number(spread.median), f"({number(spread.least)} to {number(spread.most)})" * (spread.least != spread.most)]
+
+
+def _goal(comparison: Comparison) -> str:
+    if comparison.at_most is not None:
+        return f"at most {comparison.at_most:g}"
+    return "" if comparison.at_least is None else f"at least {comparison.at_least:g}"
+
+
+def _verdict(verdict: Verdict) -> list[str]:
+    comparison = verdict.comparison
+    name = " / ".join(filter(None, (comparison.subject, verdict.rival or " or ".join(comparison.rivals))))
+    word = {"missed": "MISSED", "no goal": ""}.get(verdict.word, verdict.word)
+    lacking = f"without {' and '.join(verdict.lacking)}" if verdict.lacking else ""
+    return [name, *(_spread(verdict.value) if verdict.value else ["", ""]), _goal(comparison), word, lacking]
+
+
+def _aligned(lines: Sequence[Sequence[str]], indent: int) -> Iterator[str]:
+    """Columns of figures go to the right."""
+    columns = [[line[at] for line in lines if at < len(line)] for at in range(max(map(len, lines), default=0))]
+    widths = [max(map(len, column)) for column in columns]
+    right = [any(cell[:1].isdigit() for cell in column) for column in columns]
+    for line in lines:
+        cells = (cell.rjust(widths[at]) if right[at] else cell.ljust(widths[at]) for at, cell in enumerate(line))
+        yield (" " * indent + "  ".join(cells)).rstrip()
+
+
+def _row(row: Row) -> Iterator[str]:
+    yield f"  {row.what} ({row.unit})"
+    figures = [[name, *_spread(Spread.of(samples))] for name, samples in row.samples.items()]
+    yield from _aligned([*figures, *map(_verdict, row.verdicts)], 4)
+
+
+def _sweep(rows: Sequence[Row]) -> Iterator[str]:
+    lines = [[rows[0].unit, *(cell for name in rows[0].samples for cell in (name, ""))]]
+    for row in rows:
+        cells = [cell for samples in row.samples.values() for cell in _spread(Spread.of(samples))]
+        lines.append([row.what, *cells, *(cell for verdict in row.verdicts for cell in _verdict(verdict))])
+    return _aligned(lines, 2)
+
+
+def as_text(rows: Sequence[Row]) -> str:
+    lines = list(_sweep(rows)) if rows and rows[0].size else [line for row in rows for line in _row(row)]
+    absent = dict.fromkeys(entry for row in rows for entry in row.absent.items())
+    return "\n".join([*lines, *(f"  {name} {why}" for name, why in absent)])
+
+
+def _markdown_cells(row: Row, verdict: Verdict) -> list[str]:
+    name, value, spread, goal, word, lacking = _verdict(verdict)
+    sides = [side for side in (verdict.comparison.subject, verdict.rival) if side in row.samples]
+    medians = " / ".join(number(Spread.of(row.samples[side]).median) for side in sides)
+    return [name, medians and f"{medians} {row.unit}", f"{value} {spread}", goal, f"{word} {lacking}"]
+
+
+def _worst_of(sweep: Sequence[Row]) -> tuple[str, Row]:
+    """A sweep's goal holds at every size, so its lowest ratio stands for it."""
+    judged = [(verdict.value.median, row) for row in sweep for verdict in row.verdicts if verdict.value]
+    if not judged:
+        return "every size", sweep[0]
+    worst = min(judged, key=lambda entry: entry[0])[1]
+    missed = sum(verdict.met is False for row in sweep for verdict in row.verdicts)
+    return f"the worst of {len(sweep)} sizes, {worst.what} ({missed} missed)", worst
+
+
+def as_markdown(measures: Mapping[str, Sequence[Row]]) -> str:
+    """A line for each comparison."""
+    lines = [["Measure", "Of", "Medians", "Result", "Goal", "Verdict"], ["---"] * 6]
+    for name, rows in measures.items():
+        for what, row in [_worst_of(rows)] if rows and rows[0].size else [(row.what, row) for row in rows]:
+            lines += [[f"`{name}`: {what}", *_markdown_cells(row, verdict)] for verdict in row.verdicts]
+    return "".join(f"| {' | '.join(cell.strip() for cell in line)} |\n" for line in lines)
+
+
+def tally(rows: Sequence[Row]) -> str:
+    words = Counter(verdict.word for row in rows for verdict in row.verdicts if _goal(verdict.comparison))
+    return f"goals: {words['met']} met, {words['missed']} missed, {words['skipped']} skipped"
