@@ -1,6 +1,10 @@
-/* The card's hardware counters, in three groups that different processes write. */
+/* The card's hardware counters. */
 #ifndef SIM_DEVICE_COUNTERS_H
 #define SIM_DEVICE_COUNTERS_H
+
+#include <stdalign.h>
+
+#include "fabric/util.h"
 
 /* The first sixteen fill two cache lines, so that a card's own senders and its peers never share one. */
 // clang-format off
@@ -20,5 +24,35 @@ enum counter { PORT_COUNTERS(AS_COUNTER) DRIVER_COUNTERS(AS_COUNTER) COUNTER_COU
 #undef AS_COUNTER
 
 #define count(card, name, amount) add_relaxed(&(card)->counters[COUNTER_##name], amount)
+
+struct flow {
+	_Atomic uint64_t packets, bytes;
+};
+
+/*
+ * Sends are counted for each QP number, through all its lives, and added up when a counter is read. Each word then has
+ * one writer at a time, and needs no locked instruction.
+ */
+struct tally {
+	alignas(CACHE_LINE) struct flow received; /* under the owner's inbox lock */
+	alignas(CACHE_LINE) struct flow sent;
+	_Atomic uint64_t delivered_by_type[256];
+};
+
+static inline void tally_add(_Atomic uint64_t *word, uint64_t amount)
+{
+	store_relaxed(word, load_relaxed(word) + amount);
+}
+
+static inline void tally_packet(struct flow *flow, uint32_t length)
+{
+	tally_add(&flow->packets, 1);
+	tally_add(&flow->bytes, length);
+}
+
+struct card;
+struct fabric;
+
+uint64_t counter_value(struct fabric *fabric, const struct card *card, enum counter counter);
 
 #endif

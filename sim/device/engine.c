@@ -6,6 +6,9 @@
 #include "device/misuse.h"
 #include "fault/fault.h"
 
+/* A queue that has been empty for this many sweeps is idle. */
+#define SWEEPS_UNTIL_IDLE 1024
+
 void engine_init(struct engine *engine, struct fabric *fabric, struct process *self, uint32_t node)
 {
 	memset(engine, 0, sizeof(*engine));
@@ -167,7 +170,8 @@ bool engine_ring(struct engine *engine, struct qp *qp)
 		return true;
 	}
 	while (qp->sq_fetched != rung && (request = request_fetch(engine, qp))) {
-		if (unlikely(load_relaxed(&engine->fabric->active_rules) | (uintptr_t)qp->stalled)) {
+		if (unlikely(load_relaxed(&engine->fabric->active_rules) | (uintptr_t)qp->stalled) &&
+		    fault_concerns(engine, request)) {
 			advance_with_faults(engine, request);
 			if (engine->revisit)
 				resume(engine);
@@ -186,6 +190,33 @@ bool engine_ring_all(struct engine *engine)
 	LIST_FOREACH(qp, &engine->qps, link)
 		found |= engine_ring(engine, qp);
 	return found;
+}
+
+static bool sweep_queue(struct engine *engine, struct qp *qp)
+{
+	if (load_relaxed(&qp->posts_by_verbs) || !engine_ring(engine, qp))
+		return false;
+	qp->rung_in_sweep = engine->sweeps;
+	LIST_REMOVE(qp, link);
+	LIST_INSERT_HEAD(&engine->qps, qp, link);
+	return true;
+}
+
+bool engine_sweep(struct engine *engine)
+{
+	struct qp *qp = LIST_FIRST(&engine->qps), *next;
+	bool found = false;
+
+	engine->sweeps++;
+	for (; qp && engine->sweeps - qp->rung_in_sweep < SWEEPS_UNTIL_IDLE; qp = next) {
+		next = LIST_NEXT(qp, link);
+		found |= sweep_queue(engine, qp);
+	}
+	qp = engine->next_to_sweep ?: qp;
+	if (!qp)
+		return found;
+	engine->next_to_sweep = LIST_NEXT(qp, link);
+	return sweep_queue(engine, qp) || found;
 }
 
 bool engine_place(struct engine *engine)

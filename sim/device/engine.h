@@ -18,7 +18,9 @@ struct engine {
 	bool careful;
 	_Atomic bool polled_by_verbs;
 
-	LIST_HEAD(, qp) qps;
+	LIST_HEAD(, qp) qps; /* by how lately a sweep found work in them */
+	struct qp *next_to_sweep;
+	uint64_t sweeps;
 	LIST_HEAD(, cq) cqs;
 
 	TAILQ_HEAD(, request) waiting; /* oldest first */
@@ -42,6 +44,8 @@ void engine_init(struct engine *engine, struct fabric *fabric, struct process *s
 /* These return whether they found work. */
 bool engine_ring(struct engine *engine, struct qp *qp); /* takes what is new in one send queue */
 bool engine_ring_all(struct engine *engine);
+/* For every poll of a program that rings doorbells unseen: the busy queues, and one of the idle ones in turn. */
+bool engine_sweep(struct engine *engine);
 bool engine_place(struct engine *engine);    /* empties the inbox */
 bool engine_progress(struct engine *engine); /* that, and moves waiting requests on */
 bool engine_step(struct engine *engine);     /* all of the above, and CQ doorbells */

@@ -96,6 +96,7 @@ struct qp {
 	/* The owner's */
 	alignas(CACHE_LINE) struct card *card;
 	struct qp_doorbells *doorbells;
+	struct tally *tally;
 	const char *sq_ring;
 	struct request *requests, *free_requests;
 	struct request *stalled; /* the request that a fault stopped the queue at */
@@ -106,6 +107,7 @@ struct qp {
 	uint16_t sq_fetched;
 	uint8_t sq_phase, rnr_retry;
 	uint32_t sq_psn;
+	uint64_t rung_in_sweep; /* see engine_sweep() */
 	struct qp_limits {
 		uint32_t send_wr, recv_wr, send_sge, recv_sge, inline_data;
 	} limits;

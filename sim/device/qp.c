@@ -86,6 +86,8 @@ int qp_create(struct engine *engine, struct context *context, struct pd *pd, con
 	qp->wqe_size = qp->sq_depth ? config->sq_ring_size / qp->sq_depth : WQE_SIZE;
 	qp->rq_depth = config->rq_ring_size / sizeof(struct rx_desc);
 	qp->doorbells = (struct qp_doorbells *)memory;
+	qp->tally = array_at(engine->fabric, &card->tallies, qp->slot.index);
+	qp->rung_in_sweep = engine->sweeps;
 	qp->sq_ring = memory + engine->fabric->page_size;
 	qp->requests = (struct request *)(memory + card->requests_offset);
 	qp->send_cq = config->send_cq;
@@ -183,5 +185,6 @@ void qp_destroy(struct engine *engine, struct qp *qp)
 	qp->send_cq->users--;
 	qp->recv_cq->users--;
 	LIST_REMOVE(qp, link);
+	engine->next_to_sweep = NULL;
 	object_free(&qp->slot);
 }

@@ -15,6 +15,10 @@
 #include "device/packets.h"
 #include "trace/trace.h"
 
+/* How many descriptors ahead a buffer is fetched into the cache, and how much around its start. */
+#define WARM_DISTANCE 2
+#define WARM_BYTES (2 * CACHE_LINE)
+
 struct receive {
 	uint16_t id, count;
 	struct wqe_buffer buffers[MAX_RECV_SGE];
@@ -25,17 +29,23 @@ static uint16_t rq_rung(struct fabric *fabric, const struct card *card, const st
 	return load_acquire(&((const struct qp_doorbells *)qp_memory(fabric, card, qp))->rq);
 }
 
+static const struct rx_desc *rq_at(struct fabric *fabric, const struct card *card, const struct qp *qp,
+				   uint16_t position)
+{
+	return (const struct rx_desc *)(qp_memory(fabric, card, qp) + card->rq_offset) +
+	       (position & (qp->rq_depth - 1));
+}
+
 /* Reads the receive that starts at a position before the end. */
 static void read_receive(struct fabric *fabric, const struct card *card, const struct qp *qp, uint16_t position,
 			 uint16_t end, struct receive *receive)
 {
-	const struct rx_desc *ring = (const struct rx_desc *)(qp_memory(fabric, card, qp) + card->rq_offset);
 	const struct rx_desc *desc;
 
-	receive->id = ring[position & (qp->rq_depth - 1)].id;
+	receive->id = rq_at(fabric, card, qp, position)->id;
 	receive->count = 0;
 	do {
-		desc = &ring[position++ & (qp->rq_depth - 1)];
+		desc = rq_at(fabric, card, qp, position++);
 		receive->buffers[receive->count++] =
 			(struct wqe_buffer){ desc->length, desc->key_and_flags & KEY_MASK, desc->address };
 	} while (!(desc->key_and_flags & RX_DESC_LAST) && position != end && receive->count < MAX_RECV_SGE);
@@ -56,6 +66,7 @@ static bool peek_receive(struct fabric *fabric, const struct target *target, str
 	if (qp->rq_rung_seen == qp->rq_taken || !qp->rq_depth)
 		return false;
 	read_receive(fabric, target->card, qp, qp->rq_taken, qp->rq_rung_seen, receive);
+	__builtin_prefetch(rq_at(fabric, target->card, qp, qp->rq_taken + CACHE_LINE / sizeof(struct rx_desc)));
 	return true;
 }
 
@@ -113,13 +124,12 @@ static void describe_arrival(struct engine *engine, const struct request *reques
 static void account_for_send(struct engine *engine, struct request *request, const struct target *target,
 			     const struct record *record)
 {
+	struct tally *there = array_at(engine->fabric, &target->card->tallies, target->qp->slot.index);
+
 	request->packet_type = target->qp->datagram ? 0 : packet_type_of(record->payload, request->length);
 	if (request->packet_type)
-		add_relaxed(&request->qp->card->packets[request->packet_type], 1);
-	count(target->card, rx_pkts, 1);
-	count(target->card, rx_bytes, request->length);
-	count(target->card, recv_wrs, 1);
-	count(target->card, recv_bytes, request->length);
+		tally_add(&request->qp->tally->delivered_by_type[request->packet_type], 1);
+	tally_packet(&there->received, request->length);
 	trace_request(engine, request, STATUS_OK, record->payload);
 }
 
@@ -201,6 +211,16 @@ static void scatter(const struct engine *engine, const struct record *record)
 			memory_copy(as_pointer(part->address), from, part->length, engine->careful);
 }
 
+/* Thousands of buffers are used in turn, so each is far from the cache, and so is the header that programs put before
+ * it. */
+static void warm_next_buffer(struct fabric *fabric, const struct qp *qp, const struct record *record)
+{
+	const uint64_t start = rq_at(fabric, qp->card, qp, record->rq_taken + WARM_DISTANCE)->address;
+
+	for (int offset = -WARM_BYTES; offset < WARM_BYTES; offset += CACHE_LINE)
+		__builtin_prefetch(as_pointer(start + offset), 1);
+}
+
 void receive_place(struct engine *engine, const struct record *record)
 {
 	const struct card *source = &engine->fabric->cards[record->source_card];
@@ -222,6 +242,8 @@ void receive_place(struct engine *engine, const struct record *record)
 	if (cqe.source_ahn == UNKNOWN_AH && qp->recv_cq->with_sgid && !write)
 		memcpy(cqe.source_gid, source->gid, sizeof(cqe.source_gid));
 	cq_write(engine, qp, &cqe, record->receives_taken);
+	if (qp->rq_depth)
+		warm_next_buffer(engine->fabric, qp, record);
 }
 
 void receive_flush(struct engine *engine, struct qp *qp)

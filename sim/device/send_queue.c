@@ -144,10 +144,7 @@ bool request_transmit(struct engine *engine, struct request *request)
 		return request_end(request, request->status);
 	}
 	if (request->op == SRDLAB_OP_SEND) {
-		count(card, send_wrs, 1);
-		count(card, send_bytes, request->length);
-		count(card, tx_pkts, 1);
-		count(card, tx_bytes, request->length);
+		tally_packet(&request->qp->tally->sent, request->length);
 	} else if (request->op == SRDLAB_OP_READ) {
 		count(card, rdma_read_wrs, 1);
 		count(card, tx_pkts, 1);

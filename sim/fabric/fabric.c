@@ -80,6 +80,7 @@ static void lay_out_card(struct layout *layout, struct card *card, uint32_t card
 		card->tables[kind].slots =
 			reserve(layout, tables[kind].capacity, align_up(tables[kind].size, CACHE_LINE));
 	}
+	card->tallies = reserve(layout, profile->max_qp, sizeof(struct tally));
 	card->key_index_bits = ceil_log2(profile->max_mr);
 
 	/* A QP: doorbell page, send ring, receive ring, requests. A CQ: doorbell page, rings. */

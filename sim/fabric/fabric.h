@@ -1,7 +1,7 @@
 /*
  * The fabric: one sparse memfd that every process of a run maps, each at its own address.
  *
- *     struct fabric | an inbox for each process | for each card: tables, QP memory, CQ memory | trace
+ *     struct fabric | an inbox for each process | for each card: tables, tallies, QP memory, CQ memory | trace
  *
  * Any process may die at any instruction. So objects are claimed by one atomic write and published by another, no
  * count has to match a table, and the only locks (two for each process) are robust ones.
@@ -45,12 +45,11 @@ struct card {
 	uint32_t key_index_bits;
 	uint8_t gid[16], pci_bus;
 	struct table tables[OBJECT_KINDS];
-	struct array qp_memory, cq_memory;
+	struct array qp_memory, cq_memory, tallies;
 	uint64_t rq_offset, requests_offset; /* within a QP's memory */
 	_Atomic bool answered_by[SRDLAB_MAX_CARDS];
 	alignas(CACHE_LINE) _Atomic uint64_t counters[COUNTER_COUNT];
-	alignas(CACHE_LINE) _Atomic uint64_t packets[256];
-	_Atomic uint64_t statuses[256];
+	alignas(CACHE_LINE) _Atomic uint64_t statuses[256];
 };
 
 struct node {

@@ -52,7 +52,7 @@ void inbox_unlock(struct process *process)
 
 struct record *inbox_reserve(struct fabric *fabric, struct process *process, uint32_t payload_length)
 {
-	const uint64_t size = align_up(sizeof(struct record) + payload_length, CACHE_LINE);
+	const uint64_t size = align_up(sizeof(struct record) + payload_length, RECORD_ALIGNMENT);
 	const uint64_t end = process->inbox_tail + size;
 	struct record *record;
 

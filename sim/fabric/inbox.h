@@ -14,6 +14,7 @@
 #include "fabric/process.h"
 
 #define INBOX_SIZE (1 << 20)
+#define RECORD_ALIGNMENT (2 * CACHE_LINE) /* processors fetch lines in pairs */
 #define BOUNCE_SIZE (1 << 18)
 
 /* Bytes in the address space of the process that owns them. */

@@ -173,6 +173,11 @@ static bool (*const effects[])(const struct firing *) = {
 	[SRDLAB_FAULT_CORRUPT] = corrupt, [SRDLAB_FAULT_CHAOS] = chaos,
 };
 
+bool effect_exists(const struct srdlab_fault *fault)
+{
+	return effects[fault->kind];
+}
+
 bool effect_acts_at(const struct srdlab_fault *fault, enum stage stage)
 {
 	switch (fault->kind) {
@@ -189,7 +194,7 @@ bool effect_acts_at(const struct srdlab_fault *fault, enum stage stage)
 	case SRDLAB_FAULT_CHAOS:
 		return stage == STAGE_ON_WIRE || stage == STAGE_ACKNOWLEDGED;
 	default:
-		return effects[fault->kind] && stage == STAGE_ON_WIRE;
+		return effect_exists(fault) && stage == STAGE_ON_WIRE;
 	}
 }
 

@@ -22,6 +22,8 @@ int fault_command(struct engine *engine, const struct card *card, const struct c
 
 /* requests.c */
 
+/* False only if a request that has just been fetched may go its way as if there were no rules. */
+bool fault_concerns(struct engine *engine, struct request *request);
 /* Lets the rules act on a request before its stage runs. False if it must wait. */
 bool fault_admit(struct engine *engine, struct request *request);
 /* Which request to move on when the waiting list comes to this one: usually itself, or NULL if it is not yet due. */
@@ -29,6 +31,8 @@ struct request *fault_choose_to_resume(struct engine *engine, struct request *re
 
 /* effects.c */
 
+/* False for the kinds that fail control commands. */
+bool effect_exists(const struct srdlab_fault *fault);
 /* STAGE_REFUSED stands for each attempt to deliver. */
 bool effect_acts_at(const struct srdlab_fault *fault, enum stage stage);
 /* Whether the kind has any meaning for this request. */

@@ -43,12 +43,26 @@ static bool packet_matches(struct engine *engine, const struct srdlab_fault *fau
 	return request->packet_type && (wanted[request->packet_type / 64] >> request->packet_type % 64 & 1);
 }
 
-static bool selects(struct engine *engine, const struct srdlab_fault *fault, struct request *request)
+static bool selectors_match(struct engine *engine, const struct srdlab_fault *fault, struct request *request)
 {
 	return route_matches(fault, request->qp->card, &engine->fabric->cards[request->to_card]) &&
 	       (!fault->ops || (fault->ops >> request->op & 1)) && request->length >= fault->min_size &&
-	       request->length <= fault->max_size && effect_applies(engine, fault, request) &&
-	       packet_matches(engine, fault, request);
+	       request->length <= fault->max_size && packet_matches(engine, fault, request);
+}
+
+bool fault_concerns(struct engine *engine, struct request *request)
+{
+	/* Whatever the selectors say, it may have to queue behind one that waits, or count as having gone by. */
+	if (load_relaxed(&engine->has_waiting) || request->status != STATUS_OK)
+		return true;
+	rules_refresh(engine);
+	for (uint32_t i = 0; i < engine->rule_count; i++) {
+		const struct srdlab_fault *fault = &rule_by_id(engine->fabric, engine->rule_ids[i])->fault;
+
+		if (effect_exists(fault) && selectors_match(engine, fault, request))
+			return true;
+	}
+	return false;
 }
 
 static bool fire(struct engine *engine, uint32_t id, struct request *request)
@@ -58,7 +72,7 @@ static bool fire(struct engine *engine, uint32_t id, struct request *request)
 	const uint32_t releases = load_acquire(&engine->fabric->releases);
 	struct decision decision;
 
-	if (!selects(engine, fault, request) ||
+	if (!selectors_match(engine, fault, request) || !effect_applies(engine, fault, request) ||
 	    !rule_fires(rule_by_id(engine->fabric, id), engine->fabric->seed, id, engine->node, &decision))
 		return true;
 	trace_note(engine, TRACE_FAULT, request->qp->card, request->qp->slot.index, "%s fired on match %lu, request %u",

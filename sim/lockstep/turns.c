@@ -36,13 +36,13 @@ static uint32_t first_alive_from(const struct fabric *fabric, uint64_t start)
 
 uint64_t srdlab_lockstep_bytes_carried(void)
 {
-	const struct fabric *fabric = driver.engine.fabric;
+	struct fabric *fabric = driver.engine.fabric;
 	uint64_t sum = 0;
 
 	for (const struct card *card = fabric->cards; card < fabric->cards + fabric->card_count; card++)
-		sum += load_relaxed(&card->counters[COUNTER_recv_bytes]) +
-		       load_relaxed(&card->counters[COUNTER_rdma_read_resp_bytes]) +
-		       load_relaxed(&card->counters[COUNTER_rdma_write_recv_bytes]);
+		sum += counter_value(fabric, card, COUNTER_recv_bytes) +
+		       counter_value(fabric, card, COUNTER_rdma_read_resp_bytes) +
+		       counter_value(fabric, card, COUNTER_rdma_write_recv_bytes);
 	return sum;
 }
 

@@ -13,6 +13,8 @@ struct driver {
 	_Atomic bool attached; /* the engine is running */
 	_Atomic bool polled;   /* a hook has polled since the ticker last looked */
 	_Atomic bool crowded;  /* the run has more processes than cores */
+	_Atomic uint32_t empty_polls;
+	uint32_t served; /* times that libfabric's hooks have found work since the ticker last looked */
 	struct engine engine;
 };
 

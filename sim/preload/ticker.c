@@ -19,6 +19,7 @@
 #define LONGEST_SLEEP_NS (4 * NS_PER_MS)
 #define IDLE_SLEEP_NS (50 * NS_PER_MS) /* without any QP */
 #define IDLE_TO_SLEEP_RATIO 32
+#define SERVED_BY_BUSY_HOOKS 4 /* between two ticks; more than one exchange with a wait in it gives */
 #define CENSUS_PERIOD_NS (8 * NS_PER_MS)
 #define CENSUSES_PER_EXIT_CHECK 8
 
@@ -81,16 +82,19 @@ static bool only_thread_left(void)
 /* Runs the engine once. True if it found work that the hooks would not have. */
 static bool tick(struct engine *engine, bool program_polls)
 {
+	const bool hooks_keep_up = driver.served >= SERVED_BY_BUSY_HOOKS;
 	bool needed = false;
 	struct qp *qp;
 
+	driver.served = 0;
 	engine->careful = true;
 	if (!program_polls)
 		store_relaxed(&engine->self->wants_wake, true);
 	LIST_FOREACH(qp, &engine->qps, link)
 		if (!load_relaxed(&qp->posts_by_verbs))
 			needed |= engine_ring(engine, qp);
-	return (engine_step(engine) && !load_relaxed(&engine->polled_by_verbs)) || needed;
+	needed |= engine_step(engine) && !load_relaxed(&engine->polled_by_verbs);
+	return needed && !hooks_keep_up;
 }
 
 static uint64_t time_to_sleep(const struct engine *engine, uint64_t idle_ns, bool program_polls)

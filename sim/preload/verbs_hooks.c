@@ -6,12 +6,8 @@
 #include <infiniband/verbs.h>
 
 #include "device/memory.h"
-#include "preload/driver.h"
+#include "preload/polling.h"
 #include "preload/wrap.h"
-
-/* Empty polls in a row before giving up the core: with more processes than cores, and otherwise. */
-#define POLLS_WHEN_CROWDED 2
-#define POLLS_WITH_ROOM 512
 
 /* libefa's own functions, the same for every object. */
 static struct {
@@ -25,8 +21,6 @@ static struct {
 	__typeof__(((struct ibv_cq_ex *)0)->start_poll) start_poll;
 	__typeof__(((struct ibv_cq_ex *)0)->next_poll) next_poll;
 } libefa;
-
-static _Atomic uint32_t empty_polls;
 
 /* NULL for what a forked child has inherited: the parent's ticker serves that. */
 static void *own_object(enum object_kind kind, uint32_t handle)
@@ -112,22 +106,12 @@ static void before_poll(void)
 	}
 }
 
-static void found_nothing(void)
-{
-	const uint32_t polls = load_relaxed(&empty_polls) + 1;
-	const bool give_way = polls >= (load_relaxed(&driver.crowded) ? POLLS_WHEN_CROWDED : POLLS_WITH_ROOM);
-
-	store_relaxed(&empty_polls, give_way ? 0 : polls);
-	if (give_way)
-		pacer_give_way();
-}
-
 /* A finished ibv_poll_cq() has put its count in the doorbell, with any entries that it skipped. */
 static void found_entries(uint32_t cq_handle, bool poll_is_open)
 {
 	struct cq *cq = own_object(OBJECT_CQ, cq_handle);
 
-	store_relaxed(&empty_polls, 0);
+	poll_found_something();
 	if (!cq)
 		return;
 	store_relaxed(&cq->polled, poll_is_open ? load_relaxed(&cq->polled) + 1U : load_relaxed(cq->doorbell));
@@ -145,7 +129,7 @@ static int poll_cq(struct ibv_cq *cq, int capacity, struct ibv_wc *completions)
 	if (found)
 		found_entries(cq->handle, found < 0);
 	else
-		found_nothing();
+		poll_found_nothing();
 	return found;
 }
 
@@ -156,7 +140,7 @@ static int start_poll(struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *attributes)
 	before_poll();
 	result = libefa.start_poll(cq, attributes);
 	if (result == ENOENT)
-		found_nothing();
+		poll_found_nothing();
 	else
 		found_entries(cq->handle, true);
 	return result;
