@@ -42,7 +42,7 @@ static int compare_gids(const void *left, const void *right)
 	return memcmp(left, right, sizeof(union ibv_gid));
 }
 
-static struct host *host_find(const struct hosts *hosts, const union ibv_gid *gid)
+static APART struct host *host_find(const struct hosts *hosts, const union ibv_gid *gid)
 {
 	struct host **found = tfind(gid, &hosts->by_gid, compare_gids);
 
@@ -75,13 +75,17 @@ int host_get(struct hosts *hosts, const union ibv_gid *gid, struct host **result
 	return 0;
 }
 
-void host_put(struct host *host)
+static RARE void host_destroy(struct host *host)
 {
-	if (--host->references)
-		return;
 	tdelete(host, &host->table->by_gid, compare_gids);
 	host->table->nic->card->driver->close_route(&host->route);
 	free(host);
+}
+
+void host_put(struct host *host)
+{
+	if (!--host->references)
+		host_destroy(host);
 }
 
 /* A card can call a sender unknown for a moment after its route was made. */

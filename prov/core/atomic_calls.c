@@ -1,6 +1,6 @@
 /* The forms of fi_atomic(), fi_fetch_atomic() and fi_compare_atomic(), each turned into a struct request. */
 #include "core/arithmetic.h"
-#include "core/endpoint.h"
+#include "core/request.h"
 
 /* As struct pieces, but counted in elements. */
 struct elements {
@@ -47,17 +47,18 @@ static ssize_t submit(struct fid_ep *ep, enum atomic_form form, const struct fi_
 		remote[i] = (struct fi_rma_iov){ piece->addr, in_bytes(piece->count, unit), piece->key };
 	}
 	return request_transmit(
-		ep, &(struct request){
-			    .flags = FI_ATOMIC | (form == ATOMIC_PLAIN ? FI_WRITE : FI_READ) | flags,
-			    .peer = message->addr,
-			    .context = message->context,
-			    .local = to_pieces(message->op == FI_ATOMIC_READ ? NONE : operand, unit, room[0]),
-			    .remote = remote,
-			    .remote_count = message->rma_iov_count,
-			    .atomic = &(struct atomic_request){ message->datatype, message->op,
-								to_pieces(compared, unit, room[1]),
-								to_pieces(result, unit, room[2]) },
-		    });
+		path_of(ep), ep,
+		&(struct request){
+			.flags = FI_ATOMIC | (form == ATOMIC_PLAIN ? FI_WRITE : FI_READ) | flags,
+			.peer = message->addr,
+			.context = message->context,
+			.local = to_pieces(message->op == FI_ATOMIC_READ ? NONE : operand, unit, room[0]),
+			.remote = remote,
+			.remote_count = message->rma_iov_count,
+			.atomic = &(struct atomic_request){ message->datatype, message->op,
+							    to_pieces(compared, unit, room[1]),
+							    to_pieces(result, unit, room[2]) },
+		});
 }
 
 /* The arguments that all forms with one remote piece end in. */

@@ -37,7 +37,8 @@ bool buffer_is_on_accelerator(const struct buffer *buffer)
 	return false;
 }
 
-static inline int copy(const struct buffer *buffer, size_t offset, char *bytes, size_t length, bool into_buffer)
+static APART int copy_piecewise(const struct buffer *buffer, size_t offset, char *bytes, size_t length,
+				bool into_buffer)
 {
 	if (!buffer_is_open(buffer))
 		return FI_SRD_ERR_MR_CLOSED;
@@ -57,6 +58,17 @@ static inline int copy(const struct buffer *buffer, size_t offset, char *bytes, 
 	return 0;
 }
 
+static int copy(const struct buffer *buffer, size_t offset, char *bytes, size_t length, bool into_buffer)
+{
+	const struct piece *only = buffer->pieces;
+
+	if (unlikely(buffer->count != 1 || offset > only->length || length > only->length - offset ||
+		     (only->region && (only->region->closed || only->region->accelerator))))
+		return copy_piecewise(buffer, offset, bytes, length, into_buffer);
+	memcpy(into_buffer ? only->start + offset : bytes, into_buffer ? bytes : only->start + offset, length);
+	return 0;
+}
+
 int buffer_read(const struct buffer *buffer, size_t offset, void *to, size_t length)
 {
 	return copy(buffer, offset, to, length, false);
@@ -67,7 +79,7 @@ int buffer_write(const struct buffer *buffer, size_t offset, const void *from, s
 	return copy(buffer, offset, (char *)from, length, true);
 }
 
-bool buffer_register(struct buffer *buffer, struct domain *domain, int card_access)
+APART bool buffer_register(struct buffer *buffer, struct domain *domain, int card_access)
 {
 	if (!buffer_is_open(buffer))
 		return false;

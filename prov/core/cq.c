@@ -9,7 +9,7 @@ static struct cq_slot *slot_at(const struct cq *cq, size_t position)
 	return &cq->ring[position & (cq->capacity - 1)];
 }
 
-static bool grow(struct cq *cq)
+static RARE bool grow(struct cq *cq)
 {
 	struct cq_slot *ring = reallocarray(cq->ring, 2 * cq->capacity, sizeof(*ring));
 
@@ -22,7 +22,7 @@ static bool grow(struct cq *cq)
 	return true;
 }
 
-static char *text_about(int cause, const struct place *peer)
+static RARE char *text_about(int cause, const struct place *peer)
 {
 	const struct address address = place_address(peer);
 	char name[ADDRESS_TEXT_SIZE], *text;
@@ -48,52 +48,93 @@ static void write_to_owner(struct fid_peer_cq *owner, const struct completion *c
 	owner->owner_ops->writeerr(owner, &error);
 }
 
+static APART void write_with_care(struct cq *cq, const struct completion *completion, const struct place *peer)
+{
+	if (cq->owner)
+		write_to_owner(cq->owner, completion);
+	else if (cq->tail - cq->head == cq->capacity && !grow(cq))
+		cq->overrun = true;
+	else
+		*slot_at(cq, cq->tail++) =
+			(struct cq_slot){ *completion,
+					  completion->cause && peer ? text_about(completion->cause, peer) : NULL };
+}
+
+/* Field by field, so that the original need never be in memory. */
+static void copy_completion(struct completion *to, const struct completion *from)
+{
+	to->entry.op_context = from->entry.op_context;
+	to->entry.flags = from->entry.flags;
+	to->entry.len = from->entry.len;
+	to->entry.buf = from->entry.buf;
+	to->entry.data = from->entry.data;
+	to->entry.tag = from->entry.tag;
+	to->source = from->source;
+	to->overflow = from->overflow;
+	to->cause = from->cause;
+}
+
 void cq_write(struct cq *cq, const struct completion *completion, const struct place *peer)
 {
-	if (unlikely(cq->owner)) {
-		write_to_owner(cq->owner, completion);
-	} else if (unlikely(cq->tail - cq->head == cq->capacity) && !grow(cq)) {
-		cq->overrun = true;
-	} else {
-		struct cq_slot *slot = slot_at(cq, cq->tail++);
+	struct completion unusual;
 
-		slot->completion = *completion;
-		slot->text = completion->cause && peer ? text_about(completion->cause, peer) : NULL;
+	if (likely(!completion->cause && !cq->owner && cq->tail - cq->head < cq->capacity)) {
+		copy_completion(&slot_at(cq, cq->tail++)->completion, completion);
+	} else {
+		copy_completion(&unusual, completion);
+		write_with_care(cq, &unusual, peer);
 	}
 	driven_wake(&cq->driven);
 }
 
-static ssize_t take_entries(struct cq *cq, void *buffer, size_t count, fi_addr_t *sources)
+/* A copy of a constant size needs no call. */
+static void copy_entry(void *to, const struct fi_cq_tagged_entry *entry, size_t size)
+{
+	if (size == sizeof(struct fi_cq_tagged_entry))
+		memcpy(to, entry, sizeof(struct fi_cq_tagged_entry));
+	else if (size == sizeof(struct fi_cq_data_entry))
+		memcpy(to, entry, sizeof(struct fi_cq_data_entry));
+	else if (size == sizeof(struct fi_cq_msg_entry))
+		memcpy(to, entry, sizeof(struct fi_cq_msg_entry));
+	else
+		memcpy(to, entry, sizeof(struct fi_cq_entry));
+}
+
+static ssize_t take_entries(struct cq *cq, char *buffer, size_t count, fi_addr_t *sources)
 {
 	size_t taken = 0;
 
 	if (cq->head == cq->tail)
 		return cq->overrun ? -FI_EOVERRUN : -FI_EAGAIN;
-	if (slot_at(cq, cq->head)->completion.cause)
-		return -FI_EAVAIL;
-	for (; taken < count && cq->head != cq->tail && !slot_at(cq, cq->head)->completion.cause; taken++) {
-		const struct completion *completion = &slot_at(cq, cq->head++)->completion;
+	do {
+		const struct completion *completion = &slot_at(cq, cq->head)->completion;
 
-		memcpy((char *)buffer + taken * cq->entry_size, &completion->entry, cq->entry_size);
+		if (unlikely(completion->cause))
+			return (ssize_t)taken ?: -FI_EAVAIL;
+		if (unlikely(!count))
+			break;
+		cq->head++;
+		copy_entry(buffer, &completion->entry, cq->entry_size);
+		buffer += cq->entry_size;
 		if (sources)
 			sources[taken] = completion->source;
-	}
+	} while (++taken < count && cq->head != cq->tail);
 	return (ssize_t)taken;
 }
 
-static ssize_t read_from(struct fid_cq *fid, void *buffer, size_t count, fi_addr_t *sources)
+static HOT ssize_t read_from(struct fid_cq *fid, void *buffer, size_t count, fi_addr_t *sources)
 {
 	struct cq *cq = to_cq(&fid->fid);
 	LOCK(cq->driven.domain);
 
-	if (count && !buffer)
+	if (unlikely(!buffer) && count)
 		return -FI_EINVAL;
-	if (!count || cq->tail - cq->head < count)
+	if (likely(cq->tail - cq->head < count || !count))
 		driven_progress(&cq->driven);
 	return take_entries(cq, buffer, count, sources);
 }
 
-static ssize_t read_entries(struct fid_cq *fid, void *buffer, size_t count)
+static HOT ssize_t read_entries(struct fid_cq *fid, void *buffer, size_t count)
 {
 	return read_from(fid, buffer, count, NULL);
 }
@@ -216,8 +257,9 @@ static int close_cq(struct fid *fid)
 	error = driven_close(&cq->driven);
 	if (error)
 		return error;
-	while (cq->head != cq->tail)
-		free(slot_at(cq, cq->head++)->text);
+	for (; cq->head != cq->tail; cq->head++)
+		if (slot_at(cq, cq->head)->completion.cause)
+			free(slot_at(cq, cq->head)->text);
 	free(cq->ring);
 	free(cq);
 	return 0;

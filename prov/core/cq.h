@@ -20,7 +20,7 @@ struct cq {
 	size_t entry_size;
 	struct cq_slot {
 		struct completion completion;
-		char *text; /* of an error, if there is more to say than its cause */
+		char *text; /* only of an error: NULL, or more than its cause says */
 	} * ring;
 	size_t capacity, head, tail; /* the last two run on freely */
 	bool waits_for_threshold, signalled, overrun;

@@ -106,11 +106,11 @@ void driven_listen(struct driven *driven, int fd)
 void driven_progress(struct driven *driven)
 {
 	for (size_t i = 0; i < driven->endpoint_count; i++)
-		if (driven->endpoints[i]->enabled)
+		if (likely(driven->endpoints[i]->enabled))
 			driven->endpoints[i]->path->progress(driven->endpoints[i]);
 }
 
-void driven_wake_now(struct driven *driven)
+RARE void driven_wake_now(struct driven *driven)
 {
 	if (driven->wake_fd >= 0)
 		eventfd_write(driven->wake_fd, 1);

@@ -24,20 +24,28 @@ static enum tally tally_of(uint64_t flags)
 	return tally;
 }
 
+static APART void count_completion(struct endpoint *endpoint, uint64_t flags, bool failed)
+{
+	struct counter *counter = endpoint->counters[tally_of(flags)];
+
+	if (counter)
+		counter_count(counter, failed);
+}
+
 void endpoint_complete(struct endpoint *endpoint, struct completion *completion, bool wanted, const struct place *peer)
 {
 	const uint64_t flags = completion->entry.flags;
 	struct cq *cq = flags & (FI_RECV | FI_REMOTE_WRITE) ? endpoint->rx.cq : endpoint->tx.cq;
-	struct counter *counter = endpoint->counters[tally_of(flags)];
 
-	completion->source = av_user_id(endpoint->av, completion->source);
+	if (completion->source != FI_ADDR_NOTAVAIL)
+		completion->source = av_user_id(endpoint->av, completion->source);
 	if (cq && (wanted || completion->cause))
 		cq_write(cq, completion, peer);
-	if (counter)
-		counter_count(counter, completion->cause);
+	if (endpoint->has_counters)
+		count_completion(endpoint, flags, completion->cause);
 }
 
-void endpoint_complain(struct endpoint *endpoint, int cause)
+RARE void endpoint_complain(struct endpoint *endpoint, int cause)
 {
 	struct eq *eq = endpoint->eq ?: endpoint->domain->eq;
 
@@ -46,13 +54,13 @@ void endpoint_complain(struct endpoint *endpoint, int cause)
 		eq_write_error(eq, &endpoint->fid.fid, cause);
 }
 
-void endpoint_written(struct endpoint *endpoint, const struct nic_completion *written)
+APART void endpoint_written(struct endpoint *endpoint, const struct nic_completion *written)
 {
 	struct completion completion = {
 		.entry = { .flags = FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA,
 			   .len = written->length,
 			   .data = written->immediate },
-		.source = av_sender(endpoint->av, written),
+		.source = endpoint_sender(endpoint, written),
 	};
 
 	endpoint_complete(endpoint, &completion, true, NULL);
@@ -149,6 +157,7 @@ static int bind_counter(struct endpoint *endpoint, struct counter *counter, uint
 	for (enum tally tally = 0; tally < TALLY_COUNT; tally++)
 		if (flags & tally_flags[tally])
 			endpoint->counters[tally] = counter;
+	endpoint->has_counters = true;
 	return 0;
 }
 
@@ -366,7 +375,7 @@ int endpoint_open(struct fid_domain *domain_fid, struct fi_info *info, struct fi
 		.fid = { { FI_CLASS_EP, context, &fid_ops },
 			 &endpoint_ops,
 			 &connection_ops,
-			 &message_calls,
+			 path->message_calls,
 			 &rma_calls,
 			 &tagged_calls,
 			 &atomic_calls,

@@ -71,12 +71,13 @@ struct endpoint {
 	uint64_t caps;
 	struct address address;
 	struct options options;
-	bool enabled, manages_resources, low_latency, keeps_order, gets_descriptors;
+	bool enabled, has_counters, manages_resources, low_latency, keeps_order, gets_descriptors;
 };
 
 /* All are called with the domain's lock, and those after enable only on an enabled endpoint. */
 struct path_ops {
 	size_t size; /* of its endpoint, which starts with a struct endpoint */
+	struct fi_ops_msg *message_calls;
 	int (*enable)(struct endpoint *endpoint);
 	void (*disable)(struct endpoint *endpoint);
 	/* Whether the card had anything to report. */
@@ -112,6 +113,12 @@ void endpoint_complain(struct endpoint *endpoint, int cause);
 /* A peer's write with immediate data has landed. */
 void endpoint_written(struct endpoint *endpoint, const struct nic_completion *completion);
 
+/* For a completion's source. Only those that have asked for it pay for the search. */
+static inline fi_addr_t endpoint_sender(const struct endpoint *endpoint, const struct nic_completion *arrived)
+{
+	return endpoint->caps & FI_SOURCE ? av_sender(endpoint->av, arrived) : FI_ADDR_NOTAVAIL;
+}
+
 static inline void stats_add(struct stats *stats, const char *name, uint64_t value)
 {
 	if (stats->count < stats->capacity)
@@ -137,34 +144,13 @@ void options_init(struct endpoint *endpoint, const struct fi_info *info);
 int option_get(struct fid *fid, int level, int name, void *value, size_t *size);
 int option_set(struct fid *fid, int level, int name, const void *value, size_t size);
 
-/* request.c: these check a request, and hand it to the path. */
+/* tagged_calls.c, rma_calls.c and atomic_calls.c */
 
-ssize_t request_transmit(struct fid_ep *fid, struct request *request);
-ssize_t request_receive(struct fid_ep *fid, struct request *request);
-
-/* message_calls.c, rma_calls.c and atomic_calls.c */
-
-extern struct fi_ops_msg message_calls;
 extern struct fi_ops_tagged tagged_calls;
 extern struct fi_ops_rma rma_calls;
 extern struct fi_ops_atomic atomic_calls;
 
 int atomic_query(struct fid_domain *domain, enum fi_datatype datatype, enum fi_op op, struct fi_atomic_attr *attributes,
 		 uint64_t flags);
-
-/* The flags of a call that takes none, and of one that does. */
-static inline uint64_t default_flags(const struct side *side)
-{
-	return side->default_flags | side->always;
-}
-
-#define TX_DEFAULTS(ep) default_flags(&to_endpoint(&(ep)->fid)->tx)
-#define RX_DEFAULTS(ep) default_flags(&to_endpoint(&(ep)->fid)->rx)
-#define TX_FLAGS_OF(ep, flags) (((flags) & ~REPORTED_FLAGS) | to_endpoint(&(ep)->fid)->tx.always)
-#define RX_FLAGS_OF(ep, flags) (((flags) & ~REPORTED_FLAGS) | to_endpoint(&(ep)->fid)->rx.always)
-#define ONE_PIECE(start, length, descriptor) \
-	{ \
-		&(struct iovec){ (void *)(start), length }, &(void *){ descriptor }, 1 \
-	}
 
 #endif

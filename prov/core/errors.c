@@ -60,7 +60,7 @@ int cause_errno(int cause)
 	return meaning_of(cause)->error;
 }
 
-const char *cause_explain(int cause, const void *detail, char *buffer, size_t size)
+RARE const char *cause_explain(int cause, const void *detail, char *buffer, size_t size)
 {
 	const char *text = detail && *(const char *)detail ? detail : meaning_of(cause)->text;
 

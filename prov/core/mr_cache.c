@@ -36,7 +36,7 @@ void mr_cache_forget(struct region *region)
 		drop(&region->domain->cache, region);
 }
 
-void mr_cache_refresh(struct mr_cache *cache)
+APART void mr_cache_refresh(struct mr_cache *cache)
 {
 	struct region *region;
 	uintptr_t start, end;
@@ -99,7 +99,7 @@ static int register_and_keep(struct mr_cache *cache, uintptr_t start, uintptr_t 
 	return 0;
 }
 
-int mr_cache_get(struct mr_cache *cache, uintptr_t start, size_t length, int card_access, struct region **region)
+APART int mr_cache_get(struct mr_cache *cache, uintptr_t start, size_t length, int card_access, struct region **region)
 {
 	const bool may_keep =
 		tunables.mr_cache_enable && tunables.mr_max_cached_count && length <= tunables.mr_max_cached_size;

@@ -57,7 +57,7 @@ int region_create(struct domain *domain, uintptr_t start, uintptr_t end, int car
 	return error;
 }
 
-void region_destroy(struct region *region)
+RARE void region_destroy(struct region *region)
 {
 	if (region->mr)
 		ibv_dereg_mr(region->mr);

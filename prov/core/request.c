@@ -1,6 +1,5 @@
 /* The checks that every data transfer call goes through. One that fails them changes nothing. */
-#include "core/endpoint.h"
-#include "peer/imported.h"
+#include "core/request.h"
 
 #define KINDS (FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC)
 #define COMPLETION_LEVELS (FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE)
@@ -41,7 +40,7 @@ static int check_remote(const struct endpoint *endpoint, const struct request *r
 	return length == request->length ? 0 : -FI_EINVAL;
 }
 
-static int check_atomic(const struct endpoint *endpoint, struct request *request)
+static APART int check_atomic(const struct endpoint *endpoint, struct request *request)
 {
 	const struct atomic_request *atomic = request->atomic;
 	size_t compared, result;
@@ -59,14 +58,15 @@ static int check_atomic(const struct endpoint *endpoint, struct request *request
 	return request->length + compared > endpoint->options.max_size[KIND_ATOMIC] ? -FI_EMSGSIZE : 0;
 }
 
-static int check_transmit(const struct endpoint *endpoint, struct request *request)
+int request_check_transmit(const struct endpoint *endpoint, struct request *request)
 {
 	const struct offer *offer = &endpoint->domain->offer;
 	const enum kind kind = kind_of(request->flags);
-	const size_t limit =
-		(request->flags & FI_INJECT ? endpoint->options.inject_size : endpoint->options.max_size)[kind];
+	const struct options *options = &endpoint->options;
 	int error;
 
+	if (kind == KIND_RMA && request->flags & FI_READ)
+		request->flags &= ~FI_INJECT;
 	if (request->flags & KINDS & ~offer->caps)
 		return -FI_EOPNOTSUPP;
 	if (request->flags & ~(ANY_FLAGS | FI_INJECT))
@@ -80,33 +80,13 @@ static int check_transmit(const struct endpoint *endpoint, struct request *reque
 		return error;
 	if (request->length < offer->prefix)
 		return -FI_EINVAL;
-	return request->length - offer->prefix > limit ? -FI_EMSGSIZE : 0;
+	if (request->length - offer->prefix >
+	    (request->flags & FI_INJECT ? options->inject_size : options->max_size)[kind])
+		return -FI_EMSGSIZE;
+	return av_place(endpoint->av, request->peer) ? 0 : -FI_EINVAL;
 }
 
-ssize_t request_transmit(struct fid_ep *fid, struct request *request)
-{
-	struct endpoint *endpoint = to_endpoint(&fid->fid);
-	void *own_descriptors[MAX_PIECES];
-	const struct place *place;
-	int error;
-	LOCK(endpoint->domain);
-
-	if (unlikely(!endpoint->enabled))
-		return -FI_EOPBADSTATE;
-	if (unlikely(endpoint->imported))
-		imported_sift_descriptors(endpoint->domain, &request->local, own_descriptors);
-	if (request->flags & FI_RMA && request->flags & FI_READ)
-		request->flags &= ~FI_INJECT;
-	place = av_place(endpoint->av, request->peer);
-	error = check_transmit(endpoint, request) ?:
-			place			  ? endpoint->path->transmit(endpoint, request, place) :
-						    -FI_EINVAL;
-	if (error || !(request->flags & FI_MORE))
-		endpoint->path->flush(endpoint);
-	return error;
-}
-
-static int check_receive(const struct endpoint *endpoint, struct request *request)
+int request_check_receive(const struct endpoint *endpoint, struct request *request)
 {
 	const struct offer *offer = &endpoint->domain->offer;
 	const uint64_t own_flags =
@@ -125,14 +105,4 @@ static int check_receive(const struct endpoint *endpoint, struct request *reques
 	if (request->flags & (FI_PEEK | FI_DISCARD))
 		request->local.count = 0;
 	return measure(endpoint, &request->local, offer->rx_pieces, &request->length);
-}
-
-ssize_t request_receive(struct fid_ep *fid, struct request *request)
-{
-	struct endpoint *endpoint = to_endpoint(&fid->fid);
-	LOCK(endpoint->domain);
-
-	if (unlikely(!endpoint->enabled))
-		return -FI_EOPBADSTATE;
-	return check_receive(endpoint, request) ?: endpoint->path->receive(endpoint, request);
 }

@@ -1,5 +1,5 @@
 /* The forms of fi_read() and fi_write(), each turned into a struct request. */
-#include "core/endpoint.h"
+#include "core/request.h"
 
 /* For the forms with one remote piece, which is as long as the local ones together. */
 static ssize_t transfer(struct fid_ep *ep, uint64_t flags, struct pieces local, fi_addr_t peer, uint64_t address,
@@ -9,26 +9,28 @@ static ssize_t transfer(struct fid_ep *ep, uint64_t flags, struct pieces local, 
 
 	for (size_t i = 0; local.each && i < MIN(local.count, MAX_PIECES); i++)
 		remote.len += local.each[i].iov_len;
-	return request_transmit(ep, &(struct request){ .flags = FI_RMA | flags,
-						       .peer = peer,
-						       .context = context,
-						       .data = data,
-						       .local = local,
-						       .remote = &remote,
-						       .remote_count = 1 });
+	return request_transmit(path_of(ep), ep,
+				&(struct request){ .flags = FI_RMA | flags,
+						   .peer = peer,
+						   .context = context,
+						   .data = data,
+						   .local = local,
+						   .remote = &remote,
+						   .remote_count = 1 });
 }
 
 static ssize_t transfer_message(struct fid_ep *ep, uint64_t flags, const struct fi_msg_rma *message)
 {
 	if (!message)
 		return -FI_EINVAL;
-	return request_transmit(ep, &(struct request){ .flags = FI_RMA | flags,
-						       .peer = message->addr,
-						       .context = message->context,
-						       .data = message->data,
-						       .local = { message->msg_iov, message->desc, message->iov_count },
-						       .remote = message->rma_iov,
-						       .remote_count = message->rma_iov_count });
+	return request_transmit(path_of(ep), ep,
+				&(struct request){ .flags = FI_RMA | flags,
+						   .peer = message->addr,
+						   .context = message->context,
+						   .data = message->data,
+						   .local = { message->msg_iov, message->desc, message->iov_count },
+						   .remote = message->rma_iov,
+						   .remote_count = message->rma_iov_count });
 }
 
 static ssize_t read_vector(struct fid_ep *ep, const struct iovec *pieces, void **descriptors, size_t count,

@@ -4,11 +4,13 @@
  */
 #include "direct/receives.h"
 
+#define PATH (&bare_path)
+#include "core/message_calls.h"
+
 #define COMPLETIONS_PER_POLL 32
 
 struct bare_send {
 	struct nic_request request;
-	struct list link;
 	struct place to;
 	void *context;
 	uint64_t flags;
@@ -19,10 +21,9 @@ struct bare {
 	struct endpoint endpoint;
 	struct bare_receives receives;
 	struct pool pool;
-	struct list sends;
 	size_t send_count;
 	struct nic_request *first_staged, **staged_end;
-	char (*copies)[NIC_MAX_INLINE]; /* registered room for each send that is small or injected */
+	char (*copies)[NIC_MAX_INLINE]; /* registered room for each small one that must be copied */
 	struct region *copies_region;
 };
 
@@ -46,25 +47,48 @@ static void finish(struct bare *bare, struct bare_send *send, int cause)
 
 	endpoint_complete(&bare->endpoint, &completion, send->flags & FI_COMPLETION, &send->to);
 	host_put(send->to.host);
-	list_remove(&send->link);
 	pool_give_back(&bare->pool, send);
 	bare->send_count--;
+}
+
+static RARE void fail_unposted(struct bare *bare, struct nic_request *request)
+{
+	for (struct nic_request *next; request; request = next) {
+		next = request->next;
+		finish(bare, container_of(request, struct bare_send, request), FI_SRD_ERR_POST);
+	}
 }
 
 static void flush(struct endpoint *endpoint)
 {
 	struct bare *bare = to_bare(endpoint);
-	struct nic_request *request = bare->first_staged, *next;
+	struct nic_request *first = bare->first_staged;
 
-	if (!request)
+	if (!first)
 		return;
 	bare->first_staged = NULL;
 	bare->staged_end = &bare->first_staged;
-	if (!endpoint->queue->driver->post(endpoint->queue, request))
-		return;
-	for (; request; request = next) {
-		next = request->next;
-		finish(bare, container_of(request, struct bare_send, request), FI_SRD_ERR_POST);
+	if (queue_call(endpoint->queue, post, first))
+		fail_unposted(bare, first);
+}
+
+static bool is_on_accelerator(const struct pieces *pieces)
+{
+	for (size_t i = 0; i < pieces->count; i++)
+		if (pieces->each[i].iov_len && pieces_region(pieces, i) && pieces_region(pieces, i)->accelerator)
+			return true;
+	return false;
+}
+
+static void gather(const struct pieces *pieces, size_t skipped, char *to)
+{
+	for (size_t i = 0; i < pieces->count; i++) {
+		const struct iovec *piece = &pieces->each[i];
+		const size_t lead = MIN(skipped, piece->iov_len);
+
+		skipped -= lead;
+		if (lead < piece->iov_len)
+			to = mempcpy(to, (const char *)piece->iov_base + lead, piece->iov_len - lead);
 	}
 }
 
@@ -73,22 +97,21 @@ static int lay_out(const struct bare *bare, const struct request *request, struc
 	const struct offer *offer = &bare->endpoint.domain->offer;
 	const size_t length = request->length - offer->prefix;
 	struct nic_request *work = &send->request;
-	struct buffer buffer;
-	bool copies;
 	int count;
 
-	buffer_from(&buffer, &request->local);
-	copies = !length || (length <= offer->inject && work->op != NIC_READ && !buffer_is_on_accelerator(&buffer));
-	if (copies) {
-
-		work->spans[0] = copy_span(bare, pool_index(send), length);
+	if (!length || (length <= offer->inject && work->op != NIC_READ && !is_on_accelerator(&request->local))) {
 		work->span_count = 1;
 		work->is_inline = work->op == NIC_SEND;
-		buffer_read(&buffer, offer->prefix, as_pointer(work->spans[0].addr), length);
-	}
-	buffer_release(&buffer);
-	if (copies)
+		if (work->is_inline && length && request->local.count == 1 && !(request->flags & FI_INJECT)) {
+			/* The driver copies it, and the buffer is ours until then. */
+			work->spans[0] =
+				(struct ibv_sge){ (uintptr_t)request->local.each->iov_base + offer->prefix, length, 0 };
+		} else {
+			work->spans[0] = copy_span(bare, pool_index(send), length);
+			gather(&request->local, offer->prefix, as_pointer(work->spans[0].addr));
+		}
 		return 0;
+	}
 	if (request->flags & FI_INJECT)
 		return -FI_EOPNOTSUPP;
 	count = spans_of(&request->local, offer->prefix, work->spans);
@@ -96,7 +119,7 @@ static int lay_out(const struct bare *bare, const struct request *request, struc
 	return count < 0 || (count > 1 && work->op != NIC_SEND) ? -FI_EINVAL : 0;
 }
 
-static int transmit(struct endpoint *endpoint, const struct request *request, const struct place *to)
+static HOT int transmit(struct endpoint *endpoint, const struct request *request, const struct place *to)
 {
 	struct bare *bare = to_bare(endpoint);
 	const struct fi_rma_iov remote = request->remote_count ? *request->remote : (struct fi_rma_iov){ 0 };
@@ -133,7 +156,6 @@ static int transmit(struct endpoint *endpoint, const struct request *request, co
 	}
 	/* The route must outlast the request, even if the address is removed. */
 	to->host->references++;
-	list_append(&bare->sends, &send->link);
 	bare->send_count++;
 	*bare->staged_end = &send->request;
 	bare->staged_end = &send->request.next;
@@ -145,13 +167,14 @@ static int receive(struct endpoint *endpoint, const struct request *request)
 	return bare_receives_post(&to_bare(endpoint)->receives, request);
 }
 
-static bool progress(struct endpoint *endpoint)
+static HOT bool progress(struct endpoint *endpoint)
 {
 	struct nic_completion completions[COMPLETIONS_PER_POLL];
 	size_t count;
 
-	flush(endpoint);
-	count = endpoint->queue->driver->poll(endpoint->queue, completions, ARRAY_SIZE(completions));
+	if (unlikely(to_bare(endpoint)->first_staged))
+		endpoint->path->flush(endpoint);
+	count = queue_call(endpoint->queue, poll, completions, ARRAY_SIZE(completions));
 	for (const struct nic_completion *each = completions; each < completions + count; each++) {
 		if (each->op == NIC_SEND)
 			finish(to_bare(endpoint), container_of(each->request, struct bare_send, request), each->status);
@@ -177,7 +200,8 @@ static int enable(struct endpoint *endpoint)
 	struct bare *bare = to_bare(endpoint);
 	const struct queue_wishes wishes = { .sends = endpoint->tx.size,
 					     .receives = endpoint->rx.size,
-					     .receive_spans = endpoint->domain->offer.rx_pieces };
+					     .receive_spans = endpoint->domain->offer.rx_pieces,
+					     .hides_senders = !(endpoint->caps & FI_SOURCE) };
 	int error;
 
 	bare->copies = calloc(endpoint->tx.size, sizeof(*bare->copies));
@@ -193,7 +217,6 @@ static int enable(struct endpoint *endpoint)
 	bare_receives_init(&bare->receives, endpoint, endpoint->queue, copy_span(bare, 0, 0));
 	bare->pool.object_size = sizeof(struct bare_send);
 	bare->staged_end = &bare->first_staged;
-	list_init(&bare->sends);
 	return 0;
 
 deregister:
@@ -208,7 +231,7 @@ static void disable(struct endpoint *endpoint)
 	struct bare *bare = to_bare(endpoint);
 
 	endpoint->queue->driver->close_queue(endpoint->queue);
-	list_for_each(struct bare_send, send, &bare->sends, link)
+	pool_for_each(struct bare_send, send, &bare->pool)
 		finish(bare, send, NIC_FLUSHED);
 	bare_receives_destroy(&bare->receives);
 	pool_destroy(&bare->pool);
@@ -218,6 +241,7 @@ static void disable(struct endpoint *endpoint)
 
 const struct path_ops bare_path = {
 	.size = sizeof(struct bare),
+	.message_calls = &message_calls,
 	.enable = enable,
 	.disable = disable,
 	.progress = progress,

@@ -1,7 +1,6 @@
 #include "direct/receives.h"
 
 struct bare_receive {
-	struct list link;
 	void *context;
 	uint64_t flags;
 	struct ibv_recv_wr request;
@@ -36,19 +35,17 @@ void bare_receives_init(struct bare_receives *receives, struct endpoint *endpoin
 					    .nothing = nothing,
 					    .pool = { .object_size = sizeof(struct bare_receive) },
 					    .staged_end = &receives->first_staged };
-	list_init(&receives->all);
 }
 
 static void release(struct bare_receives *receives, struct bare_receive *receive)
 {
-	list_remove(&receive->link);
 	pool_give_back(&receives->pool, receive);
 	receives->count--;
 }
 
 void bare_receives_destroy(struct bare_receives *receives)
 {
-	list_for_each(struct bare_receive, receive, &receives->all, link)
+	pool_for_each(struct bare_receive, receive, &receives->pool)
 		release(receives, receive);
 	pool_destroy(&receives->pool);
 }
@@ -61,27 +58,31 @@ static void finish(struct bare_receives *receives, struct bare_receive *receive,
 	release(receives, receive);
 }
 
-static void post_staged(struct bare_receives *receives)
+static RARE void fail_refused(struct bare_receives *receives, struct ibv_recv_wr *refused)
 {
-	struct ibv_recv_wr *refused = NULL, *next;
-
-	if (!receives->first_staged)
-		return;
-	if (!receives->queue->driver->post_receives(receives->queue, receives->first_staged, &refused))
-		refused = NULL;
-	for (; refused; refused = next) {
+	for (struct ibv_recv_wr *next; refused; refused = next) {
 		next = refused->next;
 		finish(receives, container_of(refused, struct bare_receive, request),
 		       &(struct completion){
 			       .entry.flags = FI_MSG | FI_RECV, .source = FI_ADDR_NOTAVAIL, .cause = FI_SRD_ERR_POST });
 	}
+}
+
+static void post_staged(struct bare_receives *receives)
+{
+	struct ibv_recv_wr *first = receives->first_staged, *refused = NULL;
+
+	if (!first)
+		return;
 	receives->first_staged = NULL;
 	receives->staged_end = &receives->first_staged;
+	if (queue_call(receives->queue, post_receives, first, &refused))
+		fail_refused(receives, refused);
 }
 
 static int stage(struct bare_receives *receives, const struct request *request)
 {
-	struct ibv_sge spans[MAX_PIECES] = { receives->nothing };
+	struct ibv_sge spans[MAX_PIECES];
 	const int span_count = spans_of(&request->local, 0, spans);
 	struct bare_receive *receive;
 
@@ -92,13 +93,13 @@ static int stage(struct bare_receives *receives, const struct request *request)
 	receive = pool_take(&receives->pool);
 	if (!receive)
 		return -FI_ENOMEM;
-	*receive = (struct bare_receive){
-		.context = request->context,
-		.flags = request->flags,
-		.request = { .wr_id = (uintptr_t)receive, .sg_list = receive->spans, .num_sge = MAX(span_count, 1) },
-	};
-	memcpy(receive->spans, spans, sizeof(receive->spans));
-	list_append(&receives->all, &receive->link);
+	receive->context = request->context;
+	receive->flags = request->flags;
+	receive->request = (struct ibv_recv_wr){ (uintptr_t)receive, NULL, receive->spans, MAX(span_count, 1) };
+	if (!span_count)
+		receive->spans[0] = receives->nothing;
+	for (int i = 0; i < span_count; i++)
+		receive->spans[i] = spans[i];
 	receives->count++;
 	*receives->staged_end = &receive->request;
 	receives->staged_end = &receive->request.next;
@@ -117,6 +118,7 @@ int bare_receives_post(struct bare_receives *receives, const struct request *req
 
 void bare_receives_complete(struct bare_receives *receives, const struct nic_completion *arrived)
 {
+	const uint64_t with_data = arrived->has_immediate ? FI_REMOTE_CQ_DATA : 0;
 	const uint64_t kind = arrived->op == NIC_WRITTEN ? FI_RMA | FI_REMOTE_WRITE : FI_MSG | FI_RECV;
 
 	if (!arrived->request) {
@@ -124,9 +126,9 @@ void bare_receives_complete(struct bare_receives *receives, const struct nic_com
 		return;
 	}
 	finish(receives, arrived->request,
-	       &(struct completion){ .entry = { .flags = kind | (arrived->has_immediate ? FI_REMOTE_CQ_DATA : 0),
+	       &(struct completion){ .entry = { .flags = kind | with_data,
 						.len = arrived->status ? 0 : arrived->length,
 						.data = arrived->immediate },
-				     .source = av_sender(receives->endpoint->av, arrived),
+				     .source = endpoint_sender(receives->endpoint, arrived),
 				     .cause = arrived->status });
 }

@@ -10,7 +10,6 @@ struct bare_receives {
 	struct queue *queue;
 	struct ibv_sge nothing; /* a valid span for an empty receive: the card would not see one that has none */
 	struct pool pool;
-	struct list all;
 	size_t count;
 	struct ibv_recv_wr *first_staged, **staged_end;
 };

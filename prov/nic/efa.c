@@ -14,7 +14,7 @@ struct efa_queue {
 	struct ibv_comp_channel *channel;
 	struct ibv_cq_ex *cq;
 	struct ibv_qp_ex *qp;
-	bool writes_without_receive;
+	bool writes_without_receive, hides_senders;
 };
 
 static struct efa_queue *to_efa(struct queue *queue)
@@ -160,6 +160,7 @@ static int open_queue(struct nic *nic, const struct queue_wishes *wishes, struct
 		return -ENOMEM;
 	efa->queue = (struct queue){ .driver = &efa_driver, .event_fd = -1 };
 	efa->writes_without_receive = wishes->writes_without_receive;
+	efa->hides_senders = wishes->hides_senders;
 	error = open_cq(nic, wishes, efa);
 	if (error)
 		goto close;
@@ -204,7 +205,7 @@ static void build(struct ibv_qp_ex *qp, struct nic_request *request)
 	ibv_wr_set_ud_addr(qp, request->route->ah, request->qpn, request->qkey);
 }
 
-static int post(struct queue *queue, struct nic_request *first)
+int efa_post(struct queue *queue, struct nic_request *first)
 {
 	struct ibv_qp_ex *qp = to_efa(queue)->qp;
 
@@ -214,14 +215,13 @@ static int post(struct queue *queue, struct nic_request *first)
 	return -ibv_wr_complete(qp);
 }
 
-static int post_receives(struct queue *queue, struct ibv_recv_wr *first, struct ibv_recv_wr **refused)
+int efa_post_receives(struct queue *queue, struct ibv_recv_wr *first, struct ibv_recv_wr **refused)
 {
 	return -ibv_post_recv(&to_efa(queue)->qp->qp_base, first, refused);
 }
 
-static void read_completion(const struct efa_queue *efa, struct nic_completion *completion)
+static void read_completion(const struct efa_queue *efa, struct ibv_cq_ex *cq, struct nic_completion *completion)
 {
-	struct ibv_cq_ex *cq = efa->cq;
 	const enum ibv_wc_opcode opcode = ibv_wc_read_opcode(cq);
 
 	completion->request = as_pointer(cq->wr_id);
@@ -237,6 +237,8 @@ static void read_completion(const struct efa_queue *efa, struct nic_completion *
 	completion->length = ibv_wc_read_byte_len(cq);
 	completion->has_immediate = ibv_wc_read_wc_flags(cq) & IBV_WC_WITH_IMM;
 	completion->immediate = completion->has_immediate ? ibv_wc_read_imm_data(cq) : 0;
+	if (efa->hides_senders)
+		return;
 	completion->qpn = ibv_wc_read_src_qp(cq);
 	completion->route_number = ibv_wc_read_slid(cq);
 	completion->has_route = completion->route_number != UNKNOWN_ROUTE;
@@ -244,18 +246,19 @@ static void read_completion(const struct efa_queue *efa, struct nic_completion *
 		!completion->has_route && !efadv_wc_read_sgid(efadv_cq_from_ibv_cq_ex(cq), &completion->gid);
 }
 
-static size_t poll_queue(struct queue *queue, struct nic_completion *completions, size_t capacity)
+size_t efa_poll(struct queue *queue, struct nic_completion *completions, size_t capacity)
 {
 	const struct efa_queue *efa = to_efa(queue);
-	size_t count = 0;
+	struct ibv_cq_ex *cq = efa->cq;
+	struct nic_completion *next = completions;
 
-	if (ibv_start_poll(efa->cq, &(struct ibv_poll_cq_attr){ 0 }))
+	if (ibv_start_poll(cq, &(struct ibv_poll_cq_attr){ 0 }))
 		return 0;
 	do
-		read_completion(efa, &completions[count++]);
-	while (count < capacity && !ibv_next_poll(efa->cq));
-	ibv_end_poll(efa->cq);
-	return count;
+		read_completion(efa, cq, next++);
+	while (next < completions + capacity && !ibv_next_poll(cq));
+	ibv_end_poll(cq);
+	return next - completions;
 }
 
 static void arm(struct queue *queue)
@@ -275,8 +278,8 @@ const struct nic_driver efa_driver = {
 	.close_route = close_route,
 	.open_queue = open_queue,
 	.close_queue = close_queue,
-	.post = post,
-	.post_receives = post_receives,
-	.poll = poll_queue,
+	.post = efa_post,
+	.post_receives = efa_post_receives,
+	.poll = efa_poll,
 	.arm = arm,
 };

@@ -74,6 +74,7 @@ struct queue_wishes {
 	uint32_t spare_completions; /* for writes that take no receive */
 	uint32_t qkey;
 	uint8_t rnr_retries;
+	bool hides_senders; /* nobody will look at the source of a completion */
 	bool datagram, rdma, writes_without_receive, notifies, low_latency;
 };
 
@@ -120,6 +121,15 @@ struct nic_driver {
 };
 
 extern const struct nic_driver efa_driver, verbs_driver;
+
+/* The data path calls the usual driver by name, so that the two can be compiled together. */
+int efa_post(struct queue *queue, struct nic_request *first);
+int efa_post_receives(struct queue *queue, struct ibv_recv_wr *first, struct ibv_recv_wr **refused);
+size_t efa_poll(struct queue *queue, struct nic_completion *completions, size_t capacity);
+
+#define queue_call(queue, function, ...) \
+	(likely((queue)->driver == &efa_driver) ? efa_##function(queue, __VA_ARGS__) : \
+						  (queue)->driver->function(queue, __VA_ARGS__))
 
 /* In the order of their names, with the stand-ins last; found on the first call. */
 const struct card *cards(void);

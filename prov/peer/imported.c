@@ -7,11 +7,11 @@ struct waiting_message {
 	struct fi_peer_rx_entry *entry;
 };
 
-void imported_sift_descriptors(const struct domain *domain, struct pieces *pieces, void *own[MAX_PIECES])
+APART void **imported_sift_descriptors(const struct domain *domain, void **given, size_t count, void *own[MAX_PIECES])
 {
-	for (size_t i = 0; i < MIN(pieces->count, MAX_PIECES); i++)
-		own[i] = map_get(&domain->descriptors, (uintptr_t)pieces_region(pieces, i));
-	pieces->descriptors = own;
+	for (size_t i = 0; i < MIN(count, MAX_PIECES); i++)
+		own[i] = given ? map_get(&domain->descriptors, (uintptr_t)given[i]) : NULL;
+	return own;
 }
 
 /* A buffer that comes without a descriptor of ours is registered if its protocol needs that. */
@@ -20,7 +20,7 @@ static void take_buffer(struct endpoint *endpoint, struct operation *message, co
 	struct pieces given = { entry->pieces, entry->descriptors, MIN(entry->piece_count, MAX_PIECES) };
 	void *own[MAX_PIECES];
 
-	imported_sift_descriptors(endpoint->domain, &given, own);
+	imported_sift_descriptors(endpoint->domain, given.descriptors, given.count, own);
 	message->context = entry->context;
 	message->flags |= (entry->flags & FI_COMPLETION) | endpoint->rx.always;
 	message->start = given.count ? given.each->iov_base : NULL;
@@ -83,7 +83,7 @@ static void offer(struct matcher *matcher, struct operation *message)
 	}
 }
 
-void imported_offer_messages(struct matcher *matcher)
+APART void imported_offer_messages(struct matcher *matcher)
 {
 	list_for_each(struct operation, message, &matcher->unexpected_in_order, in_arrival_order)
 		offer(matcher, message);

@@ -19,8 +19,8 @@ struct imported_receives {
 int imported_open(struct fid_domain *domain, struct fi_rx_attr *attributes, struct fid_ep **fid, void *context);
 /* Our own matcher gets no receives. This passes its messages on to the owner. */
 void imported_offer_messages(struct matcher *matcher);
-/* An owner may pass another peer's descriptors. This leaves the pieces with only ours, which it keeps in own. */
-void imported_sift_descriptors(const struct domain *domain, struct pieces *pieces, void *own[MAX_PIECES]);
+/* An owner may pass another peer's descriptors. This returns own, filled with ours and with NULL for others. */
+void **imported_sift_descriptors(const struct domain *domain, void **given, size_t count, void *own[MAX_PIECES]);
 /* For an endpoint that is closing. */
 void imported_drop_messages(struct endpoint *endpoint);
 

@@ -338,7 +338,7 @@ static ssize_t post(struct shm_transfer *transfer, const struct request *request
 		&(struct fi_msg){ transfer->pieces, transfer->descriptors, count, to, transfer, request->data }, flags);
 }
 
-int shm_transmit(struct shm *shm, const struct request *request)
+APART int shm_transmit(struct shm *shm, const struct request *request)
 {
 	struct shm_transfer *transfer;
 	int error;

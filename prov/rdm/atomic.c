@@ -90,7 +90,7 @@ static void send_in_parts(struct transfer *whole, const struct request *request)
 	}
 }
 
-int atomic_start(struct peer *peer, const struct request *request)
+APART int atomic_start(struct peer *peer, const struct request *request)
 {
 	struct transfer *transfer = transfer_for(peer, request);
 

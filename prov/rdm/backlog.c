@@ -16,7 +16,7 @@ static void enqueue(struct peer *peer, struct job *job, bool at_the_front)
 		list_append(&peer->rdm->busy_peers, &peer->in_busy);
 }
 
-void backlog_submit(struct peer *peer, struct job *job, bool urgent)
+APART void backlog_submit(struct peer *peer, struct job *job, bool urgent)
 {
 	if (peer->resume_ns || (peer->backlog_size && !urgent) || !job->run(job))
 		enqueue(peer, job, urgent);
@@ -29,7 +29,7 @@ void backlog_withdraw(struct peer *peer, struct job *job)
 }
 
 /* The wait doubles with each round of refusals, and starts afresh once a refused packet gets through. */
-void backlog_back_off(struct peer *peer)
+RARE void backlog_back_off(struct peer *peer)
 {
 	const uint64_t time_ns = now_ns(), longest_ns = MIN(tunables.max_timeout, UINT32_MAX) * NS_PER_US;
 	/* Senders that were refused together should not come back together. */
@@ -64,7 +64,7 @@ static void run_backlog(struct peer *peer)
 }
 
 /* Peers take turns at being first, since the first may use up the send queue. */
-void backlog_progress(struct rdm *rdm)
+APART void backlog_progress(struct rdm *rdm)
 {
 	struct list waiting;
 	struct peer *peer;

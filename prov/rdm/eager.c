@@ -6,10 +6,12 @@
  */
 #include "rdm/rdm.h"
 
-static struct header eager_header(struct transfer *transfer)
+static void eager_header(struct header *header, struct transfer *transfer)
 {
-	return transfer->operation.flags & FI_SEND ? request_header(transfer, EAGER_MSGRTM, DC_EAGER_MSGRTM) :
-						     request_header(transfer, EAGER_RTW, DC_EAGER_RTW);
+	const bool is_message = transfer->operation.flags & FI_SEND;
+
+	request_header(header, transfer, is_message ? EAGER_MSGRTM : EAGER_RTW,
+		       is_message ? DC_EAGER_MSGRTM : DC_EAGER_RTW);
 }
 
 bool eager_fits(struct transfer *transfer)
@@ -19,21 +21,25 @@ bool eager_fits(struct transfer *transfer)
 
 	if (size > mtu || size + MAX_REQUEST_HEADER_SIZE <= mtu)
 		return size <= mtu;
-	header = eager_header(transfer);
+	eager_header(&header, transfer);
 	return header_size(&header) + size <= mtu;
 }
 
 bool eager_send(struct transfer *transfer)
 {
-	const struct header header = eager_header(transfer);
+	struct header header;
 
+	eager_header(&header, transfer);
 	return post_data(transfer, &header, transfer->operation.size);
 }
 
-bool eager_arrived(struct peer *peer, const struct header *header)
+HOT bool eager_arrived(struct peer *peer, const struct header *header)
 {
-	struct transfer *transfer = message_start(peer, header, header->payload_size);
+	struct transfer *transfer;
 
+	if (message_deliver_at_once(peer, header))
+		return true;
+	transfer = message_start(peer, header, header->payload_size);
 	if (transfer) {
 		transfer_place(transfer, 0, header->payload, header->payload_size);
 		transfer_put(transfer);

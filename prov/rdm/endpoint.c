@@ -3,6 +3,9 @@
 #include "peer/shm.h"
 #include "rdm/rdm.h"
 
+#define PATH (&rdm_path)
+#include "core/message_calls.h"
+
 #define COMPLETIONS_PER_POLL 64
 /* shm has no descriptor to sleep on. */
 #define SHM_POLL_NS (100 * NS_PER_US)
@@ -10,7 +13,7 @@
 /* Peers may be waiting for the last word on transfers that we have already reported. */
 #define LINGER_NS (500 * NS_PER_MS)
 
-static void flush(struct endpoint *endpoint)
+static HOT APART void flush(struct endpoint *endpoint)
 {
 	works_flush(to_rdm(endpoint));
 }
@@ -20,11 +23,11 @@ static bool has_neighbours(const struct rdm *rdm)
 	return rdm->shm && rdm->shm->neighbour_count;
 }
 
-static bool progress(struct endpoint *endpoint)
+static HOT APART bool progress(struct endpoint *endpoint)
 {
 	struct nic_completion completions[COMPLETIONS_PER_POLL];
 	struct rdm *rdm = to_rdm(endpoint);
-	const size_t count = endpoint->queue->driver->poll(endpoint->queue, completions, ARRAY_SIZE(completions));
+	const size_t count = queue_call(endpoint->queue, poll, completions, ARRAY_SIZE(completions));
 
 	/* An efa neighbour may switch from shm to the card, and what it sent before that must be matched first. */
 	if (rdm->shm)
@@ -56,7 +59,7 @@ static uint64_t due_ns(const struct endpoint *endpoint)
 	return MIN(backlog_due_ns(rdm), has_neighbours(rdm) ? now_ns() + SHM_POLL_NS : NEVER);
 }
 
-static int transmit(struct endpoint *endpoint, const struct request *request, const struct place *to)
+static HOT APART int transmit(struct endpoint *endpoint, const struct request *request, const struct place *to)
 {
 	struct rdm *rdm = to_rdm(endpoint);
 	struct peer *peer;
@@ -80,7 +83,7 @@ static int transmit(struct endpoint *endpoint, const struct request *request, co
 	return request->flags & FI_READ ? read_start(peer, request) : write_start(peer, request);
 }
 
-static int receive(struct endpoint *endpoint, const struct request *request)
+static HOT APART int receive(struct endpoint *endpoint, const struct request *request)
 {
 	int error;
 
@@ -170,12 +173,11 @@ static int enable(struct endpoint *endpoint)
 
 	rdm->features = own_features(rdm);
 	rdm->transfers.object_size = sizeof(struct transfer);
-	rdm->staged_end = &rdm->first_staged;
 	rdm->refill_threshold = MAX(MIN(tunables.internal_rx_refill_threshold, receives / 4), 1);
 	list_init(&rdm->peers);
 	list_init(&rdm->busy_peers);
 	list_init(&rdm->dormant_peers);
-	list_init(&rdm->posted_works);
+	works_init(rdm);
 	matcher_init(&rdm->matcher, endpoint);
 	receives_refill(rdm);
 	rdm->shm = shm_open_for(endpoint, &rdm->matcher);
@@ -213,6 +215,7 @@ static void disable(struct endpoint *endpoint)
 
 const struct path_ops rdm_path = {
 	.size = sizeof(struct rdm),
+	.message_calls = &message_calls,
 	.enable = enable,
 	.disable = disable,
 	.progress = progress,

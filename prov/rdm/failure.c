@@ -29,7 +29,7 @@ void peer_fail_transfers(struct peer *peer, int cause)
 	}
 }
 
-void failure_send_news(struct peer *peer)
+RARE void failure_send_news(struct peer *peer)
 {
 	struct news *news;
 
@@ -71,7 +71,7 @@ void failure_refuse(struct peer *peer, uint32_t id, int cause)
 	failure_send_news(peer);
 }
 
-void failure_report(struct transfer *transfer)
+RARE void failure_report(struct transfer *transfer)
 {
 	struct peer *peer = transfer->peer;
 
@@ -175,12 +175,8 @@ static void probe_neighbours(struct rdm *rdm)
 	}
 }
 
-void failure_probe_silent_peers(struct rdm *rdm)
+static RARE void probe(struct rdm *rdm, uint64_t time_ns)
 {
-	const uint64_t time_ns = clock_ns(CLOCK_MONOTONIC_COARSE);
-
-	if (time_ns < rdm->next_probe_ns || !tunables.peer_probe_interval)
-		return;
 	rdm->next_probe_ns = time_ns + MIN(tunables.peer_probe_interval, UINT32_MAX) * NS_PER_MS;
 	rdm->has_bad_news = false;
 	list_for_each(struct peer, peer, &rdm->peers, link) {
@@ -193,4 +189,12 @@ void failure_probe_silent_peers(struct rdm *rdm)
 	}
 	if (rdm->shm)
 		probe_neighbours(rdm);
+}
+
+void failure_probe_silent_peers(struct rdm *rdm)
+{
+	const uint64_t time_ns = clock_ns(CLOCK_MONOTONIC_COARSE);
+
+	if (time_ns >= rdm->next_probe_ns && tunables.peer_probe_interval)
+		probe(rdm, time_ns);
 }

@@ -29,7 +29,7 @@ static uint32_t own_device_version(const struct rdm *rdm)
 	return rdm->endpoint.domain->nic.card->verbs.vendor_part_id;
 }
 
-void handshake_send(struct peer *peer)
+RARE void handshake_send(struct peer *peer)
 {
 	const struct endpoint *endpoint = &peer->rdm->endpoint;
 	const struct queue *bare = endpoint->second_queue;
@@ -63,7 +63,7 @@ bool handshake_arrived(struct peer *peer, const struct header *header)
 	return true;
 }
 
-void peer_poke(struct peer *peer)
+RARE void peer_poke(struct peer *peer)
 {
 	peer->was_contacted = true;
 	tell(peer, NULL, &(struct header){ .type = EAGER_RTW });

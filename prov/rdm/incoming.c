@@ -9,7 +9,7 @@ struct segment {
 	char bytes[];
 };
 
-void transfer_place(struct transfer *transfer, uint64_t offset, const void *bytes, size_t length)
+APART void transfer_place(struct transfer *transfer, uint64_t offset, const void *bytes, size_t length)
 {
 	struct segment *segment;
 
@@ -51,13 +51,29 @@ static void matched(struct operation *operation, int cause)
 	transfer_put(transfer);
 }
 
-struct transfer *message_start(struct peer *peer, const struct header *header, uint64_t size)
+static uint64_t message_flags(const struct header *header)
 {
-	const uint64_t flags =
-		(is_tagged(header->type) ? FI_TAGGED : FI_MSG) | (header->flags & HAS_CQ_DATA ? FI_REMOTE_CQ_DATA : 0);
+	return FI_RECV | (is_tagged(header->type) ? FI_TAGGED : FI_MSG) |
+	       (header->flags & HAS_CQ_DATA ? FI_REMOTE_CQ_DATA : 0);
+}
+
+bool message_deliver_at_once(struct peer *peer, const struct header *header)
+{
+	struct operation message = { .flags = message_flags(header),
+				     .size = header->payload_size,
+				     .tag = header->tag,
+				     .data = header->cq_data,
+				     .source = &peer->address };
+
+	return !is_delivery_complete(header->type) &&
+	       match_and_deliver(&peer->rdm->matcher, &message, header->payload, &peer->place);
+}
+
+HOT APART struct transfer *message_start(struct peer *peer, const struct header *header, uint64_t size)
+{
 	struct endpoint *endpoint = &peer->rdm->endpoint;
 	/* A zero-copy receiver's buffers are with the card, and nothing could take this message. */
-	struct transfer *transfer = endpoint->second_queue ? NULL : transfer_new(peer, FI_RECV | flags);
+	struct transfer *transfer = endpoint->second_queue ? NULL : transfer_new(peer, message_flags(header));
 
 	if (!transfer) {
 		endpoint_complain(endpoint, endpoint->second_queue ? FI_SRD_ERR_NOT_BARE : FI_SRD_ERR_NO_MEMORY);

@@ -17,9 +17,10 @@
 bool long_cts_send(struct transfer *transfer)
 {
 	const bool is_message = transfer->operation.flags & FI_SEND;
-	struct header header = is_message ? request_header(transfer, LONGCTS_MSGRTM, DC_LONGCTS_MSGRTM) :
-					    request_header(transfer, LONGCTS_RTW, DC_LONGCTS_RTW);
+	struct header header;
 
+	request_header(&header, transfer, is_message ? LONGCTS_MSGRTM : LONGCTS_RTW,
+		       is_message ? DC_LONGCTS_MSGRTM : DC_LONGCTS_RTW);
 	header.credits = tunables.tx_min_credits;
 	transfer->awaits |= AWAITS_CTS;
 	if (is_message && transfer->cannot_read) {

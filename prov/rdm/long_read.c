@@ -68,7 +68,7 @@ bool long_read_send(struct transfer *transfer)
 	type = transfer->runt_size		   ? RUNTREAD_MSGRTM :
 	       transfer->operation.flags & FI_SEND ? LONGREAD_MSGRTM :
 						     LONGREAD_RTW;
-	header = request_header(transfer, type, type);
+	request_header(&header, transfer, type, type);
 	header.runt_size = transfer->runt_size;
 	header.source_count = buffer->count;
 	header.sources = sources;

@@ -46,14 +46,19 @@ static void end_canceled(struct matcher *matcher, struct receive *receive)
 	release(matcher, receive);
 }
 
+static void address_to(struct operation *message, const struct receive *receive)
+{
+	message->context = receive->context;
+	message->flags |= receive->flags & FI_COMPLETION;
+	message->start = receive->start;
+}
+
 /* Gives the message its place. Returns whether the receive can take another. */
 static bool assign(struct matcher *matcher, struct receive *receive, struct operation *message)
 {
 	const size_t room = receive->buffer.length - receive->used, length = MIN(room, message->size);
 
-	message->context = receive->context;
-	message->flags |= receive->flags & FI_COMPLETION;
-	message->start = receive->start;
+	address_to(message, receive);
 	buffer_slice(&message->buffer, &receive->buffer, receive->used, length);
 	if (!(receive->flags & FI_MULTI_RECV)) {
 		release(matcher, receive);
@@ -69,38 +74,63 @@ static bool assign(struct matcher *matcher, struct receive *receive, struct oper
 	return false;
 }
 
-void operation_end(struct matcher *matcher, struct operation *operation, int cause, const struct place *peer)
+static void report_outgoing(struct matcher *matcher, const struct operation *operation, int cause,
+			    const struct place *peer)
 {
-	const bool is_incoming = operation->flags & (FI_RECV | FI_REMOTE_WRITE);
-	struct receive *multi = operation->multi;
-	const bool frees_multi = multi && !--multi->parts_under_way && list_empty(&multi->link);
 	struct completion completion = {
-		.entry = { operation->context, operation->flags & REPORTED_FLAGS, cause ? 0 : operation->size,
-			   operation->start, operation->data, operation->tag },
-		.source = is_incoming ? *operation->source : FI_ADDR_NOTAVAIL,
+		.entry = { operation->context, operation->flags & REPORTED_FLAGS, cause ? 0 : operation->size, NULL,
+			   operation->data, operation->tag },
+		.source = FI_ADDR_NOTAVAIL,
 		.cause = cause,
 	};
 
-	if (is_incoming)
-		completion.entry.flags |= operation->flags & FI_REMOTE_CQ_DATA;
-	if (frees_multi && !multi->canceled)
-		completion.entry.flags |= FI_MULTI_RECV;
-	if (!cause && operation->flags & FI_RECV && operation->size > operation->buffer.length) {
+	endpoint_complete(matcher->endpoint, &completion, operation->flags & FI_COMPLETION, peer);
+}
+
+/* A message that had so much room, or a peer's write. With FI_MULTI_RECV in more_flags, it releases that buffer. */
+static void report_incoming(struct matcher *matcher, const struct operation *operation, size_t room,
+			    uint64_t more_flags, int cause, const struct place *peer)
+{
+	const uint64_t flags = (operation->flags & (REPORTED_FLAGS | FI_REMOTE_CQ_DATA)) | more_flags;
+	struct completion completion = {
+		.entry = { operation->context, flags, cause ? 0 : operation->size, operation->start, operation->data,
+			   operation->tag },
+		.source = *operation->source,
+		.cause = cause,
+	};
+
+	if (unlikely(operation->size > room) && !cause) {
 		completion.cause = FI_SRD_ERR_TRUNCATED;
-		completion.entry.len = operation->buffer.length;
-		completion.overflow = operation->size - operation->buffer.length;
+		completion.entry.len = room;
+		completion.overflow = operation->size - room;
 	}
-	/* Not for a discarded message, nor for a peer's request that fails or that brings no CQ data. */
-	if (operation->flags & (FI_SEND | FI_RECV | FI_READ | FI_WRITE) ?
-		    !(operation->flags & FI_DISCARD) :
-		    !cause && operation->flags & FI_REMOTE_CQ_DATA)
-		endpoint_complete(matcher->endpoint, &completion,
-				  operation->flags & FI_COMPLETION ||
-					  completion.entry.flags & (FI_REMOTE_CQ_DATA | FI_MULTI_RECV),
-				  peer);
-	buffer_release(&operation->buffer);
+	endpoint_complete(matcher->endpoint, &completion,
+			  operation->flags & FI_COMPLETION || flags & (FI_REMOTE_CQ_DATA | FI_MULTI_RECV), peer);
+}
+
+static HOT APART void end_message(struct matcher *matcher, struct operation *message, int cause,
+				  const struct place *peer)
+{
+	struct receive *multi = message->multi;
+	const bool frees_multi = multi && !--multi->parts_under_way && list_empty(&multi->link);
+
+	if (!(message->flags & FI_DISCARD))
+		report_incoming(matcher, message, message->buffer.length,
+				frees_multi && !multi->canceled ? FI_MULTI_RECV : 0, cause, peer);
 	if (frees_multi)
 		(multi->canceled ? end_canceled : release)(matcher, multi);
+}
+
+/* A peer's request is reported only if it succeeds and brings CQ data. */
+void operation_end(struct matcher *matcher, struct operation *operation, int cause, const struct place *peer)
+{
+	if (operation->flags & (FI_SEND | FI_READ | FI_WRITE))
+		report_outgoing(matcher, operation, cause, peer);
+	else if (operation->flags & FI_RECV)
+		end_message(matcher, operation, cause, peer);
+	else if (operation->flags & FI_REMOTE_CQ_DATA && !cause)
+		report_incoming(matcher, operation, SIZE_MAX, 0, 0, peer);
+	buffer_release(&operation->buffer);
 }
 
 static struct receive *first_receive_for(struct list *receives, const struct operation *message, uint64_t before)
@@ -114,20 +144,38 @@ static struct receive *first_receive_for(struct list *receives, const struct ope
 	return NULL;
 }
 
+static struct receive *receive_for(struct matcher *matcher, const struct operation *message)
+{
+	struct receive *exact =
+		first_receive_for(&matcher->posted[bucket_of(message->flags, message->tag)], message, UINT64_MAX);
+
+	return first_receive_for(&matcher->posted_with_wildcards, message, exact ? exact->number : UINT64_MAX) ?: exact;
+}
+
+bool match_and_deliver(struct matcher *matcher, struct operation *message, const void *bytes, const struct place *peer)
+{
+	struct receive *receive = receive_for(matcher, message);
+	int cause;
+
+	if (!receive || receive->flags & FI_MULTI_RECV)
+		return false;
+	address_to(message, receive);
+	cause = message->size ? buffer_write(&receive->buffer, 0, bytes, message->size) : 0;
+	report_incoming(matcher, message, receive->buffer.length, 0, cause, peer);
+	release(matcher, receive);
+	return true;
+}
+
 void match_message(struct matcher *matcher, struct operation *message)
 {
-	const size_t bucket = bucket_of(message->flags, message->tag);
-	struct receive *exact = first_receive_for(&matcher->posted[bucket], message, UINT64_MAX);
-	struct receive *receive =
-		first_receive_for(&matcher->posted_with_wildcards, message, exact ? exact->number : UINT64_MAX) ?:
-														  exact;
+	struct receive *receive = receive_for(matcher, message);
 
 	if (receive) {
 		assign(matcher, receive, message);
 		message->matched(message, 0);
 		return;
 	}
-	list_append(&matcher->unexpected[bucket], &message->in_bucket);
+	list_append(&matcher->unexpected[bucket_of(message->flags, message->tag)], &message->in_bucket);
 	list_append(&matcher->unexpected_in_order, &message->in_arrival_order);
 	matcher->unexpected_count++;
 }
@@ -178,7 +226,7 @@ static void discard(struct operation *message, int cause)
 	message->matched(message, cause);
 }
 
-static int peek(struct matcher *matcher, const struct request *request)
+static APART int peek(struct matcher *matcher, const struct request *request)
 {
 	struct operation *message = first_message_for(matcher, request);
 	const uint64_t key = (uintptr_t)request->context;
@@ -220,7 +268,7 @@ static struct receive *new_receive(struct matcher *matcher, const struct request
 	return receive;
 }
 
-static int receive_claimed(struct matcher *matcher, const struct request *request)
+static APART int receive_claimed(struct matcher *matcher, const struct request *request)
 {
 	struct operation *message = map_get(&matcher->claimed, (uintptr_t)request->context);
 	struct receive *receive;
@@ -254,7 +302,7 @@ int match_receive(struct matcher *matcher, const struct request *request)
 	receive = new_receive(matcher, request);
 	if (!receive)
 		return -FI_ENOMEM;
-	for (bool has_room = true; has_room && (message = first_message_for(matcher, request));) {
+	for (bool has_room = matcher->unexpected_count; has_room && (message = first_message_for(matcher, request));) {
 		match_withdraw(matcher, message);
 		has_room = assign(matcher, receive, message);
 		message->matched(message, 0);

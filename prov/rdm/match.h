@@ -9,20 +9,24 @@
 
 /* What the application sees of a transfer. An incoming message gets its buffer and context when it is matched. */
 struct operation {
-	struct buffer buffer;
 	void *context;
 	uint64_t flags;
 	uint64_t size; /* of all the data; a receive's buffer may be shorter */
 	uint64_t tag, data;
 
-	/* The rest is for incoming messages. */
+	/* These are for incoming messages. */
 	const fi_addr_t *source; /* it changes when the sender is inserted or removed */
 	/* A receive has taken it. With a cause, none ever will. */
 	void (*matched)(struct operation *message, int cause);
 	void *start;	       /* of the buffer, which may be empty */
 	struct receive *multi; /* the multi-receive that this is a part of */
-	struct list in_arrival_order, in_bucket;
+
+	struct buffer buffer;
+	struct list in_arrival_order, in_bucket; /* while it is unexpected */
 };
+
+/* Most of an operation is room that means nothing until it is used. Only the bytes before that start as zeroes. */
+#define OPERATION_HEAD_SIZE offsetof(struct operation, buffer.pieces)
 
 /* An exact tag is looked for in one bucket. Untagged messages have a bucket of their own. */
 struct matcher {
@@ -42,6 +46,8 @@ void matcher_destroy(struct matcher *matcher);
 
 /* Calls message->matched(), now or later. */
 void match_message(struct matcher *matcher, struct operation *message);
+/* For a message that is all there: if a plain receive waits, it is placed and reported, and need not outlast this. */
+bool match_and_deliver(struct matcher *matcher, struct operation *message, const void *bytes, const struct place *peer);
 /* Takes it from among the unexpected. */
 void match_withdraw(struct matcher *matcher, struct operation *message);
 int match_receive(struct matcher *matcher, const struct request *request);

@@ -11,8 +11,9 @@
 
 bool medium_send(struct transfer *transfer)
 {
-	struct header header = request_header(transfer, MEDIUM_MSGRTM, DC_MEDIUM_MSGRTM);
+	struct header header;
 
+	request_header(&header, transfer, MEDIUM_MSGRTM, DC_MEDIUM_MSGRTM);
 	return post_segments(transfer, &header, transfer->operation.size);
 }
 

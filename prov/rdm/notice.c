@@ -39,7 +39,7 @@ static const void *copy(void *to, const void *from, size_t size)
 	return size ? memcpy(to, from, size) : to;
 }
 
-void tell(struct peer *peer, struct transfer *transfer, const struct header *header)
+APART void tell(struct peer *peer, struct transfer *transfer, const struct header *header)
 {
 	/* Answers go first: the jobs that are waiting may be waiting for what they lead to. */
 	const bool urgent = !transfer || !is_request(header->type);

@@ -16,7 +16,7 @@ static void free_packets(void *first)
 	}
 }
 
-static void keep(struct peer *peer, uint32_t msg_id, const void *bytes, size_t size)
+static APART void keep(struct peer *peer, uint32_t msg_id, const void *bytes, size_t size)
 {
 	struct early_packet *packet = malloc(sizeof(*packet) + size);
 
@@ -37,7 +37,7 @@ static bool is_skipped(const struct early_packet *packet)
 	return packet;
 }
 
-static void handle_those_now_due(struct peer *peer)
+static APART void handle_those_now_due(struct peer *peer)
 {
 	struct early_packet *first;
 	struct header header;
@@ -82,7 +82,7 @@ static bool has_restarted(const struct peer *peer, const struct header *header)
 	return header->raw_address && !peer->lost_an_early_message && header->msg_id <= INT32_MAX;
 }
 
-static void follow_restart(struct peer *peer)
+static RARE void follow_restart(struct peer *peer)
 {
 	if (!peer->counts_afresh)
 		count_afresh(peer);

@@ -3,11 +3,13 @@
 
 #define SEGMENT_ALIGNMENT 8
 
-struct header request_header(struct transfer *transfer, enum packet_type plain, enum packet_type delivery_complete)
+void request_header(struct header *header, struct transfer *transfer, enum packet_type plain,
+		    enum packet_type delivery_complete)
 {
 	const struct operation *operation = &transfer->operation;
 	const bool is_tagged = operation->flags & FI_TAGGED;
-	struct header header = {
+
+	*header = (struct header){
 		.type = (operation->flags & FI_DELIVERY_COMPLETE ? delivery_complete : plain) + is_tagged,
 		.flags = (operation->flags & FI_SEND ? IS_MESSAGE : 0) | (is_tagged ? IS_TAGGED : 0) |
 			 (operation->flags & FI_REMOTE_CQ_DATA ? HAS_CQ_DATA : 0),
@@ -19,9 +21,7 @@ struct header request_header(struct transfer *transfer, enum packet_type plain, 
 		.target_count = transfer->far_count,
 		.targets = transfer->far,
 	};
-
-	header_sign(transfer->peer, &header);
-	return header;
+	header_sign(transfer->peer, header);
 }
 
 size_t segment_size(const struct transfer *transfer, const struct header *header, uint64_t wanted)
@@ -66,6 +66,12 @@ static size_t min_read_size(const struct transfer *transfer)
 }
 
 /* Sends start in the order of their posting, so that is the order of their msg_id. */
+static void take_msg_id(struct transfer *transfer)
+{
+	transfer->msg_id = transfer->peer->next_msg_id++;
+	transfer->has_msg_id = true;
+}
+
 static bool choose_protocol(struct transfer *transfer)
 {
 	struct peer *peer = transfer->peer;
@@ -81,11 +87,22 @@ static bool choose_protocol(struct transfer *transfer)
 	if (peer->features & WANTS_BARE_PAYLOADS) {
 		transfer->step = zero_copy_send;
 	} else {
-		transfer->msg_id = peer->next_msg_id++;
-		transfer->has_msg_id = true;
+		take_msg_id(transfer);
 		transfer->step = may_be_read && long_read_suits(transfer, min_size) ? long_read_send : send_by_packets;
 	}
 	return transfer->step(transfer);
+}
+
+/* Whether nothing is in its way, and the choice would plainly be an eager packet that nothing answers. */
+static bool is_simple(const struct transfer *transfer)
+{
+	const struct peer *peer = transfer->peer;
+	const uint64_t size = transfer->operation.size;
+
+	return backlog_is_clear(peer) && peer->has_greeted && !peer->order_lost &&
+	       !(peer->features & WANTS_BARE_PAYLOADS) && !(transfer->operation.flags & FI_DELIVERY_COMPLETE) &&
+	       size < MIN(peer->rdm->mtu, tunables.inter_min_read_message_size) &&
+	       size + MAX_REQUEST_HEADER_SIZE <= peer->rdm->mtu;
 }
 
 int message_send(struct peer *peer, const struct request *request)
@@ -94,7 +111,13 @@ int message_send(struct peer *peer, const struct request *request)
 
 	if (!transfer)
 		return -FI_ENOMEM;
-	transfer_schedule(transfer, choose_protocol);
+	if (likely(is_simple(transfer))) {
+		take_msg_id(transfer);
+		if (!eager_send(transfer))
+			transfer_schedule(transfer, send_by_packets);
+	} else {
+		transfer_schedule(transfer, choose_protocol);
+	}
 	transfer_put(transfer);
 	return 0;
 }

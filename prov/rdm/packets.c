@@ -10,7 +10,7 @@ struct slab {
 	struct packet packets[];
 };
 
-int packets_grow(struct packets *packets, size_t count)
+RARE int packets_grow(struct packets *packets, size_t count)
 {
 	const size_t mtu = packets->domain->nic.card->mtu, stride = roundup(mtu, CACHE_LINE), size = count * stride;
 	struct slab *slab = malloc(sizeof(*slab) + count * sizeof(struct packet));

@@ -54,7 +54,7 @@ static struct peer *new_peer(struct rdm *rdm)
 	return peer;
 }
 
-static struct peer *wake_or_make(struct rdm *rdm, const struct place *place)
+static RARE struct peer *wake_or_make(struct rdm *rdm, const struct place *place)
 {
 	const uint64_t key = dormant_key(place->qpn, place->qkey);
 	struct peer *peer = map_get(&rdm->dormant_by_key, key);
@@ -103,7 +103,7 @@ static fi_addr_t address_in_av(const struct rdm *rdm, const struct place *place)
 }
 
 /* It need not be in the AV. What the card says of the sender must agree with that address. */
-static struct peer *peer_at(struct rdm *rdm, const struct nic_completion *arrived, const struct address *address)
+static RARE struct peer *peer_at(struct rdm *rdm, const struct nic_completion *arrived, const struct address *address)
 {
 	struct hosts *hosts = &rdm->endpoint.domain->hosts;
 	struct place place = { .qkey = address->qkey, .qpn = address->qpn };
@@ -175,13 +175,11 @@ static void leave_table(struct peer *peer)
 	}
 }
 
-void peer_put(struct peer *peer)
+static RARE void retire(struct peer *peer)
 {
 	struct rdm *rdm = peer->rdm;
 	const uint64_t key = dormant_key(peer->place.qpn, peer->place.qkey);
 
-	if (--peer->references)
-		return;
 	leave_table(peer);
 	list_remove(&peer->in_busy);
 	host_put(peer->place.host);
@@ -195,6 +193,12 @@ void peer_put(struct peer *peer)
 	list_append(&rdm->dormant_peers, &peer->link);
 	if (rdm->dormant_by_key.count > MAX_DORMANT_PEERS)
 		destroy_dormant(container_of(rdm->dormant_peers.next, struct peer, link));
+}
+
+void peer_put(struct peer *peer)
+{
+	if (!--peer->references)
+		retire(peer);
 }
 
 void peers_destroy(struct rdm *rdm)

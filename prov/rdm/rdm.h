@@ -34,7 +34,6 @@ struct rdm {
 
 	struct pool transfers, works;
 	size_t transfer_count;
-	struct list posted_works;
 	size_t posted_count;
 	struct nic_request *first_staged, **staged_end;
 	struct packets outgoing, incoming;
@@ -129,13 +128,13 @@ struct transfer {
 	uint64_t runt_size;
 	bool cannot_read;
 
-	struct fi_rma_iov far[MAX_PIECES]; /* the peer's memory */
 	size_t far_count;
 	struct segment *early_data; /* of an unmatched message */
 	void (*when_matched)(struct transfer *transfer);
 	void *own_copy;		/* of injected data that had to wait */
 	struct transfer *whole; /* that this is a part of, and holds */
 	struct operation operation;
+	struct fi_rma_iov far[MAX_PIECES]; /* the peer's memory */
 };
 
 static inline struct rdm *to_rdm(const struct endpoint *endpoint)
@@ -188,8 +187,14 @@ void backlog_back_off(struct peer *peer);
 void backlog_progress(struct rdm *rdm);
 uint64_t backlog_due_ns(const struct rdm *rdm);
 
+static inline bool backlog_is_clear(const struct peer *peer)
+{
+	return !peer->resume_ns && !peer->backlog_size;
+}
+
 /* work.c. These return false if they must wait; they may also fail the transfer, and then return true. */
 
+void works_init(struct rdm *rdm);
 /* Adds what says who we are, which the size of a header depends on. */
 void header_sign(const struct peer *peer, struct header *header);
 /* With header->payload. transfer may be NULL. */
@@ -247,7 +252,8 @@ static inline uint64_t transfer_left(const struct transfer *transfer)
 /* outgoing.c */
 
 /* The signed header of its request, by the type for an untagged message. The caller adds the protocol's own fields. */
-struct header request_header(struct transfer *transfer, enum packet_type plain, enum packet_type delivery_complete);
+void request_header(struct header *header, struct transfer *transfer, enum packet_type plain,
+		    enum packet_type delivery_complete);
 /* Bytes that fit behind the header; fewer than all are cut to a multiple of 8. */
 size_t segment_size(const struct transfer *transfer, const struct header *header, uint64_t wanted);
 /* Posts segments under that header, each with its offset, until end. */
@@ -256,6 +262,8 @@ int message_send(struct peer *peer, const struct request *request);
 
 /* incoming.c */
 
+/* Gives a message of one packet to a receive that is waiting. False if it needs a transfer after all. */
+bool message_deliver_at_once(struct peer *peer, const struct header *header);
 /* Makes the transfer for a message whose first packet this is, and offers it to the receives. The caller holds it. */
 struct transfer *message_start(struct peer *peer, const struct header *header, uint64_t size);
 /* It takes more than one packet. when_matched, which may be NULL, is called as soon as it has its buffer. */

@@ -13,8 +13,9 @@ static bool ask_for_data(struct transfer *transfer)
 {
 	const bool is_short = transfer->operation.size < transfer->peer->rdm->mtu - RESPONSE_HEADER_SIZE;
 	const enum packet_type type = is_short ? SHORT_RTR : LONGCTS_RTR;
-	struct header header = request_header(transfer, type, type);
+	struct header header;
 
+	request_header(&header, transfer, type, type);
 	transfer->missing = transfer->operation.size;
 	transfer->awaits = AWAITS_DATA;
 	header.recv_id = pool_id(transfer);
@@ -34,7 +35,7 @@ static bool choose_protocol(struct transfer *transfer)
 	return transfer->step(transfer);
 }
 
-int read_start(struct peer *peer, const struct request *request)
+HOT APART int read_start(struct peer *peer, const struct request *request)
 {
 	struct transfer *transfer = transfer_for(peer, request);
 

@@ -4,7 +4,7 @@
 #define AS_ENTRY(name, id, handler, ...) [id] = (handler),
 static bool (*const handlers[PACKET_TYPE_LIMIT])(struct peer *, const struct header *) = { PACKETS(AS_ENTRY) };
 
-static void count_malformed(struct rdm *rdm)
+static RARE void count_malformed(struct rdm *rdm)
 {
 	if (!rdm->counts.malformed_packets++)
 		log_warning(FI_LOG_EP_DATA, "dropped a malformed packet; any more will only be counted");
@@ -68,7 +68,7 @@ void receives_refill(struct rdm *rdm)
 		first = &packet->request;
 	}
 	rdm->receives_used = 0;
-	if (!first || !queue->driver->post_receives(queue, first, &refused))
+	if (!first || !queue_call(queue, post_receives, first, &refused))
 		return;
 	for (; refused; refused = refused->next, rdm->receives_used++)
 		packet_give_back(&rdm->incoming, container_of(refused, struct packet, request));

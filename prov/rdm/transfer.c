@@ -18,12 +18,12 @@ struct transfer *transfer_new(struct peer *peer, uint64_t flags)
 
 	if (!transfer)
 		return NULL;
-	*transfer = (struct transfer){
-		.job.run = run_step,
-		.peer = peer_hold(peer),
-		.holds = 1,
-		.operation = { .flags = flags, .source = &peer->address },
-	};
+	memset(transfer, 0, offsetof(struct transfer, operation) + OPERATION_HEAD_SIZE);
+	transfer->job.run = run_step;
+	transfer->peer = peer_hold(peer);
+	transfer->holds = 1;
+	transfer->operation.flags = flags;
+	transfer->operation.source = &peer->address;
 	list_init(&transfer->job.link);
 	list_append(&peer->transfers, &transfer->in_peer);
 	peer->rdm->transfer_count++;
@@ -73,7 +73,7 @@ static void keep_own_copy(struct transfer *transfer)
 	buffer_add(buffer, transfer->own_copy, length, NULL);
 }
 
-void transfer_schedule(struct transfer *transfer, bool (*step)(struct transfer *transfer))
+APART void transfer_schedule(struct transfer *transfer, bool (*step)(struct transfer *transfer))
 {
 	const bool is_waiting = transfer->step;
 
@@ -85,7 +85,7 @@ void transfer_schedule(struct transfer *transfer, bool (*step)(struct transfer *
 		keep_own_copy(transfer);
 }
 
-void transfer_fail(struct transfer *transfer, int cause)
+RARE void transfer_fail(struct transfer *transfer, int cause)
 {
 	/* The application may be about to reuse the buffer, so the key that the peer has must stop working. */
 	if (transfer->awaits & AWAITS_END_OF_READ)
@@ -113,7 +113,7 @@ void transfer_abandon(struct transfer *transfer, int cause)
 		transfer_fail(transfer, cause);
 }
 
-static void say_farewell(struct transfer *transfer)
+static APART void say_farewell(struct transfer *transfer)
 {
 	tell(transfer->peer, NULL,
 	     &(struct header){ .type = transfer->farewell,
@@ -122,7 +122,7 @@ static void say_farewell(struct transfer *transfer)
 			       .msg_id = transfer->msg_id });
 }
 
-static void end(struct transfer *transfer)
+static HOT APART void end(struct transfer *transfer)
 {
 	struct transfer *whole = transfer->whole;
 	struct peer *peer = transfer->peer;
@@ -143,7 +143,8 @@ static void end(struct transfer *transfer)
 		say_farewell(transfer);
 	operation_end(&peer->rdm->matcher, &transfer->operation, cause, &peer->place);
 
-	free(transfer->own_copy);
+	if (unlikely(transfer->own_copy))
+		free(transfer->own_copy);
 	pool_give_back(&peer->rdm->transfers, transfer);
 	peer->rdm->transfer_count--;
 	if (whole && cause)

@@ -2,33 +2,37 @@
 
 #define PROTOCOL_VERSION 4
 #define BASE_SIZE 4
-#define MAX_FIELDS 7
 #define RAW_ADDRESS_SIZE 36 /* the address, and filler up to a multiple of 8 with its own length */
 #define WORD 8
 
-#define F(name, width) \
-	{ \
-		offsetof(struct header, name), width \
-	}
-#define AS_LAYOUT(name, id, handler, ...) [id] = { __VA_ARGS__ },
+/* A case of a switch on the type, which does F() with each of its fields in turn. */
+#define AS_CASE(name, id, handler, ...) \
+	case id: \
+		__VA_ARGS__; \
+		break;
 
-/* Each list ends with a field of no width. */
-static const struct field {
-	uint8_t place, width;
-} layouts[PACKET_TYPE_LIMIT][MAX_FIELDS + 1] = { PACKETS(AS_LAYOUT) };
+static inline bool has_field(uint8_t type, size_t place)
+{
+	bool found = false;
+
+#define F(name, width) found |= offsetof(struct header, name) == place
+	switch (type) {
+		PACKETS(AS_CASE) // NOLINT(bugprone-branch-clone): several types share their fields
+	default:
+		break;
+	}
+#undef F
+	return found;
+}
 
 bool is_sequenced(uint8_t type)
 {
-	return layouts[type][0].place == offsetof(struct header, msg_id);
+	return is_request(type) && has_field(type, offsetof(struct header, msg_id));
 }
 
 bool is_tagged(uint8_t type)
 {
-	const struct field *field = layouts[type];
-
-	while (field->width && field->place != offsetof(struct header, tag))
-		field++;
-	return field->width;
+	return has_field(type, offsetof(struct header, tag));
 }
 
 /* Without a packet, it only measures. */
@@ -72,8 +76,13 @@ static inline size_t put_header(const struct header *header, char *packet)
 	struct writer writer = { packet, 0 };
 
 	put(&writer, (uint8_t[]){ header->type, PROTOCOL_VERSION, header->flags, header->flags >> 8 }, BASE_SIZE);
-	for (const struct field *field = layouts[header->type]; field->width; field++)
-		put_number(&writer, *(const uint64_t *)((const char *)header + field->place), field->width);
+#define F(name, width) put_number(&writer, header->name, width)
+	switch (header->type) {
+		PACKETS(AS_CASE) // NOLINT(bugprone-branch-clone)
+	default:
+		break;
+	}
+#undef F
 
 	if (is_request(header->type)) {
 		put_request_parts(&writer, header);
@@ -89,12 +98,12 @@ static inline size_t put_header(const struct header *header, char *packet)
 	return writer.size;
 }
 
-size_t header_size(const struct header *header)
+HOT APART size_t header_size(const struct header *header)
 {
 	return put_header(header, NULL);
 }
 
-size_t header_write(const struct header *header, void *packet)
+HOT APART __attribute__((nonnull)) size_t header_write(const struct header *header, void *restrict packet)
 {
 	return put_header(header, packet);
 }
@@ -110,7 +119,7 @@ static inline const void *take(struct reader *reader, uint64_t size)
 {
 	const char *start = reader->at;
 
-	if (size > reader->left) {
+	if (unlikely(size > reader->left)) {
 		*reader = (struct reader){ start, 0, true };
 		return NULL;
 	}
@@ -170,19 +179,24 @@ static bool take_handshake(struct reader *reader, struct header *header)
 	return true;
 }
 
-bool header_read(struct header *header, const void *packet, size_t size)
+HOT APART bool header_read(struct header *header, const void *packet, size_t size)
 {
 	struct reader reader = { packet, size, false };
 	const uint8_t *base = take(&reader, BASE_SIZE);
 	bool sound = true;
 
-	if (!base || base[0] >= PACKET_TYPE_LIMIT || !layouts[base[0]][0].width || base[1] != PROTOCOL_VERSION)
+	if (!base || base[1] != PROTOCOL_VERSION)
 		return false;
 	*header = (struct header){
 		.type = base[0], .flags = base[2] | base[3] << 8, .packet = packet, .packet_size = size
 	};
-	for (const struct field *field = layouts[header->type]; field->width; field++)
-		*(uint64_t *)((char *)header + field->place) = take_number(&reader, field->width);
+#define F(name, width) header->name = take_number(&reader, width)
+	switch (header->type) {
+		PACKETS(AS_CASE) // NOLINT(bugprone-branch-clone)
+	default:
+		return false;
+	}
+#undef F
 
 	if (is_request(header->type))
 		sound = take_request_parts(&reader, header);

@@ -5,14 +5,20 @@
 
 struct work {
 	struct nic_request request;
-	struct job job; /* in the posted works, or after a refusal in the backlog */
+	struct job job; /* after a refusal */
 	struct peer *peer;
 	struct transfer *transfer; /* held; or NULL */
 	struct packet *packet;	   /* or NULL, for RDMA on registered memory */
 	uint64_t offset;	   /* in the transfer */
 	uint8_t type;		   /* of the packet; 0 for RDMA and bare payloads */
-	bool was_refused;
+	bool is_posted, was_refused;
 };
+
+void works_init(struct rdm *rdm)
+{
+	rdm->works.object_size = sizeof(struct work);
+	rdm->staged_end = &rdm->first_staged;
+}
 
 void header_sign(const struct peer *peer, struct header *header)
 {
@@ -41,7 +47,7 @@ static void stage(struct work *work)
 	work->request.next = NULL;
 	*rdm->staged_end = &work->request;
 	rdm->staged_end = &work->request.next;
-	list_append(&rdm->posted_works, &work->job.link);
+	work->is_posted = true;
 	rdm->posted_count++;
 	work->peer->posted_count++;
 	work->peer->was_contacted = true;
@@ -62,7 +68,6 @@ static struct work *new_work(struct peer *peer, struct transfer *transfer, enum 
 
 	if (!has_room(rdm))
 		return NULL;
-	rdm->works.object_size = sizeof(*work);
 	if (unlikely(needs_packet && !(packet = take_packet(rdm))) || !(work = pool_take(&rdm->works))) {
 		if (packet)
 			packet_give_back(&rdm->outgoing, packet);
@@ -98,7 +103,7 @@ static void release(struct work *work)
 	peer_put(peer);
 }
 
-static bool give_up(struct work *work, int cause)
+static RARE bool give_up(struct work *work, int cause)
 {
 	transfer_fail(work->transfer, cause);
 	release(work);
@@ -153,7 +158,7 @@ static void address_bare(struct work *work)
 	work->request.immediate = operation->data;
 }
 
-bool post_data(struct transfer *transfer, const struct header *header, size_t length)
+HOT bool post_data(struct transfer *transfer, const struct header *header, size_t length)
 {
 	struct work *work = new_work(transfer->peer, transfer, NIC_SEND, true);
 	struct piece piece;
@@ -179,7 +184,7 @@ bool post_data(struct transfer *transfer, const struct header *header, size_t le
 	return true;
 }
 
-bool post_rdma(struct transfer *transfer, enum nic_op op, const struct fi_rma_iov *far, size_t length)
+HOT bool post_rdma(struct transfer *transfer, enum nic_op op, const struct fi_rma_iov *far, size_t length)
 {
 	const struct operation *operation = &transfer->operation;
 	const struct piece near = buffer_piece_at(&operation->buffer, transfer->position);
@@ -257,7 +262,7 @@ static void succeeded(struct work *work)
 		transfer_place(transfer, work->offset, packet_bytes(work->packet), work->request.spans[0].length);
 }
 
-static void failed(struct work *work, int status)
+static RARE void failed(struct work *work, int status)
 {
 	struct transfer *transfer = work->transfer;
 
@@ -280,7 +285,7 @@ void work_completed(struct nic_request *request, int status)
 	struct work *work = container_of(request, struct work, request);
 	struct peer *peer = work->peer;
 
-	list_remove(&work->job.link);
+	work->is_posted = false;
 	peer->rdm->posted_count--;
 	peer->posted_count--;
 	if (unlikely(status == NIC_NOT_READY) && is_worth_retrying(work)) {
@@ -298,30 +303,35 @@ void work_completed(struct nic_request *request, int status)
 	release(work);
 }
 
-void works_flush(struct rdm *rdm)
+static RARE void fail_unposted(struct nic_request *request, int error)
 {
-	struct queue *queue = rdm->endpoint.queue;
-	struct nic_request *request = rdm->first_staged, *next;
-	int error;
-
-	if (!request)
-		return;
-	rdm->first_staged = NULL;
-	rdm->staged_end = &rdm->first_staged;
-	error = queue->driver->post(queue, request);
-	if (!error)
-		return;
 	log_warning(FI_LOG_EP_DATA, "cannot post to the send queue: %s", strerror(-error));
-	for (; request; request = next) {
+	for (struct nic_request *next; request; request = next) {
 		next = request->next;
 		work_completed(request, FI_SRD_ERR_POST);
 	}
 }
 
+void works_flush(struct rdm *rdm)
+{
+	struct queue *queue = rdm->endpoint.queue;
+	struct nic_request *first = rdm->first_staged;
+	int error;
+
+	if (!first)
+		return;
+	rdm->first_staged = NULL;
+	rdm->staged_end = &rdm->first_staged;
+	error = queue_call(queue, post, first);
+	if (error)
+		fail_unposted(first, error);
+}
+
 /* With no queue, every job ends when it is run. */
 void works_abandon(struct rdm *rdm)
 {
-	while (!list_empty(&rdm->posted_works))
-		work_completed(&container_of(rdm->posted_works.next, struct work, job.link)->request, NIC_FLUSHED);
+	pool_for_each(struct work, work, &rdm->works)
+		if (work->is_posted)
+			work_completed(&work->request, NIC_FLUSHED);
 	backlog_progress(rdm);
 }

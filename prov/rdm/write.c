@@ -33,7 +33,7 @@ static bool choose_protocol(struct transfer *transfer)
 	return transfer->step(transfer);
 }
 
-int write_start(struct peer *peer, const struct request *request)
+HOT APART int write_start(struct peer *peer, const struct request *request)
 {
 	struct transfer *transfer = transfer_for(peer, request);
 

@@ -64,7 +64,7 @@ void zero_copy_disable(struct rdm *rdm)
 	bare_receives_destroy(&rdm->zero_copy);
 }
 
-bool zero_copy_progress(struct rdm *rdm)
+HOT APART bool zero_copy_progress(struct rdm *rdm)
 {
 	struct nic_completion completions[COMPLETIONS_PER_POLL];
 	struct queue *queue = rdm->endpoint.second_queue;

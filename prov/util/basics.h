@@ -10,10 +10,19 @@
 #include <time.h>
 
 #define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
+#define likely(condition) __builtin_expect(!!(condition), 1)
 #define unlikely(condition) __builtin_expect(!!(condition), 0)
 #ifndef container_of
 #define container_of(pointer, type, field) ((type *)((char *)(pointer)-offsetof(type, field)))
 #endif
+
+/*
+ * A HOT function is compiled in one piece with all that it calls, across files, except for those that are APART or
+ * RARE. So the way of a small message costs no calls, however finely it is divided for the reader.
+ */
+#define HOT __attribute__((flatten))
+#define APART __attribute__((noinline))
+#define RARE __attribute__((noinline, cold))
 
 #define NS_PER_US 1000ULL
 #define NS_PER_MS 1000000ULL

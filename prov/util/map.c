@@ -17,7 +17,7 @@ static bool grow(struct map *map)
 	return true;
 }
 
-bool map_put(struct map *map, uint64_t key, void *value)
+APART bool map_put(struct map *map, uint64_t key, void *value)
 {
 	if (!map_get(map, key)) {
 		if (4 * (map->count + 1) > 3 * map->capacity && !grow(map))
@@ -28,7 +28,7 @@ bool map_put(struct map *map, uint64_t key, void *value)
 	return true;
 }
 
-void *map_take(struct map *map, uint64_t key)
+APART void *map_take(struct map *map, uint64_t key)
 {
 	void *const value = map_get(map, key);
 	const size_t mask = map->capacity - 1;

@@ -13,7 +13,7 @@ struct pool_slot {
 	alignas(max_align_t) char object[];
 };
 
-static struct pool_slot *new_slot(struct pool *pool)
+static RARE struct pool_slot *new_slot(struct pool *pool)
 {
 	struct pool_slot *slot;
 
@@ -68,11 +68,16 @@ uint32_t pool_index(const void *object)
 	return pool_id(object) % MAX_SLOTS;
 }
 
+void *pool_at(const struct pool *pool, uint32_t index)
+{
+	return index < pool->count && pool->slots[index]->taken ? pool->slots[index]->object : NULL;
+}
+
 void *pool_find(const struct pool *pool, uint32_t id)
 {
-	struct pool_slot *slot = id % MAX_SLOTS < pool->count ? pool->slots[id % MAX_SLOTS] : NULL;
+	void *object = pool_at(pool, id % MAX_SLOTS);
 
-	return slot && slot->taken && slot->id == id ? slot->object : NULL;
+	return object && pool_id(object) == id ? object : NULL;
 }
 
 void pool_destroy(struct pool *pool)

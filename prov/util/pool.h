@@ -17,6 +17,15 @@ uint32_t pool_id(const void *object);
 /* Less than the most objects that have been out at once. */
 uint32_t pool_index(const void *object);
 void *pool_find(const struct pool *pool, uint32_t id);
+/* NULL unless the one with that index is out. */
+void *pool_at(const struct pool *pool, uint32_t index);
 void pool_destroy(struct pool *pool);
+
+/* Over those that are out. The body may give any back. */
+// NOLINTBEGIN(bugprone-macro-parentheses): a declaration cannot have them
+#define pool_for_each(type, object, pool) \
+	for (uint32_t object##_index = 0; object##_index < (pool)->count; object##_index++) \
+		for (type *object = pool_at(pool, object##_index); object; object = NULL)
+// NOLINTEND(bugprone-macro-parentheses)
 
 #endif
