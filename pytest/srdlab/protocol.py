@@ -1,5 +1,6 @@
 """Names for what crosses the wire: operations, device statuses, and the packets of libfabric's EFA protocol v4."""
 
+import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
@@ -84,7 +85,8 @@ def packet_types_matching(pattern: str) -> set[int]:
     """The ids for a name, a number, or a pattern such as LONGREAD_*."""
     wanted = pattern.strip().upper().replace("-", "_")
     found = {each.id for each in packet_types().values() if fnmatchcase(each.name, wanted) or str(each.id) == wanted}
-    if not found:
+    # Brackets could hide anything, such as a comma, which would not survive in a spec.
+    if not found or not re.fullmatch(r"[A-Z0-9_*?!\[\]]+", wanted):
         raise unknown("packet type", pattern, [each.name for each in packet_types().values()])
     return found
 

@@ -10,6 +10,8 @@ from typing import Any
 from srdlab import values
 from srdlab.errors import UsageError, located, unknown
 
+MAX_DEPTH = 32
+
 
 def find(name: str | Path, shipped_in: Path, what: str) -> Path:
     """A file that comes with srdlab, by its name, or else the user's own."""
@@ -31,16 +33,31 @@ def _decode(data: bytes) -> str:
     return re.sub(r"(?im)(?<==)[ \t]*(true|false)(?=[ \t]*(#|$))", lambda switch: switch[0].lower(), text)
 
 
+def _is_tame(value: object, depth: int = 0) -> bool:
+    """Python cannot even print what is nested too deeply, or a number that is too long."""
+    if isinstance(value, dict | list):
+        parts = value.values() if isinstance(value, dict) else value
+        return depth < MAX_DEPTH and all(_is_tame(part, depth + 1) for part in parts)
+    return not isinstance(value, int) or abs(value) < 10**values.MAX_DIGITS
+
+
 class TomlFile:
     def __init__(self, path: Path, what: str, newest_version: int) -> None:
         self.path = path
         try:
             self._text = _decode(path.read_bytes())
-            self.top = self.folded(tomllib.loads(self._text))
+            top = tomllib.loads(self._text)
         except OSError as error:
             raise UsageError(f"cannot read the {what} {path}: {error.strerror}") from None
         except tomllib.TOMLDecodeError as error:
             raise self._syntax_error(str(error)) from None
+        except (RecursionError, ValueError):
+            top = None
+        if top is None or not _is_tame(top):
+            raise UsageError(
+                f"{path}: it nests over {MAX_DEPTH} levels deep, or has a number of over {values.MAX_DIGITS} digits"
+            )
+        self.top = self.folded(top)
 
         with self.at("version"):
             version = values.integer(self.top.pop("version", 1), low=1)

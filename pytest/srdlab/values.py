@@ -13,7 +13,10 @@ T = TypeVar("T")
 U64_MAX = 2**64 - 1
 SIZE_UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 TIME_UNITS = {"ns": 1, "us": 10**3, "\N{MICRO SIGN}s": 10**3, "ms": 10**6, "s": 10**9, "min": 60 * 10**9}
-NUMBER = r"(\d+(?:\.\d+)?|\.\d+)\s*"
+# Python refuses to convert numbers of thousands of digits, to text or from it.
+MAX_DIGITS = 100
+DIGITS = rf"\d{{1,{MAX_DIGITS}}}"
+NUMBER = rf"({DIGITS}(?:\.{DIGITS})?|\.{DIGITS})\s*"
 
 
 def fold(value: object) -> str:
@@ -31,6 +34,8 @@ def choice(what: str, value: object, choices: Mapping[str, T]) -> T:
 
 def integer(value: object, low: int = 0, high: int = U64_MAX) -> int:
     text = fold(value)
+    if len(text) > MAX_DIGITS:
+        raise UsageError(f"'{text[:20]}...' is too long for a number from {low} to {high}")
     try:
         number = int(text, 16 if text.startswith("0x") else 10)
     except ValueError:

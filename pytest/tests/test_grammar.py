@@ -71,6 +71,10 @@ def test_python_takes_the_same_keys():
         ("fail:verb=reg_mr,errno=ENOMEN", "did you mean 'ENOMEM'?"),
         ("error:status=0", "status: 0 is out of range"),
         ("kill:victim=targt", "did you mean 'target'?"),
+        pytest.param("rnr:size=" + "1" * 5000, "is not a whole number such as", id="long-size"),
+        pytest.param("rnr:size=0x" + "f" * 5000, "is too long for a number", id="long-hex"),
+        pytest.param(f"delay:time=.{'1' * 5000}s", "is not a time", id="long-time"),
+        pytest.param("rnr:pkt=[!\udcff]TS", "unknown packet type", id="not-utf-8"),
     ],
 )
 def test_wrong_spec(spec, message):
@@ -152,6 +156,11 @@ def test_files_load_the_same_however_saved(tmp_path, form):
         ),
         (faults.load, FAULT_FILE, "delivered = true", "to = [0, 1]", "10: to: it takes one value"),
         (faults.load, FAULT_FILE, "delivered", "p", "10: p: it is not a switch"),
+        (faults.load, FAULT_FILE, "delivered = true", 'pkt = "[C,]TS"', "10: pkt: unknown packet type"),
+        (faults.load, FAULT_FILE, "true", "[" * 3000, " it nests over 32 levels deep"),
+        (faults.load, FAULT_FILE, "delivered", "p" + ".a" * 1500, " it nests over 32 levels deep"),
+        (faults.load, FAULT_FILE, "true", "1" * 5000, " it nests over 32 levels deep, or has a number of over 100"),
+        (faults.load, FAULT_FILE, "true", "0x" + "f" * 5000, " it nests over 32 levels deep, or has a number"),
         (profile.load, "", "", "", "1: this profile is empty"),
         (faults.load, "", "", "", "1: there is no [[fault]] table"),
         (
