@@ -132,11 +132,12 @@ static int execute(struct call *call, enum verb verb)
 /* An absent attribute reads as empty, and swallows what is written to it. */
 static struct ib_uverbs_attr *attribute(struct ib_uverbs_ioctl_hdr *header, uint16_t id)
 {
-	static struct ib_uverbs_attr absent = { .data = UINT32_MAX };
+	static struct ib_uverbs_attr absent;
 
 	for (uint16_t i = 0; i < header->num_attrs; i++)
 		if (header->attrs[i].attr_id == id)
 			return &header->attrs[i];
+	absent = (struct ib_uverbs_attr){ .data = UINT32_MAX };
 	return &absent;
 }
 
