@@ -3,6 +3,7 @@
 # make test      unit tests and the quick pytest suite, with every scenario on srd and a sample on upstream
 # make test-all  every lane in ci/lanes that this machine can run; LANES='lint unit' chooses
 # make test-long the lanes that take an hour: libfabric's own test runner, the provider's whole matrix, 10,000 seeds
+# make fuzz      a short, seeded run of each fuzzer; FUZZ_SECONDS=600 runs each that long
 # make coverage  line coverage of sim/ and prov/ under the unit tests and the quick suite
 # make lint      formatters and linters; `make format` applies what they can fix
 # make bench     the model and srd against their goals, with the results in build/; BENCH_FLAGS='latency rate' chooses
@@ -21,7 +22,7 @@ BUILD_PACKAGES := build-essential cmake ninja-build pkg-config autoconf automake
 	libnl-3-dev libnl-route-3-dev libpci-dev python3-dev python3-venv ca-certificates debian-archive-keyring
 TEST_PACKAGES := libcmocka-dev gdb hwloc-nox tshark openssh-client openssh-server valgrind
 CLANG_PACKAGES := clang libclang-rt-dev llvm
-LINT_PACKAGES := clang-format clang-tidy libcmocka-dev shellcheck
+LINT_PACKAGES := clang-format clang-tidy libclang-rt-dev libcmocka-dev shellcheck
 
 C_FILES := $(wildcard sim/*/*.[ch] prov/*/*.[ch] pytest/actor/*.[ch] pytest/ffi/*.c pytest/programs/*.c pytest/tests/programs/*.c)
 SCRIPTS = $(shell grep -rlE '^.(!.*sh$$| shellcheck shell=)' .ci ci containers pytest/srdlab --exclude-dir=lib --exclude='*.py*')
@@ -32,7 +33,7 @@ all: native $(VENV)/srdlab
 
 # Each target checks for all of its packages at once, so that a user is given one command to run.
 packages:
-	@ci/packages $(BUILD_PACKAGES) $(if $(filter test% coverage,$(MAKECMDGOALS)),$(TEST_PACKAGES) $(CLANG_PACKAGES)) \
+	@ci/packages $(BUILD_PACKAGES) $(if $(filter test% fuzz coverage,$(MAKECMDGOALS)),$(TEST_PACKAGES) $(CLANG_PACKAGES)) \
 		$(if $(filter lint format,$(MAKECMDGOALS)),$(LINT_PACKAGES)) $(if $(filter bench,$(MAKECMDGOALS)),valgrind)
 
 stack: packages
@@ -74,6 +75,10 @@ test-long: all
 	@ci/runtimes
 	$(PYTEST) -m hours --ignore pytest/tests/test_rxe.py
 
+fuzz: all
+	@$(VENV)/python -c 'import atheris' 2>/dev/null || $(VENV)/pip install --quiet 'atheris>=3'
+	@ci/fuzz $(if $(FUZZ_SECONDS),--seconds $(FUZZ_SECONDS))
+
 coverage: stack
 	@ci/coverage
 
@@ -98,4 +103,4 @@ format: all
 clean:
 	rm -rf build .venv pytest/srdlab/lib pytest/srdlab/*.so pytest/*.egg-info
 
-.PHONY: all packages stack native install demo unit test test-tools sanitized test-all container-test test-long coverage bench lint format clean
+.PHONY: all packages stack native install demo unit test test-tools sanitized test-all container-test test-long fuzz coverage bench lint format clean
