@@ -55,9 +55,10 @@ def _against(subject: Contender, *rivals: Contender, **goal: float) -> Compariso
 
 def _latencies(arena: Arena, contenders: Sequence[Contender], apart: bool = True) -> Heat:
     def trial(contender: Contender) -> Figures:
-        # Enough for a tenth of a second or so.
-        is_slow = not apart or contender in (TCP, NEWER)
-        return trials.fabtests(arena, contender, PINGPONG, Batch((8,), 5000 if is_slow else 50000), apart)
+        iterations = 5000 if not apart or contender == TCP else 30000  # for a tenth of a second or so
+        if not apart and contender == TCP:  # each message waits for the end of a time slice
+            iterations = 20
+        return trials.fabtests(arena, contender, PINGPONG, Batch((8,), iterations, window=1), apart)
 
     return arena.heat(contenders, trial, ROUNDS)
 
@@ -115,9 +116,9 @@ def bandwidth(arena: Arena) -> Rows:
 @measure(needs_model=True)
 def one_core(arena: Arena) -> Rows:
     """latency with both processes on one core"""
-    # If tcp spun, each message would wait for the end of a time slice.
-    tcp = replace(TCP, words=("-c", "sread"))
-    yield _latencies(arena, [EFA, tcp], apart=False).row(8, "latency", "us", _against(EFA, TCP, at_most=0.5))
+    sleeping = TCP.variant("sleeping", "-c", "sread")
+    heat = _latencies(arena, [EFA, TCP, sleeping], apart=False)
+    yield heat.row(8, "latency", "us", _against(EFA, TCP, sleeping, at_most=0.5), _against(EFA, TCP))
 
 
 @measure(needs_model=True)

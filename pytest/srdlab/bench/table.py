@@ -40,7 +40,8 @@ def _aligned(lines: Sequence[Sequence[str]], indent: int) -> Iterator[str]:
 
 def _row(row: Row) -> Iterator[str]:
     yield f"  {row.what} ({row.unit})"
-    figures = [[name, *_spread(Spread.of(samples))] for name, samples in row.samples.items()]
+    judged_alone = {comparison.subject for comparison in row.comparisons if not comparison.rivals}
+    figures = [[name, *_spread(Spread.of(each))] for name, each in row.samples.items() if name not in judged_alone]
     yield from _aligned([*figures, *map(_verdict, row.verdicts)], 4)
 
 
