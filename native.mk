@@ -22,7 +22,8 @@ LOCKSTEP := $(filter-out %/ticker.o,$(DRIVER)) $(call objects,sim/lockstep/*.c)
 PROVIDER_SOURCES := $(filter-out prov/test/%,$(wildcard prov/*/*.c))
 PROVIDER := $(call objects,$(PROVIDER_SOURCES))
 UNIT_TESTS := $(patsubst %.c,build/%,$(wildcard sim/test/*_test.c prov/test/*_test.c))
-ACCEL := $(addprefix $(OUT)/accel/,libcuda.so.1 libcuda.so libnvidia-ml.so.1 libcudart.so.12 libcudart.so.13 libcudart.so)
+ACCEL := $(addprefix $(OUT)/accel/,libcuda.so.1 libcuda.so libnvidia-ml.so.1 libcudart.so.12 libcudart.so.13 libcudart.so \
+	libgdrapi.so.2 libgdrapi.so)
 
 all: $(OUT)/libsrdlab.so $(OUT)/libsrdlab-preload.so $(OUT)/libsrdlab-tap.so $(OUT)/include/srdlab.h \
 	$(OUT)/provider/libsrd-fi.so $(OUT)/include/fi_ext_srd.h $(ACCEL) $(OUT)/prefixes \
@@ -74,7 +75,8 @@ $(OUT)/include/srdlab.h $(OUT)/include/fi_ext_srd.h:
 	@install -D -m 644 $< $@
 
 # The run-time's symbols carry its soname as their version.
-$(OUT)/accel/libcuda.so.1: build/sim/accel/cuda_driver.o
+$(OUT)/accel/libcuda.so.1: build/sim/accel/cuda_driver.o build/sim/accel/cuda_vmm.o
+$(OUT)/accel/libgdrapi.so.2: build/sim/accel/gdrcopy.o
 $(OUT)/accel/libnvidia-ml.so.1: build/sim/accel/nvml.o
 $(OUT)/accel/libcudart.so.12 $(OUT)/accel/libcudart.so.13: build/sim/accel/cuda_runtime.o
 $(filter-out %.so,$(ACCEL)):
@@ -83,6 +85,7 @@ $(filter-out %.so,$(ACCEL)):
 
 $(OUT)/accel/libcuda.so: $(OUT)/accel/libcuda.so.1
 $(OUT)/accel/libcudart.so: $(OUT)/accel/libcudart.so.12
+$(OUT)/accel/libgdrapi.so: $(OUT)/accel/libgdrapi.so.2
 $(filter %.so,$(ACCEL)):
 	@ln -sf $(<F) $@
 

@@ -18,6 +18,7 @@ EXAMPLES = {
     "run": """
   srdlab run -- ibv_devinfo -v
   srdlab run --nodes 4 --report report.json -- mpirun -n 4 ./allreduce
+  srdlab run --instance p5en -- lstopo-no-graphics
   srdlab run --name mine --accel 1 -- bash
 
 exit status: the program's (128 + a signal); 124 on timeout;
@@ -108,10 +109,11 @@ class Parser(argparse.ArgumentParser):
 def _add_run_options(parser: Parser) -> None:
     add = parser.add_argument
     add("--nodes", default=2, metavar="N", help="nodes on the fabric (2)")
-    add("--nics", default=1, metavar="N", help="cards on each node (1)")
+    add("--nics", metavar="N", help="cards on each node (1)")
     add("--device", metavar="PROFILE|FILE", help="the card (p5en); a comma list gives one for each node")
+    add("--instance", metavar="TYPE", help="p5 or p5en: all its cards and accelerators, PCI switches and NUMA nodes")
     add("--set", action="append", default=[], metavar="[NODE:]KEY=VALUE", help="change one value of the profile")
-    add("--accel", default=0, metavar="N", help="model accelerators on each node (0)")
+    add("--accel", metavar="N", help="model accelerators on each node (0)")
     add("--libfabric", metavar="DIR", help="prefix of the libfabric to load; a comma list gives one for each node")
     add("--env", action="append", default=[], metavar="[NODE:]NAME=VALUE", help="set an environment variable")
     add("--fault", action="append", default=[], metavar="SPEC", help="KIND[:key=value,...]; see 'srdlab list faults'")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from srdlab import profile, values
+from srdlab import instances, profile, values
 from srdlab._control import lib
 from srdlab.errors import UsageError, located, unknown
 from srdlab.faults import Fault
@@ -31,6 +31,7 @@ class Config:
     nics: int = 1
     accel: int = 0
     device: PerNode = profile.DEFAULT
+    instance: str | None = None
     set: Settings = ()
     libfabric: PerNode = None
     env: Settings = ()
@@ -53,6 +54,9 @@ class Config:
         for option, (low, high) in limits.items():
             with located(f"--{option}"):
                 object.__setattr__(self, option, values.integer(getattr(self, option), low, high))
+        for option in ("nics", "accel") if self.shape else ():
+            if getattr(self, option) != (fixed := instance_options({"instance": self.instance})[option]):
+                raise UsageError(f"--instance {self.instance} means --{option} {fixed}; leave --{option} out")
         if self.nodes * self.nics > lib.SRDLAB_MAX_CARDS:
             raise UsageError(f"{self.nodes} nodes of {self.nics} cards are more than {lib.SRDLAB_MAX_CARDS} cards")
         if self.name is not None:
@@ -62,6 +66,10 @@ class Config:
         for rule in self.rules:
             rule.check_nodes(self.nodes, self.nics)
         _ = self.by_node, self.trace_bytes
+
+    @cached_property
+    def shape(self) -> instances.Instance | None:
+        return None if self.instance is None else instances.named(self.instance)
 
     @cached_property
     def rules(self) -> list[Fault]:
@@ -109,10 +117,15 @@ class Config:
 
     @classmethod
     def of(cls, options: Mapping[str, object]) -> "Config":
-        """Like Config(**options), with a helpful error for a wrong name."""
+        """Like Config(**options), with what an instance implies, and a helpful error for a wrong name."""
         for name in options.keys() - cls.__dataclass_fields__.keys():
             raise unknown("option", name, cls.__dataclass_fields__)
-        return cls(**options)  # type: ignore[arg-type]
+        return cls(**instance_options(options) | dict(options))  # type: ignore[arg-type]
+
+
+def instance_options(options: Mapping[str, object]) -> dict[str, object]:
+    """Those that the instance among these options stands for."""
+    return {} if options.get("instance") is None else instances.named(options["instance"]).options
 
 
 def as_assignments(given: Settings) -> list[str]:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from srdlab import installation
+from srdlab import hwloc, installation
 from srdlab.config import Config, NodeConfig
 
 TAP_FILE = "tap"
@@ -56,6 +56,8 @@ def _for_node(directory: Path, config: Config, number: int, node: NodeConfig) ->
     env |= {"SRDLAB_RUN": str(directory), "SRDLAB_NODES": str(config.nodes)}
     env.pop("SYSFS_PATH", None)
     _preload(env, installation.LOCKSTEP if config.lockstep else installation.PRELOAD, directory)
+    if config.instance and "HWLOC_XMLFILE" not in node.env:
+        env["HWLOC_XMLFILE"] = str(directory / f"node{number}" / hwloc.FILE)
     if config.ssh_stand_in:
         env["PATH"] = _joined(installation.STAND_INS, env["PATH"])
     if config.accel:

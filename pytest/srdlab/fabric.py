@@ -27,12 +27,12 @@ class CardInfo:
     guid: int
 
     @property
-    def pci_bus(self) -> str:
-        return f"{self.guid >> 16 & 0xFFFF:04x}:{self.guid >> 8 & 0xFF:02x}"
+    def bus(self) -> int:
+        return self.guid >> 8 & 0xFF
 
     @property
     def name(self) -> str:
-        return f"rdmap{self.guid >> 8 & 0xFF}s0"
+        return f"rdmap{self.bus}s0"
 
 
 @dataclass(frozen=True)
@@ -190,6 +190,9 @@ class Fabric:
             "trace_bytes": config.trace_bytes,
             "profiles": profiles,
         }
+        if config.shape:
+            settings["nic_buses"] = ffi.new("uint8_t[]", config.shape.nic_buses)
+            settings["accel_buses"] = ffi.new("uint8_t[]", config.shape.accel_buses)
         handle = ffi.new("struct srdlab_fabric **")
         result = lib.srdlab_create(ffi.new("struct srdlab_config *", settings), handle)
         if result in (-errno.ENOMEM, -errno.EFBIG):

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from srdlab import needs, values
-from srdlab.config import Config, as_assignments, check_node, spread
+from srdlab.config import Config, as_assignments, check_node, instance_options, spread
 from srdlab.errors import Unavailable, UsageError, located, unknown
 from srdlab.evidence import Evidence
 from srdlab.fabric import Fabric, Misuse
@@ -134,7 +134,7 @@ class Lab:
         if self.target == "model":
             for name in sorted(options.keys() & HARDWARE_OPTIONS):
                 raise UsageError(f"the option '{name.replace('_', '-')}' does not go with the target 'model'")
-            return Run(Config.of(needs.model_options(self._needs) | options))
+            return Run(Config.of(needs.model_options(self._needs) | instance_options(options) | options))
         return remote_run(self.target, options)
 
     @property

@@ -49,7 +49,7 @@ class Run(Testbed):
         for number, node in enumerate(self.config.by_node):
             folder = self._directory.path / f"node{number}"
             cards = [self.fabric.card(number, nic) for nic in range(self.config.nics)]
-            sysfs.build(folder, cards, node.profile, self.config.accel > 0)
+            sysfs.build(folder, cards, node.profile, self.config.accel > 0, self.config.shape)
             if self.tapped:
                 self._taps.append(Tap(folder, number, self.seed))
                 stack.callback(self._taps[-1].close)

@@ -3,14 +3,16 @@
 import ipaddress
 import os
 import struct
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
+from srdlab import hwloc
 from srdlab.fabric import CardInfo, counter_paths
+from srdlab.instances import AMAZON, DOMAIN, ETHERNET_CLASS, Function, Instance
 from srdlab.profile import Profile
 
-VENDOR = 0x1D0F
-ETHERNET_CLASS = 0x020000
+MEMORY_AND_BUS_MASTER, BRIDGE_HEADER = 0x0006, 1
 UVERBS_MAJOR, UVERBS_FIRST_MINOR = 231, 192
 DRIVER_VERSION = "3.1.0g"
 
@@ -49,47 +51,63 @@ def _host_pci_devices() -> dict[str, str]:
     return {name: os.path.realpath(f"{folder}/{name}") for name in names}
 
 
-def _config_space(device_id: int) -> bytes:
-    header = struct.pack("<HHHHI", VENDOR, device_id, 0x0006, 0, ETHERNET_CLASS << 8).ljust(0x2C, b"\0")
-    return (header + struct.pack("<HH", VENDOR, device_id)).ljust(256, b"\0")
+def _config_space(function: Function) -> bytes:
+    space = bytearray(256)
+    struct.pack_into("<HHHxxxxH", space, 0, function.vendor, function.device_id, MEMORY_AND_BUS_MASTER, function.kind)
+    if function.behind:
+        space[0x0E] = BRIDGE_HEADER
+        space[0x18:0x1B] = function.bus, function.behind[0].bus, function.last_bus
+    else:
+        struct.pack_into("<HH", space, 0x2C, function.vendor, function.device_id)
+    return bytes(space)
 
 
-def _pci_device(tree: _Tree, card: CardInfo, device_id: int, accel: bool) -> str:
-    address, cpus = f"{card.pci_bus}:00.0", os.cpu_count() or 1
-    bridge = f"sys/devices/pci{card.pci_bus}"
-    folder = f"{bridge}/{address}"
-    mask = f"{(1 << cpus) - 1:0{(cpus + 31) // 32 * 8}x}"
+def _pci_bus(tree: _Tree, bridge: str, functions: Sequence[Function], cpus: list[list[int]]) -> dict[int, str]:
+    """Lays out a bus and all behind it. Returns the folder of each function that is no bridge, by its bus."""
+    name = functions[0].bus_name
+    folders: dict[int, str] = {}
+    tree.link(f"{bridge}/pci_bus/{name}/device", bridge)
+    tree.link(f"sys/class/pci_bus/{name}", f"{bridge}/pci_bus/{name}")
+    for function in functions:
+        folder = f"{bridge}/{function.address}"
+        _pci_function(tree, folder, function, cpus[function.numa_node])
+        folders |= _pci_bus(tree, folder, function.behind, cpus) if function.behind else {function.bus: folder}
+    return folders
+
+
+def _pci_function(tree: _Tree, folder: str, function: Function, cpus: list[int]) -> None:
+    vendor, device_id, kind, link = function.vendor, function.device_id, function.kind, function.link
+    ids = f"v{vendor:08X}d{device_id:08X}sv{vendor:08X}sd{device_id:08X}"
+    driver = "DRIVER=efa\n" if kind == ETHERNET_CLASS else ""
     tree.files(
         folder,
         {
-            "vendor": f"{VENDOR:#06x}",
+            "vendor": f"{vendor:#06x}",
             "device": f"{device_id:#06x}",
-            "subsystem_vendor": f"{VENDOR:#06x}",
+            "subsystem_vendor": f"{vendor:#06x}",
             "subsystem_device": f"{device_id:#06x}",
-            "class": f"{ETHERNET_CLASS:#08x}",
+            "class": f"{kind << 8:#08x}",
             "revision": "0x00",
             "irq": 0,
             "resource": "\n".join([" ".join([f"{0:#018x}"] * 3)] * 7),
-            "config": _config_space(device_id),
-            "modalias": f"pci:v{VENDOR:08X}d{device_id:08X}sv{VENDOR:08X}sd{device_id:08X}bc02sc00i00",
-            "uevent": f"DRIVER=efa\nPCI_ID={VENDOR:04X}:{device_id:04X}\nPCI_SLOT_NAME={address}",
-            "numa_node": 0,
-            "local_cpus": ",".join(mask[start : start + 8] for start in range(0, len(mask), 8)),
-            "local_cpulist": f"0-{cpus - 1}",
-            "max_link_speed": "32.0 GT/s PCIe",
-            "current_link_speed": "32.0 GT/s PCIe",
-            "max_link_width": 16,
-            "current_link_width": 16,
-            "p2p": "NVIDIA" if accel else "",
+            "config": _config_space(function),
+            "modalias": f"pci:{ids}bc{kind >> 8:02X}sc{kind & 0xFF:02X}i00",
+            "uevent": f"{driver}PCI_ID={vendor:04X}:{device_id:04X}\nPCI_SLOT_NAME={function.address}",
+            "numa_node": function.numa_node,
+            "local_cpus": ",".join(hwloc.mask_words(cpus)),
+            "local_cpulist": ",".join(map(str, cpus)),
+            **dict.fromkeys(("max_link_speed", "current_link_speed"), f"{link.gigatransfers}.0 GT/s PCIe"),
+            **dict.fromkeys(("max_link_width", "current_link_width"), link.width),
         },
     )
-    tree.link(f"sys/bus/pci/devices/{address}", folder)
-    tree.link(f"sys/bus/pci/drivers/efa/{address}", folder)
-    tree.link(f"{folder}/driver", "sys/bus/pci/drivers/efa")
+    tree.link(f"sys/bus/pci/devices/{function.address}", folder)
     tree.link(f"{folder}/subsystem", "sys/bus/pci")
-    tree.link(f"{bridge}/pci_bus/{card.pci_bus}/device", bridge)
-    tree.link(f"sys/class/pci_bus/{card.pci_bus}", f"{bridge}/pci_bus/{card.pci_bus}")
-    return folder
+
+
+def _bind_driver(tree: _Tree, pci: str, accel: bool) -> None:
+    tree.files(pci, {"p2p": "NVIDIA" if accel else ""})
+    tree.link(f"sys/bus/pci/drivers/efa/{os.path.basename(pci)}", pci)
+    tree.link(f"{pci}/driver", "sys/bus/pci/drivers/efa")
 
 
 def _rdma_device(tree: _Tree, pci: str, nic: int, card: CardInfo, profile: Profile) -> None:
@@ -128,10 +146,21 @@ def _rdma_device(tree: _Tree, pci: str, nic: int, card: CardInfo, profile: Profi
     tree.link(f"sys/class/infiniband_verbs/uverbs{nic}", uverbs)
 
 
-def build(root: Path, cards: list[CardInfo], profile: Profile, accel: bool) -> None:
-    tree = _Tree(root)
+def build(root: Path, cards: list[CardInfo], profile: Profile, accel: bool, instance: Instance | None = None) -> None:
+    tree, card_id = _Tree(root), profile.values["device_id"]
+    if instance:
+        tops, cpus = instance.root_ports(card_id), hwloc.cpus_by_numa_node()
+    else:
+        tops = [Function(card.bus, ETHERNET_CLASS, AMAZON, card_id) for card in cards]
+        cpus = [list(range(os.cpu_count() or 1))]
+    folders: dict[int, str] = {}
+    for top in tops:
+        folders |= _pci_bus(tree, f"sys/devices/pci{top.bus_name}", [top], cpus)
     for nic, card in enumerate(cards):
-        _rdma_device(tree, _pci_device(tree, card, profile.values["device_id"], accel), nic, card, profile)
+        _bind_driver(tree, folders[card.bus], accel)
+        _rdma_device(tree, folders[card.bus], nic, card, profile)
+    if instance:
+        hwloc.write(root, tops, {card.bus: card.name for card in cards}, profile.instance_type)
     tree.files("sys/class/infiniband_verbs", {"abi_version": 6})
     tree.files("sys/module/efa", {"version": DRIVER_VERSION})
 
@@ -141,7 +170,6 @@ def build(root: Path, cards: list[CardInfo], profile: Profile, accel: bool) -> N
     tree.link("sys/class/dmi/id", "sys/devices/virtual/dmi/id")
 
     # This folder stands in for the host's, so it lists the host's devices too; but not those of an enclosing run.
-    our_domain = cards[0].pci_bus.partition(":")[0]
     for name, target in _host_pci_devices().items():
-        if not name.startswith(our_domain):
+        if not name.startswith(f"{DOMAIN:04x}:"):
             tree.link(f"sys/bus/pci/devices/{name}", target)

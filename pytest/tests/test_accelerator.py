@@ -1,9 +1,12 @@
 """The model accelerator: through its stand-in libraries, and under a libfabric built for CUDA."""
 
 import ctypes
+import errno
 import os
 import signal
-from ctypes import byref, c_int, c_size_t, c_uint64
+import struct
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+from functools import partial
 
 import pytest
 
@@ -12,7 +15,8 @@ from support import Link, fabric, fails_with, runtime
 
 pytestmark = pytest.mark.srdlab(nics=2, accel=2)
 inside = pytest.mark.inside
-SIZE = 1 << 17
+PAGE, SIZE = 1 << 16, 1 << 17
+INVALID = 1
 MEMORY_TYPE, BUFFER_ID, DEVICE_ORDINAL = 2, 7, 9
 
 
@@ -125,6 +129,65 @@ def test_no_p2p_takes_it_away_per_node(how, error):
         buffer.register(link.sender.card, how)
     link.source(8)
     assert [fault.fired for fault in control.faults()] == [0, 1]
+
+
+def call(library, name, *arguments):
+    return getattr(library, name)(*(c_uint64(each) if isinstance(each, int) else each for each in arguments))
+
+
+@inside
+def test_the_run_time_finds_the_drivers_calls_by_name():
+    runtime, entry, missing = ctypes.CDLL("libcudart.so"), c_void_p(), c_int()
+    assert call(runtime, "cudaGetDriverEntryPoint", b"cuMemAlloc", byref(entry), 0, byref(missing)) == 0
+    assert (entry.value, missing.value) == (ctypes.cast(ctypes.CDLL("libcuda.so.1").cuMemAlloc_v2, c_void_p).value, 0)
+    call(runtime, "cudaGetDriverEntryPointByVersion", b"cuLaunchKernel", byref(entry), 12000, 0, byref(missing))
+    assert (entry.value, missing.value) == (None, 1)
+
+
+@inside
+def test_virtual_memory_lives_until_its_last_mapping_and_handle_go():
+    link, cuda, size = Link.open(), partial(call, ctypes.CDLL("libcuda.so.1")), 2 << 20
+    handle, start, retained = c_uint64(), c_uint64(), c_uint64()
+    on_device_1, read_back = struct.pack("4i16x", 1, 0, 1, 1), ctypes.create_string_buffer(32)
+    descriptors = len(os.listdir("/proc/self/fd"))
+    assert cuda("cuMemCreate", byref(handle), 4096, on_device_1, 0) == INVALID
+    assert cuda("cuMemCreate", byref(handle), size, on_device_1, 0) == 0
+    assert cuda("cuMemAddressReserve", byref(start), 2 * size, 0, 0, 0) == 0
+    first, second = start.value, start.value + size
+    places = first, second, second, second + size
+    assert [cuda("cuMemMap", place, size, 0, handle, 0) for place in places] == [0, 0, INVALID, INVALID]
+    assert (cuda("cuMemSetAccess", first, 2 * size, None, 0), cuda("cuMemRelease", handle)) == (0, 0)
+
+    region, copy = Region(link.receiver.card, second, 5), link.source(5)
+    assert cuda("cuMemcpyHtoD_v2", first, b"twins", 5) == 0
+    link.sender.read(link.peer, copy.local, region.remote)
+    assert (link.statuses(), bytes(copy)) == ([0], b"twins")
+    assert cuda("cuMemRetainAllocationHandle", byref(retained), second + 1) == 0
+    assert (cuda("cuMemGetAllocationPropertiesFromHandle", read_back, retained), read_back.raw) == (0, on_device_1)
+
+    assert (cuda("cuMemFree_v2", first), cuda("cuMemAddressFree", first, 2 * size)) == (INVALID, INVALID)
+    assert [cuda("cuMemUnmap", first, 2 * size) for _ in range(2)] == [0, INVALID]
+    link.sender.read(link.peer, copy.local, region.remote)
+    assert link.statuses() == [7]
+    assert [cuda("cuMemRelease", retained) for _ in range(2)] == [0, INVALID]
+    assert cuda("cuMemAddressFree", first, 2 * size) == 0
+    assert len(os.listdir("/proc/self/fd")) == descriptors
+
+
+@inside
+def test_gdrcopy_opens_a_window_for_the_cpu():
+    gdr, pin, window = partial(call, ctypes.CDLL("libgdrapi.so")), c_uint64(), c_void_p()
+    buffer, info = DeviceBuffer(bytes(PAGE) + b"from the device"), ctypes.create_string_buffer(48)
+    library = gdr("gdr_open")
+    assert gdr("gdr_pin_buffer_v2", library, ctypes.addressof(info), 8, 0, byref(pin)) == errno.EINVAL
+    assert gdr("gdr_pin_buffer", library, buffer.address + PAGE + 5, 10, 0, 0, byref(pin)) == 0
+    assert gdr("gdr_copy_to_mapping", pin, info, b"early", 5) == errno.EINVAL
+    assert (gdr("gdr_map", library, pin, byref(window), PAGE), gdr("gdr_get_info_v2", library, pin, info)) == (0, 0)
+    assert struct.unpack_from("QQI", info) == (buffer.address + PAGE, PAGE, PAGE)
+    assert gdr("gdr_copy_to_mapping", pin, window, b"into", 4) == 0
+    assert bytes(buffer)[PAGE:] == b"into the device"
+    assert (buffer.free(), ctypes.string_at(window, 15)) == (0, b"into the device")
+    assert (gdr("gdr_unmap", library, pin, window, PAGE), gdr("gdr_unpin_buffer", library, pin)) == (0, 0)
 
 
 def cuda_pair(lab, line, **options):

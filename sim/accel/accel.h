@@ -12,10 +12,13 @@
 
 #include "fabric/util.h"
 
+#define ACCEL_PAGE_SIZE (64 << 10)
+
 struct srdlab_accel_buffer {
 	uint64_t address, size;
 	uint64_t backing, mapped_size;
 	uint64_t id;
+	void *placed_by; /* as given to srdlab_accel_place(); NULL for any other buffer */
 	int device;
 };
 
@@ -25,7 +28,12 @@ struct srdlab_accel_share {
 	uint64_t size;
 };
 
+struct srdlab_accel_pci {
+	int domain, bus;
+};
+
 EXPORT int srdlab_accel_count(void);
+EXPORT struct srdlab_accel_pci srdlab_accel_pci(int device);
 /* The calling thread's current device. */
 EXPORT int *srdlab_accel_current(void);
 EXPORT int srdlab_accel_allocate(uint64_t size, uint64_t *address);
@@ -38,7 +46,13 @@ EXPORT int srdlab_accel_export_dmabuf(uint64_t address, uint64_t size, int *fd);
 EXPORT int srdlab_accel_share(uint64_t address, struct srdlab_accel_share *share);
 EXPORT int srdlab_accel_import(const struct srdlab_accel_share *share, uint64_t *address);
 
-/* The card's own mapping of part of an exported buffer, which keeps the memory alive. */
-int accel_map_dmabuf(int fd, uint64_t offset, uint64_t length, void **mapping);
+/* Allocating in three steps: memory, addresses, and a buffer that joins them. The last two leave both to the caller. */
+EXPORT int srdlab_accel_create(uint64_t size, int *fd);
+EXPORT int srdlab_accel_reserve(uint64_t size, uint64_t alignment, uint64_t *address);
+EXPORT int srdlab_accel_place(int fd, uint64_t address, uint64_t size, int device, void *placed_by);
+EXPORT int srdlab_accel_displace(uint64_t address);
+
+/* A mapping of part of an exported buffer that the CPU can use, and which keeps the memory alive. */
+EXPORT int srdlab_accel_map_dmabuf(int fd, uint64_t offset, uint64_t length, void **mapping);
 
 #endif

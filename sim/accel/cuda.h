@@ -5,7 +5,9 @@
 #ifndef SIM_ACCEL_CUDA_H
 #define SIM_ACCEL_CUDA_H
 
+#include <dlfcn.h>
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -20,6 +22,7 @@ enum cuda_result {
 	CUDA_NO_DEVICE = 100,
 	CUDA_INVALID_DEVICE = 101,
 	CUDA_NOT_FOUND = 500,
+	CUDA_NOT_SUPPORTED = 801,
 };
 
 enum { CUDA_MEMORY_DEVICE = 2 };
@@ -69,13 +72,54 @@ static inline int free_host(void *pointer)
 
 static inline int device_attribute(int *value, int attribute, int device)
 {
-	enum { PCI_BUS = 33, UNIFIED_ADDRESSING = 41, COMPUTE_MAJOR = 75, GPU_DIRECT_RDMA = 116, DMA_BUF = 124 };
+	enum { PCI_BUS = 33, UNIFIED_ADDRESSING = 41, PCI_DOMAIN_ID = 50, COMPUTE_MAJOR = 75, VMM = 102 };
+	enum { GPU_DIRECT_RDMA_WITH_VMM = 110, GPU_DIRECT_RDMA = 116, HOST_CAN_FLUSH_RDMA = 117, DMA_BUF = 124 };
 
 	if (!device_exists(device))
 		return CUDA_INVALID_DEVICE;
-	if (attribute == PCI_BUS || attribute == COMPUTE_MAJOR)
-		return STORE(value, attribute == PCI_BUS ? 0x80 + device : 9);
-	return STORE(value, attribute == UNIFIED_ADDRESSING || attribute == GPU_DIRECT_RDMA || attribute == DMA_BUF);
+	switch (attribute) {
+	case PCI_DOMAIN_ID:
+		return STORE(value, srdlab_accel_pci(device).domain);
+	case PCI_BUS:
+		return STORE(value, srdlab_accel_pci(device).bus);
+	case COMPUTE_MAJOR:
+		return STORE(value, 9);
+	case UNIFIED_ADDRESSING:
+	case VMM:
+	case GPU_DIRECT_RDMA_WITH_VMM:
+	case GPU_DIRECT_RDMA:
+	case HOST_CAN_FLUSH_RDMA:
+	case DMA_BUF:
+		return STORE(value, 1);
+	default:
+		return STORE(value, 0);
+	}
+}
+
+static inline int pci_bus_id(char *text, int size, int device)
+{
+	if (!device_exists(device))
+		return CUDA_INVALID_DEVICE;
+	if (!text || size < 1)
+		return CUDA_INVALID_VALUE;
+	snprintf(text, size, "%04X:%02X:00.0", srdlab_accel_pci(device).domain, srdlab_accel_pci(device).bus);
+	return CUDA_OK;
+}
+
+/* Libraries that must load without a driver find its calls by name. */
+static inline int find_driver_entry(const char *name, void **entry, int *missing)
+{
+	void *driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NODELETE);
+	char second_version[128];
+
+	if (!driver)
+		return CUDA_NOT_FOUND;
+	snprintf(second_version, sizeof(second_version), "%s_v2", name);
+	*entry = dlsym(driver, second_version) ?: dlsym(driver, name);
+	dlclose(driver);
+	if (missing)
+		*missing = !*entry;
+	return *entry ? CUDA_OK : CUDA_NOT_FOUND;
 }
 
 static inline int can_access_peer(int *answer, int device, int peer)
@@ -116,6 +160,7 @@ static inline const struct cuda_error *describe_result(int result)
 		{ CUDA_NO_DEVICE, "CUDA_ERROR_NO_DEVICE", "cudaErrorNoDevice", "the run has no accelerator" },
 		{ CUDA_INVALID_DEVICE, "CUDA_ERROR_INVALID_DEVICE", "cudaErrorInvalidDevice", "no such accelerator" },
 		{ CUDA_NOT_FOUND, "CUDA_ERROR_NOT_FOUND", "cudaErrorSymbolNotFound", "not found" },
+		{ CUDA_NOT_SUPPORTED, "CUDA_ERROR_NOT_SUPPORTED", "cudaErrorNotSupported", "the model lacks it" },
 		{ -1, "CUDA_ERROR_UNKNOWN", "cudaErrorUnknown", "unknown error" },
 	};
 	size_t i = 0;

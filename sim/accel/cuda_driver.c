@@ -1,7 +1,4 @@
 /* libcuda.so.1: the memory side of CUDA's driver API. */
-#include <dlfcn.h>
-#include <stdio.h>
-
 #include "accel/cuda.h"
 
 enum pointer_attribute {
@@ -111,27 +108,15 @@ static int device_name(char *name, int size, int device)
 	return CUDA_OK;
 }
 
-/* The real run-time, and libraries built with it, find every other call through this one. */
-static int find_entry(const char *name, void **entry)
+/* Nothing is ever captured, but callers put back the mode that they were told. */
+static int exchange_capture_mode(int *mode)
 {
-	void *self = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
-	char second_version[128];
+	static __thread int current;
+	const int previous = current;
 
-	if (!self)
-		return CUDA_NOT_FOUND;
-	snprintf(second_version, sizeof(second_version), "%s_v2", name);
-	*entry = dlsym(self, second_version) ?: dlsym(self, name);
-	dlclose(self);
-	return *entry ? CUDA_OK : CUDA_NOT_FOUND;
-}
-
-static int find_entry_with_status(const char *name, void **entry, int *missing)
-{
-	const int result = find_entry(name, entry);
-
-	if (missing)
-		*missing = result != CUDA_OK;
-	return result;
+	if (mode)
+		current = *mode;
+	return STORE(mode, previous);
 }
 
 #define COPY(to, from, size) from_errno(srdlab_accel_copy(to, from, size))
@@ -141,14 +126,15 @@ ENTRY(cuInit, (unsigned int flags), srdlab_accel_count() ? CUDA_OK : CUDA_NO_DEV
 ENTRY(cuDriverGetVersion, (int *version), STORE(version, CUDA_VERSION))
 ENTRY(cuGetErrorName, (int result, const char **name), STORE(name, describe_result(result)->driver_name))
 ENTRY(cuGetErrorString, (int result, const char **text), STORE(text, describe_result(result)->text))
-ENTRY(cuGetProcAddress, (const char *name, void **entry, int version, uint64_t flags), find_entry(name, entry))
+ENTRY(cuGetProcAddress, (const char *name, void **entry, int version, uint64_t flags), find_driver_entry(name, entry, NULL))
 ENTRY(cuGetProcAddress_v2, (const char *name, void **entry, int version, uint64_t flags, int *missing),
-      find_entry_with_status(name, entry, missing))
+      find_driver_entry(name, entry, missing))
 
 ENTRY(cuDeviceGetCount, (int *count), STORE(count, srdlab_accel_count()))
 ENTRY(cuDeviceGet, (int *device, int ordinal), device_exists(ordinal) ? STORE(device, ordinal) : CUDA_INVALID_DEVICE)
 ENTRY(cuDeviceGetName, (char *name, int size, int device), device_name(name, size, device))
 ENTRY(cuDeviceGetAttribute, (int *value, int attribute, int device), device_attribute(value, attribute, device))
+ENTRY(cuDeviceGetPCIBusId, (char *text, int size, int device), pci_bus_id(text, size, device))
 ENTRY(cuDeviceCanAccessPeer, (int *answer, int device, int peer), can_access_peer(answer, device, peer))
 
 ENTRY(cuCtxCreate_v2, (void **context, unsigned int flags, int device), create_context(context, device))
@@ -168,6 +154,7 @@ ENTRY(cuMemAllocHost_v2, (void **pointer, size_t size), allocate_host(pointer, s
 ENTRY(cuMemHostAlloc, (void **pointer, size_t size, unsigned int flags), allocate_host(pointer, size))
 ENTRY(cuMemFreeHost, (void *pointer), free_host(pointer))
 ENTRY(cuMemHostRegister_v2, (void *pointer, size_t size, unsigned int flags), CUDA_OK)
+ENTRY(cuMemHostGetDevicePointer_v2, (uint64_t *address, uint64_t pointer, unsigned int flags), STORE(address, pointer))
 ENTRY(cuMemHostUnregister, (void *pointer), CUDA_OK)
 ENTRY(cuMemGetAddressRange_v2, (uint64_t *base, size_t *size, uint64_t address), address_range(base, size, address))
 ENTRY(cuMemGetHandleForAddressRange, (int *fd, uint64_t address, size_t size, int type, uint64_t flags),
@@ -178,6 +165,8 @@ ENTRY(cuMemcpyHtoD_v2, (uint64_t to, uint64_t from, size_t size), COPY(to, from,
 ENTRY(cuMemcpyDtoH_v2, (uint64_t to, uint64_t from, size_t size), COPY(to, from, size))
 ENTRY(cuMemcpyDtoD_v2, (uint64_t to, uint64_t from, size_t size), COPY(to, from, size))
 ENTRY(cuMemcpyAsync, (uint64_t to, uint64_t from, size_t size, void *stream), COPY(to, from, size))
+ENTRY(cuMemcpyHtoDAsync_v2, (uint64_t to, uint64_t from, size_t size, void *stream), COPY(to, from, size))
+ENTRY(cuMemcpyDtoHAsync_v2, (uint64_t to, uint64_t from, size_t size, void *stream), COPY(to, from, size))
 ENTRY(cuMemcpyDtoDAsync_v2, (uint64_t to, uint64_t from, size_t size, void *stream), COPY(to, from, size))
 ENTRY(cuMemsetD8_v2, (uint64_t address, uint8_t value, size_t size), from_errno(srdlab_accel_fill(address, value, size)))
 
@@ -191,6 +180,8 @@ ENTRY(cuIpcOpenMemHandle_v2, (uint64_t *address, struct cuda_ipc_handle handle, 
       open_ipc_handle(address, &handle))
 ENTRY(cuIpcCloseMemHandle, (uint64_t address), from_errno(srdlab_accel_free(address)))
 
+ENTRY(cuFlushGPUDirectRDMAWrites, (int target, int scope), CUDA_OK)
+ENTRY(cuThreadExchangeStreamCaptureMode, (int *mode), exchange_capture_mode(mode))
 ENTRY(cuStreamCreate, (void **stream, unsigned int flags), STORE(stream, TOKEN))
 ENTRY(cuStreamSynchronize, (void *stream), CUDA_OK)
 ENTRY(cuStreamDestroy_v2, (void *stream), CUDA_OK)

@@ -55,11 +55,16 @@ const char *cudaGetErrorString(int result)
 ENTRY(cudaGetLastError, (void), take_last_error())
 CALL(cudaDriverGetVersion, (int *version), STORE(version, CUDA_VERSION))
 CALL(cudaRuntimeGetVersion, (int *version), STORE(version, CUDA_VERSION))
+CALL(cudaGetDriverEntryPoint, (const char *name, void **entry, uint64_t flags, int *missing),
+     find_driver_entry(name, entry, missing))
+CALL(cudaGetDriverEntryPointByVersion, (const char *name, void **entry, unsigned int version, uint64_t flags, int *missing),
+     find_driver_entry(name, entry, missing))
 
 CALL(cudaGetDeviceCount, (int *count), STORE(count, srdlab_accel_count()) ?: srdlab_accel_count() ? CUDA_OK : CUDA_NO_DEVICE)
 CALL(cudaGetDevice, (int *device), STORE(device, *srdlab_accel_current()))
 CALL(cudaSetDevice, (int device), select_device(device))
 CALL(cudaDeviceGetAttribute, (int *value, int attribute, int device), device_attribute(value, attribute, device))
+CALL(cudaDeviceGetPCIBusId, (char *text, int size, int device), pci_bus_id(text, size, device))
 CALL(cudaDeviceCanAccessPeer, (int *answer, int device, int peer), can_access_peer(answer, device, peer))
 CALL(cudaDeviceSynchronize, (void), CUDA_OK)
 

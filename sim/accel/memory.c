@@ -17,7 +17,6 @@
 #include "preload/run.h"
 
 #define MEMFD_NAME "srdlab-accel"
-#define ACCEL_PAGE_SIZE (64 << 10)
 #define MAX_BUFFER_SIZE (80ULL << 30)
 
 struct allocation {
@@ -35,6 +34,11 @@ int srdlab_accel_count(void)
 	const struct srdlab_fabric *fabric = run_fabric();
 
 	return fabric ? (int)fabric->shared->accels : 0;
+}
+
+struct srdlab_accel_pci srdlab_accel_pci(int device)
+{
+	return (struct srdlab_accel_pci){ PCI_DOMAIN, run_fabric()->shared->accel_buses[device] };
 }
 
 int *srdlab_accel_current(void)
@@ -80,39 +84,69 @@ bool srdlab_accel_find(uint64_t address, struct srdlab_accel_buffer *buffer)
 	return true;
 }
 
-/* Takes over fd, also on failure. */
-static int add_buffer(int fd, uint64_t size, int device, uint64_t *address)
+int srdlab_accel_reserve(uint64_t size, uint64_t alignment, uint64_t *address)
 {
-	const uint64_t mapped_size = align_up(size, ACCEL_PAGE_SIZE);
+	char *roomy = size + alignment < size ? MAP_FAILED :
+						mmap(NULL, size + alignment, PROT_NONE,
+						     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+	uint64_t lead;
+
+	if (roomy == MAP_FAILED)
+		return ENOMEM;
+	*address = align_up((uintptr_t)roomy, alignment);
+	lead = *address - (uintptr_t)roomy;
+	if (lead)
+		munmap(roomy, lead);
+	munmap(roomy + lead + size, alignment - lead);
+	return 0;
+}
+
+/* Takes over fd, also on failure. */
+static int add_buffer(int fd, struct srdlab_accel_buffer buffer)
+{
 	struct allocation *allocation = malloc(sizeof(*allocation));
-	void *backing, *forbidden;
+	void *backing;
 
-	if (!allocation)
-		goto close_fd;
-	backing = mmap(NULL, mapped_size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-	if (backing == MAP_FAILED)
-		goto free_allocation;
-	forbidden = mmap(NULL, mapped_size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-	if (forbidden == MAP_FAILED)
-		goto unmap_backing;
-
-	*address = (uintptr_t)forbidden;
-	allocation->fd = fd;
-	allocation->buffer = (struct srdlab_accel_buffer){
-		*address, size, (uintptr_t)backing, mapped_size, atomic_fetch_add(&last_id, 1) + 1, device,
-	};
+	buffer.mapped_size = align_up(buffer.size, ACCEL_PAGE_SIZE);
+	backing = allocation ? mmap(NULL, buffer.mapped_size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0) : MAP_FAILED;
+	if (backing == MAP_FAILED) {
+		free(allocation);
+		close(fd);
+		return ENOMEM;
+	}
+	buffer.backing = (uintptr_t)backing;
+	buffer.id = atomic_fetch_add(&last_id, 1) + 1;
+	*allocation = (struct allocation){ .buffer = buffer, .fd = fd };
 	pthread_mutex_lock(&lock);
 	LIST_INSERT_HEAD(&allocations, allocation, link);
 	pthread_mutex_unlock(&lock);
 	return 0;
+}
 
-unmap_backing:
-	munmap(backing, mapped_size);
-free_allocation:
-	free(allocation);
-close_fd:
-	close(fd);
-	return ENOMEM;
+/* Takes over fd, also on failure. */
+static int add_at_new_address(int fd, uint64_t size, int device, uint64_t *address)
+{
+	const uint64_t mapped_size = align_up(size, ACCEL_PAGE_SIZE);
+	int error = srdlab_accel_reserve(mapped_size, ACCEL_PAGE_SIZE, address);
+
+	if (error) {
+		close(fd);
+		return error;
+	}
+	error = add_buffer(fd, (struct srdlab_accel_buffer){ .address = *address, .size = size, .device = device });
+	if (error)
+		munmap(as_pointer(*address), mapped_size);
+	return error;
+}
+
+int srdlab_accel_place(int fd, uint64_t address, uint64_t size, int device, void *placed_by)
+{
+	const struct srdlab_accel_buffer buffer = {
+		.address = address, .size = size, .device = device, .placed_by = placed_by
+	};
+	const int own_fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+
+	return own_fd < 0 ? ENOMEM : add_buffer(own_fd, buffer);
 }
 
 /* The descriptors are the model's doing, so they should not run the program out of its usual 1024. */
@@ -128,31 +162,36 @@ static int create_memfd(void)
 	return fd;
 }
 
-int srdlab_accel_allocate(uint64_t size, uint64_t *address)
+int srdlab_accel_create(uint64_t size, int *fd)
 {
-	int fd;
-
 	if (!srdlab_accel_count())
 		return ENODEV;
 	if (!size)
 		return EINVAL;
-	fd = size <= MAX_BUFFER_SIZE ? create_memfd() : -1;
-	if (fd < 0)
+	*fd = size <= MAX_BUFFER_SIZE ? create_memfd() : -1;
+	if (*fd < 0)
 		return ENOMEM;
-	if (ftruncate(fd, (off_t)align_up(size, ACCEL_PAGE_SIZE))) {
-		close(fd);
+	if (ftruncate(*fd, (off_t)align_up(size, ACCEL_PAGE_SIZE))) {
+		close(*fd);
 		return ENOMEM;
 	}
-	return add_buffer(fd, size, *srdlab_accel_current(), address);
+	return 0;
 }
 
-int srdlab_accel_free(uint64_t address)
+int srdlab_accel_allocate(uint64_t size, uint64_t *address)
+{
+	int fd;
+
+	return srdlab_accel_create(size, &fd) ?: add_at_new_address(fd, size, *srdlab_accel_current(), address);
+}
+
+static int remove_buffer(uint64_t address, bool placed)
 {
 	struct allocation *allocation;
 
 	pthread_mutex_lock(&lock);
 	allocation = containing(address);
-	if (allocation && allocation->buffer.address == address)
+	if (allocation && allocation->buffer.address == address && placed == !!allocation->buffer.placed_by)
 		LIST_REMOVE(allocation, link);
 	else
 		allocation = NULL;
@@ -162,10 +201,21 @@ int srdlab_accel_free(uint64_t address)
 
 	driver_revoke(allocation->buffer.backing, allocation->buffer.mapped_size);
 	munmap(as_pointer(allocation->buffer.backing), allocation->buffer.mapped_size);
-	munmap(as_pointer(address), allocation->buffer.mapped_size);
+	if (!placed)
+		munmap(as_pointer(address), allocation->buffer.mapped_size);
 	close(allocation->fd);
 	free(allocation);
 	return 0;
+}
+
+int srdlab_accel_free(uint64_t address)
+{
+	return remove_buffer(address, false);
+}
+
+int srdlab_accel_displace(uint64_t address)
+{
+	return remove_buffer(address, true);
 }
 
 /* Where the CPU can reach these bytes; NULL if they run past the end of a buffer. */
@@ -234,7 +284,7 @@ int srdlab_accel_export_dmabuf(uint64_t address, uint64_t size, int *fd)
 	return 0;
 }
 
-int accel_map_dmabuf(int fd, uint64_t offset, uint64_t length, void **mapping)
+int srdlab_accel_map_dmabuf(int fd, uint64_t offset, uint64_t length, void **mapping)
 {
 	struct stat status;
 	off_t start;
@@ -269,5 +319,5 @@ int srdlab_accel_import(const struct srdlab_accel_share *share, uint64_t *addres
 		close(fd);
 		return EINVAL;
 	}
-	return add_buffer(fd, share->size, share->device, address);
+	return add_at_new_address(fd, share->size, share->device, address);
 }

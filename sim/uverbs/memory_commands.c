@@ -77,7 +77,7 @@ int command_reg_dmabuf_mr(struct call *call)
 	int error = check_range(call, pd, in->offset, &range);
 
 	if (!error)
-		error = accel_map_dmabuf(in->fd, in->offset - lead, lead + in->length, &mapping);
+		error = srdlab_accel_map_dmabuf(in->fd, in->offset - lead, lead + in->length, &mapping);
 	if (error)
 		return error;
 	range.address = (uintptr_t)mapping + lead;

@@ -20,7 +20,7 @@ from srdlab.run import Run
 from srdlab.testbed import GRACE_SECONDS, HostLost, Outcome, Testbed
 
 SEPARATOR = ":::"
-CONFIG_OPTIONS = ("nodes", "nics", "accel", "device", "set", "libfabric", "env", "name", "ssh_stand_in")
+CONFIG_OPTIONS = ("nodes", "nics", "accel", "device", "instance", "set", "libfabric", "env", "name", "ssh_stand_in")
 ENDING_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 SENT_BY_TERMINAL = 0x80  # si_code SI_KERNEL
 
@@ -33,7 +33,7 @@ class _Interrupted(Exception):
 def _options(arguments: Namespace) -> dict[str, Any]:
     nodes = Config(nodes=arguments.nodes).nodes
     from_files = [rule for file in arguments.faults for rule in faults.load(file, nodes)]
-    options = {name: getattr(arguments, name) for name in CONFIG_OPTIONS}
+    options = {name: getattr(arguments, name) for name in CONFIG_OPTIONS if getattr(arguments, name) is not None}
     options["faults"] = from_files + [faults.Fault(spec) for spec in arguments.fault]
     options["trace_size"] = arguments.trace_size if arguments.trace else 0
     return options if arguments.seed is None else {**options, "seed": arguments.seed}
@@ -45,10 +45,10 @@ def _testbed_maker(arguments: Namespace) -> Callable[[], Testbed]:
     target = lab_options(arguments) if arguments.subcommand == "pair" else {"target": "model"}
     name = str(target.pop("target"))
     if name == "model":
-        return partial(Run, Config(**options))
+        return partial(Run, Config.of(options))
     from srdlab.lab import remote_run
 
-    del options["device"]
+    options.pop("device", None)
     return partial(remote_run, name, options | target)
 
 

@@ -23,7 +23,7 @@ from srdlab.tap import Post
 from srdlab.testbed import HARDWARE_OPTIONS, CardFacts, HostLost, Testbed
 from srdlab.trace import reader
 
-MODEL_OPTIONS = ("device", "set", "ssh_stand_in")
+MODEL_OPTIONS = ("device", "instance", "set", "ssh_stand_in")
 TURN_SECONDS = 900
 QUIET_TURN_SECONDS = 2
 LADDER_POSTS = 4000
