@@ -9,8 +9,6 @@ FUZZ_COMPILE = clang $(FLAGS) -O1 -gline-tables-only -fno-omit-frame-pointer -fn
 
 instrumented = $(1:build/%=build/fuzz/%)
 FUZZED_MODEL := build/sim/test/fuzzing.o $(MODEL)
-STATIONS := $(filter-out %/cards.o,$(PROVIDER)) build/prov/test/station.o build/prov/test/memory_card.o
-STATION_LIBRARIES := -Wl,--wrap=clock_gettime,--wrap=getrandom $(PROVIDER_LIBRARIES)
 
 fuzzers: build/fuzz/receive build/fuzz/wqe build/fuzz/uverbs
 

@@ -115,6 +115,13 @@ build/prov/test/%_test: build/prov/test/%_test.o $(PROVIDER)
 	$(call say,LD)
 	@$(LINK) -o $@ $^ -lcmocka $(PROVIDER_LIBRARIES)
 
+# These have the provider on cards that are only memory.
+STATIONS := $(filter-out %/cards.o,$(PROVIDER)) build/prov/test/station.o build/prov/test/memory_card.o
+STATION_LIBRARIES := -Wl,--wrap=clock_gettime,--wrap=getrandom $(PROVIDER_LIBRARIES)
+$(patsubst %,build/prov/test/%_test,cq matching ordering): %: %.o $(STATIONS)
+	$(call say,LD)
+	@$(LINK) -o $@ $^ -lcmocka $(STATION_LIBRARIES)
+
 sanitized: build/sanitized/address/libsrd-fi.so build/sanitized/thread/libsrd-fi.so
 
 unit: $(UNIT_TESTS)

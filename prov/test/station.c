@@ -90,6 +90,8 @@ void station_close_endpoint(struct station *station)
 
 void station_close(struct station *station)
 {
+	if (station->ep)
+		station_close_endpoint(station);
 	REQUIRE(!fi_close(&station->cq->fid));
 	REQUIRE(!fi_close(&station->av->fid));
 	REQUIRE(!fi_close(&station->domain->fid));

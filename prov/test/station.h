@@ -29,7 +29,7 @@ fi_addr_t station_meet(struct station *station, const struct station *other);
 bool station_next(struct station *station, struct fi_cq_err_entry *entry);
 uint64_t station_stat(const struct station *station, const char *name);
 void station_close_endpoint(struct station *station);
-/* Once its endpoint and its regions are closed. */
+/* Once its regions are closed. */
 void station_close(struct station *station);
 
 #endif
