@@ -2,6 +2,8 @@
 
 #include <stdio.h>
 
+#include "core/endpoint.h"
+
 #define FIRST_CAPACITY 256
 
 static struct cq_slot *slot_at(const struct cq *cq, size_t position)
@@ -87,46 +89,49 @@ void cq_write(struct cq *cq, const struct completion *completion, const struct p
 	driven_wake(&cq->driven);
 }
 
-/* A copy of a constant size needs no call. */
-static void copy_entry(void *to, const struct fi_cq_tagged_entry *entry, size_t size)
+void cq_hand_over(struct cq_reader *reader, const struct fi_cq_tagged_entry *entry)
 {
+	const size_t size = reader->cq->entry_size;
+	struct fi_cq_tagged_entry *to = (void *)reader->buffer;
+
+	reader->buffer += size;
+	reader->taken++;
+	to->op_context = entry->op_context;
+	if (size < sizeof(struct fi_cq_msg_entry))
+		return;
+	to->flags = entry->flags;
+	to->len = entry->len;
+	if (size < sizeof(struct fi_cq_data_entry))
+		return;
+	to->buf = entry->buf;
+	to->data = entry->data;
 	if (size == sizeof(struct fi_cq_tagged_entry))
-		memcpy(to, entry, sizeof(struct fi_cq_tagged_entry));
-	else if (size == sizeof(struct fi_cq_data_entry))
-		memcpy(to, entry, sizeof(struct fi_cq_data_entry));
-	else if (size == sizeof(struct fi_cq_msg_entry))
-		memcpy(to, entry, sizeof(struct fi_cq_msg_entry));
-	else
-		memcpy(to, entry, sizeof(struct fi_cq_entry));
+		to->tag = entry->tag;
 }
 
-static ssize_t take_entries(struct cq *cq, char *buffer, size_t count, fi_addr_t *sources)
+static ssize_t take_entries(struct cq *cq, void *buffer, size_t count, fi_addr_t *sources)
 {
-	size_t taken = 0;
+	struct cq_reader reader = { cq, buffer, 0 };
 
-	if (cq->head == cq->tail)
-		return cq->overrun ? -FI_EOVERRUN : -FI_EAGAIN;
+	if (cq_is_empty(cq))
+		return cq_why_none(cq);
 	do {
 		const struct completion *completion = &slot_at(cq, cq->head)->completion;
 
 		if (unlikely(completion->cause))
-			return (ssize_t)taken ?: -FI_EAVAIL;
+			return (ssize_t)reader.taken ?: -FI_EAVAIL;
 		if (unlikely(!count))
 			break;
 		cq->head++;
-		copy_entry(buffer, &completion->entry, cq->entry_size);
-		buffer += cq->entry_size;
 		if (sources)
-			sources[taken] = completion->source;
-	} while (++taken < count && cq->head != cq->tail);
-	return (ssize_t)taken;
+			sources[reader.taken] = completion->source;
+		cq_hand_over(&reader, &completion->entry);
+	} while (reader.taken < count && !cq_is_empty(cq));
+	return (ssize_t)reader.taken;
 }
 
-static HOT ssize_t read_from(struct fid_cq *fid, void *buffer, size_t count, fi_addr_t *sources)
+static ssize_t drive_and_take(struct cq *cq, void *buffer, size_t count, fi_addr_t *sources)
 {
-	struct cq *cq = to_cq(&fid->fid);
-	LOCK(cq->driven.domain);
-
 	if (unlikely(!buffer) && count)
 		return -FI_EINVAL;
 	if (likely(cq->tail - cq->head < count || !count))
@@ -134,9 +139,22 @@ static HOT ssize_t read_from(struct fid_cq *fid, void *buffer, size_t count, fi_
 	return take_entries(cq, buffer, count, sources);
 }
 
+static HOT ssize_t read_from(struct fid_cq *fid, void *buffer, size_t count, fi_addr_t *sources)
+{
+	struct cq *cq = to_cq(&fid->fid);
+	LOCK(cq->driven.domain);
+
+	return drive_and_take(cq, buffer, count, sources);
+}
+
 static HOT ssize_t read_entries(struct fid_cq *fid, void *buffer, size_t count)
 {
 	return read_from(fid, buffer, count, NULL);
+}
+
+HOT APART ssize_t cq_read(struct cq *cq, void *buffer, size_t count)
+{
+	return drive_and_take(cq, buffer, count, NULL);
 }
 
 /* Into the caller's buffer, if it offers one. Some leave those fields unset, and get away with it while there is no
@@ -165,7 +183,7 @@ static ssize_t read_error(struct fid_cq *fid, struct fi_cq_err_entry *error, uin
 	if (!error)
 		return -FI_EINVAL;
 	slot = slot_at(cq, cq->head);
-	if (cq->head == cq->tail || !slot->completion.cause)
+	if (cq_is_empty(cq) || !slot->completion.cause)
 		return -FI_EAGAIN;
 	cq->head++;
 	memcpy(error, &slot->completion.entry, sizeof(slot->completion.entry));
@@ -207,7 +225,7 @@ static ssize_t wait_and_read_from(struct fid_cq *fid, void *buffer, size_t count
 	if (count && !buffer)
 		return -FI_EINVAL;
 	driven_wait(&cq->driven, timeout_ms, is_reached, &(struct goal){ cq, MIN(threshold, count) });
-	if (cq->head == cq->tail)
+	if (cq_is_empty(cq))
 		cq->signalled = false;
 	return take_entries(cq, buffer, count, sources);
 }
@@ -235,7 +253,7 @@ int cq_try_wait(struct cq *cq)
 
 	if (cq->driven.wait_object != FI_WAIT_FD)
 		return -FI_EINVAL;
-	return driven_prepare_to_sleep(&cq->driven) && cq->head == cq->tail ? 0 : -FI_EAGAIN;
+	return driven_prepare_to_sleep(&cq->driven) && cq_is_empty(cq) ? 0 : -FI_EAGAIN;
 }
 
 static const char *explain(struct fid_cq *fid, int cause, const void *detail, char *buffer, size_t size)
@@ -266,7 +284,7 @@ static int close_cq(struct fid *fid)
 }
 
 static struct fi_ops fid_ops = { sizeof(fid_ops), close_cq, no_bind, control, no_ops_open, NULL, NULL };
-static struct fi_ops_cq cq_ops = {
+static const struct fi_ops_cq cq_ops = {
 	.size = sizeof(cq_ops),
 	.read = read_entries,
 	.readfrom = read_from,
@@ -308,7 +326,11 @@ int cq_open(struct fid_domain *domain, struct fi_cq_attr *attributes, struct fid
 		free(cq);
 		return error;
 	}
-	cq->fid = (struct fid_cq){ { FI_CLASS_CQ, context, &fid_ops }, &cq_ops };
+	cq->fid = (struct fid_cq){ { FI_CLASS_CQ, context, &fid_ops }, &cq->ops };
+	cq->ops = cq_ops;
+	if (to_domain(domain)->offer.path != PATH_RDM && to_domain(domain)->nic.card->driver == &efa_driver &&
+	    !(attributes->flags & FI_PEER))
+		cq->ops.read = bare_read_cq;
 	cq->owner = attributes->flags & FI_PEER ? ((struct fi_peer_cq_context *)context)->cq : NULL;
 	cq->entry_size = entry_sizes[attributes->format];
 	cq->waits_for_threshold = attributes->wait_cond == FI_CQ_COND_THRESHOLD;

@@ -69,6 +69,11 @@ static size_t position_of(const struct driven *driven, const struct endpoint *en
 	return index;
 }
 
+static void note_only_endpoint(struct driven *driven)
+{
+	driven->only_endpoint = driven->endpoint_count == 1 ? driven->endpoints[0] : NULL;
+}
+
 int driven_attach(struct driven *driven, struct endpoint *endpoint)
 {
 	struct endpoint **endpoints;
@@ -80,6 +85,7 @@ int driven_attach(struct driven *driven, struct endpoint *endpoint)
 		return -FI_ENOMEM;
 	endpoints[driven->endpoint_count++] = endpoint;
 	driven->endpoints = endpoints;
+	note_only_endpoint(driven);
 	return 0;
 }
 
@@ -90,6 +96,7 @@ void driven_detach(struct driven *driven, struct endpoint *endpoint)
 	if (index == driven->endpoint_count)
 		return;
 	driven->endpoints[index] = driven->endpoints[--driven->endpoint_count];
+	note_only_endpoint(driven);
 	if (driven->epoll_fd < 0 || !endpoint->enabled)
 		return;
 	epoll_ctl(driven->epoll_fd, EPOLL_CTL_DEL, endpoint->queue->event_fd, NULL);
@@ -103,11 +110,19 @@ void driven_listen(struct driven *driven, int fd)
 		epoll_ctl(driven->epoll_fd, EPOLL_CTL_ADD, fd, &(struct epoll_event){ .events = EPOLLIN });
 }
 
+static void drive(struct endpoint *endpoint)
+{
+	if (likely(endpoint->enabled))
+		endpoint->path->progress(endpoint);
+}
+
 void driven_progress(struct driven *driven)
 {
-	for (size_t i = 0; i < driven->endpoint_count; i++)
-		if (likely(driven->endpoints[i]->enabled))
-			driven->endpoints[i]->path->progress(driven->endpoints[i]);
+	if (likely(driven->only_endpoint))
+		drive(driven->only_endpoint);
+	else
+		for (size_t i = 0; i < driven->endpoint_count; i++)
+			drive(driven->endpoints[i]);
 }
 
 RARE void driven_wake_now(struct driven *driven)

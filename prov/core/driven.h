@@ -13,6 +13,7 @@ struct driven {
 	struct domain *domain;
 	struct endpoint **endpoints;
 	size_t endpoint_count;
+	struct endpoint *only_endpoint; /* if there is just one */
 	enum fi_wait_obj wait_object;
 	int epoll_fd; /* readable when wake_fd or an endpoint's card is; -1 if nobody can sleep here */
 	int wake_fd;

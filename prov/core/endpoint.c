@@ -32,17 +32,26 @@ static APART void count_completion(struct endpoint *endpoint, uint64_t flags, bo
 		counter_count(counter, failed);
 }
 
-void endpoint_complete(struct endpoint *endpoint, struct completion *completion, bool wanted, const struct place *peer)
+void endpoint_complete_for(struct cq_reader *reader, struct endpoint *endpoint, struct completion *completion,
+			   bool wanted, const struct place *peer)
 {
 	const uint64_t flags = completion->entry.flags;
 	struct cq *cq = flags & (FI_RECV | FI_REMOTE_WRITE) ? endpoint->rx.cq : endpoint->tx.cq;
 
-	if (completion->source != FI_ADDR_NOTAVAIL)
-		completion->source = av_user_id(endpoint->av, completion->source);
-	if (cq && (wanted || completion->cause))
+	if (reader && likely(cq == reader->cq && wanted && !completion->cause)) {
+		cq_hand_over(reader, &completion->entry);
+	} else if (cq && (wanted || completion->cause)) {
+		if (completion->source != FI_ADDR_NOTAVAIL)
+			completion->source = av_user_id(endpoint->av, completion->source);
 		cq_write(cq, completion, peer);
+	}
 	if (endpoint->has_counters)
 		count_completion(endpoint, flags, completion->cause);
+}
+
+void endpoint_complete(struct endpoint *endpoint, struct completion *completion, bool wanted, const struct place *peer)
+{
+	endpoint_complete_for(NULL, endpoint, completion, wanted, peer);
 }
 
 RARE void endpoint_complain(struct endpoint *endpoint, int cause)
@@ -54,7 +63,7 @@ RARE void endpoint_complain(struct endpoint *endpoint, int cause)
 		eq_write_error(eq, &endpoint->fid.fid, cause);
 }
 
-APART void endpoint_written(struct endpoint *endpoint, const struct nic_completion *written)
+void endpoint_written(struct endpoint *endpoint, const struct nic_completion *written, struct cq_reader *reader)
 {
 	struct completion completion = {
 		.entry = { .flags = FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA,
@@ -63,7 +72,7 @@ APART void endpoint_written(struct endpoint *endpoint, const struct nic_completi
 		.source = endpoint_sender(endpoint, written),
 	};
 
-	endpoint_complete(endpoint, &completion, true, NULL);
+	endpoint_complete_for(reader, endpoint, &completion, true, NULL);
 }
 
 /* Its CQs and counters; one that is bound twice comes twice. */

@@ -98,6 +98,9 @@ struct path_ops {
 
 extern const struct path_ops rdm_path, bare_path;
 
+/* fi_cq_read() for the bare path on an EFA card. */
+ssize_t bare_read_cq(struct fid_cq *fid, void *buffer, size_t count);
+
 static inline struct endpoint *to_endpoint(struct fid *fid)
 {
 	return container_of(fid, struct endpoint, fid.fid);
@@ -108,10 +111,13 @@ int endpoint_open(struct fid_domain *domain, struct fi_info *info, struct fid_ep
 int endpoint_open_queue(struct endpoint *endpoint, struct queue_wishes wishes, struct queue **queue);
 /* Counts it, and writes it to the CQ if it is wanted there or is an error. peer may be NULL. */
 void endpoint_complete(struct endpoint *endpoint, struct completion *completion, bool wanted, const struct place *peer);
+/* The same during a read of a CQ, which has room for an entry and none waiting. reader may be NULL. */
+void endpoint_complete_for(struct cq_reader *reader, struct endpoint *endpoint, struct completion *completion,
+			   bool wanted, const struct place *peer);
 /* Something went wrong that ends no operation of the application's. */
 void endpoint_complain(struct endpoint *endpoint, int cause);
-/* A peer's write with immediate data has landed. */
-void endpoint_written(struct endpoint *endpoint, const struct nic_completion *completion);
+/* A peer's write with immediate data has landed. reader may be NULL. */
+void endpoint_written(struct endpoint *endpoint, const struct nic_completion *completion, struct cq_reader *reader);
 
 /* For a completion's source. Only those that have asked for it pay for the search. */
 static inline fi_addr_t endpoint_sender(const struct endpoint *endpoint, const struct nic_completion *arrived)

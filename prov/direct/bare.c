@@ -37,7 +37,7 @@ static struct ibv_sge copy_span(const struct bare *bare, size_t index, size_t le
 	return (struct ibv_sge){ (uintptr_t)bare->copies[index], length, bare->copies_region->mr->lkey };
 }
 
-static void finish(struct bare *bare, struct bare_send *send, int cause)
+static void finish(struct bare *bare, struct bare_send *send, int cause, struct cq_reader *reader)
 {
 	struct completion completion = {
 		.entry = { .op_context = send->context, .flags = send->flags & REPORTED_FLAGS, .len = send->length },
@@ -45,7 +45,7 @@ static void finish(struct bare *bare, struct bare_send *send, int cause)
 		.cause = cause,
 	};
 
-	endpoint_complete(&bare->endpoint, &completion, send->flags & FI_COMPLETION, &send->to);
+	endpoint_complete_for(reader, &bare->endpoint, &completion, send->flags & FI_COMPLETION, &send->to);
 	host_put(send->to.host);
 	pool_give_back(&bare->pool, send);
 	bare->send_count--;
@@ -55,7 +55,7 @@ static RARE void fail_unposted(struct bare *bare, struct nic_request *request)
 {
 	for (struct nic_request *next; request; request = next) {
 		next = request->next;
-		finish(bare, container_of(request, struct bare_send, request), FI_SRD_ERR_POST);
+		finish(bare, container_of(request, struct bare_send, request), FI_SRD_ERR_POST, NULL);
 	}
 }
 
@@ -167,6 +167,14 @@ static int receive(struct endpoint *endpoint, const struct request *request)
 	return bare_receives_post(&to_bare(endpoint)->receives, request);
 }
 
+static void complete(struct bare *bare, const struct nic_completion *done, struct cq_reader *reader)
+{
+	if (done->op == NIC_SEND)
+		finish(bare, container_of(done->request, struct bare_send, request), done->status, reader);
+	else
+		bare_receives_complete(&bare->receives, done, reader);
+}
+
 static HOT bool progress(struct endpoint *endpoint)
 {
 	struct nic_completion completions[COMPLETIONS_PER_POLL];
@@ -175,13 +183,39 @@ static HOT bool progress(struct endpoint *endpoint)
 	if (unlikely(to_bare(endpoint)->first_staged))
 		endpoint->path->flush(endpoint);
 	count = queue_call(endpoint->queue, poll, completions, ARRAY_SIZE(completions));
-	for (const struct nic_completion *each = completions; each < completions + count; each++) {
-		if (each->op == NIC_SEND)
-			finish(to_bare(endpoint), container_of(each->request, struct bare_send, request), each->status);
-		else
-			bare_receives_complete(&to_bare(endpoint)->receives, each);
-	}
+	for (size_t i = 0; i < count; i++)
+		complete(to_bare(endpoint), &completions[i], NULL);
 	return count;
+}
+
+/* Stops when the reader has its count, or at an entry that must wait in the ring, such as an error. */
+static void hand_over_completions(struct bare *bare, struct cq_reader *reader, size_t count)
+{
+	struct queue *queue = bare->endpoint.queue;
+	struct nic_completion done;
+
+	if (!efa_poll_first(queue))
+		return;
+	do {
+		efa_poll_read(queue, &done);
+		complete(bare, &done, reader);
+	} while (reader->taken < count && cq_is_empty(reader->cq) && efa_poll_next(queue));
+	efa_poll_end(queue);
+}
+
+/* The usual case is a CQ with one endpoint, whose entries can then go from the card straight to the caller. */
+HOT ssize_t bare_read_cq(struct fid_cq *fid, void *buffer, size_t count)
+{
+	struct cq *cq = to_cq(&fid->fid);
+	struct cq_reader reader = { cq, buffer, 0 };
+	LOCK(cq->driven.domain);
+	struct endpoint *endpoint = cq->driven.only_endpoint;
+
+	if (unlikely(!endpoint || !endpoint->queue || to_bare(endpoint)->first_staged || !cq_is_empty(cq) || !buffer ||
+		     !count))
+		return cq_read(cq, buffer, count);
+	hand_over_completions(to_bare(endpoint), &reader, count);
+	return reader.taken ? (ssize_t)reader.taken : cq_why_none(cq);
 }
 
 static uint64_t due_ns(const struct endpoint *endpoint)
@@ -232,7 +266,7 @@ static void disable(struct endpoint *endpoint)
 
 	endpoint->queue->driver->close_queue(endpoint->queue);
 	pool_for_each(struct bare_send, send, &bare->pool)
-		finish(bare, send, NIC_FLUSHED);
+		finish(bare, send, NIC_FLUSHED, NULL);
 	bare_receives_destroy(&bare->receives);
 	pool_destroy(&bare->pool);
 	region_put(bare->copies_region);

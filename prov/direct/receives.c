@@ -33,6 +33,7 @@ void bare_receives_init(struct bare_receives *receives, struct endpoint *endpoin
 	*receives = (struct bare_receives){ .endpoint = endpoint,
 					    .queue = queue,
 					    .nothing = nothing,
+					    .max_spans = (int)endpoint->domain->nic.card->max_receive_spans,
 					    .pool = { .object_size = sizeof(struct bare_receive) },
 					    .staged_end = &receives->first_staged };
 }
@@ -50,11 +51,12 @@ void bare_receives_destroy(struct bare_receives *receives)
 	pool_destroy(&receives->pool);
 }
 
-static void finish(struct bare_receives *receives, struct bare_receive *receive, struct completion *completion)
+static void finish(struct bare_receives *receives, struct bare_receive *receive, struct completion *completion,
+		   struct cq_reader *reader)
 {
 	completion->entry.op_context = receive->context;
 	completion->entry.buf = as_pointer(receive->spans[0].addr);
-	endpoint_complete(receives->endpoint, completion, receive->flags & FI_COMPLETION, NULL);
+	endpoint_complete_for(reader, receives->endpoint, completion, receive->flags & FI_COMPLETION, NULL);
 	release(receives, receive);
 }
 
@@ -64,19 +66,20 @@ static RARE void fail_refused(struct bare_receives *receives, struct ibv_recv_wr
 		next = refused->next;
 		finish(receives, container_of(refused, struct bare_receive, request),
 		       &(struct completion){
-			       .entry.flags = FI_MSG | FI_RECV, .source = FI_ADDR_NOTAVAIL, .cause = FI_SRD_ERR_POST });
+			       .entry.flags = FI_MSG | FI_RECV, .source = FI_ADDR_NOTAVAIL, .cause = FI_SRD_ERR_POST },
+		       NULL);
 	}
 }
 
 static void post_staged(struct bare_receives *receives)
 {
-	struct ibv_recv_wr *first = receives->first_staged, *refused = NULL;
+	struct ibv_recv_wr *first = receives->first_staged, *refused;
 
 	if (!first)
 		return;
 	receives->first_staged = NULL;
 	receives->staged_end = &receives->first_staged;
-	if (queue_call(receives->queue, post_receives, first, &refused))
+	if (unlikely(queue_call(receives->queue, post_receives, first, &refused)))
 		fail_refused(receives, refused);
 }
 
@@ -86,7 +89,7 @@ static int stage(struct bare_receives *receives, const struct request *request)
 	const int span_count = spans_of(&request->local, 0, spans);
 	struct bare_receive *receive;
 
-	if (span_count < 0 || span_count > (int)receives->endpoint->domain->nic.card->max_receive_spans)
+	if (span_count < 0 || span_count > receives->max_spans)
 		return -FI_EINVAL;
 	if (receives->count >= receives->endpoint->rx.size)
 		return -FI_EAGAIN;
@@ -116,13 +119,14 @@ int bare_receives_post(struct bare_receives *receives, const struct request *req
 	return error;
 }
 
-void bare_receives_complete(struct bare_receives *receives, const struct nic_completion *arrived)
+void bare_receives_complete(struct bare_receives *receives, const struct nic_completion *arrived,
+			    struct cq_reader *reader)
 {
 	const uint64_t with_data = arrived->has_immediate ? FI_REMOTE_CQ_DATA : 0;
-	const uint64_t kind = arrived->op == NIC_WRITTEN ? FI_RMA | FI_REMOTE_WRITE : FI_MSG | FI_RECV;
+	const uint64_t kind = unlikely(arrived->op == NIC_WRITTEN) ? FI_RMA | FI_REMOTE_WRITE : FI_MSG | FI_RECV;
 
 	if (!arrived->request) {
-		endpoint_written(receives->endpoint, arrived);
+		endpoint_written(receives->endpoint, arrived, reader);
 		return;
 	}
 	finish(receives, arrived->request,
@@ -130,5 +134,6 @@ void bare_receives_complete(struct bare_receives *receives, const struct nic_com
 						.len = arrived->status ? 0 : arrived->length,
 						.data = arrived->immediate },
 				     .source = endpoint_sender(receives->endpoint, arrived),
-				     .cause = arrived->status });
+				     .cause = arrived->status },
+	       reader);
 }

@@ -11,6 +11,7 @@ struct bare_receives {
 	struct ibv_sge nothing; /* a valid span for an empty receive: the card would not see one that has none */
 	struct pool pool;
 	size_t count;
+	int max_spans;
 	struct ibv_recv_wr *first_staged, **staged_end;
 };
 
@@ -19,8 +20,9 @@ void bare_receives_init(struct bare_receives *receives, struct endpoint *endpoin
 /* After the queue is closed. */
 void bare_receives_destroy(struct bare_receives *receives);
 int bare_receives_post(struct bare_receives *receives, const struct request *request);
-/* For a completion of NIC_RECEIVE or NIC_WRITTEN. */
-void bare_receives_complete(struct bare_receives *receives, const struct nic_completion *completion);
+/* For a completion of NIC_RECEIVE or NIC_WRITTEN. reader may be NULL. */
+void bare_receives_complete(struct bare_receives *receives, const struct nic_completion *completion,
+			    struct cq_reader *reader);
 
 /* The card's spans for these pieces, which need descriptors, less the first skipped bytes. -FI_EINVAL or a count. */
 int spans_of(const struct pieces *pieces, size_t skipped, struct ibv_sge *spans);

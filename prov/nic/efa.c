@@ -220,12 +220,14 @@ int efa_post_receives(struct queue *queue, struct ibv_recv_wr *first, struct ibv
 	return -ibv_post_recv(&to_efa(queue)->qp->qp_base, first, refused);
 }
 
-static void read_completion(const struct efa_queue *efa, struct ibv_cq_ex *cq, struct nic_completion *completion)
+void efa_poll_read(struct queue *queue, struct nic_completion *completion)
 {
+	const struct efa_queue *efa = to_efa(queue);
+	struct ibv_cq_ex *cq = efa->cq;
 	const enum ibv_wc_opcode opcode = ibv_wc_read_opcode(cq);
 
 	completion->request = as_pointer(cq->wr_id);
-	completion->status = cq->status ? ibv_wc_read_vendor_err(cq) : NIC_OK;
+	completion->status = unlikely(cq->status) ? ibv_wc_read_vendor_err(cq) : NIC_OK;
 	completion->op = NIC_SEND;
 	if (!(opcode & IBV_WC_RECV))
 		return;
@@ -246,19 +248,32 @@ static void read_completion(const struct efa_queue *efa, struct ibv_cq_ex *cq, s
 		!completion->has_route && !efadv_wc_read_sgid(efadv_cq_from_ibv_cq_ex(cq), &completion->gid);
 }
 
+bool efa_poll_first(struct queue *queue)
+{
+	return !ibv_start_poll(to_efa(queue)->cq, &(struct ibv_poll_cq_attr){ 0 });
+}
+
+bool efa_poll_next(struct queue *queue)
+{
+	return !ibv_next_poll(to_efa(queue)->cq);
+}
+
+void efa_poll_end(struct queue *queue)
+{
+	ibv_end_poll(to_efa(queue)->cq);
+}
+
 size_t efa_poll(struct queue *queue, struct nic_completion *completions, size_t capacity)
 {
-	const struct efa_queue *efa = to_efa(queue);
-	struct ibv_cq_ex *cq = efa->cq;
-	struct nic_completion *next = completions;
+	size_t count = 0;
 
-	if (ibv_start_poll(cq, &(struct ibv_poll_cq_attr){ 0 }))
+	if (!efa_poll_first(queue))
 		return 0;
 	do
-		read_completion(efa, cq, next++);
-	while (next < completions + capacity && !ibv_next_poll(cq));
-	ibv_end_poll(cq);
-	return next - completions;
+		efa_poll_read(queue, &completions[count++]);
+	while (count < capacity && efa_poll_next(queue));
+	efa_poll_end(queue);
+	return count;
 }
 
 static void arm(struct queue *queue)

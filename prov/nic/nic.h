@@ -126,6 +126,11 @@ extern const struct nic_driver efa_driver, verbs_driver;
 int efa_post(struct queue *queue, struct nic_request *first);
 int efa_post_receives(struct queue *queue, struct ibv_recv_wr *first, struct ibv_recv_wr **refused);
 size_t efa_poll(struct queue *queue, struct nic_completion *completions, size_t capacity);
+/* The same poll, one completion at a time. If there is a first, nothing may be posted until the end. */
+bool efa_poll_first(struct queue *queue);
+void efa_poll_read(struct queue *queue, struct nic_completion *completion);
+bool efa_poll_next(struct queue *queue);
+void efa_poll_end(struct queue *queue);
 
 #define queue_call(queue, function, ...) \
 	(likely((queue)->driver == &efa_driver) ? efa_##function(queue, __VA_ARGS__) : \

@@ -48,7 +48,7 @@ void packet_arrived(struct rdm *rdm, const struct nic_completion *arrived)
 	if (unlikely(arrived->status))
 		count_malformed(rdm);
 	else if (arrived->op == NIC_WRITTEN)
-		endpoint_written(&rdm->endpoint, arrived);
+		endpoint_written(&rdm->endpoint, arrived, NULL);
 	else if (!rdm->closing)
 		dispatch(rdm, arrived, arrived->request);
 	if (arrived->request) {

@@ -71,7 +71,7 @@ HOT APART bool zero_copy_progress(struct rdm *rdm)
 	const size_t count = queue->driver->poll(queue, completions, ARRAY_SIZE(completions));
 
 	for (size_t i = 0; i < count; i++)
-		bare_receives_complete(&rdm->zero_copy, &completions[i]);
+		bare_receives_complete(&rdm->zero_copy, &completions[i], NULL);
 	return count;
 }
 
