@@ -11,6 +11,7 @@ import cloudpickle
 import pytest
 
 from srdlab import installation
+from ssh_hosts import hosts  # noqa: F401
 from support import IN_CHILD, TESTS
 
 

@@ -7,119 +7,18 @@ this says anything about EFA hardware.
 import json
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
 import tomllib
-from dataclasses import dataclass
-from pathlib import Path
-from xml.etree import ElementTree
 
 import pytest
 
-from srdlab import pairing, profile
+from srdlab import profile
 from srdlab.hardware import agent
-from srdlab.lab import Lab
-from support import ROOT, SRDLAB, build, eventually, runtime, srdlab
+from ssh_hosts import outcomes
+from support import ROOT, eventually, runtime, srdlab
 from test_plugin import LEAK_CHECK
-
-SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
-pytestmark = pytest.mark.skipif(not SSHD, reason="needs sshd, of the package openssh-server")
-ON_A_NODE = ("LD_PRELOAD", "LD_LIBRARY_PATH", "SRDLAB_RUN", "SRDLAB_NODE", "SRDLAB_NODES", "SRDLAB_RANK")
-
-
-@dataclass
-class Hosts:
-    """one and two have cards, bare has none, and nothing listens for absent."""
-
-    model: Lab
-    folder: Path
-    sshds: list
-    env: dict
-
-    @property
-    def ssh_command(self):
-        return f"ssh -F '{self.folder}/ssh config'"
-
-    def srdlab(self, subcommand, *words, hosts="one,two", **options):
-        return srdlab(subcommand, "--hosts", hosts, "--ssh-command", self.ssh_command, *words, env=self.env, **options)
-
-    def pytest(self, pytester, monkeypatch, *words):
-        monkeypatch.setenv("LD_PRELOAD", self.env["LD_PRELOAD"])
-        options = "--srdlab-hosts=one,two", f"--srdlab-ssh-command={self.ssh_command}"
-        return pytester.runpytest_subprocess(*options, *words, timeout=150)
-
-    def processes(self):
-        """Those of ssh sessions, by pid."""
-        found = {}
-        for entry in Path("/proc").glob("[0-9]*"):
-            try:
-                if f"TMPDIR={self.folder}/tmp".encode() in (entry / "environ").read_bytes().split(b"\0"):
-                    found[int(entry.name)] = (entry / "cmdline").read_bytes().replace(b"\0", b" ").decode()
-            except OSError:
-                pass
-        return found
-
-    def assert_nothing_is_left(self):
-        eventually(lambda: not self.processes())
-        assert list((self.folder / "tmp").iterdir()) == []
-        assert [path for node in (0, 1) for path in Path("/dev/shm").glob(f"{self.model.card(node).gid}_*")] == []
-
-
-def start_sshd(lab, folder, name, node, variables):
-    port = pairing.free_port()
-    settings = {
-        "ListenAddress": f"127.0.0.1:{port}",
-        "HostKey": folder / "key",
-        "AuthorizedKeysFile": folder / "key.pub",
-        "PidFile": "none",
-        "StrictModes": "no",
-        "UsePAM": "no",
-        "PasswordAuthentication": "no",
-        "SetEnv": " ".join(f'"{key}={value}"' for key, value in {**variables, "TMPDIR": folder / "tmp"}.items()),
-    }
-    (folder / f"{name}.conf").write_text("".join(f"{key} {value}\n" for key, value in settings.items()))
-    sshd = lab.start(["env", "-i", SSHD, "-D", "-f", folder / f"{name}.conf", "-E", folder / f"{name}.log"], node)
-    eventually(lambda: sshd.listens(port) or sshd.status is not None)
-    assert sshd.status is None, (folder / f"{name}.log").read_text()
-    return sshd, port
-
-
-@pytest.fixture
-def hosts(lab, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("hosts")
-    (folder / "tmp").mkdir()
-    if os.geteuid() == 0:
-        os.makedirs("/run/sshd", exist_ok=True)  # where sshd drops its privileges
-    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / "key"], check=True, timeout=30)
-    guard = build("no_control_api", folder, "-shared", "-fPIC", stack=False)
-
-    sshds, ports = [], {"absent": pairing.free_port()}
-    for node, name in ((0, "one"), (1, "two"), (0, "bare")):
-        theirs = dict(entry.partition("=")[::2] for entry in lab.run("env -0", node).output.split("\0"))
-        variables = {key: theirs[key] for key in ON_A_NODE if key in theirs and name != "bare"}
-        variables["LD_PRELOAD"] = f"{guard}:{variables.get('LD_PRELOAD', '')}"
-        sshd, ports[name] = start_sshd(
-            lab, folder, name, node, variables | {"SYSFS_PATH": folder} if name == "bare" else variables
-        )
-        sshds.append(sshd)
-    ports["one-again"] = ports["one"]
-    (folder / "known").write_text(f"* {(folder / 'key.pub').read_text()}")
-    (folder / "ssh config").write_text(
-        "".join(f"Host {name}\n Port {port}\n" for name, port in ports.items())
-        + f"Host *\n HostName 127.0.0.1\n IdentityFile {folder}/key\n UserKnownHostsFile {folder}/known\n"
-    )
-    return Hosts(lab, folder, sshds, {**os.environ, "LD_PRELOAD": str(guard)})
-
-
-def outcomes(junit):
-    return {
-        case.get("name"): next(
-            (f"{each.tag}: {each.get('message')}" for each in case if each.tag != "properties"), "passed"
-        )
-        for case in ElementTree.parse(junit).iter("testcase")
-    }
 
 
 def test_the_control_api_is_really_out_of_reach(hosts):
@@ -282,24 +181,18 @@ def test_counters_that_a_kernel_lacks_or_refuses_are_left_out(tmp_path, monkeypa
     assert sleeps == [0.022]
 
 
-def long_run(hosts, *words):
-    srdlab = "env", "--default-signal=INT", SRDLAB  # a shell's background jobs ignore it
-    command = [*srdlab, words[0], "--hosts", "one,two", "--ssh-command", hosts.ssh_command, *words[1:]]
-    return subprocess.Popen(command, env=hosts.env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-
-
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_nothing_outlives_the_controller(hosts, number):
-    with long_run(hosts, "pair", "--", "sh", "-c", "setsid sleep 171 & sleep 172") as controller:
+    with hosts.start("pair", "--", "sh", "-c", "setsid sleep 171 & sleep 172") as controller:
         eventually(lambda: {"sleep 171 ", "sleep 172 "} <= set(hosts.processes().values()))
         controller.send_signal(number)
     hosts.assert_nothing_is_left()
 
 
 def test_wait_for_a_busy_host_is_announced_and_can_be_interrupted(hosts):
-    with long_run(hosts, "pair", "--", "sleep", "173") as first:
+    with hosts.start("pair", "--", "sleep", "173") as first:
         eventually(lambda: "sleep 173 " in hosts.processes().values())
-        with long_run(hosts, "pair", "--", "true") as second:
+        with hosts.start("pair", "--", "true") as second:
             try:
                 assert "waiting for another srdlab to finish with" in second.stdout.readline()
                 second.send_signal(signal.SIGINT)
@@ -310,7 +203,7 @@ def test_wait_for_a_busy_host_is_announced_and_can_be_interrupted(hosts):
 
 
 def test_host_that_vanishes_is_not_taken_for_its_commands_status(hosts):
-    with long_run(hosts, "pair", "--", "sleep", "174") as controller:
+    with hosts.start("pair", "--", "sleep", "174") as controller:
         eventually(lambda: "sleep 174 " in hosts.processes().values())
         hosts.sshds[0].close()
         (line,) = controller.communicate(timeout=60)[0].splitlines()
@@ -318,7 +211,7 @@ def test_host_that_vanishes_is_not_taken_for_its_commands_status(hosts):
 
 
 def test_host_that_vanishes_ends_the_suite_with_one_error(hosts):
-    with long_run(hosts, "test", "atomics") as controller:
+    with hosts.start("test", "atomics") as controller:
         eventually(lambda: hosts.model.packets["FETCH_RTA"], timeout=60)
         hosts.sshds[1].close()
         output = controller.communicate(timeout=90)[0]
