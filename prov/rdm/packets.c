@@ -23,6 +23,8 @@ RARE int packets_grow(struct packets *packets, size_t count)
 	memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	if (memory == MAP_FAILED)
 		goto free_slab;
+	/* Receive buffers are used in turn, so with small pages each packet would miss the TLB, ours or the card's. */
+	madvise(memory, size, MADV_HUGEPAGE);
 	error = region_create(packets->domain, (uintptr_t)memory, (uintptr_t)memory + size, IBV_ACCESS_LOCAL_WRITE,
 			      &slab->region);
 	if (error)
