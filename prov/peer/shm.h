@@ -38,6 +38,8 @@ struct shm {
 	struct pool pool;
 	struct list transfers, ended;
 	uint64_t sent, received, bounced;
+	unsigned int idle_turns;
+	bool has_met_stranger;
 };
 
 /* One message, either way. */
@@ -73,6 +75,8 @@ extern struct fi_ops_srx_owner shm_receive_ops;
 bool shm_takes(const struct shm *shm, const struct request *request);
 int shm_transmit(struct shm *shm, const struct request *request);
 void shm_progress(struct shm *shm);
+/* A look at shm costs more than one at the card, so it has few turns while only a stranger could have sent anything. */
+bool shm_has_turn(struct shm *shm);
 /* shm does not notice a death. This names those that are waited for, and have been silent since the last call. */
 size_t shm_silent_neighbours(struct shm *shm, fi_addr_t indices[MAX_NEIGHBOURS]);
 void shm_neighbour_died(struct shm *shm, fi_addr_t index, int cause);

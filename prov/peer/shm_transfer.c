@@ -8,6 +8,7 @@
 #include "peer/shm.h"
 
 #define SHM_INJECT_SIZE 4096
+#define IDLE_TURNS 16
 #define PASSED_FLAGS (FI_INJECT | FI_REMOTE_CQ_DATA | FI_DELIVERY_COMPLETE)
 
 static struct neighbour *neighbour_called(struct shm *shm, fi_addr_t id)
@@ -146,6 +147,7 @@ static int find_receive(struct fid_peer_srx *receives, uint64_t kind, const stru
 
 	if (!transfer)
 		return -FI_ENOMEM;
+	shm->has_met_stranger |= !transfer->neighbour;
 	/* Our completion may be unwanted, but we always need shm's. */
 	transfer->rx.entry = (struct rx_entry){ .srx = receives,
 						.source = message->addr,
@@ -248,7 +250,14 @@ static ssize_t failed(struct fid_peer_cq *cq, const struct fi_cq_err_entry *erro
 
 struct fi_ops_cq_owner shm_completion_ops = { sizeof(shm_completion_ops), completed, failed };
 
-void shm_progress(struct shm *shm)
+bool shm_has_turn(struct shm *shm)
+{
+	const bool may_sleep = shm->owner->queue->event_fd >= 0;
+
+	return shm->neighbour_count || shm->has_met_stranger || may_sleep || ++shm->idle_turns % IDLE_TURNS == 0;
+}
+
+APART void shm_progress(struct shm *shm)
 {
 	fi_cq_read(shm->cq, NULL, 0);
 	recycle(shm, &shm->ended);

@@ -30,7 +30,7 @@ static HOT APART bool progress(struct endpoint *endpoint)
 	const size_t count = queue_call(endpoint->queue, poll, completions, ARRAY_SIZE(completions));
 
 	/* An efa neighbour may switch from shm to the card, and what it sent before that must be matched first. */
-	if (rdm->shm)
+	if (rdm->shm && shm_has_turn(rdm->shm))
 		shm_progress(rdm->shm);
 	for (const struct nic_completion *each = completions; each < completions + count; each++) {
 		if (each->op == NIC_SEND)

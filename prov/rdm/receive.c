@@ -1,4 +1,5 @@
 /* From the card's receive buffers to the handler of each packet. No buffer is kept: what must wait is copied. */
+#include "peer/shm.h"
 #include "rdm/rdm.h"
 
 #define AS_ENTRY(name, id, handler, ...) [id] = (handler),
@@ -34,6 +35,9 @@ static void dispatch(struct rdm *rdm, const struct nic_completion *arrived, cons
 		return;
 	}
 	peer->showed_life = true;
+	/* It may be an efa neighbour, whose earlier messages are waiting for shm's turn. */
+	if (unlikely(peer->address == FI_ADDR_NOTAVAIL) && rdm->shm)
+		shm_progress(rdm->shm);
 	handshake_answer(peer, &header);
 	if (is_sequenced(header.type))
 		order_arrived(peer, &header);
