@@ -42,7 +42,7 @@ bool srdlab_accel_find(uint64_t address, struct srdlab_accel_buffer *buffer)
 	return address < sizeof(memory);
 }
 
-int accel_map_dmabuf(int fd, uint64_t offset, uint64_t length, void **mapping)
+int srdlab_accel_map_dmabuf(int fd, uint64_t offset, uint64_t length, void **mapping)
 {
 	if (fd != DMABUF_FD)
 		return EBADF;
