@@ -33,10 +33,11 @@ say = @mkdir -p $(@D) && printf '  %-8s %s\n' $(1) $@
 
 # libc declares paths as never NULL, and yet programs pass NULL and expect EFAULT.
 build/sim/preload/%.o: CFLAGS += -fno-delete-null-pointer-checks
-# The provider's HOT functions reach across files. GCC's generic tuning clears small structs by the slow `rep stos`.
+# The data paths reach across files. GCC's generic tuning clears small structs by the slow `rep stos`.
 LTO ?= $(if $(findstring Free Software,$(shell $(CC) --version)),-flto=auto)
-PROVIDER_TUNING := $(LTO) -fno-plt -fno-tree-slp-vectorize $(if $(filter x86_64-%,$(shell $(CC) -dumpmachine)),-mtune=skylake)
-build/prov/% $(OUT)/provider/%: private FLAGS += $(PROVIDER_TUNING)
+TUNING := $(LTO) -fno-plt -fno-tree-slp-vectorize $(if $(filter x86_64-%,$(shell $(CC) -dumpmachine)),-mtune=skylake)
+# Not sim/preload: LTO would merge its constructors, and drop their arguments.
+$(MODEL) build/prov/% $(OUT)/provider/% $(OUT)/libsrdlab%: private FLAGS += $(TUNING)
 build/%.o: %.c native.mk
 	$(call say,CC)
 	@$(COMPILE) $(call includes,$<) -MMD -c -o $@ $<

@@ -5,6 +5,7 @@
 
 #include "device/misuse.h"
 #include "fault/fault.h"
+#include "trace/trace.h"
 
 /* A queue that has been empty for this many sweeps is idle. */
 #define SWEEPS_UNTIL_IDLE 1024
@@ -19,6 +20,7 @@ void engine_init(struct engine *engine, struct fabric *fabric, struct process *s
 	engine->next_due_ns = NEVER;
 	engine->round = 1;
 	TAILQ_INIT(&engine->waiting);
+	trace_fault_in(fabric);
 }
 
 /* Does the work of the request's current stage. False if it has to wait. */
@@ -169,6 +171,7 @@ bool engine_ring(struct engine *engine, struct qp *qp)
 		qp->sq_fetched = rung;
 		return true;
 	}
+	trace_expect_packet(engine->fabric);
 	while (qp->sq_fetched != rung && (request = request_fetch(engine, qp))) {
 		if (unlikely(load_relaxed(&engine->fabric->active_rules) | (uintptr_t)qp->stalled) &&
 		    fault_concerns(engine, request)) {
@@ -179,6 +182,8 @@ bool engine_ring(struct engine *engine, struct qp *qp)
 			advance(engine, request, false);
 		}
 	}
+	if (engine->cold_qp)
+		receive_warm(engine);
 	return true;
 }
 

@@ -32,6 +32,10 @@ struct engine {
 	/* A target is full if its entry equals the round; later requests then queue up, and keep their order. */
 	uint32_t round, full_in_round[MAX_PROCESSES];
 
+	/* The receive whose buffer is the next to be fetched into the cache */
+	const struct qp *cold_qp;
+	uint16_t cold_position;
+
 	const struct request *copier; /* the one request that is using the bounce buffer */
 
 	/* The active fault rules, as of an epoch */

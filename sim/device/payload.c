@@ -5,12 +5,14 @@
 
 bool payload_read(struct engine *engine, const struct request *request, uint32_t offset, void *into, uint32_t length)
 {
-	const bool careful = engine->careful && !request_is_inline(request);
-
+	if (request_is_inline(request)) {
+		memcpy(into, as_pointer(request->local[0].address + offset), length);
+		return true;
+	}
 	for (const struct span *part = request->local; length; part++) {
 		const uint32_t skipped = MIN(offset, part->length), size = MIN(length, part->length - skipped);
 
-		if (size && !memory_copy(into, as_pointer(part->address + skipped), size, careful)) {
+		if (size && !memory_copy(into, as_pointer(part->address + skipped), size, engine->careful)) {
 			misuse_by(engine, request, MISUSE_BUFFER_UNMAPPED,
 				  "its send buffer at %#lx is no longer mapped", (uint64_t)part->address);
 			return false;

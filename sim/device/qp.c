@@ -186,5 +186,6 @@ void qp_destroy(struct engine *engine, struct qp *qp)
 	qp->recv_cq->users--;
 	LIST_REMOVE(qp, link);
 	engine->next_to_sweep = NULL;
+	engine->cold_qp = NULL;
 	object_free(&qp->slot);
 }

@@ -17,7 +17,8 @@
 
 /* How many descriptors ahead a buffer is fetched into the cache, and how much around its start. */
 #define WARM_DISTANCE 2
-#define WARM_BYTES (2 * CACHE_LINE)
+#define WARM_BYTES_BEFORE (4 * CACHE_LINE)
+#define WARM_BYTES_AFTER (2 * CACHE_LINE)
 
 struct receive {
 	uint16_t id, count;
@@ -211,14 +212,18 @@ static void scatter(const struct engine *engine, const struct record *record)
 			memory_copy(as_pointer(part->address), from, part->length, engine->careful);
 }
 
-/* Thousands of buffers are used in turn, so each is far from the cache, and so is the header that programs put before
- * it. */
-static void warm_next_buffer(struct fabric *fabric, const struct qp *qp, const struct record *record)
+/*
+ * Thousands of buffers are used in turn, so each is far from the cache, and so is what programs keep just before it.
+ * Even a prefetch waits for the page walk, so this is left until the last arrival is no longer waiting for it.
+ */
+void receive_warm(struct engine *engine)
 {
-	const uint64_t start = rq_at(fabric, qp->card, qp, record->rq_taken + WARM_DISTANCE)->address;
+	const struct qp *qp = engine->cold_qp;
+	const uint64_t start = rq_at(engine->fabric, qp->card, qp, engine->cold_position)->address;
 
-	for (int offset = -WARM_BYTES; offset < WARM_BYTES; offset += CACHE_LINE)
-		__builtin_prefetch(as_pointer(start + offset), 1);
+	engine->cold_qp = NULL;
+	for (int offset = -WARM_BYTES_BEFORE; offset < WARM_BYTES_AFTER; offset += CACHE_LINE)
+		prefetch_to_write(as_pointer(start + offset));
 }
 
 void receive_place(struct engine *engine, const struct record *record)
@@ -242,8 +247,10 @@ void receive_place(struct engine *engine, const struct record *record)
 	if (cqe.source_ahn == UNKNOWN_AH && qp->recv_cq->with_sgid && !write)
 		memcpy(cqe.source_gid, source->gid, sizeof(cqe.source_gid));
 	cq_write(engine, qp, &cqe, record->receives_taken);
-	if (qp->rq_depth)
-		warm_next_buffer(engine->fabric, qp, record);
+	if (engine->cold_qp)
+		receive_warm(engine);
+	engine->cold_qp = qp->rq_depth ? qp : NULL;
+	engine->cold_position = record->rq_taken + WARM_DISTANCE;
 }
 
 void receive_flush(struct engine *engine, struct qp *qp)

@@ -127,6 +127,7 @@ void target_commit(struct engine *engine, const struct target *target, struct re
 bool receive_is_posted(struct fabric *fabric, const struct target *target);
 /* Hands a send, or a write's immediate, to the target's receive queue. */
 bool receive_deliver(struct engine *engine, struct request *request);
+void receive_warm(struct engine *engine);
 void receive_place(struct engine *engine, const struct record *record);
 void receive_flush(struct engine *engine, struct qp *qp);
 uint32_t receive_count_posted(struct fabric *fabric, const struct card *card, const struct qp *qp);

@@ -78,6 +78,8 @@ static inline struct record *inbox_committed_at(struct fabric *fabric, const str
 {
 	struct record *record = inbox_record_at(inbox_of(fabric, process), position);
 
+	/* Even the smallest record has a second line, which should not cost a second trip to the sender's cache. */
+	__builtin_prefetch((const char *)record + CACHE_LINE);
 	return load_acquire(&record->stamp) == inbox_stamp(fabric, position) ? record : NULL;
 }
 

@@ -49,4 +49,14 @@ static inline uint64_t mix(uint64_t state, uint64_t input)
 	return bits ^ (bits >> 31);
 }
 
+/* For plain x86-64, __builtin_prefetch() asks only for a shared copy of the line. */
+static inline void prefetch_to_write(const void *address)
+{
+#ifdef __x86_64__
+	__asm__ volatile("prefetchw (%0)" : : "r"(address));
+#else
+	__builtin_prefetch(address, 1);
+#endif
+}
+
 #endif

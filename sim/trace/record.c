@@ -1,11 +1,14 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "trace/trace.h"
 
 /* Enough for every header of protocol v4 with its options. */
 #define CAPTURED_PAYLOAD 128
+/* The whole of a trace of the default size. */
+#define FAULTED_IN_BYTES (72 << 20)
 
 uint64_t trace_kept_first(const struct fabric *fabric)
 {
@@ -18,6 +21,14 @@ struct trace_record *trace_record_at(struct fabric *fabric, uint64_t position)
 	const uint64_t first = trace_kept_first(fabric);
 
 	return &records[position < first ? position : first + (position - first) % (fabric->trace_capacity - first)];
+}
+
+void trace_fault_in(struct fabric *fabric)
+{
+	const uint64_t bytes = fabric->trace_capacity * sizeof(struct trace_record);
+
+	if (bytes)
+		madvise((char *)fabric + fabric->trace_offset, MIN(bytes, FAULTED_IN_BYTES), MADV_POPULATE_WRITE);
 }
 
 static struct trace_record *begin(struct engine *engine, enum trace_kind kind, const struct card *card, uint32_t qpn,

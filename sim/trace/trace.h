@@ -43,6 +43,16 @@ uint64_t trace_capacity(uint64_t file_bytes);
 uint64_t trace_kept_first(const struct fabric *fabric);
 struct trace_record *trace_record_at(struct fabric *fabric, uint64_t position);
 
+/* Called as a process joins, so that its packets do not wait for fresh pages. */
+void trace_fault_in(struct fabric *fabric);
+
+/* The count is in the cache of whoever sent last, and can be on its way while the request is checked. */
+static inline void trace_expect_packet(struct fabric *fabric)
+{
+	if (unlikely(fabric->trace_capacity))
+		prefetch_to_write(&fabric->trace_count);
+}
+
 void trace_packet(struct engine *engine, const struct request *request, enum status status, uint8_t flags,
 		  const uint8_t *payload);
 __attribute__((format(printf, 5, 6))) void trace_note(struct engine *engine, enum trace_kind kind,
