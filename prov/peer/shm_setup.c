@@ -1,8 +1,11 @@
 /* Opening and closing shm's objects beside ours, and keeping its regions and addresses in step. */
 #include <arpa/inet.h>
-#include <limits.h>
+#include <fcntl.h>
 #include <rdma/fi_cm.h>
 #include <stdio.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include "peer/shm.h"
@@ -12,6 +15,8 @@
 #define API_VERSION FI_VERSION(2, 1)
 #define NAME_SIZE 80
 #define MAX_HOUSEMATES 256
+/* An endpoint's file in /dev/shm, with shm's usual queue sizes. */
+#define FILE_SIZE (16 << 20)
 
 /*
  * The endpoints of this process, by queue_id(). shm lets them share their mappings, so that closing one crashes the
@@ -145,12 +150,42 @@ static int open_objects(struct shm *shm, const struct shm_domain *from)
 		       fi_ep_bind(shm->endpoint, &shm->cq->fid, FI_SEND | FI_RECV);
 }
 
+/* shm's files are sparse, so that it meets a full /dev/shm as SIGBUS. It looks for room only in fi_getinfo(). */
+static bool has_room_to_start(void)
+{
+	struct statvfs space;
+
+	if (statvfs("/dev/shm", &space) || !space.f_blocks || space.f_bavail * space.f_bsize >= FILE_SIZE)
+		return true;
+	log_warning(FI_LOG_EP_CTRL, "/dev/shm is full, so the card carries this endpoint's traffic within the node");
+	return false;
+}
+
+/* False also if that endpoint has no file. */
+static bool fill_holes(const struct address *address)
+{
+	char name[NAME_SIZE];
+	struct stat status;
+	int fd, error;
+
+	name_of(address, name);
+	fd = shm_open(name, O_RDWR, 0);
+	if (fd < 0)
+		return false;
+	do
+		error = fstat(fd, &status) ? errno : posix_fallocate(fd, 0, status.st_size);
+	while (error == EINTR);
+	close(fd);
+	if (error == ENOSPC)
+		log_warning(FI_LOG_AV, "/dev/shm is full, so the card carries the traffic to a neighbour");
+	return !error;
+}
+
 struct shm *shm_open_for(struct endpoint *owner, struct matcher *matcher)
 {
-	struct shm *shm =
-		owner->domain->shm && owner->options.shm_permitted && !owner->imported && !owner->second_queue ?
-			calloc(1, sizeof(*shm)) :
-			NULL;
+	const bool wanted =
+		owner->domain->shm && owner->options.shm_permitted && !owner->imported && !owner->second_queue;
+	struct shm *shm = wanted && has_room_to_start() ? calloc(1, sizeof(*shm)) : NULL;
 	int error;
 
 	if (!shm)
@@ -204,17 +239,16 @@ static bool is_on_this_node(const struct place *place)
 static struct neighbour *find_or_add(struct shm *shm, const struct address *address, fi_addr_t index)
 {
 	struct neighbour *neighbour = shm->neighbours;
-	char name[NAME_SIZE], path[PATH_MAX];
+	char name[NAME_SIZE];
 
 	for (; neighbour < shm->neighbours + shm->neighbour_count; neighbour++)
 		if (!memcmp(&neighbour->address, address, sizeof(*address)))
 			return neighbour;
 	if (is_housemate(address) && queue_id(address) != queue_id(&shm->owner->address))
 		return NULL;
-	name_of(address, name);
-	snprintf(path, sizeof(path), "/dev/shm/%s", name);
-	if (shm->neighbour_count == MAX_NEIGHBOURS || access(path, R_OK | W_OK))
+	if (shm->neighbour_count == MAX_NEIGHBOURS || !fill_holes(address) || !fill_holes(&shm->owner->address))
 		return NULL;
+	name_of(address, name);
 	*neighbour = (struct neighbour){ *address, index, .theirs = shm->neighbour_count++ };
 	if (fi_av_insert(shm->av, name, 1, &neighbour->theirs, FI_AV_USER_ID, NULL) == 1)
 		return neighbour;

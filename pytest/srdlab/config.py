@@ -10,7 +10,7 @@ from pathlib import Path
 from srdlab import instances, profile, values
 from srdlab._control import lib
 from srdlab.errors import UsageError, located, unknown
-from srdlab.faults import Fault
+from srdlab.faults import Fault, check_count
 
 Settings = Sequence[str] | Mapping[str, object]
 PerNode = str | Path | Sequence[str | Path | None] | None
@@ -61,8 +61,7 @@ class Config:
             raise UsageError(f"{self.nodes} nodes of {self.nics} cards are more than {lib.SRDLAB_MAX_CARDS} cards")
         if self.name is not None:
             check_name(self.name)
-        if len(self.rules) > lib.SRDLAB_MAX_FAULTS:
-            raise UsageError(f"{len(self.rules)} faults are more than the {lib.SRDLAB_MAX_FAULTS} that a run can have")
+        check_count(len(self.faults))
         for rule in self.rules:
             rule.check_nodes(self.nodes, self.nics)
         _ = self.by_node, self.trace_bytes

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from itertools import count, takewhile
+from itertools import count, product, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,7 @@ class NodeInfo:
     lost_processes: int
     last_error: int
     libfabric: str | None
+    first_missed_by: int | None  # the node whose request was the run's first to meet a dead process, if that was here
 
 
 @dataclass(frozen=True)
@@ -235,7 +236,8 @@ class Fabric:
     def node(self, node: int) -> NodeInfo:
         info = ffi.new("struct srdlab_node_info *")
         _check(lib.srdlab_get_node(self._handle, node, info), f"find node {node}")
-        return NodeInfo(info.processes, info.lost_processes, info.last_error, _text(info.libfabric) or None)
+        missed_by = info.first_missed_by - 1 if info.first_missed_by else None
+        return NodeInfo(info.processes, info.lost_processes, info.last_error, _text(info.libfabric) or None, missed_by)
 
     def counters(self, node: int, nic: int | None = None) -> dict[str, int]:
         """By the real card's names; summed over the node's cards unless one is given."""
@@ -245,6 +247,12 @@ class Fabric:
             os.path.basename(path): sum(lib.srdlab_counter(self._handle, node, each, index) for each in nics)
             for index, path in enumerate(counter_paths())
         }
+
+    def total(self, counter: str) -> int:
+        """Over all cards."""
+        index = [os.path.basename(path) for path in counter_paths()].index(counter)
+        cards = product(range(self.nodes), range(self.nics))
+        return sum(lib.srdlab_counter(self._handle, node, nic, index) for node, nic in cards)
 
     def packets(self, node: int | None = None) -> Counter[str]:
         """Protocol v4 packets that arrived, by type; those that one node sent, if it is given."""

@@ -254,6 +254,11 @@ class Fault:
         return fault
 
 
+def check_count(number: int) -> None:
+    if number > lib.SRDLAB_MAX_FAULTS:
+        raise UsageError(f"{number} faults are more than the {lib.SRDLAB_MAX_FAULTS} that a run can have")
+
+
 def load(name: str | Path, nodes: int = lib.SRDLAB_MAX_NODES) -> list[Fault]:
     """The rules of a shipped fault file by its name, or of the user's own."""
     file = tomlfile.TomlFile(tomlfile.find(name, SHIPPED, "fault file"), "fault file", FORMAT_VERSION)
@@ -267,6 +272,7 @@ def load(name: str | Path, nodes: int = lib.SRDLAB_MAX_NODES) -> list[Fault]:
         tables = [tables] if isinstance(tables, dict) else tables
         if not tables or not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
             raise UsageError("there is no [[fault]] table")
+        check_count(len(tables))
     return [
         Fault._from_table(file, index, file.folded(table, "fault", index), nodes) for index, table in enumerate(tables)
     ]

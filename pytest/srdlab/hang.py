@@ -10,6 +10,7 @@ from srdlab.values import plural
 
 # Two looks this far apart tell what is stuck from what is merely in flight.
 SAMPLE_SECONDS = 0.05
+WATCH_SECONDS = 0.25
 MAX_QPS_SHOWN = 32
 
 WAITING_TEXT = {
@@ -32,12 +33,15 @@ class HangReport:
     cause: str
     qps: list[QpState]
     cards: Cards = ()
+    quiet_seconds: float | None = None  # since the last packet arrived, if that is known
 
     def __str__(self) -> str:
         shown = sorted(self.qps, key=_is_quiet)[:MAX_QPS_SHOWN]
         lines = [line for qp in self.qps if qp in shown for line in _describe(qp, self.cards)]
         if len(shown) < len(self.qps):
             lines.append(f"... and {len(self.qps) - len(shown)} more QPs, which the JSON report lists")
+        if self.quiet_seconds is not None:
+            lines.append(f"The last packet arrived about {self.quiet_seconds:.1f} s ago.")
         return "\n".join([*lines, f"Likeliest cause: {self.cause}."])
 
 
@@ -133,7 +137,7 @@ def _causes(before: _Sample, now: _Sample) -> Iterator[tuple[str, str]]:
         if qp.unfetched:
             why = "its process seems to be stopped" if qp.state == "RTS" else f"it is in state {qp.state}"
             yield "not-sending", f"the card is not taking the requests of {name}: {why}"
-    for node, info in enumerate(now.nodes):
+    for node, info in sorted(enumerate(now.nodes), key=lambda each: each[1].first_missed_by is None):
         after = f" after a request failed with {status_text(info.last_error)}" if info.last_error else ""
         if info.lost_processes and qps:
             yield "peer-died", f"a process on node {node} ended{after} with its QP still open, and others wait for it"
@@ -156,6 +160,23 @@ def _causes(before: _Sample, now: _Sample) -> Iterator[tuple[str, str]]:
         idle = "the card has nothing in flight, so each side is waiting for a message that nobody has sent"
         yield "idle", f"{idle}; {fired} fired earlier" if fired else idle
     yield "no-qp", "no QP is open, so the program is waiting for something other than the card"
+
+
+class TrafficWatch:
+    """When packets last arrived. A program that is merely slow looks stuck in any one moment."""
+
+    def __init__(self, fabric: Fabric) -> None:
+        self._fabric, self._packets = fabric, 0
+        self._looked_at = self._moved_at = time.monotonic()
+
+    def look(self, at_most_every: float = WATCH_SECONDS) -> None:
+        if (now := time.monotonic()) - self._looked_at >= at_most_every:
+            before, self._packets, self._looked_at = self._packets, self._fabric.total("rx_pkts"), now
+            self._moved_at = now if self._packets != before else self._moved_at
+
+    def quiet_seconds(self) -> float | None:
+        self.look(0)
+        return self._looked_at - self._moved_at if self._packets else None
 
 
 def diagnose(fabric: Fabric, known_cause: str | None = None) -> HangReport:

@@ -10,7 +10,7 @@ from itertools import permutations
 from pathlib import Path
 from typing import IO, Any, Self
 
-from srdlab import needs, values
+from srdlab import needs, report, values
 from srdlab.config import Config, as_assignments, check_node, instance_options, spread
 from srdlab.errors import Unavailable, UsageError, located, unknown
 from srdlab.evidence import Evidence
@@ -312,7 +312,7 @@ class Lab:
         __tracebackhide__ = True
         with tempfile.TemporaryFile() as log:
             outcome = self.testbed.run(_words(command), node, timeout, env=_texts(env), stdout=log, stderr=log)
-            return _result(outcome, [log], check)
+            return _result(self.testbed, outcome, [log], check)
 
     def pair(
         self,
@@ -328,7 +328,7 @@ class Lab:
             logs = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(2)]
             streams = [{"env": _texts(env), "stdout": log, "stderr": log} for log in logs]
             outcome = self.testbed.pair(_words(server), None if client is None else _words(client), timeout, *streams)
-            return _result(outcome, logs, check)
+            return _result(self.testbed, outcome, logs, check)
 
     # The end
 
@@ -346,7 +346,7 @@ class Lab:
                 self._testbed.close()
 
 
-def _result(outcome: Outcome, logs: Sequence[IO[bytes]], check: bool) -> Result:
+def _result(testbed: Testbed, outcome: Outcome, logs: Sequence[IO[bytes]], check: bool) -> Result:
     __tracebackhide__ = True
     outputs = []
     for log in logs[: len(outcome.processes)]:
@@ -358,5 +358,5 @@ def _result(outcome: Outcome, logs: Sequence[IO[bytes]], check: bool) -> Result:
             by_itself = process in outcome.failed or not process.status
             ending = f"exit status {process.status}" if by_itself else "still running, so it was ended"
             lines += filter(None, [f"$ {shlex.join(process.command)}  ({ending})", output.rstrip()])
-        raise AssertionError("\n".join([*lines, str(outcome.hang or "")]))
+        raise AssertionError("\n".join([*lines, *report.circumstances(testbed), str(outcome.hang or "")]))
     return Result(outcome.status, [process.status for process in outcome.processes], outputs, outcome.hang)

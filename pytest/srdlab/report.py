@@ -1,16 +1,20 @@
 """What a finished run has to say: its warnings, and the JSON report."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from srdlab.fabric import Fabric
+from srdlab.protocol import status_text
 from srdlab.run import Run
 from srdlab.testbed import Outcome, Testbed
 from srdlab.values import plural
 
 FORMAT_VERSION = 1
+BAD_DESTINATION = 9
+FAULTS_SHOWN = 8
 COUNTED_VERBS = ("alloc_ucontext", "alloc_pd", "reg_mr", "create_cq", "create_qp", "create_ah")
 
 
@@ -28,11 +32,36 @@ def _why_no_traffic(fabric: Fabric) -> str:
     return why
 
 
-def failed_commands(run: Testbed) -> Iterator[str]:
+def _failed_commands(run: Testbed) -> Iterator[str]:
+    nodes_by_failures = defaultdict(list)
     for node in range(run.nodes):
         counters = run.controls.counters(node)
-        if failed := [f"{verb} x{counters[f'{verb}_err']}" for verb in COUNTED_VERBS if counters[f"{verb}_err"]]:
-            yield f"control commands that failed on node {node}: {', '.join(failed)}"
+        if failed := [f"{verb} x{counters[f'{verb}_err']}" for verb in COUNTED_VERBS if counters.get(f"{verb}_err")]:
+            nodes_by_failures[", ".join(failed)].append(str(node))
+    for failures, nodes in nodes_by_failures.items():
+        where = f"node {nodes[0]}" if len(nodes) == 1 else f"each of nodes {', '.join(nodes)}"
+        yield f"control commands that failed on {where}: {failures}"
+
+
+def _first_death(fabric: Fabric) -> Iterator[str]:
+    nodes = [fabric.node(node) for node in range(fabric.nodes)]
+    for node, info in enumerate(nodes):
+        if info.first_missed_by is not None:
+            others = sum(each.lost_processes for each in nodes) - 1
+            yield (
+                f"a process on node {node} ended with its QP open, and a request of node {info.first_missed_by} was "
+                f"the first to fail for it, with {status_text(BAD_DESTINATION)}"
+            ) + f"; {plural(others, 'other')} also ended with a QP open" * (others > 0)
+
+
+def circumstances(run: Testbed) -> Iterator[str]:
+    """What the cards saw that may explain a failure."""
+    yield from _failed_commands(run)
+    fired = [f"{fault.spec} x{fault.fired}" for fault in run.controls.faults() if fault.fired]
+    if fired:
+        yield f"faults that fired: {'; '.join(fired[:FAULTS_SHOWN])}" + "; ..." * (len(fired) > FAULTS_SHOWN)
+    if isinstance(run, Run):
+        yield from _first_death(run.fabric)
 
 
 def objections(run: Testbed, outcome: Outcome) -> Iterator[str]:

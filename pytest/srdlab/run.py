@@ -3,13 +3,14 @@
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from srdlab import environment, pairing, sysfs
 from srdlab.config import Config
 from srdlab.errors import SrdlabError, UsageError
 from srdlab.fabric import Fabric
-from srdlab.hang import HangReport, diagnose
+from srdlab.hang import HangReport, TrafficWatch, diagnose
 from srdlab.process import Process
 from srdlab.rundir import RunDirectory
 from srdlab.tap import Post, Tap
@@ -33,6 +34,7 @@ class Run(Testbed):
         with ExitStack() as stack:
             self.controls = self.fabric = Fabric.create(config)
             stack.callback(self.fabric.close)
+            self._traffic = TrafficWatch(self.fabric)
             for rule in config.rules:
                 self.fabric.add_fault(rule)
             try:
@@ -40,7 +42,7 @@ class Run(Testbed):
                 stack.callback(self._directory.remove)
                 self._lay_out_nodes(stack)
             except OSError as error:
-                raise SrdlabError(f"cannot set up the run's folder: {error}") from None
+                raise SrdlabError(f"cannot set up the run's folder: {error}; TMPDIR says where it goes") from None
             stack.callback(self.stop)
             self._cleanup = stack.pop_all()
 
@@ -88,7 +90,11 @@ class Run(Testbed):
         return reader.read(path).events
 
     def diagnose(self, known_cause: str | None = None) -> HangReport:
-        return diagnose(self.fabric, known_cause)
+        return replace(diagnose(self.fabric, known_cause), quiet_seconds=self._traffic.quiet_seconds())
+
+    def _tick(self) -> None:
+        self._traffic.look()
+        super()._tick()
 
     def remove_afterwards(self, node: int, paths: Sequence[str]) -> None:
         """The run's janitor knows of them already."""

@@ -113,6 +113,9 @@ class Testbed(ABC):
     def counters_by_card(self, node: int) -> list[dict[str, int]]:
         return [self.controls.counters(node, nic) for nic in range(len(self.cards(node)))]
 
+    def _tick(self) -> None:
+        self.on_tick()
+
     def __enter__(self) -> Self:
         return self
 
@@ -163,7 +166,7 @@ class Testbed(ABC):
             remaining = min([deadline, *(process.ended_at + GRACE_SECONDS for process in failed)]) - time.monotonic()
             if not running or remaining <= 0:
                 break
-            self.on_tick()
+            self._tick()
             wait_for_any(running, min(remaining, TICK_SECONDS))
 
         outcome = Outcome((failed[0].status or 0) if failed else EXIT_TIMEOUT if running else 0, processes, failed)

@@ -3,13 +3,15 @@
 import codecs
 import re
 import tomllib
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from srdlab import values
-from srdlab.errors import UsageError, located, unknown
+from srdlab import inputs, values
+from srdlab.errors import UsageError, unknown
 
+MAX_BYTES = 4 * 2**20
 MAX_DEPTH = 32
 
 
@@ -44,11 +46,9 @@ def _is_tame(value: object, depth: int = 0) -> bool:
 class TomlFile:
     def __init__(self, path: Path, what: str, newest_version: int) -> None:
         self.path = path
+        self._text = _decode(inputs.read(path, what, MAX_BYTES))
         try:
-            self._text = _decode(path.read_bytes())
             top = tomllib.loads(self._text)
-        except OSError as error:
-            raise UsageError(f"cannot read the {what} {path}: {error.strerror}") from None
         except tomllib.TOMLDecodeError as error:
             raise self._syntax_error(str(error)) from None
         except (RecursionError, ValueError):
@@ -82,8 +82,15 @@ class TomlFile:
             result[key.lower()] = value
         return result
 
-    def at(self, key: str = "", within: str = "", index: int = 0) -> AbstractContextManager[None]:
+    @contextmanager
+    def at(self, key: str = "", within: str = "", index: int = 0) -> Iterator[None]:
         """Blames usage errors on a key, in the index-th table of that name; or else on that table."""
+        try:
+            yield
+        except UsageError as error:
+            raise UsageError(f"{self.path}:{self._line_of(key, within, index)}: {error}") from None
+
+    def _line_of(self, key: str, within: str, index: int) -> int:
         start, end = 0, len(self._text)
         headers = list(re.finditer(rf"(?m)^[ \t]*\[\[?[ \t]*{within}[ \t]*\]", self._text)) if within else []
         if index < len(headers):
@@ -92,5 +99,4 @@ class TomlFile:
         found = re.compile(rf"(?im)^(?:[^#\n]*[{{,])?[ \t\[\"']*{re.escape(key)}[ \t\"']*[=\]]").search(
             self._text, start, end
         )
-        line = self._text.count("\n", 0, found.start() if key and found else start) + 1
-        return located(f"{self.path}:{line}")
+        return self._text.count("\n", 0, found.start() if key and found else start) + 1

@@ -53,6 +53,15 @@ def reported(tmp_path, subcommand, *words, **options):
     return done, json.loads(path.read_text())
 
 
+def with_small_disk(folder, size, *command, timeout=120, **options):
+    """Runs the command with a tmpfs of that size on the folder, which only it sees."""
+    script = f'mount -t tmpfs -o size={size} small "$0" && exec "$@"'
+    own = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", script, folder]
+    if subprocess.run([*own, "true"], capture_output=True, timeout=30).returncode:
+        pytest.skip("needs a user namespace in which to mount a tmpfs")
+    return subprocess.run([*own, *map(str, command)], capture_output=True, text=True, timeout=timeout, **options)
+
+
 def build(name, folder, *flags, stack=True):
     """Compiles a program of programs/ against the stack."""
     paths = [

@@ -1,6 +1,7 @@
 """Each cause of a hang has a small program that the report names."""
 
 import os
+import re
 import signal
 import threading
 import time
@@ -180,6 +181,7 @@ def test_timeout_prints_the_report_and_exits_124():
     assert done.returncode == 124
     assert "1 request held by a fault" in done.stderr
     assert "EAGER_TAGRTM" in done.stderr
+    assert 0 <= float(re.search(r"The last packet arrived about ([\d.]+) s ago", done.stderr)[1]) < 60
     assert (
         "Likeliest cause: fault 1 (hold:node=1,pkt=LONGREAD_*) is keeping back 1 request of node 1 QP 0." in done.stderr
     )
@@ -190,6 +192,28 @@ def test_side_that_gave_up_is_named_with_its_error():
     assert done.returncode == 1
     assert "the client exited with 1" in done.stderr
     assert "Likeliest cause: node 1 closed its QPs after a request failed with status 15" in done.stderr
+
+
+def test_the_first_death_that_a_request_met_is_named(lab):
+    lab.configure(nodes=4, nics=1)
+    bystander, survivor, later, first = lab.endpoints(4)
+    for victim in (bystander, first, later):
+        victim.kill()
+    for victim in (first, later):
+        assert lab.wait(survivor.send(victim, survivor.buffer(8)), check=False)[0].error
+    told = "a process on node 3 ended with its QP open, and a request of node 1 was the first to fail for it"
+    with pytest.raises(AssertionError, match=f"{told}.*; 2 others also ended"):
+        lab.run("false")
+    assert "a process on node 3 ended" in hang.diagnose(lab.fabric).cause
+
+
+def test_a_peer_that_closed_its_qp_is_not_taken_for_dead(lab):
+    lab.configure(nics=1, faults=["delay:time=1us,count=1"])
+    sender, leaver = lab.endpoints(2)
+    leaver.close()
+    assert lab.wait(sender.send(leaver, sender.buffer(8)), check=False)[0].error
+    with pytest.raises(AssertionError, match=r"\(exit status 1\)\nfaults that fired: delay:time=1us,count=1 x2\n$"):
+        lab.run("false")
 
 
 def test_program_without_a_qp():

@@ -1,9 +1,13 @@
 """Other people's builds on the model: libfabric 1.17 and 2.6, MPICH and Open MPI."""
 
+import os
+import re
+import sys
+
 import pytest
 
 from srdlab.scenarios.fabtests_cases import CASES, Case, run_case
-from support import MPI_SETTINGS, mpi_command, reported, runtime
+from support import MPI_SETTINGS, ROOT, SRDLAB, TESTS, mpi_command, reported, runtime, with_small_disk
 
 pytestmark = [pytest.mark.slow, pytest.mark.versions]
 NO_REGISTRATION = "mr-exhausted:node=0,size=2M..8M"
@@ -63,6 +67,41 @@ def test_mpi_allreduce(lab, tmp_path, name, faults):
         assert f"rank {rank} of 4 on srdlab-node{rank}: 0 wrong" in output
         assert lab.counters(rank)["rx_bytes"] >= 8 * 2**20
     assert all(fault.fired for fault in lab.fabric.faults())
+
+
+def mpi4py_on_8_nodes(name, tmp_path, *faults):
+    """In namespaces of its own, where what it leaves behind shows: the last three lines of standard output say."""
+    prefix, package = runtime(name), ROOT / ".deps/mpi4py"
+    if not package.exists():
+        pytest.skip("needs .deps/mpi4py, which `make test-all` installs")
+    settings = MPI_SETTINGS[name] | {"PYTHONPATH": package, "MPI4PY_LIBMPI": prefix / "lib/libmpi.so"}
+    options = [*(f"--env={key}={value}" for key, value in settings.items()), *(f"--fault={each}" for each in faults)]
+    program = [prefix / "bin/mpiexec", "-n", 8, sys.executable, TESTS / "programs/mpi_steps.py", 18]
+    script = """
+        "$@"; echo status $?
+        echo files $(ls -A /dev/shm) $(ls -A "$TMPDIR" | grep ^srdlab-[0-9])
+        echo processes; exec find /proc -maxdepth 1 -name '[0-9]*' ! -name 1"""
+    own_processes = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child", "sh", "-c", script, "sh"]
+    run = [SRDLAB, "run", "--nodes", 8, "--timeout", 150, *options, "--", *program]
+    env = os.environ | {"TMPDIR": str(tmp_path)}
+    return with_small_disk("/dev/shm", "4g", *own_processes, *run, env=env, timeout=170)
+
+
+@pytest.mark.parametrize("name", MPI_SETTINGS)
+def test_mpi4py_under_chaos(tmp_path, name):
+    done = mpi4py_on_8_nodes(name, tmp_path, "chaos")
+    assert done.stdout.endswith("status 0\nfiles\nprocesses\n"), done.stdout + done.stderr
+    assert all(f"rank {rank} on srdlab-node{rank}: 18 steps right" in done.stdout for rank in range(8))
+    assert "warning" not in done.stderr  # chaos fired, and the card carried the traffic
+
+
+@pytest.mark.parametrize("name", MPI_SETTINGS)
+def test_killed_mpi4py_rank_is_named_and_nothing_is_left(tmp_path, name):
+    done = mpi4py_on_8_nodes(name, tmp_path, "chaos", "kill:node=5,after=60")
+    assert re.search(r"status (?!0|124|125)\d+\nfiles\nprocesses\n\Z", done.stdout), done.stdout + done.stderr
+    assert re.search(r"faults that fired: chaos x\d+; kill:node=5,after=60 x1\n", done.stderr)
+    # The launcher may end the others before any of them has run into the dead one; then it is the one to tell.
+    assert re.search(r"a process on node 5 ended|rank 5 with PID|BAD TERMINATION", done.stdout + done.stderr)
 
 
 def test_mpich_that_bypasses_the_card_is_warned_about(tmp_path):

@@ -42,8 +42,23 @@ bool target_find(struct engine *engine, const struct request *request, struct ta
 	       qp->datagram == request->qp->datagram && process_alive(target->process);
 }
 
+/* One death in a job is followed by many, and the first that anybody ran into is the one to tell the user of. */
+static void note_if_dead(struct fabric *fabric, const struct request *request)
+{
+	const struct card *card = &fabric->cards[request->to_card];
+	const struct qp *qp = object_find(fabric, card, OBJECT_QP, request->wqe.qpn);
+	const uint32_t owner = qp ? load_acquire(&qp->slot.owner) : 0;
+
+	if (owner ? !process_alive(process_by_number(fabric, owner)) :
+		    load_relaxed(&fabric->nodes[card->node].lost_processes))
+		atomic_compare_exchange_strong(&fabric->first_miss, &(uint32_t){ 0 },
+					       (request->qp->card->node + 1) << MISS_NODE_BITS | card->node);
+}
+
 bool target_reject(struct engine *engine, struct request *request, enum status status)
 {
+	if (status == STATUS_BAD_DEST_QP)
+		note_if_dead(engine->fabric, request);
 	trace_request(engine, request, status, NULL);
 	count(&engine->fabric->cards[request->to_card], rx_drops, 1);
 	/* Nobody answers a datagram. */

@@ -247,6 +247,7 @@ void srdlab_get_config(const struct srdlab_fabric *fabric, struct srdlab_config 
 
 int srdlab_get_node(struct srdlab_fabric *fabric, uint32_t node, struct srdlab_node_info *info)
 {
+	const uint32_t miss = load_relaxed(&fabric->shared->first_miss);
 	const struct node *state;
 
 	if (node >= fabric->shared->node_count)
@@ -257,6 +258,7 @@ int srdlab_get_node(struct srdlab_fabric *fabric, uint32_t node, struct srdlab_n
 		.processes = state->processes,
 		.lost_processes = state->lost_processes,
 		.last_error = state->last_error,
+		.first_missed_by = (uint16_t)miss == node ? miss >> MISS_NODE_BITS : 0,
 	};
 	memcpy(info->libfabric, state->libfabric, sizeof(info->libfabric) - 1);
 	return 0;

@@ -20,6 +20,7 @@
 
 #define MAX_PROCESSES 1024
 #define MAX_FINDINGS 1024
+#define MISS_NODE_BITS 16
 #define NEVER UINT64_MAX
 #define NS_PER_US 1000ULL
 #define NS_PER_MS 1000000ULL
@@ -105,6 +106,7 @@ struct fabric {
 	_Atomic uint32_t active_rules; /* may be too high after a death, which only costs time */
 	_Atomic uint32_t fault_epoch;  /* moves with every change to the rules */
 	_Atomic uint32_t releases;
+	_Atomic uint32_t first_miss; /* the first request to meet a dead process: 1 + its node, above its target's */
 
 	alignas(CACHE_LINE) _Atomic uint64_t trace_count;
 	_Atomic uint32_t families;

@@ -49,10 +49,11 @@ struct srdlab_config {
 };
 
 struct srdlab_node_info {
-	uint32_t processes;	 /* that have ever opened one of its cards */
-	uint32_t lost_processes; /* that ended with a QP still open */
-	uint32_t last_error;	 /* the latest device status on any of its QPs, leaving out RNR and flushes */
-	char libfabric[256];	 /* the library that the first of them had loaded, if any */
+	uint32_t processes;	  /* that have ever opened one of its cards */
+	uint32_t lost_processes;  /* that ended with a QP still open */
+	uint32_t last_error;	  /* the latest device status on any of its QPs, leaving out RNR and flushes */
+	char libfabric[256];	  /* the library that the first of them had loaded, if any */
+	uint32_t first_missed_by; /* if the run's first request to meet a dead process met it here: 1 + its node */
 	uint64_t reserved[8];
 };
 

@@ -6,6 +6,7 @@
 #include <sched.h>
 #include <semaphore.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
@@ -184,5 +185,9 @@ int pacer_start(struct fabric *fabric, uint32_t node)
 	sem_destroy(&start.done);
 	if (error)
 		return error;
-	return load_acquire(&driver.attached) ? 0 : ENOMEM;
+	if (load_acquire(&driver.attached))
+		return 0;
+	/* libibverbs would only say that there is no device. */
+	dprintf(STDERR_FILENO, "srdlab: a run has room for %d processes with a card open at once\n", MAX_PROCESSES);
+	return ENOMEM;
 }

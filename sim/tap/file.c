@@ -17,10 +17,9 @@ static int map_file(const char *path, int flags, struct srdlab_tap **tap)
 
 	if (fd < 0)
 		return -errno;
-	/* Blocks are taken now, so that a full disk is an error here and not SIGBUS later. Few rules are ever used. */
+	/* Blocks are taken now, so that a full disk is an error here and not SIGBUS later. */
 	if (flags & O_CREAT)
-		error = ftruncate(fd, sizeof(**tap)) ? errno :
-						       posix_fallocate(fd, 0, offsetof(struct srdlab_tap, rules[16]));
+		error = posix_fallocate(fd, 0, sizeof(**tap));
 	else if (fstat(fd, &status) || status.st_size != sizeof(**tap))
 		error = EPROTO;
 	if (!error && (*tap = mmap(NULL, sizeof(**tap), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)) == MAP_FAILED)

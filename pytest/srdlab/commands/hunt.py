@@ -111,11 +111,14 @@ def _report(case: Verdict, group: list[Verdict], cast: Cast, arguments: Namespac
         print(f"    {values.plural(len(seeds), 'seed')}: {shown}")
     print(reproducer.explain(case.finding, case.plan, cast))
     if not arguments.plan:
-        plan_file, test_file = reproducer.write(Path(arguments.out), case.finding, case.plan, cast)
         without = [f"--without={words}" for words in arguments.without]
-        print(f"\n    replay:     {reproducer.command(cast, '--plan', plan_file)}")
-        print(f"    whole seed: {reproducer.command(cast, *without, '--seed', case.plan.seed)}")
-        print(f"    as a test:  {test_file}")
+        ways = {"whole seed:": reproducer.command(cast, *without, "--seed", case.plan.seed)}
+        try:
+            plan_file, test_file = reproducer.write(Path(arguments.out), case.finding, case.plan, cast)
+            ways = {"replay:": reproducer.command(cast, "--plan", plan_file), **ways, "as a test:": str(test_file)}
+        except OSError as error:
+            say(f"cannot write the reproducer to {arguments.out}: {error.strerror}")
+        print("", *(f"    {label:12}{way}" for label, way in ways.items()), sep="\n")
     print(flush=True)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from srdlab import faults, report, values
 from srdlab.cli import say
-from srdlab.commands.output import output_path, refuse_overlap
+from srdlab.commands.output import output_path, refuse_overlap, write_output
 from srdlab.commands.targets import lab_options
 from srdlab.config import Config
 from srdlab.errors import EXIT_FAILURE, SrdlabError, UsageError, located
@@ -108,7 +108,7 @@ def _explain_ending(run: Testbed, outcome: Outcome, is_pair: bool, timeout: floa
             say(f"{who} was ended by signal {process.signal} ({signal.strsignal(process.signal)})")
         elif is_pair:
             say(f"{who} exited with {process.status}")
-    for line in report.failed_commands(run) if outcome.failed else ():
+    for line in report.circumstances(run) if outcome.failed else ():
         say(line)
     if outcome.timed_out:
         say(f"timed out after {timeout:g} s\n{outcome.hang}")
@@ -173,8 +173,6 @@ def main(arguments: Namespace) -> int:
             if status:
                 say(f"to repeat these fault decisions: {_repeat_command(arguments, run.seed)}")
         if report_path:
-            try:
-                report_path.write_text(json.dumps(report.build(run, outcome, status, warnings), indent=2) + "\n")
-            except OSError as error:
-                raise SrdlabError(f"cannot write the report to {report_path}: {error.strerror}") from None
+            text = json.dumps(report.build(run, outcome, status, warnings), indent=2)
+            write_output("report", report_path, text + "\n")
     return status

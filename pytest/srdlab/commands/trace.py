@@ -6,7 +6,7 @@ from pathlib import Path
 
 from srdlab import protocol, values
 from srdlab.cli import say
-from srdlab.commands.output import output_path
+from srdlab.commands.output import output_path, write_output
 from srdlab.errors import UsageError, located
 from srdlab.trace import dissector, ladder, reader, svg
 
@@ -52,7 +52,7 @@ def main(arguments: Namespace) -> int:
     diagram = ladder.rows(trace.events, only, fold=not arguments.no_fold)[-last:]
     origin_ns = trace.events[0].time_ns if trace.events else 0
     if svg_path:
-        svg_path.write_text(svg.as_svg(diagram, origin_ns), encoding="utf-8")
+        write_output("diagram", svg_path, svg.as_svg(diagram, origin_ns))
     else:
         print(ladder.as_text(diagram, origin_ns), flush=True)
     if trace.dropped:

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from enum import IntEnum, IntFlag
 from pathlib import Path
 
-from srdlab import protocol
+from srdlab import inputs, protocol
 from srdlab.errors import UsageError
 
 FORMAT_VERSION = 1
+MAX_BYTES = 2**30
 LINKTYPE_USER0 = 147
 NO_QP = 0xFFFF
 SECTION_START = bytes.fromhex("0a0d0d0a")
@@ -137,10 +138,7 @@ def _dropped(body: bytes) -> int:
 
 def read(path: Path | str) -> Trace:
     path = Path(path)
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise UsageError(f"cannot read the trace {path}: {error.strerror}") from None
+    data = inputs.read(path, "trace", MAX_BYTES, "; Wireshark reads larger ones")
     if not data.startswith(SECTION_START) or not LITTLE_ENDIAN.startswith(data[8:12]):
         raise UsageError(f"{path} is {'not a pcapng file as --trace writes it' if data else 'empty'}")
 
