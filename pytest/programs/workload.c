@@ -40,6 +40,7 @@ struct side {
 		uint64_t word;
 	} * slots;
 	void *descriptor;
+	struct fid_mr *mr;
 };
 
 struct pair {
@@ -92,13 +93,12 @@ static __typeof__(&counted) const volatile measure = counted;
 static struct side open_side(struct fi_info *info, size_t slots)
 {
 	struct side side = { .link = link_open(info), .slots = calloc(slots, sizeof(struct slot)) };
-	struct fid_mr *mr;
 
 	if (!side.slots)
 		fail("the buffers", strerror(ENOMEM));
 	check("fi_mr_reg", fi_mr_reg(side.link.domain, side.slots, slots * sizeof(struct slot), FI_SEND | FI_RECV, 0, 0,
-				     0, &mr, NULL));
-	side.descriptor = fi_mr_desc(mr);
+				     0, &side.mr, NULL));
+	side.descriptor = fi_mr_desc(side.mr);
 	return side;
 }
 
@@ -215,7 +215,7 @@ static void add_idle_qps(const struct side *first, unsigned int count)
 	const struct link_name name = link_name(&first->link);
 
 	for (unsigned int i = 1; i <= count; i++) {
-		const struct side idle = { link_open_beside(&first->link), first->slots, first->descriptor };
+		const struct side idle = { link_open_beside(&first->link), first->slots, first->descriptor, first->mr };
 
 		post_receive(first, 0, i);
 		post_send(&idle, 1, link_insert(&idle.link, &name), i);
@@ -265,6 +265,9 @@ static void startup(void)
 	report("bytes", memory_bytes("Rss") - start_bytes);
 	check_received(&side, 0, 1);
 	party_barrier(&party);
+	/* On a real host, nobody else would remove the endpoint's shared memory. */
+	check("fi_close", fi_close(&side.mr->fid));
+	link_close(&side.link);
 }
 
 static void exchange_with_all(const struct side *side, const struct party *party, uint64_t first_tag)
@@ -376,7 +379,7 @@ int main(int argc, char **argv)
 		}
 		link_load_libfabric();
 		workloads[i].run();
-		/* Endpoints are still open, and libfabric's destructors do not expect that. */
+		/* Endpoints may still be open, and libfabric's destructors do not expect that. */
 		_exit(fflush(stdout) != 0);
 	}
 	fail("usage", USAGE);

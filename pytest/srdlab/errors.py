@@ -35,6 +35,11 @@ def unknown(what: str, word: str, choices: Iterable[str]) -> UsageError:
     return UsageError(f"unknown {what} '{word}'; {hint}")
 
 
+def last_line(output: str, otherwise: str = "no output") -> str:
+    """Where a program that fails is most likely to say why."""
+    return (output.strip().splitlines() or [otherwise])[-1]
+
+
 @contextmanager
 def located(place: str) -> Iterator[None]:
     """Says where a usage error arose."""

@@ -157,6 +157,13 @@ class Link:
             raise value
         return value
 
+    def has_unread(self) -> bool:
+        """As when a command's output is waiting for a slow reader here."""
+        try:
+            return _is_ready(self._inlet, select.POLLIN, 0)
+        except ValueError:  # the gateway's thread has closed it
+            return False
+
     def close(self) -> None:
         for file in (self._outlet, self.their_input, self.their_output):
             file.close()

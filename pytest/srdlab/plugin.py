@@ -53,9 +53,18 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
     """Wrong options and unusable hosts give one error, and not one for each test."""
     if not _given(config) or hasattr(config, "workerinput") or config.option.collectonly or config.option.help:
         return None
-    from srdlab import session
+    from srdlab import preflight
+    from srdlab.cli import say
+    from srdlab.errors import SrdlabError, UsageError
 
-    return session.check(_given(config))
+    try:
+        preflight.check(_given(config))
+    except SrdlabError as error:
+        say(str(error))
+        return pytest.ExitCode.USAGE_ERROR if isinstance(error, UsageError) else error.exit_status
+    except KeyboardInterrupt:
+        return pytest.ExitCode.INTERRUPTED
+    return None
 
 
 @pytest.fixture

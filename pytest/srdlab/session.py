@@ -1,6 +1,5 @@
-"""The pytest plugin's work: checking its options, making each test's lab, and adding to the test's report."""
+"""The pytest plugin's work: making each test's lab, and adding to the test's report."""
 
-import contextlib
 import re
 import zlib
 from collections.abc import Mapping
@@ -11,63 +10,14 @@ from typing import Any
 
 import pytest
 
-from srdlab._control import lib
-from srdlab.cli import say
-from srdlab.config import Config, spread
 from srdlab.errors import SrdlabError, Unavailable, UsageError
-from srdlab.faults import Fault
 from srdlab.lab import Lab
 from srdlab.run import Run
 from srdlab.testbed import HostLost
 
 TRACE_SIZE = "16M"
 MAX_NAME_LENGTH = 120
-PROBE = "from srdlab.libfabric.domain import check_provider; import sys; check_provider(sys.argv[1])"
 _TRACES = pytest.StashKey[Path]()
-
-
-def _check_provider(lab: Lab, node: int) -> None:
-    result = lab.run([lab.python, "-P", "-c", PROBE, lab.provider(node)], node, check=False)
-    if result.status:
-        last_line = result.output.strip().rpartition("\n")[2] or f"loading libfabric ended with status {result.status}"
-        raise SrdlabError(f"{lab.testbed.identity(node)['hostname']}: {last_line.rpartition('SrdlabError: ')[2]}")
-
-
-def _check(options: Mapping[str, Any]) -> None:
-    lab = Lab(**options)
-    on_hardware = lab.target != "model"
-    if on_hardware:
-        from srdlab.hardware.run import connect
-
-        if "device" in options:
-            raise UsageError(f"the option 'device' does not go with the target '{lab.target}'")
-        nodes = len(connect(options)) if lab.target == "hw" else 2
-    else:
-        lists = [str(options.get(name, "")) for name in ("device", "libfabric", "provider")]
-        nodes = max(2, *(text.count(",") + 1 for text in lists))
-        # They may name nodes and cards that only some tests have.
-        Config(nodes=lib.SRDLAB_MAX_NODES, env=options.get("common_env", ()))
-        for spec in options.get("common_faults", ()):
-            Fault(spec)
-        lab.configure(common_env=(), common_faults=())
-    lab.configure(nodes=nodes)
-    spread("--provider", options.get("provider"), nodes)
-    with contextlib.closing(lab):
-        for node in range(lab.testbed.nodes):
-            if on_hardware or "provider" in options:
-                _check_provider(lab, node)
-
-
-def check(options: Mapping[str, Any]) -> int | None:
-    """The status for pytest to exit with, if it should."""
-    try:
-        _check(options)
-    except SrdlabError as error:
-        say(str(error))
-        return pytest.ExitCode.USAGE_ERROR if isinstance(error, UsageError) else error.exit_status
-    except KeyboardInterrupt:
-        return pytest.ExitCode.INTERRUPTED
-    return None
 
 
 def lab_for(item: pytest.Item, given: Mapping[str, Any], traces: Path) -> Lab:

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
@@ -54,6 +55,14 @@ class Hosts:
                     found[int(entry.name)] = (entry / "cmdline").read_bytes().replace(b"\0", b" ").decode()
             except OSError:
                 pass
+        return found
+
+    def family(self, node):
+        """That host's sshd and all that it has started, by pid."""
+        found = {}
+        for pid in self.sshds[node]._family():
+            with suppress(OSError):
+                found[pid] = Path(f"/proc/{pid}/cmdline").read_text(errors="replace")
         return found
 
     def assert_nothing_is_left(self):

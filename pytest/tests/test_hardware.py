@@ -202,25 +202,6 @@ def test_wait_for_a_busy_host_is_announced_and_can_be_interrupted(hosts):
     hosts.assert_nothing_is_left()
 
 
-def test_host_that_vanishes_is_not_taken_for_its_commands_status(hosts):
-    with hosts.start("pair", "--", "sleep", "174") as controller:
-        eventually(lambda: "sleep 174 " in hosts.processes().values())
-        hosts.sshds[0].close()
-        (line,) = controller.communicate(timeout=60)[0].splitlines()
-    assert (controller.returncode, line.startswith("srdlab: lost the host one")) == (125, True)
-
-
-def test_host_that_vanishes_ends_the_suite_with_one_error(hosts):
-    with hosts.start("test", "atomics") as controller:
-        eventually(lambda: hosts.model.packets["FETCH_RTA"], timeout=60)
-        hosts.sshds[1].close()
-        output = controller.communicate(timeout=90)[0]
-    assert controller.returncode == 125
-    assert "srdlab: lost the host two" in output
-    assert re.search(r"\b1 (failed|error)", output)
-    eventually(lambda: not hosts.processes())
-
-
 def test_pair_under_a_fault_writes_the_same_report(hosts, tmp_path):
     words = "--fault", "mr-exhausted:node=0,size=2M..8M", "--strict", "--report", tmp_path / "report.json"
     done = hosts.srdlab("pair", *words, "--", "srdlab-transfer")

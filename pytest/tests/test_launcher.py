@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import pytest
 
 from srdlab import installation, pairing
-from srdlab.commands import doctor as doctor_command
+from srdlab.doctor import model as model_doctor
 from support import SRDLAB, build, eventually, reported, srdlab
 
 NO_REGISTRATION = "mr-exhausted:node=0,size=2M..8M"
@@ -392,8 +392,8 @@ def test_temporary_folder_with_awkward_name():
 @pytest.mark.parametrize(("cores", "advice"), [(2, []), (4, ["128m"])])
 def test_doctor_says_when_a_container_needs_more_shm(monkeypatch, cores, advice):
     monkeypatch.setattr(os, "cpu_count", lambda: cores)
-    monkeypatch.setattr(doctor_command.shutil, "disk_usage", lambda path: SimpleNamespace(free=64 * 2**20))
-    assert re.findall(r"--shm-size=(\w+)", str(list(doctor_command._machine()))) == advice
+    monkeypatch.setattr(model_doctor.shutil, "disk_usage", lambda path: SimpleNamespace(free=64 * 2**20))
+    assert re.findall(r"--shm-size=(\w+)", str(list(model_doctor._machine()))) == advice
 
 
 def test_demo_and_doctor():

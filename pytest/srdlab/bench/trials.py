@@ -12,7 +12,7 @@ from pathlib import Path
 
 from srdlab.bench import callgrind
 from srdlab.bench.arena import Arena, Contender, Figures
-from srdlab.errors import EXIT_TIMEOUT, SrdlabError, Unavailable
+from srdlab.errors import EXIT_TIMEOUT, SrdlabError, Unavailable, last_line
 from srdlab.lab import Lab, Result
 
 WORKLOAD = "srdlab-workload"
@@ -36,16 +36,12 @@ class Batch:
         return self.window * max(1, self.iterations // self.window // 10)
 
 
-def _last_line(output: str) -> str:
-    return output.strip().rpartition("\n")[2]
-
-
 def _checked(program: str, result: Result) -> Result:
     if result.status == EXIT_NOT_FOUND and "cannot run" in result.output:
-        raise Unavailable(_last_line(result.output).removeprefix("srdlab: "))
+        raise Unavailable(last_line(result.output).removeprefix("srdlab: "))
     if result.status:
         ending = "timed out" if result.status == EXIT_TIMEOUT else f"exited with {result.status}"
-        raise SrdlabError(f"{program} {ending}: {_last_line(result.output) or 'it said nothing'}")
+        raise SrdlabError(f"{program} {ending}: {last_line(result.output)}")
     return result
 
 
@@ -67,7 +63,7 @@ def fabtests_times(output: str, sizes: Sequence[int]) -> dict[int, float]:
     times = {int(size): float(time_us) for size, time_us in found}
     for size in sizes:
         if not times.get(size):
-            raise SrdlabError(f"fabtests gave no time for {size} bytes: {_last_line(output)}")
+            raise SrdlabError(f"fabtests gave no time for {size} bytes: {last_line(output)}")
     return times
 
 
@@ -171,5 +167,5 @@ def launch() -> Figures:
     started = time.monotonic()
     done = subprocess.run([sys.executable, "-P", "-m", "srdlab", "run", "--", "true"], capture_output=True)
     if done.returncode:
-        raise SrdlabError(f"it exited with {done.returncode}: {_last_line(done.stderr.decode(errors='replace'))}")
+        raise SrdlabError(f"it exited with {done.returncode}: {last_line(done.stderr.decode(errors='replace'))}")
     return {"s": time.monotonic() - started}

@@ -1,6 +1,5 @@
 """srdlab bench."""
 
-import json
 import signal
 import sys
 from argparse import Namespace
@@ -14,7 +13,7 @@ from srdlab.bench.arena import CONTENDERS, EFA, NEWER, Arena
 from srdlab.bench.measures import MEASURES, Measure
 from srdlab.bench.record import Record, describe_machine
 from srdlab.cli import say
-from srdlab.commands.output import output_path, refuse_overlap, write_output
+from srdlab.commands.output import output_path, refuse_overlap, write_json, write_output
 from srdlab.commands.targets import lab_options
 from srdlab.config import libfabric_in
 from srdlab.errors import EXIT_FAILURE, SrdlabError, UsageError, located
@@ -79,9 +78,10 @@ def _take(measure: Measure, arena: Arena, record: Record) -> None:
 
 def _write(record: Record, json_path: Path | None, markdown_path: Path | None, plot_path: Path | None) -> None:
     if json_path:
-        write_output("results", json_path, json.dumps(record.as_json(), indent=2) + "\n")
+        write_json("results", json_path, record.as_json())
     if markdown_path:
-        write_output("table", markdown_path, "\n\n".join([*_heading(record), table.as_markdown(record.measures)]))
+        remarks = [*_heading(record), *[f"The run was cut short: {record.cut_short}."] * bool(record.cut_short)]
+        write_output("table", markdown_path, "\n\n".join([*remarks, table.as_markdown(record.measures)]))
     sweeps = {MEASURES[name].summary: rows for name, rows in record.measures.items() if rows and rows[0].size}
     sweeps = {title: rows for title, rows in sweeps.items() if rows[0].samples}
     if plot_path and sweeps:

@@ -1,6 +1,5 @@
 """srdlab conform."""
 
-import json
 import tempfile
 from argparse import Namespace
 from dataclasses import asdict
@@ -10,11 +9,11 @@ from typing import Any
 from srdlab import values
 from srdlab._control import lib
 from srdlab.cli import say
-from srdlab.commands.output import output_path, refuse_overlap, write_output
+from srdlab.commands.output import output_path, refuse_overlap, write_json, write_output
 from srdlab.commands.targets import lab_options
 from srdlab.conform import compare, survey
 from srdlab.conform.derive import Derived, derive
-from srdlab.errors import located
+from srdlab.errors import SrdlabError, UsageError, located
 
 REPORT_VERSION = 1
 
@@ -32,11 +31,12 @@ def _survey_model(derived: Derived, disruptive: bool) -> survey.Survey:
         return survey.take({"target": "model", "device": path}, disruptive=disruptive)
 
 
-def _report(derived: Derived, rows: list[compare.Row], disruptive: bool) -> dict[str, Any]:
+def _report(derived: Derived, rows: list[compare.Row], disruptive: bool, cut_short: str | None) -> dict[str, Any]:
     return {
         "version": REPORT_VERSION,
         "target": "hw" if derived.on_hardware else "model",
         "disruptive": disruptive,
+        "cut_short": cut_short,
         "card": derived.identity,
         "base": derived.base,
         "profile": {key: entry._asdict() for key, entry in derived.entries.items()},
@@ -57,6 +57,8 @@ def _report(derived: Derived, rows: list[compare.Row], disruptive: bool) -> dict
 def main(arguments: Namespace) -> int:
     options = lab_options(arguments)
     on_hardware = options["target"] == "hw"
+    if on_hardware and "," in arguments.hosts:
+        raise UsageError(f"conform probes one card, so it takes one host, and not '{arguments.hosts}'")
     with located("--nic"):
         nic = values.integer(arguments.nic, high=values.U64_MAX if on_hardware else lib.SRDLAB_MAX_NICS - 1)
     profile_path, report_path = _outputs(arguments)
@@ -73,6 +75,8 @@ def main(arguments: Namespace) -> int:
 
     rows = compare.rows(card, _survey_model(derived, arguments.disruptive))
     if report_path:
-        write_output("report", report_path, json.dumps(_report(derived, rows, arguments.disruptive), indent=2) + "\n")
-    print(compare.table(rows))
+        write_json("report", report_path, _report(derived, rows, arguments.disruptive, card.cut_short))
+    print(compare.table(rows), flush=True)
+    if card.cut_short:
+        raise SrdlabError(f"{card.cut_short}; the results have only what its card answered before that")
     return 0

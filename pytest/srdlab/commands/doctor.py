@@ -1,101 +1,17 @@
 """srdlab doctor."""
 
-import os
-import re
-import shutil
-import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterator
-from contextlib import closing
-from pathlib import Path
 
-from srdlab import installation
-from srdlab.errors import EXIT_FAILURE, SrdlabError
-from srdlab.lab import Lab
-from srdlab.values import show_size
-
-OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"
-# libfabric's shm provider hides itself from a process that finds less than half of this free, and others use some.
-SHM_PER_CORE = 32 * 2**20
-Finding = tuple[str, str]
-
-# Exits with 0 only if a process may read its own memory by the call that RDMA uses.
-PROBE_REMOTE_COPY = """
-import ctypes, os
-byte = ctypes.create_string_buffer(1)
-span = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)
-raise SystemExit(ctypes.CDLL(None).process_vm_readv(os.getpid(), span, 1, span, 1, 0) != 1)
-"""
-
-
-def _last_line(output: str) -> str:
-    return (output.strip().splitlines() or ["no output"])[-1]
-
-
-def _installation() -> Iterator[Finding]:
-    missing = [str(path) for path in (installation.PRELOAD, installation.KEEPER) if not path.exists()]
-    yield (
-        (PROBLEM, f"missing {', '.join(missing)}; run make") if missing else (OK, f"the model is in {installation.LIB}")
-    )
-
-
-def _device() -> Iterator[Finding]:
-    with closing(Lab()) as lab:
-        result = lab.run("ibv_devinfo", check=False)
-        if result.status == 127:
-            yield NOTE, "ibv_devinfo is not installed"
-        elif result.status or "PORT_ACTIVE" not in result.output:
-            yield PROBLEM, f"ibv_devinfo finds no card on the model: {_last_line(result.output)}"
-        else:
-            yield OK, f"libibverbs opens the model's card, {lab.fabric.card(0).name}"
-
-
-def _transfer() -> Iterator[Finding]:
-    with closing(Lab()) as lab:
-        result = lab.pair("srdlab-transfer", timeout=30, check=False)
-        if result.status:
-            yield PROBLEM, f"libfabric's efa provider cannot send between two nodes: {_last_line(result.output)}"
-        else:
-            yield OK, f"the efa provider of {lab.fabric.node(0).libfabric} sends between two nodes"
-
-
-def _remote_copy() -> Iterator[Finding]:
-    yama = Path("/proc/sys/kernel/yama/ptrace_scope")
-    with closing(Lab()) as lab:
-        denied = lab.run([sys.executable, "-c", PROBE_REMOTE_COPY], check=False).status
-    if denied or (yama.exists() and int(yama.read_text()) > (2 if os.geteuid() == 0 else 1)):
-        yield NOTE, "process_vm_readv is denied here; RDMA works, more slowly, and not towards a stopped process"
-    else:
-        yield OK, "RDMA copies straight between processes"
-
-
-def _machine() -> Iterator[Finding]:
-    cores, needed = len(os.sched_getaffinity(0)), SHM_PER_CORE * (os.cpu_count() or 1)
-    yield OK, f"{cores} usable cores; with more processes than that, polls yield"
-    free = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
-    if free < needed:
-        yield (
-            NOTE,
-            f"/dev/shm has {show_size(free)} free; only libfabric's shm provider, and so the groups peer-mr-desc and "
-            f"lnx-peer, may need more: give a container --shm-size={needed >> 20}m",
-        )
-    else:
-        yield OK, f"/dev/shm has {show_size(free)} free, enough for libfabric's shm provider"
-    if settings := sorted(name for name in os.environ if re.match(r"FI_|RDMAV_|IBV_", name)):
-        yield NOTE, f"programs will inherit {', '.join(settings)}"
-
-
-CHECKS: tuple[Callable[[], Iterator[Finding]], ...] = (_installation, _device, _transfer, _remote_copy, _machine)
+from srdlab.commands.targets import lab_options
+from srdlab.doctor import hosts, model
+from srdlab.doctor.findings import PROBLEM
+from srdlab.errors import EXIT_FAILURE
 
 
 def main(arguments: Namespace) -> int:
-    healthy = True
-    for check in CHECKS:
-        try:
-            findings = list(check())
-        except (SrdlabError, OSError) as error:
-            findings = [(PROBLEM, str(error))]
-        for verdict, text in findings:
-            print(f"{verdict:8}{text}", flush=True)
-            healthy &= verdict != PROBLEM
+    options, healthy = lab_options(arguments), True
+    findings = hosts.examine(options, arguments.libfabric) if arguments.hosts else model.examine(arguments.libfabric)
+    for verdict, text in findings:
+        print(f"{verdict:8}{text}", flush=True)
+        healthy &= verdict != PROBLEM
     return 0 if healthy else EXIT_FAILURE

@@ -1,5 +1,6 @@
 """Files that a command is asked to write."""
 
+import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -34,3 +35,7 @@ def write_output(what: str, path: Path, text: str) -> None:
         path.write_text(text, encoding="utf-8")
     except OSError as error:
         raise SrdlabError(f"cannot write the {what} to {path}: {error.strerror}") from None
+
+
+def write_json(what: str, path: Path, content: object) -> None:
+    write_output(what, path, json.dumps(content, indent=2) + "\n")

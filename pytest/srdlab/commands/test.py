@@ -58,7 +58,8 @@ def _pytest_words(arguments: Namespace) -> list[str]:
     words += ["--srdlab-no-tap"] * arguments.no_tap
     words += [] if arguments.all else ["-m", "not slow"]
     if junit := output_path("--junit", arguments.junit):
-        words += [f"--junitxml={junit}", "-o", "junit_suite_name=srdlab"]
+        os.environ["SRDLAB_JUNIT"] = str(junit)  # pytest expands variables in this path, but only once
+        words += ["--junitxml=$SRDLAB_JUNIT", "-o", "junit_suite_name=srdlab"]
     if (jobs := _jobs(arguments, options["target"])) > 1:
         words += ["-n", str(jobs)]
     places = [groups.node_id(name) for name in arguments.names] or [str(groups.FOLDER)]

@@ -1,6 +1,7 @@
 """Running the probes on a lab's card, and collecting the answers."""
 
 import json
+import tempfile
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from srdlab.conform.probe import TIMEOUT_SECONDS, Answer, Outcome
 from srdlab.conform.probes import PROBES
 from srdlab.errors import EXIT_TIMEOUT, SrdlabError
 from srdlab.lab import Lab
+from srdlab.testbed import HostLost
 
 LAST_LINES = 10
 
@@ -18,9 +20,10 @@ LAST_LINES = 10
 class Survey:
     identity: dict[str, str]  # the card's name; the instance type and the driver's version, where the host tells them
     answers: dict[str, Answer]  # one for each probe
+    cut_short: str | None = None  # by the loss of the host
 
 
-def parse(output: str, status: int) -> Survey:
+def parse(output: str, status: int, loss: HostLost | None = None) -> Survey:
     """A run that was cut short keeps the answers that it gave."""
     answers, chatter = {}, []
     for line in output.splitlines():
@@ -32,12 +35,17 @@ def parse(output: str, status: int) -> Survey:
 
     ending = "timed out" if status == EXIT_TIMEOUT else f"exited with {status}"
     identity = answers.pop(runner.IDENTITY, None)
+    if identity is None and loss:
+        raise loss
     if identity is None:
         raise SrdlabError("\n".join([f"the probes {ending} before their first answer", *chatter[-LAST_LINES:]]))
     if identity.outcome is not Outcome.ANSWERED:
         raise SrdlabError(f"cannot open the card as an EFA device: {identity.value}")
     missing = Answer(Outcome.FAILED, f"the probes {ending} first" if status else "the host's srdlab lacks this probe")
-    return Survey(json.loads(str(identity.value)), {probe.name: answers.get(probe.name, missing) for probe in PROBES})
+    if loss:
+        missing = Answer(Outcome.SKIPPED, "the host was lost first")
+    answers = {probe.name: answers.get(probe.name, missing) for probe in PROBES}
+    return Survey(json.loads(str(identity.value)), answers, str(loss) if loss else None)
 
 
 def take(options: Mapping[str, object], nic: int = 0, disruptive: bool = False) -> Survey:
@@ -45,7 +53,11 @@ def take(options: Mapping[str, object], nic: int = 0, disruptive: bool = False) 
     timeout = TIMEOUT_SECONDS + sum(probe.timeout for probe in PROBES if disruptive or not probe.disruptive)
     # On hardware, nothing may stand between the probes and the card.
     for_target = {"nics": nic + 1} if options["target"] == "model" else {"tap": False}
-    with closing(Lab(**options, **for_target, nodes=1)) as lab:
+    with closing(Lab(**options, **for_target, nodes=1)) as lab, tempfile.TemporaryFile() as log:
         command = [lab.python, "-m", runner.__name__, f"--nic={nic}", *["--disruptive"] * disruptive]
-        result = lab.run(command, timeout=timeout, check=False)
-    return parse(result.output, result.status)
+        try:
+            status, loss = lab.testbed.run(command, timeout=timeout, stdout=log, stderr=log).status, None
+        except HostLost as error:
+            status, loss = error.exit_status, error
+        log.seek(0)
+        return parse(log.read().decode(errors="replace"), status, loss)

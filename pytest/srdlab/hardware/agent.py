@@ -30,6 +30,7 @@ from srdlab.workers import nursery
 
 CARDS = Path("/sys/class/infiniband")
 LEASE_SECONDS = 60
+PULSE_SECONDS = 5
 CHUNK_SIZE = 1 << 16
 COUNTER_FOLDERS = ("hw_counters", "ports/1/hw_counters")
 LONGEST_JIFFY_MS = 10
@@ -239,3 +240,12 @@ def hold_lease(channel: execnet.Channel) -> None:
     except execnet.TimeoutError:
         _leave()
         os._exit(SrdlabError.exit_status)
+
+
+def give_pulse(channel: execnet.Channel) -> None:
+    """Likewise, an agent can hang while its connection stays open."""
+    while True:
+        try:
+            channel.receive(PULSE_SECONDS)  # nothing comes, but this raises at the connection's end
+        except execnet.TimeoutError:
+            channel.send(None)

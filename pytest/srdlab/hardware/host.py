@@ -15,7 +15,7 @@ from typing import Any
 import execnet
 
 from srdlab import installation, link
-from srdlab.errors import SrdlabError, UsageError, located
+from srdlab.errors import SrdlabError, UsageError, last_line, located
 from srdlab.hardware import agent
 from srdlab.testbed import HostLost
 
@@ -27,6 +27,8 @@ EXIT_SECONDS = 10
 
 
 def command_for(name: str, ssh_command: str, python: str) -> list[str]:
+    if python.startswith("-"):  # which exec would take for an option
+        python = f"./{python}"
     script = f"echo {PREAMBLE}; exec {shlex.join(installation.far_side(python))}"
     if name == THIS_HOST:
         return ["/bin/sh", "-c", script]
@@ -50,6 +52,7 @@ class Host:
         """The command leads to the agent. survey is a function with its arguments, to be called there."""
         self.name, self.lost, self._explain_silence = name, False, explain_silence
         self._link, self._closing = link.Link(ANSWER_SECONDS), threading.Event()
+        self._why_lost, self._old_complaints = "", 0
         self._complaints = tempfile.TemporaryFile()  # noqa: SIM115
         try:
             # In a session of its own, it outlives Ctrl-C and can still clean up.
@@ -86,32 +89,47 @@ class Host:
             raise SrdlabError(
                 f"{self.name} has srdlab {theirs}, and this is {version('srdlab')}; they must be the same"
             )
-        renewer = threading.Thread(target=self._renew, args=(self.stream_to(agent.hold_lease),), daemon=True)
+        # A login's banner says nothing about a later loss.
+        self._old_complaints = os.fstat(self._complaints.fileno()).st_size
+        channels = self.stream_to(agent.hold_lease), self.stream_to(agent.give_pulse)
         with link.signals_blocked():
-            renewer.start()
+            threading.Thread(target=self._keep_in_touch, args=channels, daemon=True).start()
 
         self.survey: agent.Survey = self.call(*survey)
         if not self.survey.cards:
             found = "; ".join(self.survey.others) or "it has no RDMA device at all"
             raise SrdlabError(f"{self.name} has no EFA device that this user can open: {found}")
 
-    def _renew(self, lease: execnet.Channel) -> None:
-        with contextlib.suppress(OSError):
-            while not self._closing.wait(agent.LEASE_SECONDS / 6):
+    def _keep_in_touch(self, lease: execnet.Channel, pulse: execnet.Channel) -> None:
+        """It counts its own turns and not the time, so that a controller that was suspended blames no host."""
+        heard, silent_turns = threading.Event(), 0
+        pulse.setcallback(lambda _: heard.set())
+        while not self._closing.wait(agent.PULSE_SECONDS) and self._ssh.poll() is None:
+            with contextlib.suppress(OSError):
                 lease.send(None)
+            silent_turns = 0 if heard.is_set() or self._link.has_unread() else silent_turns + 1
+            heard.clear()
+            if silent_turns * agent.PULSE_SECONDS >= ANSWER_SECONDS:
+                self._why_lost = self._why_lost or self._last_words()
+                self._hang_up()  # which ends every wait for it
+
+    def _hang_up(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._ssh.pid, signal.SIGKILL)
+        self._ssh.wait()
 
     def _last_words(self) -> str:
         if self._explain_silence:
             return self._explain_silence()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._ssh.wait(1)
-        self._complaints.seek(0)
-        lines = self._complaints.read().decode(errors="replace").strip().splitlines()
-        return lines[-1].rstrip(".") if lines else "no answer"
+        try:
+            ending = f"the connection ended with status {self._ssh.wait(1)}"
+        except subprocess.TimeoutExpired:
+            ending = "it has stopped answering"
+        self._complaints.seek(self._old_complaints)
+        return last_line(self._complaints.read().decode(errors="replace"), ending).rstrip(".")
 
     def loss(self) -> HostLost:
-        if not self.lost:
-            self.lost, self._why_lost = True, self._last_words()
+        self.lost, self._why_lost = True, self._why_lost or self._last_words()
         return HostLost(f"lost the host {self.name}: {self._why_lost}")
 
     def call(self, function: Callable[..., object], *arguments: object) -> Any:
@@ -138,8 +156,7 @@ class Host:
         try:
             self._ssh.wait(0 if self.lost else EXIT_SECONDS)
         except subprocess.TimeoutExpired:
-            os.killpg(self._ssh.pid, signal.SIGKILL)
-            self._ssh.wait()
+            self._hang_up()
         self._complaints.close()
 
 

@@ -30,14 +30,18 @@ LADDER_POSTS = 4000
 TROUBLE_COUNTERS = ("rx_drops", "retrans_timeout_events", "unresponsive_remote_events", "reg_mr_err")
 
 
-def connect(options: Mapping[str, Any]) -> list[host.Host]:
-    """All the hosts that the options name; an error says which cannot be used, and why."""
+def host_names(options: Mapping[str, Any]) -> list[str]:
     given = options.get("hosts") or ()
     names = [name.strip() for name in given.split(",")] if isinstance(given, str) else list(given)
     if not names or not all(names):
         raise UsageError(f"the hw target needs a list of hosts, such as gpu-1,gpu-2, and not '{given or ''}'")
+    return names
+
+
+def connect(options: Mapping[str, Any]) -> list[host.Host]:
+    """All the hosts that the options name; an error says which cannot be used, and why."""
     ssh_command, python = options.get("ssh_command") or "ssh", options.get("python") or sys.executable
-    hosts = [host.connect(name, ssh_command, str(python)) for name in names]
+    hosts = [host.connect(name, ssh_command, str(python)) for name in host_names(options)]
     for index, one in enumerate(hosts):
         for other in hosts[:index]:
             if one.survey.cards[0].gid == other.survey.cards[0].gid:

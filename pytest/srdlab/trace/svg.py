@@ -1,8 +1,9 @@
 """A ladder diagram as SVG."""
 
 from collections.abc import Sequence
-from xml.etree.ElementTree import Element, SubElement, tostring
+from xml.etree.ElementTree import Element, SubElement
 
+from srdlab import markup
 from srdlab.trace.ladder import Row, lanes_of
 from srdlab.trace.reader import Kind
 
@@ -53,4 +54,4 @@ def as_svg(diagram: Sequence[Row], origin_ns: int) -> str:
         elif row.kind != Kind.GAP:
             SubElement(group, "circle", cx=str(column[row.node]), cy=str(y), r="3.5")
         _text(group, label_x, y, row.label)
-    return tostring(svg, encoding="unicode") + "\n"
+    return markup.as_xml(svg)

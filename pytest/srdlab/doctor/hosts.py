@@ -1,0 +1,79 @@
+"""Whether some hosts are ready for a run on their cards: each by itself, and then each with the first."""
+
+import resource
+from collections.abc import Mapping
+from contextlib import closing
+from itertools import product
+
+from srdlab import pairing
+from srdlab.config import spread
+from srdlab.doctor.findings import NOTE, OK, PROBLEM, Findings, guarded
+from srdlab.errors import EXIT_TIMEOUT, SrdlabError, last_line
+from srdlab.hardware.run import connect, host_names
+from srdlab.lab import Lab
+from srdlab.preflight import check_provider
+from srdlab.testbed import HostLost
+from srdlab.values import plural, show_size
+
+TRANSFER_SECONDS = 30
+Options = Mapping[str, object]
+
+
+def _cards(options: Options) -> Findings:
+    (host,) = connect(options)
+    cards = ", ".join(f"{card.name} ({card.device_id:#x})" for card in host.survey.cards)
+    yield OK, f"{host.name} runs this version of srdlab, and has {plural(len(host.survey.cards), 'card')}: {cards}"
+    for other in host.survey.others:
+        yield NOTE, f"{host.name} has an RDMA device that will not be used: {other}"
+    limit = host.call(resource.getrlimit, resource.RLIMIT_MEMLOCK)[0]
+    if limit != resource.RLIM_INFINITY:
+        yield NOTE, f"{host.name} lets ssh's commands lock only {show_size(limit)}, so registering memory may fail"
+
+
+def _software(options: Options, name: str) -> Findings:
+    with closing(Lab(**options, nodes=1, tap=False)) as lab:
+        if lab.run("sh -c 'command -v fi_rdm_tagged_pingpong'", check=False).status:
+            yield NOTE, f"{name} has no fabtests on its PATH, which some scenarios and most benchmarks need"
+        for provider, if_absent in (("efa", PROBLEM), ("srd", NOTE)):
+            try:
+                check_provider(lab, 0, provider)
+                yield OK, f"{name}'s libfabric finds a card with the {provider} provider"
+            except HostLost:
+                raise
+            except SrdlabError as error:
+                yield if_absent, str(error)
+
+
+def _alone(options: Options, name: str) -> Findings:
+    yield from _cards(options)
+    yield from _software(options, name)
+
+
+def _transfer(options: Options, server: str, client: str) -> Findings:
+    with closing(Lab(**options, tap=False)) as lab:
+        result = lab.pair("srdlab-transfer", timeout=TRANSFER_SECONDS, check=False)
+        if not result.status and lab.counters(0).get("rx_pkts"):
+            yield OK, f"the efa provider sends from {client} to {server}"
+        elif not result.status:
+            yield PROBLEM, f"a message went from {client} to {server}, but the card's counters do not show it"
+        else:
+            why = result.hang if result.status == EXIT_TIMEOUT else last_line(result.output)
+            place = f"{lab.testbed.server_place()[0]}, ports {pairing.PORTS[0]} to {pairing.PORTS[-1]}"
+            needs = f"it needs a way for the cards' packets, and for TCP to {place}"
+            yield PROBLEM, f"the efa provider cannot send from {client} to {server} ({needs}): {why}"
+
+
+def examine(options: Options, libfabric: str | None) -> Findings:
+    names, ready = host_names(options), {}
+    for name, prefix in zip(names, spread("--libfabric", libfabric, len(names)), strict=True):
+        verdicts = set()
+        for verdict, text in guarded(_alone({**options, "hosts": [name], "libfabric": [prefix]}, name)):
+            verdicts.add(verdict)
+            yield verdict, text
+        if PROBLEM not in verdicts:
+            ready[name] = prefix
+    for server, client in product(list(ready)[:1], list(ready)[1:]):
+        both = {"hosts": [server, client], "libfabric": [ready[server], ready[client]]}
+        yield from guarded(_transfer({**options, **both}, server, client))
+    if len(ready) == 1:
+        yield NOTE, "nothing was sent, since that takes a second host that is ready"
