@@ -33,6 +33,7 @@ extern struct fi_provider provider;
 	X(tx_size, SIZE_T, 0, "Depth of the send queue; 0 for the card's limit") \
 	X(rx_size, SIZE_T, 0, "Depth of the receive queue; 0 for what suits the card and the path") \
 	X(internal_rx_refill_threshold, SIZE_T, 8, "Used receive buffers that are posted again together") \
+	X(max_unexpected_size, SIZE_T, 1073741824, "Bytes of unexpected messages past which an endpoint makes senders wait") \
 	X(cq_size, SIZE_T, 8192, "Room in the card's CQ for writes that take no receive") \
 	X(timeout_interval, SIZE_T, 0, "First wait after RNR, in microseconds; 0 for a random one") \
 	X(max_timeout, SIZE_T, 1000000, "Longest wait after RNR, in microseconds") \

@@ -37,6 +37,7 @@ struct shm {
 	struct map by_index;
 	struct pool pool;
 	struct list transfers, ended;
+	size_t under_way; /* the sends and matched messages among them that are not reported yet */
 	uint64_t sent, received, bounced;
 	unsigned int idle_turns;
 	bool has_met_stranger;
@@ -52,7 +53,8 @@ struct shm_transfer {
 	void *descriptors[MAX_PIECES];
 	char *bounce; /* what shm is given in the place of a buffer that it cannot use */
 	struct own_rx_entry rx;
-	bool is_arriving, is_matched, is_reported, is_let_go, is_abandoned;
+	size_t held_bytes; /* that it has told the matcher of */
+	bool is_arriving, is_matched, is_reported, is_let_go, is_abandoned, ends_the_turn;
 };
 
 /* shm_setup.c. Where shm is absent or fails, these leave NULL, and the card's loopback serves. */

@@ -7,7 +7,11 @@
 
 #include "peer/shm.h"
 
+#define SHM_INLINE_SIZE 192
 #define SHM_INJECT_SIZE 4096
+#define SHM_RECORD_SIZE 512
+#define SHM_BUFFER_SIZE 32768
+#define LATEST_KNOWN_SHM FI_VERSION(2, 6)
 #define IDLE_TURNS 16
 #define PASSED_FLAGS (FI_INJECT | FI_REMOTE_CQ_DATA | FI_DELIVERY_COMPLETE)
 
@@ -38,6 +42,11 @@ static struct shm_transfer *new_transfer(struct shm *shm, struct neighbour *neig
 	return transfer;
 }
 
+static bool is_under_way(const struct shm_transfer *transfer)
+{
+	return !transfer->is_reported && (transfer->is_matched || !(transfer->operation.flags & FI_RECV));
+}
+
 /* shm may still write to an entry that it has let go of, so that is reused only after it has returned to us. */
 static void end_if_done(struct shm_transfer *transfer)
 {
@@ -61,6 +70,7 @@ static void report(struct shm_transfer *transfer, int cause)
 
 	if (transfer->is_reported)
 		return;
+	transfer->shm->under_way -= is_under_way(transfer);
 	/* A small send completes whether or not anyone is there. */
 	if (transfer->neighbour && (operation->flags & FI_RECV || operation->size > SHM_INJECT_SIZE))
 		transfer->neighbour->showed_life = true;
@@ -129,6 +139,8 @@ static void matched(struct operation *operation, int cause)
 	const int count = cause ? 0 : hand_over(transfer);
 
 	transfer->is_matched = true;
+	transfer->shm->under_way += is_under_way(transfer);
+	transfer->shm->matcher->held_bytes -= transfer->held_bytes;
 	if (cause || count < 0) {
 		give_up_message(transfer, cause ?: FI_SRD_ERR_NO_MEMORY);
 		return;
@@ -182,14 +194,29 @@ static struct shm_transfer *transfer_of(struct fi_peer_rx_entry *exported)
 	return container_of(rx_entry_import(exported), struct shm_transfer, rx.entry);
 }
 
-/* It is among the unexpected already. Only now is its CQ data known, which a peek reports. */
+/* As measured: a record for each, and a whole buffer for one that neither fits in there nor waits at its sender. */
+static size_t memory_in_shm(uint64_t size)
+{
+	return SHM_RECORD_SIZE + (size > SHM_INLINE_SIZE && size <= SHM_INJECT_SIZE ? SHM_BUFFER_SIZE : 0);
+}
+
+/*
+ * It is among the unexpected already. Only now is its CQ data known, which a peek reports.
+ *
+ * shm goes on for as long as a sender keeps up. An error from here is the only way to end its turn that loses nothing:
+ * it lets go of the entry, but keeps the message, and we can still start that.
+ */
 static int queue_message(struct fi_peer_rx_entry *exported)
 {
 	struct shm_transfer *transfer = transfer_of(exported);
 
 	transfer->operation.flags |= transfer->rx.entry.flags & FI_REMOTE_CQ_DATA;
 	transfer->operation.data = transfer->rx.entry.data;
-	return 0;
+	transfer->held_bytes = sizeof(*transfer) + memory_in_shm(transfer->operation.size);
+	matcher_hold(transfer->shm->matcher, transfer->held_bytes);
+	transfer->ends_the_turn =
+		matcher_is_full(transfer->shm->matcher) && FI_VERSION_GE(LATEST_KNOWN_SHM, fi_version());
+	return transfer->ends_the_turn ? -FI_EAGAIN : 0;
 }
 
 static void name_unknown_senders(struct fid_peer_srx *receives, fi_addr_t (*source_of)(struct fi_peer_rx_entry *))
@@ -203,8 +230,11 @@ static void name_unknown_senders(struct fid_peer_srx *receives, fi_addr_t (*sour
 
 static void let_go(struct fi_peer_rx_entry *exported)
 {
-	transfer_of(exported)->is_let_go = true;
-	end_if_done(transfer_of(exported));
+	struct shm_transfer *transfer = transfer_of(exported);
+
+	transfer->is_let_go = !transfer->ends_the_turn;
+	transfer->ends_the_turn = false;
+	end_if_done(transfer);
 }
 
 struct fi_ops_srx_owner shm_receive_ops = {
@@ -257,9 +287,11 @@ bool shm_has_turn(struct shm *shm)
 	return shm->neighbour_count || shm->has_met_stranger || may_sleep || ++shm->idle_turns % IDLE_TURNS == 0;
 }
 
+/* In a flood shm's queue is left to fill, so its senders get -FI_EAGAIN; but what has started must be able to end. */
 APART void shm_progress(struct shm *shm)
 {
-	fi_cq_read(shm->cq, NULL, 0);
+	if (!matcher_is_full(shm->matcher) || shm->under_way)
+		fi_cq_read(shm->cq, NULL, 0);
 	recycle(shm, &shm->ended);
 }
 
@@ -273,11 +305,6 @@ void shm_drop_transfers(struct shm *shm)
 }
 
 /* Deaths */
-
-static bool is_under_way(const struct shm_transfer *transfer)
-{
-	return !transfer->is_reported && (transfer->is_matched || !(transfer->operation.flags & FI_RECV));
-}
 
 size_t shm_silent_neighbours(struct shm *shm, fi_addr_t indices[MAX_NEIGHBOURS])
 {
@@ -359,9 +386,11 @@ APART int shm_transmit(struct shm *shm, const struct request *request)
 		return -FI_ENOMEM;
 	transfer->operation.context = request->context;
 	transfer->is_let_go = true;
+	shm->under_way++;
 	error = (int)post(transfer, request);
 	if (!error || transfer->is_reported)
 		return 0;
+	shm->under_way--;
 	transfer->neighbour->was_refused = true;
 	buffer_release(&transfer->operation.buffer);
 	transfer->is_reported = true;

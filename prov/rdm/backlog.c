@@ -8,9 +8,9 @@
 #define MIN_FIRST_BACK_OFF_NS (40 * NS_PER_US)
 #define RETRY_WITHOUT_MEMORY_NS NS_PER_MS
 
-static void enqueue(struct peer *peer, struct job *job, bool at_the_front)
+static void enqueue(struct peer *peer, struct job *job, struct list *after)
 {
-	(at_the_front ? list_prepend : list_append)(&peer->backlog, &job->link);
+	list_prepend(after, &job->link);
 	peer->backlog_size++;
 	if (list_empty(&peer->in_busy))
 		list_append(&peer->rdm->busy_peers, &peer->in_busy);
@@ -19,7 +19,7 @@ static void enqueue(struct peer *peer, struct job *job, bool at_the_front)
 APART void backlog_submit(struct peer *peer, struct job *job, bool urgent)
 {
 	if (peer->resume_ns || (peer->backlog_size && !urgent) || !job->run(job))
-		enqueue(peer, job, urgent);
+		enqueue(peer, job, urgent ? &peer->backlog : peer->backlog.previous);
 }
 
 void backlog_withdraw(struct peer *peer, struct job *job)
@@ -29,17 +29,26 @@ void backlog_withdraw(struct peer *peer, struct job *job)
 }
 
 /* The wait doubles with each round of refusals, and starts afresh once a refused packet gets through. */
-RARE void backlog_back_off(struct peer *peer)
+static void back_off(struct peer *peer)
 {
 	const uint64_t time_ns = now_ns(), longest_ns = MIN(tunables.max_timeout, UINT32_MAX) * NS_PER_US;
 	/* Senders that were refused together should not come back together. */
 	const uint64_t first_ns = MIN(tunables.timeout_interval, UINT32_MAX) * NS_PER_US ?:
 					  MIN_FIRST_BACK_OFF_NS + hash(time_ns) % (2 * MIN_FIRST_BACK_OFF_NS);
 
-	if (peer->resume_ns)
-		return;
 	peer->back_off_ns = MIN(2 * peer->back_off_ns ?: first_ns, longest_ns);
 	peer->resume_ns = time_ns + peer->back_off_ns;
+}
+
+/* The peer can deliver nothing until it has the oldest, and must keep all that overtakes it. */
+RARE void backlog_retry(struct peer *peer, struct job *job)
+{
+	if (!peer->resume_ns) {
+		back_off(peer);
+		peer->last_refused = &peer->backlog;
+	}
+	enqueue(peer, job, peer->last_refused);
+	peer->last_refused = &job->link;
 }
 
 static void run_backlog(struct peer *peer)

@@ -40,7 +40,7 @@ static HOT APART bool progress(struct endpoint *endpoint)
 	}
 	if (unlikely(endpoint->imported))
 		imported_offer_messages(&rdm->matcher);
-	if (rdm->receives_used >= rdm->refill_threshold)
+	if (rdm->receives_used >= rdm->refill_threshold && flood_admits_packets(rdm))
 		receives_refill(rdm);
 	if (!list_empty(&rdm->busy_peers))
 		backlog_progress(rdm);
@@ -134,6 +134,8 @@ static void add_stats(const struct endpoint *endpoint, struct stats *stats)
 
 	stats_add(stats, "operations", rdm->transfer_count + rdm->zero_copy.count);
 	stats_add(stats, "unexpected_messages", rdm->matcher.unexpected_count);
+	stats_add(stats, "unexpected_bytes", rdm->matcher.held_bytes);
+	stats_add(stats, "unexpected_overflows", rdm->matcher.overflows);
 	stats_add(stats, "shm.sent", rdm->shm ? rdm->shm->sent : 0);
 	stats_add(stats, "shm.received", rdm->shm ? rdm->shm->received : 0);
 	stats_add(stats, "shm.bounced", rdm->shm ? rdm->shm->bounced : 0);

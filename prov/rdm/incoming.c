@@ -9,6 +9,26 @@ struct segment {
 	char bytes[];
 };
 
+static void hold_bytes(struct transfer *transfer, size_t bytes)
+{
+	transfer->held_bytes += bytes;
+	matcher_hold(&transfer->peer->rdm->matcher, bytes);
+}
+
+static void start_waiting(struct transfer *transfer)
+{
+	hold_bytes(transfer, sizeof(*transfer));
+	list_remove(&transfer->in_peer);
+	list_prepend(&transfer->peer->transfers, &transfer->in_peer);
+}
+
+static void stop_waiting(struct transfer *transfer)
+{
+	transfer->peer->rdm->matcher.held_bytes -= transfer->held_bytes;
+	list_remove(&transfer->in_peer);
+	list_append(&transfer->peer->transfers, &transfer->in_peer);
+}
+
 APART void transfer_place(struct transfer *transfer, uint64_t offset, const void *bytes, size_t length)
 {
 	struct segment *segment;
@@ -30,6 +50,7 @@ APART void transfer_place(struct transfer *transfer, uint64_t offset, const void
 	*segment = (struct segment){ transfer->early_data, offset, length };
 	memcpy(segment->bytes, bytes, length);
 	transfer->early_data = segment;
+	hold_bytes(transfer, sizeof(*segment) + length);
 }
 
 static void matched(struct operation *operation, int cause)
@@ -37,6 +58,8 @@ static void matched(struct operation *operation, int cause)
 	struct transfer *transfer = container_of(operation, struct transfer, operation);
 
 	transfer->unmatched = false;
+	if (transfer->held_bytes)
+		stop_waiting(transfer);
 	if (cause && (transfer->awaits || transfer->when_matched || transfer->farewell))
 		transfer_fail(transfer, cause);
 	while (transfer->early_data) {
@@ -92,6 +115,8 @@ HOT APART struct transfer *message_start(struct peer *peer, const struct header 
 	match_message(&peer->rdm->matcher, &transfer_hold(transfer)->operation);
 	if (unlikely(endpoint->imported))
 		imported_offer_messages(&peer->rdm->matcher);
+	if (transfer->unmatched)
+		start_waiting(transfer);
 	return transfer;
 }
 

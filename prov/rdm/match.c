@@ -166,6 +166,18 @@ bool match_and_deliver(struct matcher *matcher, struct operation *message, const
 	return true;
 }
 
+void matcher_hold(struct matcher *matcher, size_t bytes)
+{
+	const bool was_full = matcher_is_full(matcher);
+
+	matcher->held_bytes += bytes;
+	if (!was_full && matcher_is_full(matcher) && !matcher->overflows++)
+		log_warning(FI_LOG_EP_DATA,
+			    "unexpected messages have passed FI_SRD_MAX_UNEXPECTED_SIZE (%zu bytes); "
+			    "senders must wait until some are received",
+			    tunables.max_unexpected_size);
+}
+
 void match_message(struct matcher *matcher, struct operation *message)
 {
 	struct receive *receive = receive_for(matcher, message);

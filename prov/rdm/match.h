@@ -36,6 +36,8 @@ struct matcher {
 	struct list posted[TAG_BUCKETS + 1], posted_with_wildcards;
 	struct list unexpected[TAG_BUCKETS + 1], unexpected_in_order;
 	size_t unexpected_count, directed_count;
+	size_t held_bytes;  /* the memory of messages that have no receive yet, claimed ones too */
+	uint64_t overflows; /* how often that has passed its limit */
 	struct map claimed; /* by the context of the peek */
 };
 
@@ -43,6 +45,14 @@ void matcher_init(struct matcher *matcher, struct endpoint *endpoint);
 /* First this, which lets go of the messages that are waiting; then, once all others have ended, the next. */
 void matcher_drop_messages(struct matcher *matcher);
 void matcher_destroy(struct matcher *matcher);
+
+/* Whatever keeps an unexpected message counts its memory here, and takes it off held_bytes again. */
+void matcher_hold(struct matcher *matcher, size_t bytes);
+
+static inline bool matcher_is_full(const struct matcher *matcher)
+{
+	return matcher->held_bytes > tunables.max_unexpected_size;
+}
 
 /* Calls message->matched(), now or later. */
 void match_message(struct matcher *matcher, struct operation *message);

@@ -85,12 +85,13 @@ struct peer {
 
 	/* backlog.c */
 	struct list backlog;
+	struct list *last_refused; /* in it, during a back-off */
 	size_t backlog_size, posted_count;
 	uint64_t back_off_ns, resume_ns;
 
-	struct list transfers;
-	struct list bad_news; /* failure.c has yet to tell it these */
-	size_t runt_bytes;    /* that are on their way */
+	struct list transfers; /* the unmatched ones first */
+	struct list bad_news;  /* failure.c has yet to tell it these */
+	size_t runt_bytes;     /* that are on their way */
 };
 
 /* What a transfer is waiting for. */
@@ -130,6 +131,7 @@ struct transfer {
 
 	size_t far_count;
 	struct segment *early_data; /* of an unmatched message */
+	size_t held_bytes;	    /* that it has told the matcher of */
 	void (*when_matched)(struct transfer *transfer);
 	void *own_copy;		/* of injected data that had to wait */
 	struct transfer *whole; /* that this is a part of, and holds */
@@ -183,7 +185,8 @@ void peer_poke(struct peer *peer);
 /* Runs the job now if it can. An urgent one goes ahead of others, and is kept back only by a back-off. */
 void backlog_submit(struct peer *peer, struct job *job, bool urgent);
 void backlog_withdraw(struct peer *peer, struct job *job);
-void backlog_back_off(struct peer *peer);
+/* After RNR. It starts a back-off, after which the refused go first, in the order of their refusal. */
+void backlog_retry(struct peer *peer, struct job *job);
 void backlog_progress(struct rdm *rdm);
 uint64_t backlog_due_ns(const struct rdm *rdm);
 
@@ -290,6 +293,11 @@ void packet_arrived(struct rdm *rdm, const struct nic_completion *arrived);
 /* Hands it to its type's handler. False if it is malformed. */
 bool packet_handle(struct peer *peer, const struct header *header);
 void receives_refill(struct rdm *rdm);
+
+/* flood.c */
+
+/* Whether receive buffers may go back to the card. */
+bool flood_admits_packets(const struct rdm *rdm);
 
 /* failure.c */
 

@@ -292,8 +292,7 @@ void work_completed(struct nic_request *request, int status)
 		peer->rdm->counts.rnr_retries++;
 		work->was_refused = true;
 		work->job.run = post_again;
-		backlog_back_off(peer);
-		backlog_submit(peer, &work->job, true);
+		backlog_retry(peer, &work->job);
 		return;
 	}
 	if (unlikely(status))
