@@ -65,6 +65,8 @@ void shm_register(struct region *region, const struct fi_mr_attr *attributes, ui
 struct shm *shm_open_for(struct endpoint *owner, struct matcher *matcher);
 /* After the matcher has dropped its messages. */
 void shm_close(struct shm *shm);
+/* Also one whose address has been removed. */
+struct neighbour *shm_find_neighbour(struct shm *shm, const struct address *address);
 void shm_address_inserted(struct shm *shm, const struct place *place, fi_addr_t index);
 void shm_address_removed(struct shm *shm, fi_addr_t index);
 
@@ -80,8 +82,8 @@ void shm_progress(struct shm *shm);
 /* A look at shm costs more than one at the card, so it has few turns while only a stranger could have sent anything. */
 bool shm_has_turn(struct shm *shm);
 /* shm does not notice a death. This names those that are waited for, and have been silent since the last call. */
-size_t shm_silent_neighbours(struct shm *shm, fi_addr_t indices[MAX_NEIGHBOURS]);
-void shm_neighbour_died(struct shm *shm, fi_addr_t index, int cause);
+size_t shm_silent_neighbours(struct shm *shm, const struct neighbour *silent[MAX_NEIGHBOURS]);
+void shm_neighbour_died(struct shm *shm, const struct place *place, int cause);
 /* Once shm's endpoint is closed. */
 void shm_drop_transfers(struct shm *shm);
 

@@ -15,6 +15,10 @@
 #define API_VERSION FI_VERSION(2, 1)
 #define NAME_SIZE 80
 #define MAX_HOUSEMATES 256
+/* Each keeps its file's memory in use until we close. */
+#define MAX_DEPARTED 32
+/* On the file of an endpoint that takes no new neighbours. */
+#define IS_FULL S_ISVTX
 /* An endpoint's file in /dev/shm, with shm's usual queue sizes. */
 #define FILE_SIZE (16 << 20)
 
@@ -161,20 +165,39 @@ static bool has_room_to_start(void)
 	return false;
 }
 
-/* False also if that endpoint has no file. */
-static bool fill_holes(const struct address *address)
+static int open_file_of(const struct address *address)
 {
 	char name[NAME_SIZE];
-	struct stat status;
-	int fd, error;
 
 	name_of(address, name);
-	fd = shm_open(name, O_RDWR, 0);
+	return shm_open(name, O_RDWR, 0);
+}
+
+/* shm gives a place to whoever sends to us; with none left, it takes another's, whose messages then go astray. */
+static void turn_newcomers_away(const struct shm *shm)
+{
+	const int fd = open_file_of(&shm->owner->address);
+
+	if (fd >= 0) {
+		fchmod(fd, S_IRUSR | S_IWUSR | IS_FULL);
+		close(fd);
+	}
+}
+
+/* False also if that endpoint has no file, or turns newcomers away. */
+static bool fill_holes(const struct address *address)
+{
+	const int fd = open_file_of(address);
+	struct stat status;
+	int error;
+
 	if (fd < 0)
 		return false;
-	do
-		error = fstat(fd, &status) ? errno : posix_fallocate(fd, 0, status.st_size);
-	while (error == EINTR);
+	if (fstat(fd, &status) || status.st_mode & IS_FULL)
+		error = EUSERS;
+	else
+		while ((error = posix_fallocate(fd, 0, status.st_size)) == EINTR)
+			;
 	close(fd);
 	if (error == ENOSPC)
 		log_warning(FI_LOG_AV, "/dev/shm is full, so the card carries the traffic to a neighbour");
@@ -235,20 +258,28 @@ static bool is_on_this_node(const struct place *place)
 	return false;
 }
 
+struct neighbour *shm_find_neighbour(struct shm *shm, const struct address *address)
+{
+	for (struct neighbour *each = shm->neighbours; each < shm->neighbours + shm->neighbour_count; each++)
+		if (!memcmp(&each->address, address, sizeof(*address)))
+			return each;
+	return NULL;
+}
+
 /* One that has turned shm off, or is in another container, has no file here; shm would wait for it for ever. */
 static struct neighbour *find_or_add(struct shm *shm, const struct address *address, fi_addr_t index)
 {
-	struct neighbour *neighbour = shm->neighbours;
+	struct neighbour *neighbour = shm_find_neighbour(shm, address);
 	char name[NAME_SIZE];
 
-	for (; neighbour < shm->neighbours + shm->neighbour_count; neighbour++)
-		if (!memcmp(&neighbour->address, address, sizeof(*address)))
-			return neighbour;
+	if (neighbour)
+		return neighbour;
 	if (is_housemate(address) && queue_id(address) != queue_id(&shm->owner->address))
 		return NULL;
 	if (shm->neighbour_count == MAX_NEIGHBOURS || !fill_holes(address) || !fill_holes(&shm->owner->address))
 		return NULL;
 	name_of(address, name);
+	neighbour = &shm->neighbours[shm->neighbour_count];
 	*neighbour = (struct neighbour){ *address, index, .theirs = shm->neighbour_count++ };
 	if (fi_av_insert(shm->av, name, 1, &neighbour->theirs, FI_AV_USER_ID, NULL) == 1)
 		return neighbour;
@@ -263,6 +294,8 @@ void shm_address_inserted(struct shm *shm, const struct place *place, fi_addr_t 
 
 	if (neighbour)
 		neighbour->index = map_put(&shm->by_index, index, neighbour) ? index : FI_ADDR_NOTAVAIL;
+	if (neighbour && shm->neighbour_count == MAX_NEIGHBOURS)
+		turn_newcomers_away(shm);
 }
 
 /* Operations that are under way with it run to their end. */
@@ -270,6 +303,9 @@ void shm_address_removed(struct shm *shm, fi_addr_t index)
 {
 	struct neighbour *neighbour = map_take(&shm->by_index, index);
 
-	if (neighbour)
-		neighbour->index = FI_ADDR_NOTAVAIL;
+	if (!neighbour)
+		return;
+	neighbour->index = FI_ADDR_NOTAVAIL;
+	if (shm->neighbour_count - shm->by_index.count == MAX_DEPARTED)
+		turn_newcomers_away(shm);
 }

@@ -306,7 +306,7 @@ void shm_drop_transfers(struct shm *shm)
 
 /* Deaths */
 
-size_t shm_silent_neighbours(struct shm *shm, fi_addr_t indices[MAX_NEIGHBOURS])
+size_t shm_silent_neighbours(struct shm *shm, const struct neighbour *silent[MAX_NEIGHBOURS])
 {
 	bool is_waited_for[MAX_NEIGHBOURS] = { false };
 	size_t count = 0;
@@ -317,18 +317,18 @@ size_t shm_silent_neighbours(struct shm *shm, fi_addr_t indices[MAX_NEIGHBOURS])
 	for (size_t i = 0; i < shm->neighbour_count; i++) {
 		struct neighbour *neighbour = &shm->neighbours[i];
 
-		if ((is_waited_for[i] || neighbour->was_refused) && !neighbour->showed_life &&
-		    neighbour->index != FI_ADDR_NOTAVAIL)
-			indices[count++] = neighbour->index;
+		if ((is_waited_for[i] || neighbour->was_refused) && !neighbour->showed_life)
+			silent[count++] = neighbour;
 		neighbour->showed_life = neighbour->was_refused = false;
 	}
 	return count;
 }
 
 /* shm still has pointers to these transfers, so they are never reused. Later operations go to the card, and fail. */
-void shm_neighbour_died(struct shm *shm, fi_addr_t index, int cause)
+void shm_neighbour_died(struct shm *shm, const struct place *place, int cause)
 {
-	struct neighbour *neighbour = map_get(&shm->by_index, index);
+	const struct address address = place_address(place);
+	struct neighbour *neighbour = shm_find_neighbour(shm, &address);
 
 	if (!neighbour)
 		return;

@@ -148,7 +148,7 @@ void peer_unreached(struct peer *peer, const void *packet, size_t size, int stat
 	if (means_death(status) || header.type == EAGER_RTW)
 		peer_fail_transfers(peer, status);
 	if (means_death(status) && peer->rdm->shm)
-		shm_neighbour_died(peer->rdm->shm, peer->address, status);
+		shm_neighbour_died(peer->rdm->shm, &peer->place, status);
 	if (status == NIC_NO_SUCH_QUEUE && peer->address == FI_ADDR_NOTAVAIL)
 		peer_remove(peer, status);
 }
@@ -163,11 +163,17 @@ static bool is_waited_for(const struct peer *peer)
 
 static void probe_neighbours(struct rdm *rdm)
 {
-	fi_addr_t indices[MAX_NEIGHBOURS];
+	const struct neighbour *silent[MAX_NEIGHBOURS];
 
-	for (size_t count = shm_silent_neighbours(rdm->shm, indices); count--;) {
-		struct peer *peer = peer_for(rdm, av_place(rdm->endpoint.av, indices[count]), indices[count]);
+	for (size_t count = shm_silent_neighbours(rdm->shm, silent); count--;) {
+		const struct address *address = &silent[count]->address;
+		struct place place = { .qkey = address->qkey, .qpn = address->qpn };
+		struct peer *peer;
 
+		if (host_get(&rdm->endpoint.domain->hosts, &address->gid, &place.host))
+			continue;
+		peer = peer_for(rdm, &place, silent[count]->index);
+		host_put(place.host);
 		if (peer && !peer->posted_count && !peer->resume_ns) {
 			rdm->counts.probes++;
 			peer_poke(peer);

@@ -13,6 +13,8 @@ from support import build
 
 pytestmark = pytest.mark.srdlab(provider="srd")
 
+MAX_DEPARTED = 32
+
 
 def test_read_nack_is_logged_as_information(lab):
     lab.configure(env={"FI_LOG_LEVEL": "info", "FI_LOG_PROV": "srd"}, faults=["mr-exhausted:node=0,size=4M"])
@@ -55,6 +57,17 @@ def test_dead_neighbour_fails_what_waits_for_it(lab, warm):
     check_delivery(lab, other, sender, 2**20)
 
 
+def test_removed_neighbours_death_is_noticed_too(lab):
+    sender, victim = (lab.endpoint(0, tunables={"PEER_PROBE_INTERVAL": 20}) for _ in range(2))
+    lab.connect(sender, victim)
+    sent = sender.send(victim, sender.buffer("1M"))
+    sender.remove(victim)
+    lab.until(lambda: sender.stats["probes"], "a probe")
+    assert not sent.done
+    victim.kill()
+    assert lab.wait(sent, check=False)[0].error
+
+
 @pytest.mark.parametrize("size", [100, 2**20])
 def test_removed_neighbours_message_is_not_taken_for_its_successors(lab, size):
     receiver, first, second = (lab.endpoint(0) for _ in range(3))
@@ -71,6 +84,22 @@ def test_removed_neighbours_message_is_not_taken_for_its_successors(lab, size):
     receiver.insert(first)
     assert check_delivery(lab, first, receiver).source == receiver.address_of(first)
     assert receiver.counters["tx_pkts"] == 0
+
+
+def test_after_many_neighbours_have_left_new_ones_use_the_card(lab):
+    host, friend, first_visitor = (lab.endpoint(0, tunables={"RX_SIZE": 16}) for _ in range(3))
+    lab.connect(host, friend)
+    for number in range(MAX_DEPARTED + 2):
+        visitor = first_visitor.sibling()
+        lab.connect(host, visitor, warm=False)
+        check_delivery(lab, visitor, host)
+        check_delivery(lab, host, visitor)
+        assert (visitor.stats["shm.sent"], visitor.stats["shm.received"]) == (number < MAX_DEPARTED,) * 2
+        visitor.close()
+        host.remove(visitor)
+    before = friend.stats["shm.received"]
+    check_delivery(lab, host, friend)
+    assert friend.stats["shm.received"] == before + 1
 
 
 def test_endpoints_of_one_process_use_the_card_and_may_close_at_any_time(lab):
