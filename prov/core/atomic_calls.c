@@ -14,6 +14,9 @@ struct elements {
 #define SOME(each, descriptors, count) ((struct elements){ each, descriptors, count })
 #define NONE SOME(NULL, NULL, 0)
 
+/* For an atomic, FI_TAGGED is not just a kind that the call implies: it asks for a tagged buffer as the target. */
+#define ATOMIC_FLAGS_OF(ep, flags) (TX_FLAGS_OF(ep, flags) | ((flags)&FI_TAGGED))
+
 static size_t in_bytes(size_t count, size_t unit)
 {
 	return count > SIZE_MAX / MAX_PIECES / unit ? SIZE_MAX / MAX_PIECES : count * unit;
@@ -38,7 +41,7 @@ static ssize_t submit(struct fid_ep *ep, enum atomic_form form, const struct fi_
 	if (!message || !message->rma_iov)
 		return -FI_EINVAL;
 	unit = arithmetic_size(message->datatype, message->op, form);
-	if (!unit)
+	if (!unit || flags & FI_TAGGED)
 		return -FI_EOPNOTSUPP;
 	operand = SOME(message->msg_iov, message->desc, message->iov_count);
 	for (size_t i = 0; i < MIN(message->rma_iov_count, MAX_PIECES); i++) {
@@ -96,7 +99,7 @@ static ssize_t plain_vector(struct fid_ep *ep, const struct fi_ioc *operand, voi
 
 static ssize_t plain_message(struct fid_ep *ep, const struct fi_msg_atomic *message, uint64_t flags)
 {
-	return submit(ep, ATOMIC_PLAIN, message, NONE, NONE, TX_FLAGS_OF(ep, flags));
+	return submit(ep, ATOMIC_PLAIN, message, NONE, NONE, ATOMIC_FLAGS_OF(ep, flags));
 }
 
 static ssize_t inject(struct fid_ep *ep, const void *operand, size_t count, TARGET_PARAMETERS)
@@ -123,7 +126,7 @@ static ssize_t fetch_message(struct fid_ep *ep, const struct fi_msg_atomic *mess
 			     void **result_descriptors, size_t result_count, uint64_t flags)
 {
 	return submit(ep, ATOMIC_FETCH, message, NONE, SOME(result, result_descriptors, result_count),
-		      TX_FLAGS_OF(ep, flags));
+		      ATOMIC_FLAGS_OF(ep, flags));
 }
 
 static ssize_t compare(struct fid_ep *ep, const void *operand, size_t count, void *descriptor, const void *compared,
@@ -150,7 +153,7 @@ static ssize_t compare_message(struct fid_ep *ep, const struct fi_msg_atomic *me
 			       void **result_descriptors, size_t result_count, uint64_t flags)
 {
 	return submit(ep, ATOMIC_COMPARE, message, SOME(compared, compared_descriptors, compared_count),
-		      SOME(result, result_descriptors, result_count), TX_FLAGS_OF(ep, flags));
+		      SOME(result, result_descriptors, result_count), ATOMIC_FLAGS_OF(ep, flags));
 }
 
 static int limits(size_t max_bytes, enum fi_datatype datatype, enum fi_op op, enum atomic_form form,

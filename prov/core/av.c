@@ -62,6 +62,11 @@ static fi_addr_t free_index(struct av *av)
 	return av->count < av->capacity || grow(av) ? av->count : FI_ADDR_NOTAVAIL;
 }
 
+static bool keep_user_id(struct av *av, fi_addr_t index, fi_addr_t user_id)
+{
+	return map_put(&av->user_ids, index, as_pointer(user_id + 2));
+}
+
 /* An address that is there already keeps its index. */
 static int insert_one(struct av *av, const struct address *address, const fi_addr_t *user_id, fi_addr_t *index)
 {
@@ -76,7 +81,7 @@ static int insert_one(struct av *av, const struct address *address, const fi_add
 		return 0;
 	}
 	*index = free_index(av);
-	if (*index == FI_ADDR_NOTAVAIL || (user_id && !map_put(&av->user_ids, *index, as_pointer(*user_id + 2))) ||
+	if (*index == FI_ADDR_NOTAVAIL || (user_id && !keep_user_id(av, *index, *user_id)) ||
 	    !map_put(&av->by_queue, place_queue_key(&place), as_pointer(*index + 1))) {
 		map_take(&av->user_ids, *index);
 		host_put(place.host);
@@ -102,7 +107,8 @@ static int insert(struct fid_av *fid, const void *addresses, size_t count, fi_ad
 
 	if (flags & ~(FI_MORE | FI_SYNC_ERR | FI_AV_USER_ID))
 		return -FI_EBADFLAGS;
-	if ((count && !addresses) || (flags & FI_SYNC_ERR && !context) || (flags & FI_AV_USER_ID && !indices))
+	if ((count && !addresses) || (flags & FI_SYNC_ERR && !context) ||
+	    (flags & FI_AV_USER_ID && (!indices || av->has_only_user_ids)))
 		return -FI_EINVAL;
 	for (size_t i = 0; i < count; i++) {
 		char text[ADDRESS_TEXT_SIZE];
@@ -180,6 +186,18 @@ static int look_up(struct fid_av *fid, fi_addr_t index, void *buffer, size_t *si
 	return 0;
 }
 
+static int set_user_id(struct fid_av *fid, fi_addr_t index, fi_addr_t user_id, uint64_t flags)
+{
+	struct av *av = to_av(fid);
+	LOCK(av->domain);
+
+	if (flags)
+		return -FI_EBADFLAGS;
+	if (!av->has_only_user_ids || !av_place(av, index))
+		return -FI_EINVAL;
+	return keep_user_id(av, index, user_id) ? 0 : -FI_ENOMEM;
+}
+
 static const char *as_text(struct fid_av *fid, const void *raw, char *buffer, size_t *size)
 {
 	char text[ADDRESS_TEXT_SIZE];
@@ -212,13 +230,14 @@ static int close_av(struct fid *fid)
 
 static struct fi_ops fid_ops = { sizeof(fid_ops), close_av, no_bind, no_control, no_ops_open, NULL, NULL };
 static struct fi_ops_av av_ops = {
-	.size = offsetof(struct fi_ops_av, av_set),
+	.size = sizeof(av_ops),
 	.insert = insert,
 	.insertsvc = insert_by_name,
 	.insertsym = UNSUPPORTED(struct fi_ops_av, insertsym),
 	.remove = remove_addresses,
 	.lookup = look_up,
 	.straddr = as_text,
+	.set_user_id = set_user_id,
 };
 
 /* An index serves as well for FI_AV_MAP, whose values may be anything. */
@@ -229,7 +248,8 @@ int av_open(struct fid_domain *domain, struct fi_av_attr *attributes, struct fid
 
 	if (!attributes || attributes->type > FI_AV_TABLE)
 		return -FI_EINVAL;
-	if (attributes->name || attributes->rx_ctx_bits || attributes->flags & ~(FI_SYMMETRIC | FI_UNIVERSE))
+	if (attributes->name || attributes->rx_ctx_bits ||
+	    attributes->flags & ~(FI_SYMMETRIC | FI_UNIVERSE | FI_AV_USER_ID))
 		return -FI_ENOSYS;
 	av = calloc(1, sizeof(*av));
 	if (!av)
@@ -237,6 +257,7 @@ int av_open(struct fid_domain *domain, struct fi_av_attr *attributes, struct fid
 	attributes->type = attributes->type ?: FI_AV_TABLE;
 	av->fid = (struct fid_av){ { FI_CLASS_AV, context, &fid_ops }, &av_ops };
 	av->domain = to_domain(domain);
+	av->has_only_user_ids = attributes->flags & FI_AV_USER_ID;
 	av->domain->children++;
 	list_init(&av->endpoints);
 	*fid = &av->fid;

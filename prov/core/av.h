@@ -15,6 +15,7 @@ struct av {
 	struct map by_queue; /* queue_key() to the index, plus 1, that was inserted last */
 	struct map user_ids; /* by index, plus 2 so that none is NULL; only those that were given one */
 	struct list endpoints;
+	bool has_only_user_ids; /* it was opened with FI_AV_USER_ID, so completions never show an index */
 };
 
 int av_open(struct fid_domain *domain, struct fi_av_attr *attributes, struct fid_av **fid, void *context);
@@ -33,9 +34,9 @@ static inline fi_addr_t av_find(const struct av *av, uint64_t key)
 /* What completions call that index. */
 static inline fi_addr_t av_user_id(const struct av *av, fi_addr_t index)
 {
-	const void *id = av ? map_get(&av->user_ids, index) : NULL;
+	const void *id = map_get(&av->user_ids, index);
 
-	return id ? (uintptr_t)id - 2 : index;
+	return id ? (uintptr_t)id - 2 : av->has_only_user_ids ? FI_ADDR_NOTAVAIL : index;
 }
 
 /* Who sent it, as far as the card can tell. */

@@ -99,6 +99,17 @@ static struct fi_ops_cntr counter_ops = {
 	.adderr = add_errors,
 	.seterr = set_errors,
 };
+/* Its owner has the counts, and reads this one only to drive it. */
+static struct fi_ops_cntr peer_ops = {
+	.size = sizeof(peer_ops),
+	.read = read_successes,
+	.readerr = UNSUPPORTED(struct fi_ops_cntr, readerr),
+	.add = UNSUPPORTED(struct fi_ops_cntr, add),
+	.set = UNSUPPORTED(struct fi_ops_cntr, set),
+	.wait = UNSUPPORTED(struct fi_ops_cntr, wait),
+	.adderr = UNSUPPORTED(struct fi_ops_cntr, adderr),
+	.seterr = UNSUPPORTED(struct fi_ops_cntr, seterr),
+};
 
 int counter_open(struct fid_domain *domain, struct fi_cntr_attr *attributes, struct fid_cntr **fid, void *context)
 {
@@ -118,7 +129,8 @@ int counter_open(struct fid_domain *domain, struct fi_cntr_attr *attributes, str
 		free(counter);
 		return error;
 	}
-	counter->fid = (struct fid_cntr){ { FI_CLASS_CNTR, context, &fid_ops }, &counter_ops };
+	counter->fid = (struct fid_cntr){ { FI_CLASS_CNTR, context, &fid_ops },
+					  attributes->flags & FI_PEER ? &peer_ops : &counter_ops };
 	counter->owner = attributes->flags & FI_PEER ? ((struct fi_peer_cntr_context *)context)->cntr : NULL;
 	*fid = &counter->fid;
 	return 0;

@@ -199,7 +199,7 @@ static ssize_t read_error(struct fid_cq *fid, struct fi_cq_err_entry *error, uin
 
 struct goal {
 	const struct cq *cq;
-	size_t entries;
+	size_t entries, signals_before;
 };
 
 static bool is_reached(const void *argument)
@@ -210,23 +210,25 @@ static bool is_reached(const void *argument)
 	for (size_t position = cq->head; position != cq->tail; position++)
 		if (position - cq->head + 1 >= goal->entries || slot_at(cq, position)->completion.cause)
 			return true;
-	return cq->signalled || cq->overrun;
+	return cq->signals != goal->signals_before || cq->keeps_signal || cq->overrun;
 }
 
 static ssize_t wait_and_read_from(struct fid_cq *fid, void *buffer, size_t count, fi_addr_t *sources,
 				  const void *condition, int timeout_ms)
 {
 	struct cq *cq = to_cq(&fid->fid);
-	const size_t threshold = cq->waits_for_threshold && condition ? *(const size_t *)condition : 1;
+	const size_t threshold = cq->waits_for_threshold ? (size_t)condition : 1; /* the pointer is the number */
 	LOCK(cq->driven.domain);
 
 	if (cq->driven.wait_object == FI_WAIT_NONE)
 		return -FI_ENOSYS;
 	if (count && !buffer)
 		return -FI_EINVAL;
-	driven_wait(&cq->driven, timeout_ms, is_reached, &(struct goal){ cq, MIN(threshold, count) });
+	cq->waiters++;
+	driven_wait(&cq->driven, timeout_ms, is_reached, &(struct goal){ cq, MIN(threshold, count), cq->signals });
+	cq->waiters--;
 	if (cq_is_empty(cq))
-		cq->signalled = false;
+		cq->keeps_signal = false;
 	return take_entries(cq, buffer, count, sources);
 }
 
@@ -235,14 +237,15 @@ static ssize_t wait_and_read(struct fid_cq *fid, void *buffer, size_t count, con
 	return wait_and_read_from(fid, buffer, count, NULL, condition, timeout_ms);
 }
 
-static int signal_waiter(struct fid_cq *fid)
+static int signal_waiters(struct fid_cq *fid)
 {
 	struct cq *cq = to_cq(&fid->fid);
 	LOCK(cq->driven.domain);
 
 	if (cq->driven.wait_object == FI_WAIT_NONE)
 		return -FI_ENOSYS;
-	cq->signalled = true;
+	cq->signals++;
+	cq->keeps_signal = !cq->waiters;
 	driven_wake_now(&cq->driven);
 	return 0;
 }
@@ -291,9 +294,23 @@ static const struct fi_ops_cq cq_ops = {
 	.readerr = read_error,
 	.sread = wait_and_read,
 	.sreadfrom = wait_and_read_from,
-	.signal = signal_waiter,
+	.signal = signal_waiters,
 	.strerror = explain,
 };
+
+static struct fi_ops_cq ops_for(const struct domain *domain, bool has_owner)
+{
+	struct fi_ops_cq ops = cq_ops;
+
+	if (has_owner) {
+		ops.readerr = UNSUPPORTED(struct fi_ops_cq, readerr);
+		ops.sread = UNSUPPORTED(struct fi_ops_cq, sread);
+		ops.sreadfrom = UNSUPPORTED(struct fi_ops_cq, sreadfrom);
+	} else if (domain->offer.path != PATH_RDM && domain->nic.card->driver == &efa_driver) {
+		ops.read = bare_read_cq;
+	}
+	return ops;
+}
 
 int cq_open(struct fid_domain *domain, struct fi_cq_attr *attributes, struct fid_cq **fid, void *context)
 {
@@ -327,10 +344,8 @@ int cq_open(struct fid_domain *domain, struct fi_cq_attr *attributes, struct fid
 		return error;
 	}
 	cq->fid = (struct fid_cq){ { FI_CLASS_CQ, context, &fid_ops }, &cq->ops };
-	cq->ops = cq_ops;
-	if (to_domain(domain)->offer.path != PATH_RDM && to_domain(domain)->nic.card->driver == &efa_driver &&
-	    !(attributes->flags & FI_PEER))
-		cq->ops.read = bare_read_cq;
+	cq->ops = ops_for(to_domain(domain), attributes->flags & FI_PEER);
+	cq->driven.yields_to_interrupts = true;
 	cq->owner = attributes->flags & FI_PEER ? ((struct fi_peer_cq_context *)context)->cq : NULL;
 	cq->entry_size = entry_sizes[attributes->format];
 	cq->waits_for_threshold = attributes->wait_cond == FI_CQ_COND_THRESHOLD;

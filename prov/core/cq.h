@@ -24,7 +24,9 @@ struct cq {
 		char *text; /* only of an error: NULL, or more than its cause says */
 	} * ring;
 	size_t capacity, head, tail; /* the last two run on freely */
-	bool waits_for_threshold, signalled, overrun;
+	size_t waiters, signals;
+	bool keeps_signal; /* for the next waiter, since there was none */
+	bool waits_for_threshold, overrun;
 	char last_text[MAX_ERROR_TEXT];
 };
 

@@ -8,10 +8,36 @@
 #include "peer/imported.h"
 #include "peer/shm.h"
 
+static struct list open_domains = { &open_domains, &open_domains }; /* the oldest first */
+static pthread_mutex_t open_domains_lock = PTHREAD_MUTEX_INITIALIZER;
+
+struct fid_domain *domain_find_open(const struct offer *offer, const struct fid_domain *wanted)
+{
+	struct fid_domain *found = NULL;
+
+	pthread_mutex_lock(&open_domains_lock);
+	list_for_each(struct domain, domain, &open_domains, link)
+		if (!found && domain->offer.card == offer->card && domain->offer.path == offer->path &&
+		    (!wanted || wanted == &domain->fid))
+			found = &domain->fid;
+	pthread_mutex_unlock(&open_domains_lock);
+	return found;
+}
+
+static void set_open(struct domain *domain, bool is_open)
+{
+	pthread_mutex_lock(&open_domains_lock);
+	if (is_open)
+		list_append(&open_domains, &domain->link);
+	else
+		list_remove(&domain->link);
+	pthread_mutex_unlock(&open_domains_lock);
+}
+
 bool domain_has_p2p(struct domain *domain)
 {
 	if (domain->p2p == P2P_UNTRIED)
-		domain->p2p = accelerators_have_p2p(domain->nic.pd) ? P2P_WORKS : P2P_FAILS;
+		domain->p2p = !tunables.forbids_p2p && accelerators_have_p2p(domain->nic.pd) ? P2P_WORKS : P2P_FAILS;
 	return domain->p2p == P2P_WORKS;
 }
 
@@ -21,6 +47,7 @@ static int close_domain(struct fid *fid)
 
 	if (domain->children)
 		return -FI_EBUSY;
+	set_open(domain, false);
 	shm_domain_close(domain);
 	mr_cache_close(&domain->cache);
 	map_clear(&domain->regions, NULL);
@@ -55,7 +82,12 @@ static int endpoint_open_with_flags(struct fid_domain *domain, struct fi_info *i
 	return flags ? -FI_EBADFLAGS : endpoint_open(domain, info, fid, context);
 }
 
-static struct fi_ops fid_ops = { sizeof(fid_ops), close_domain, bind_eq, no_control, no_ops_open, NULL, NULL };
+static int control(struct fid *fid, int command, void *argument)
+{
+	return command == FI_MAP_RAW_MR ? region_map_raw_key(argument) : command == FI_UNMAP_KEY ? 0 : -FI_ENOSYS;
+}
+
+static struct fi_ops fid_ops = { sizeof(fid_ops), close_domain, bind_eq, control, no_ops_open, NULL, NULL };
 static struct fi_ops_domain domain_ops = {
 	.size = sizeof(domain_ops),
 	.av_open = av_open,
@@ -99,6 +131,7 @@ int domain_open(struct fid_fabric *fabric, struct fi_info *info, struct fid_doma
 					      (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
 	mr_cache_open(&domain->cache, domain);
 	shm_domain_open(domain, info);
+	set_open(domain, true);
 	*fid = &domain->fid;
 	return 0;
 }

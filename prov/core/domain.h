@@ -17,6 +17,7 @@ struct fabric {
 
 struct domain {
 	struct fid_domain fid;
+	struct list link; /* among those that are open */
 	struct fabric *fabric;
 	struct offer offer;
 	struct nic nic;
@@ -56,6 +57,9 @@ static inline void domain_unlock(struct domain **domain)
 
 /* Whether its card can reach accelerator memory. The first call finds out, which starts the accelerator. */
 bool domain_has_p2p(struct domain *domain);
+
+/* The oldest that is open on that offer, or NULL. If wanted is not NULL, no other will do. */
+struct fid_domain *domain_find_open(const struct offer *offer, const struct fid_domain *wanted);
 
 int fabric_open(struct fi_fabric_attr *attributes, struct fid_fabric **fid, void *context);
 int domain_open(struct fid_fabric *fabric, struct fi_info *info, struct fid_domain **fid, void *context);

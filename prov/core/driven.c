@@ -51,6 +51,8 @@ int driven_close(struct driven *driven)
 
 int driven_control(const struct driven *driven, int command, void *argument)
 {
+	if (!argument && (command == FI_GETWAITOBJ || command == FI_GETWAIT))
+		return -FI_EINVAL;
 	if (command == FI_GETWAITOBJ)
 		*(enum fi_wait_obj *)argument = driven->wait_object;
 	else if (command == FI_GETWAIT && driven->epoll_fd >= 0)
@@ -177,19 +179,23 @@ bool driven_prepare_to_sleep(struct driven *driven)
 	return arm(driven) > now_ns() + LONGEST_SLEEP_NS && !driven->woken && driven->epoll_fd >= 0;
 }
 
-static void sleep_until(struct driven *driven, uint64_t end_ns)
+/* False if a signal cut it short. */
+static bool sleep_until(struct driven *driven, uint64_t end_ns)
 {
 	const uint64_t start_ns = now_ns(), length_ns = MIN(end_ns - MIN(end_ns, start_ns), LONGEST_SLEEP_NS);
+	bool was_interrupted = false;
 
 	driven->sleepers += length_ns > 0;
 	domain_unlock(&driven->domain);
 	if (length_ns)
-		ppoll(&(struct pollfd){ driven->epoll_fd, POLLIN, 0 }, 1, &(struct timespec){ 0, (long)length_ns },
-		      NULL);
+		was_interrupted = ppoll(&(struct pollfd){ driven->epoll_fd, POLLIN, 0 }, 1,
+					&(struct timespec){ 0, (long)length_ns }, NULL) < 0 &&
+				  errno == EINTR;
 	else
 		sched_yield();
 	domain_lock(driven->domain);
 	driven->sleepers -= length_ns > 0;
+	return !was_interrupted;
 }
 
 bool driven_wait(struct driven *driven, int timeout_ms, bool (*ready)(const void *goal), const void *goal)
@@ -207,7 +213,8 @@ bool driven_wait(struct driven *driven, int timeout_ms, bool (*ready)(const void
 			break;
 		if (time_ns >= deadline_ns)
 			return false;
-		sleep_until(driven, MIN(due_ns, deadline_ns));
+		if (!sleep_until(driven, MIN(due_ns, deadline_ns)) && driven->yields_to_interrupts)
+			return false;
 	}
 	return true;
 }

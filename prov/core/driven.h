@@ -19,6 +19,7 @@ struct driven {
 	int wake_fd;
 	size_t sleepers;
 	bool wants_waking, woken;
+	bool yields_to_interrupts; /* a wait ends when its thread handles a signal */
 };
 
 int driven_open(struct driven *driven, struct domain *domain, enum fi_wait_obj wait_object);
@@ -44,7 +45,8 @@ static inline void driven_wake(struct driven *driven)
 
 /* For fi_trywait(). It makes progress; false if the descriptor would not tell of more that is needed. */
 bool driven_prepare_to_sleep(struct driven *driven);
-/* Makes progress and sleeps, without the lock, until ready() holds. False after timeout_ms, if that is not negative. */
+/* Makes progress and sleeps, without the lock, until ready() holds. False if interrupted, or after a timeout_ms that is
+ * not negative. */
 bool driven_wait(struct driven *driven, int timeout_ms, bool (*ready)(const void *goal), const void *goal);
 
 #endif

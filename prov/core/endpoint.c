@@ -335,7 +335,7 @@ static ssize_t cancel(struct fid *fid, void *context)
 		return -FI_ENOSYS;
 	if (endpoint->second_queue) /* its receives are with the card */
 		return -FI_EOPNOTSUPP;
-	if (endpoint->enabled)
+	if (endpoint->enabled && context)
 		endpoint->path->cancel(endpoint, context);
 	return 0;
 }
@@ -375,7 +375,7 @@ int endpoint_open(struct fid_domain *domain_fid, struct fi_info *info, struct fi
 	if (!info || !info->ep_attr || !info->tx_attr || !info->rx_attr || !info->domain_attr)
 		return -FI_EINVAL;
 	if (info->ep_attr->type != offer->type || info->caps & ~offer->caps || info->tx_attr->size > offer->tx_size ||
-	    info->rx_attr->size > offer->rx_size)
+	    info->rx_attr->size > offer->rx_size || info->ep_attr->auth_key_size)
 		return -FI_EINVAL;
 	endpoint = calloc(1, path->size);
 	if (!endpoint)

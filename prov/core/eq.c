@@ -100,6 +100,8 @@ static ssize_t read_error(struct fid_eq *fid, struct fi_eq_err_entry *error, uin
 	struct eq *eq = to_eq(&fid->fid);
 	ssize_t result = -FI_EAGAIN;
 
+	if (!error)
+		return -FI_EINVAL;
 	pthread_mutex_lock(&eq->lock);
 	if (!list_empty(&eq->errors)) {
 		memcpy(error, container_of(eq->errors.next, struct event, link)->data, sizeof(*error));
@@ -127,7 +129,8 @@ static ssize_t wait_and_read(struct fid_eq *fid, uint32_t *kind, void *buffer, s
 
 		if (timeout_ms >= 0 && left_ms <= 0)
 			break;
-		poll(&ready, 1, timeout_ms < 0 ? -1 : (int)left_ms);
+		if (poll(&ready, 1, timeout_ms < 0 ? -1 : (int)left_ms) < 0 && errno == EINTR)
+			break;
 	}
 	return result;
 }
@@ -148,6 +151,8 @@ static int control(struct fid *fid, int command, void *argument)
 {
 	const int fd = to_eq(fid)->ready_fd;
 
+	if (!argument && (command == FI_GETWAITOBJ || command == FI_GETWAIT))
+		return -FI_EINVAL;
 	if (command == FI_GETWAITOBJ)
 		*(enum fi_wait_obj *)argument = fd < 0 ? FI_WAIT_NONE : FI_WAIT_FD;
 	else if (command == FI_GETWAIT && fd >= 0)
@@ -180,7 +185,7 @@ int eq_open(struct fid_fabric *fabric, struct fi_eq_attr *attributes, struct fid
 {
 	struct eq *eq;
 
-	if (!attributes)
+	if (!attributes || attributes->flags & FI_PEER)
 		return -FI_EINVAL;
 	if (attributes->flags & ~(FI_WRITE | FI_AFFINITY))
 		return -FI_EBADFLAGS;

@@ -16,6 +16,8 @@ static int close_fabric(struct fid *fid)
 static int domain_open_with_flags(struct fid_fabric *fabric, struct fi_info *info, struct fid_domain **fid,
 				  uint64_t flags, void *context)
 {
+	if (flags & FI_PEER)
+		return -FI_EINVAL;
 	return flags ? -FI_EBADFLAGS : domain_open(fabric, info, fid, context);
 }
 

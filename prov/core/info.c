@@ -3,7 +3,7 @@
 
 #include <rdma/fi_endpoint.h>
 
-#include "core/address.h"
+#include "core/domain.h"
 
 /* Private to libfabric: a utility provider is looking for something to stack on. */
 #define CORE_PROVIDER_ONLY (1ULL << 59)
@@ -94,6 +94,12 @@ static int mr_modes_needed(const struct offer *offer, uint64_t caps)
 	return (offer->mr_mode & (caps & (FI_RMA | FI_ATOMIC) ? ~0 : FI_MR_LOCAL)) | (caps & FI_HMEM ? FI_MR_HMEM : 0);
 }
 
+/* lnx takes its peer's version for its own, and then accepts none but 1. */
+static uint32_t protocol_version(const struct offer *offer, uint64_t caps)
+{
+	return offer->path == PATH_RDM && !(caps & FI_PEER) ? 4 : 1;
+}
+
 #define REQUIRE(condition) \
 	do { \
 		if (!(condition)) \
@@ -113,6 +119,7 @@ static const char *unmet_by_domain(const struct offer *offer, const struct wante
 
 	REQUIRE(name_fits(wanted->fabric.name, offer->fabric_name));
 	REQUIRE(name_fits(domain->name, offer->domain_name));
+	REQUIRE(!domain->domain || domain_find_open(offer, domain->domain));
 	REQUIRE(!wanted->has_source || !memcmp(&wanted->source.gid, &offer->card->gid, sizeof(union ibv_gid)));
 	REQUIRE(domain->threading <= FI_THREAD_ENDPOINT && domain->av_type <= FI_AV_TABLE);
 	REQUIRE(domain->data_progress != FI_PROGRESS_AUTO || offer->path != PATH_RDM);
@@ -122,6 +129,9 @@ static const char *unmet_by_domain(const struct offer *offer, const struct wante
 	REQUIRE(domain->max_ep_tx_ctx <= 1 && domain->max_ep_rx_ctx <= 1);
 	REQUIRE(!domain->max_ep_stx_ctx && !domain->max_ep_srx_ctx && !domain->auth_key_size);
 	REQUIRE(domain->mr_iov_limit <= 1 && domain->mr_cnt <= (size_t)limits->max_mr);
+	REQUIRE(domain->tx_ctx_cnt <= (size_t)limits->max_qp && domain->rx_ctx_cnt <= (size_t)limits->max_qp);
+	REQUIRE(domain->mr_key_size <= sizeof(uint64_t) && domain->max_err_data <= MAX_ERROR_TEXT);
+	REQUIRE(!domain->max_ep_auth_key && !domain->max_group_id);
 	return NULL;
 }
 
@@ -135,7 +145,9 @@ static const char *unmet_by_endpoint(const struct offer *offer, const struct wan
 	REQUIRE(!wanted->info.addr_format || wanted->info.addr_format == FI_ADDR_EFA);
 	REQUIRE(!ep->type || ep->type == offer->type);
 	REQUIRE(!ep->protocol || ep->protocol == FI_PROTO_EFA);
+	REQUIRE(ep->protocol_version <= protocol_version(offer, caps));
 	REQUIRE(WITHIN(caps, offer->caps));
+	REQUIRE((!tx->mode || WITHIN(offer->mode, tx->mode)) && (!rx->mode || WITHIN(offer->mode, rx->mode)));
 	REQUIRE(wanted->anything || WITHIN(offer->mode, wanted->info.mode));
 	REQUIRE(wanted->anything || WITHIN(mr_modes_needed(offer, caps), mr_modes_accepted(wanted)));
 	REQUIRE(ep->max_msg_size <= MAX(offer->max_message, caps & FI_RMA ? offer->max_rma : 0));
@@ -174,8 +186,7 @@ static void fill_endpoint(struct fi_info *info, const struct offer *offer, const
 	*info->ep_attr = (struct fi_ep_attr){
 		.type = offer->type,
 		.protocol = FI_PROTO_EFA,
-		/* lnx takes its peer's version for its own, and then accepts none but 1. */
-		.protocol_version = offer->path == PATH_RDM && !(info->caps & FI_PEER) ? 4 : 1,
+		.protocol_version = protocol_version(offer, info->caps),
 		.max_msg_size =
 			wanted->ep.max_msg_size ?: MAX(offer->max_message, info->caps & FI_RMA ? offer->max_rma : 0),
 		.msg_prefix_size = offer->prefix,
@@ -196,6 +207,7 @@ static void fill_domain(struct fi_info *info, const struct offer *offer, const s
 	const int mr_mode = mr_modes_needed(offer, info->caps) | (offered_modes & mr_modes_accepted(wanted));
 
 	*info->domain_attr = (struct fi_domain_attr){
+		.domain = domain_find_open(offer, wanted->domain.domain),
 		.name = strdup(offer->domain_name),
 		.threading = wanted->domain.threading ?: FI_THREAD_SAFE,
 		.control_progress = wanted->domain.control_progress ?: FI_PROGRESS_AUTO,
@@ -207,7 +219,8 @@ static void fill_domain(struct fi_info *info, const struct offer *offer, const s
 								     FI_RM_ENABLED,
 		.av_type = wanted->domain.av_type ?: FI_AV_TABLE,
 		.mr_mode = wanted->domain.mr_mode & MR_BASIC ? MR_BASIC | (mr_mode & FI_MR_LOCAL) : mr_mode,
-		.mr_key_size = info->caps & FI_HMEM ? sizeof(uint64_t) : sizeof(uint32_t),
+		.mr_key_size =
+			MAX(wanted->domain.mr_key_size, info->caps & FI_HMEM ? sizeof(uint64_t) : sizeof(uint32_t)),
 		.cq_data_size = CQ_DATA_SIZE,
 		.cq_cnt = limits->max_cq,
 		.ep_cnt = limits->max_qp,

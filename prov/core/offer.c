@@ -61,7 +61,7 @@ struct offer offer_of(const struct card *card, enum path path)
 
 	snprintf(offer.domain_name, sizeof(offer.domain_name), "%s-%s", card->device->name,
 		 path == PATH_DGRAM ? "dgrm" : "rdm");
-	if (path != PATH_DGRAM && any_accelerator_is_present())
+	if ((path == PATH_RDM || (path == PATH_DIRECT && !tunables.forbids_p2p)) && any_accelerator_is_present())
 		offer.caps |= FI_HMEM;
 	if (path == PATH_RDM)
 		offer_rdm(&offer);

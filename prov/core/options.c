@@ -137,6 +137,8 @@ static int check_against_card(const struct endpoint *endpoint, int name, size_t 
 {
 	const struct card *card = endpoint->domain->nic.card;
 
+	if (name == FI_OPT_CUDA_API_PERMITTED && !accelerator_for(FI_HMEM_CUDA))
+		return -FI_EINVAL;
 	if (endpoint->caps & FI_HMEM && !suits_accelerators(endpoint, name, number))
 		return -FI_EOPNOTSUPP;
 	if (name == FI_OPT_EFA_USE_DEVICE_RDMA && tunables.use_device_rdma != UNSET &&

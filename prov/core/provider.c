@@ -22,6 +22,23 @@ static size_t read_tunable(const char *name, enum fi_param_type kind, size_t fal
 	return size;
 }
 
+/* What libfabric's own variables say to all providers. Where we have one of our own, and it is set, that counts. */
+static void read_common_variables(void)
+{
+	char *monitor = NULL;
+	size_t own_size;
+	int flag = 0;
+
+	tunables.forbids_p2p = !fi_param_get_bool(NULL, "hmem_disable_p2p", &flag) && flag;
+	if (fi_param_get_size_t(&provider, "mr_max_cached_count", &own_size))
+		fi_param_get_size_t(NULL, "mr_cache_max_count", &tunables.mr_max_cached_count);
+	if (fi_param_get_size_t(&provider, "mr_max_cached_size", &own_size))
+		fi_param_get_size_t(NULL, "mr_cache_max_size", &tunables.mr_max_cached_size);
+	if (fi_param_get_bool(&provider, "mr_cache_enable", &flag) &&
+	    !fi_param_get_str(NULL, "mr_cache_monitor", &monitor))
+		tunables.mr_cache_enable = strcmp(monitor, "disabled") != 0;
+}
+
 static void clean_up(void)
 {
 	watcher_stop();
@@ -48,5 +65,6 @@ FI_EXT_INI
 	fi_param_define(&provider, "iface", FI_PARAM_STRING, "%s",
 			"The cards to list, with commas (default: all EFA cards, or else all plain verbs cards)");
 	fi_param_get_str(&provider, "iface", &tunables.iface);
+	read_common_variables();
 	return &provider;
 }

@@ -52,6 +52,7 @@ extern struct fi_provider provider;
 extern struct tunables {
 	TUNABLES(AS_FIELD)
 	char *iface; /* or NULL */
+	bool forbids_p2p;
 } tunables;
 #undef AS_FIELD
 

@@ -23,6 +23,10 @@ static struct ibv_mr *ask_card(const struct region *region, const struct fi_mr_d
 	struct ibv_pd *pd = region->domain->nic.pd;
 	const size_t length = region->end - region->start;
 
+	if (region->accelerator && tunables.forbids_p2p) {
+		errno = EOPNOTSUPP;
+		return NULL;
+	}
 	if (dmabuf)
 		return ibv_reg_dmabuf_mr(pd, dmabuf->offset, length, region->start, dmabuf->fd, region->card_access);
 	if (region->accelerator)
@@ -92,7 +96,43 @@ static int close_region(struct fid *fid)
 	return 0;
 }
 
-static struct fi_ops fid_ops = { sizeof(fid_ops), close_region, no_bind, no_control, no_ops_open, NULL, NULL };
+static size_t raw_key_size(const struct region *region)
+{
+	return is_card_key(region->fid.key) ? sizeof(uint32_t) : sizeof(uint64_t);
+}
+
+/* A raw key is the key's own bytes. */
+static int control(struct fid *fid, int command, void *argument)
+{
+	const struct region *region = container_of(fid, struct region, fid.fid);
+	const struct fi_mr_raw_attr *raw = argument;
+	size_t room;
+
+	if (command != FI_GET_RAW_MR)
+		return -FI_ENOSYS;
+	if (!raw || !raw->key_size || raw->flags)
+		return -FI_EINVAL;
+	room = raw->raw_key ? *raw->key_size : 0;
+	*raw->key_size = raw_key_size(region);
+	if (room < *raw->key_size)
+		return -FI_ETOOSMALL;
+	memcpy(raw->raw_key, &region->fid.key, *raw->key_size);
+	if (raw->base_addr)
+		*raw->base_addr = region->start;
+	return 0;
+}
+
+int region_map_raw_key(const struct fi_mr_map_raw *raw)
+{
+	if (!raw || !raw->key || !raw->raw_key || raw->flags ||
+	    (raw->key_size != sizeof(uint32_t) && raw->key_size != sizeof(uint64_t)))
+		return -FI_EINVAL;
+	*raw->key = 0;
+	memcpy(raw->key, raw->raw_key, raw->key_size);
+	return 0;
+}
+
+static struct fi_ops fid_ops = { sizeof(fid_ops), close_region, no_bind, control, no_ops_open, NULL, NULL };
 
 static int card_access_for(const struct domain *domain, uint64_t access)
 {
@@ -152,11 +192,13 @@ static int register_with_attributes(struct fid *fid, const struct fi_mr_attr *at
 	int error;
 	LOCK(domain);
 
-	if (flags & ~(FI_MR_SINGLE_USE | FI_MR_DMABUF | FI_HMEM_HOST_ALLOC | FI_HMEM_DEVICE_ONLY))
+	if (flags & ~(FI_MR_DMABUF | FI_HMEM_HOST_ALLOC | FI_HMEM_DEVICE_ONLY))
 		return -FI_EBADFLAGS;
-	if (!attributes || attributes->access & ~(ALL_ACCESS | FI_COLLECTIVE) ||
+	if (!attributes || attributes->access & ~(ALL_ACCESS | FI_COLLECTIVE) || attributes->auth_key_size ||
 	    find_range(attributes, dmabuf, &start, &end))
 		return -FI_EINVAL;
+	if (FI_VERSION_GE(domain->fabric->fid.api_version, FI_VERSION(2, 0)) && attributes->base_mr)
+		return -FI_ENOSYS;
 	region = new_region(domain, start, end, card_access_for(domain, attributes->access ?: FI_SEND | FI_RECV));
 	if (!region)
 		return -FI_ENOMEM;

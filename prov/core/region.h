@@ -30,6 +30,7 @@ extern struct fi_ops_mr region_ops;
 /* Gives one reference. */
 int region_create(struct domain *domain, uintptr_t start, uintptr_t end, int card_access, struct region **region);
 void region_destroy(struct region *region);
+int region_map_raw_key(const struct fi_mr_map_raw *raw);
 /* The application's region that allows a peer this access, or NULL. */
 struct region *region_for_peer(struct domain *domain, uint64_t key, uint64_t address, uint64_t length, uint64_t access);
 

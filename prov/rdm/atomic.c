@@ -155,7 +155,8 @@ bool atomic_arrived(struct peer *peer, const struct header *header)
 	const enum atomic_form form = form_of(header->type);
 	const size_t unit = arithmetic_size(header->datatype, header->op, form);
 	const uint64_t size = pieces_length(header->targets, header->target_count);
-	const uint64_t access = (header->op == FI_ATOMIC_READ ? FI_REMOTE_READ : FI_REMOTE_WRITE);
+	const uint64_t access =
+		(form == ATOMIC_PLAIN ? 0 : FI_REMOTE_READ) | (header->op == FI_ATOMIC_READ ? 0 : FI_REMOTE_WRITE);
 	const bool is_answered = header->type != WRITE_RTA;
 	const uint32_t peer_id = form == ATOMIC_PLAIN ? header->send_id : header->recv_id;
 	char before[MAX_PAYLOAD];

@@ -43,6 +43,13 @@ def test_neighbour_without_shm_is_reached_through_the_card(lab):
     assert (lab.packets["EAGER_MSGRTM"], with_shm.stats["shm.sent"]) == (2, 0)
 
 
+def test_neighbour_that_was_not_inserted_is_heard(lab):
+    sender, receiver = lab.endpoint(0), lab.endpoint(0)
+    sender.insert(receiver)
+    assert check_delivery(lab, sender, receiver).source is None
+    assert receiver.stats["shm.received"] == 1
+
+
 @pytest.mark.parametrize("warm", [True, False], ids=["known", "never-met"])
 def test_dead_neighbour_fails_what_waits_for_it(lab, warm):
     sender, victim, other = (lab.endpoint(0, tunables={"PEER_PROBE_INTERVAL": 20}) for _ in range(3))

@@ -1,13 +1,9 @@
 /* An owner that is not lnx: it lends srd a CQ, a counter and a receive queue, and prints what srd does with them. */
-#include <rdma/fi_cm.h>
-#include <rdma/fi_domain.h>
 #include <rdma/providers/fi_peer.h>
 #include <stdbool.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
-#define CHECK(call) check(call, #call)
+#include "checked.h"
+
 #define OWN_NAME 77
 
 static char inbox[8];
@@ -16,14 +12,6 @@ static void *foreign_descriptor = &piece;
 static struct fi_peer_rx_entry entry;
 static bool has_receive;
 static int events;
-
-static void check(ssize_t result, const char *call)
-{
-	if (result < 0) {
-		fprintf(stderr, "%s: %s\n", call, fi_strerror((int)-result));
-		exit(1);
-	}
-}
 
 static void give_buffer(void)
 {
@@ -98,7 +86,7 @@ static void send_to_self(struct fid_ep *endpoint, struct fid_cq *cq, const char 
 
 int main(void)
 {
-	struct fi_info *hints = fi_allocinfo(), *info;
+	struct fi_info *hints = hints_for(FI_MSG | FI_PEER | FI_AV_USER_ID), *info;
 	struct fid_fabric *fabric;
 	struct fid_domain *domain;
 	struct fid_ep *endpoint, *receives;
@@ -109,9 +97,6 @@ int main(void)
 	size_t size = sizeof(name);
 	fi_addr_t self = OWN_NAME;
 
-	hints->caps = FI_MSG | FI_PEER | FI_AV_USER_ID;
-	hints->domain_attr->mr_mode = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
-	hints->fabric_attr->prov_name = strdup("srd");
 	CHECK(fi_getinfo(FI_VERSION(2, 1), NULL, NULL, 0, hints, &info));
 	CHECK(fi_fabric(info->fabric_attr, &fabric, NULL));
 	CHECK(fi_domain(fabric, info, &domain, NULL));
@@ -123,6 +108,8 @@ int main(void)
 	CHECK(fi_srx_context(domain, &(struct fi_rx_attr){ .op_flags = FI_PEER }, &receives,
 			     &(struct fi_peer_srx_context){ sizeof(struct fi_peer_srx_context), &own_receives }));
 	CHECK(own_receives.peer_ops ? 0 : -FI_ENOSYS);
+	CHECK(fi_cq_readerr(cq, &(struct fi_cq_err_entry){ 0 }, 0) == -FI_ENOSYS ? 0 : -FI_EOTHER);
+	CHECK(fi_cntr_set(counter, 1) == -FI_ENOSYS ? 0 : -FI_EOTHER);
 	CHECK(fi_endpoint(domain, info, &endpoint, NULL));
 	CHECK(fi_ep_bind(endpoint, &av->fid, 0));
 	CHECK(fi_ep_bind(endpoint, &cq->fid, FI_SEND | FI_RECV));

@@ -3,25 +3,20 @@
  *
  * With "safe", threads share the sending endpoint, sleep in fi_cq_sread() and fi_cntr_wait(), and register memory and
  * insert addresses all the while. With "domain", one thread does the same work. Either way it says how often srd took a
- * lock.
+ * lock while the domain was open.
  */
 #include <dlfcn.h>
 #include <pthread.h>
-#include <rdma/fi_cm.h>
-#include <rdma/fi_domain.h>
 #include <rdma/fi_tagged.h>
 #include <stdatomic.h>
 #include <stdbool.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/mman.h>
+
+#include "checked.h"
 
 #define THREADS 4
 #define ROUNDS 40
 #define TIMEOUT_MS 60000
-
-#define CHECK(call) check(call, #call)
 
 static struct fi_info *info;
 static struct fid_domain *domain;
@@ -40,14 +35,6 @@ int pthread_mutex_lock(pthread_mutex_t *mutex)
 	return ((__typeof__(&pthread_mutex_lock))dlsym(RTLD_NEXT, "pthread_mutex_lock"))(mutex);
 }
 #endif
-
-static void check(ssize_t result, const char *call)
-{
-	if (result < 0) {
-		fprintf(stderr, "%s: %s\n", call, fi_strerror((int)-result));
-		exit(1);
-	}
-}
 
 static struct fid_ep *open_endpoint(struct fid *bound, uint64_t flags)
 {
@@ -122,6 +109,7 @@ int main(int argc, char **argv)
 	CHECK(fi_getinfo(FI_VERSION(1, 18), NULL, NULL, 0, hints, &info));
 	CHECK(fi_fabric(info->fabric_attr, &fabric, NULL));
 	CHECK(fi_domain(fabric, info, &domain, NULL));
+	locks_taken = 0;
 	CHECK(fi_av_open(domain, &(struct fi_av_attr){ 0 }, &av, NULL));
 	CHECK(fi_cntr_open(domain, &(struct fi_cntr_attr){ .wait_obj = FI_WAIT_UNSPEC }, &sends, NULL));
 	sender = open_endpoint(&sends->fid, FI_SEND);
@@ -135,10 +123,10 @@ int main(int argc, char **argv)
 	CHECK(fi_close(&sender->fid));
 	CHECK(fi_close(&sends->fid));
 	CHECK(fi_close(&av->fid));
+	printf("%lu messages, %lu locks\n", messages, locks_taken);
 	CHECK(fi_close(&domain->fid));
 	CHECK(fi_close(&fabric->fid));
 	fi_freeinfo(info);
 	fi_freeinfo(hints);
-	printf("%lu messages, %lu locks\n", messages, locks_taken);
 	return 0;
 }
