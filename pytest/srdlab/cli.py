@@ -6,13 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from srdlab.commands.usage import build_parser
-from srdlab.errors import SrdlabError, UsageError
-
-
-def say(message: str) -> None:
-    # With standard error closed, print() would fall back on standard output, which is the program's.
-    if sys.stderr:
-        print(f"srdlab: {message}", file=sys.stderr, flush=True)
+from srdlab.errors import SrdlabError, UsageError, say
 
 
 def _dispatch(words: list[str]) -> int:

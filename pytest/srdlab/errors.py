@@ -1,5 +1,6 @@
-"""The errors that srdlab reports to its user."""
+"""The errors that srdlab reports to its user, and how it does."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -22,6 +23,12 @@ class UsageError(SrdlabError, ValueError):
 
 class Unavailable(SrdlabError):
     """This target, card or libfabric lacks what was asked for. A test that meets this is skipped."""
+
+
+def say(message: str) -> None:
+    # With standard error closed, print() would fall back on standard output, which is the program's.
+    if sys.stderr:
+        print(f"srdlab: {message}", file=sys.stderr, flush=True)
 
 
 def unknown(what: str, word: str, choices: Iterable[str]) -> UsageError:

@@ -16,9 +16,7 @@ from srdlab._control import ffi, lib
 from srdlab.config import Config, check_node
 from srdlab.errors import SrdlabError, UsageError
 from srdlab.faults import Fault
-
-WAITS = ("", "room", "copy", "rnr", "held", "shuffled", "stalled", "partitioned")
-QP_STATES = ("RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR")
+from srdlab.state import FaultState, Misuse, QpState, misuse_of, qp_state_of, text_of
 
 
 @dataclass(frozen=True)
@@ -44,126 +42,16 @@ class NodeInfo:
     first_missed_by: int | None  # the node whose request was the run's first to meet a dead process, if that was here
 
 
-@dataclass(frozen=True)
-class FaultState:
-    id: int
-    spec: str
-    active: bool
-    matched: int
-    fired: int
-
-    @classmethod
-    def all_of(cls, get: Callable[[int, Any], int]) -> list["FaultState"]:
-        states: list[FaultState] = []
-        state = ffi.new("struct srdlab_fault_state *")
-        while get(len(states) + 1, state) == 0:
-            states.append(cls(len(states) + 1, _text(state.spec), state.active, state.matched, state.fired))
-        return states
-
-
-@dataclass(frozen=True)
-class Misuse:
-    kind: str
-    node: int
-    nic: int
-    pid: int
-    qp: int
-    queue: str
-    request: int
-    count: int
-    detail: str
-
-    def __str__(self) -> str:
-        times = f" ({self.count} times; this was the first)" if self.count > 1 else ""
-        place = f"node {self.node}, pid {self.pid}, QP {self.qp}" + (f" of card {self.nic}" if self.nic else "")
-        return f"{self.kind}: {place}, {self.queue} request {self.request}: {self.detail}{times}"
-
-
-@dataclass(frozen=True)
-class RecentPacket:
-    received: bool
-    what: str
-    length: int
-    peer_node: int
-    peer_nic: int
-    peer_qp: int
-    status: int
-
-
-@dataclass(frozen=True)
-class Blocked:
-    """The oldest of a QP's waiting requests."""
-
-    reason: str
-    fault: int | None
-    node: int
-    nic: int
-    qp: int
-
-
-@dataclass(frozen=True)
-class QpState:
-    node: int
-    nic: int
-    qp: int
-    pid: int
-    state: str
-    datagram: bool
-    receives_posted: int
-    unrung: int
-    unfetched: int
-    waiting: dict[str, int]
-    blocked: Blocked | None
-    unread_completions: int | None  # None if the program reads the CQ ring itself
-    overflowed: bool
-    errors: int
-    last_error: int
-    recent: list[RecentPacket]
-
-
 @cache
 def counter_paths() -> list[str]:
     """Each counter's file, below the card's folder in sysfs."""
     return [ffi.string(path).decode() for path in takewhile(bool, map(lib.srdlab_counter_path, count()))]
 
 
-def _text(chars: Any) -> str:
-    return os.fsdecode(ffi.string(chars))
-
-
 def _check(result: int, doing: str) -> int:
     if result < 0:
         raise SrdlabError(f"cannot {doing}: {os.strerror(-result)}")
     return result
-
-
-def _recent_packet(entry: Any, nic: int) -> RecentPacket:
-    what = protocol.packet_types()[entry.type].name if entry.type else protocol.OPS[entry.op]
-    return RecentPacket(entry.received, what, entry.length, entry.peer_node, nic, entry.peer_qpn, entry.status)
-
-
-def _qp_state(entry: Any) -> QpState:
-    blocked = Blocked(
-        WAITS[entry.oldest_wait], entry.oldest_fault or None, entry.oldest_node, entry.oldest_nic, entry.oldest_qpn
-    )
-    return QpState(
-        node=entry.node,
-        nic=entry.nic,
-        qp=entry.qpn,
-        pid=entry.pid,
-        state=QP_STATES[entry.state],
-        datagram=entry.datagram,
-        receives_posted=entry.receives_posted,
-        unrung=entry.unrung,
-        unfetched=entry.unfetched,
-        waiting={reason: number for reason, number in zip(WAITS, entry.waiting, strict=False) if number},
-        blocked=blocked if blocked.reason else None,
-        unread_completions=None if entry.unread_unknown else entry.unread,
-        overflowed=entry.overflowed,
-        errors=entry.errors,
-        last_error=entry.last_error,
-        recent=[_recent_packet(entry.recent[index], entry.recent_nics[index]) for index in range(entry.recent_count)],
-    )
 
 
 class Fabric:
@@ -237,7 +125,9 @@ class Fabric:
         info = ffi.new("struct srdlab_node_info *")
         _check(lib.srdlab_get_node(self._handle, node, info), f"find node {node}")
         missed_by = info.first_missed_by - 1 if info.first_missed_by else None
-        return NodeInfo(info.processes, info.lost_processes, info.last_error, _text(info.libfabric) or None, missed_by)
+        return NodeInfo(
+            info.processes, info.lost_processes, info.last_error, text_of(info.libfabric) or None, missed_by
+        )
 
     def counters(self, node: int, nic: int | None = None) -> dict[str, int]:
         """By the real card's names; summed over the node's cards unless one is given."""
@@ -301,24 +191,11 @@ class Fabric:
 
     def misuse(self) -> list[Misuse]:
         entries, used = self._list(lib.srdlab_list_misuse, "srdlab_misuse")
-        return [
-            Misuse(
-                kind=_text(entry.kind),
-                node=entry.node,
-                nic=entry.nic,
-                pid=entry.pid,
-                qp=entry.qpn,
-                queue="receive" if entry.receive else "send",
-                request=entry.request,
-                count=entry.count,
-                detail=_text(entry.detail),
-            )
-            for entry in (entries[index] for index in used)
-        ]
+        return [misuse_of(entries[index]) for index in used]
 
     def qps(self) -> list[QpState]:
         entries, used = self._list(lib.srdlab_list_qps, "srdlab_qp_state")
-        return [_qp_state(entries[index]) for index in used]
+        return [qp_state_of(entries[index]) for index in used]
 
     def write_trace(self, path: Path) -> int:
         """Returns how many records the size bound left out."""

@@ -4,8 +4,9 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from srdlab.fabric import Blocked, Fabric, FaultState, NodeInfo, QpState, RecentPacket
+from srdlab.fabric import Fabric, NodeInfo
 from srdlab.protocol import status_text
+from srdlab.state import Blocked, FaultState, QpState, RecentPacket
 from srdlab.values import plural
 
 # Two looks this far apart tell what is stuck from what is merely in flight.

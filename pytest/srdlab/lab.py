@@ -14,12 +14,13 @@ from srdlab import needs, report, values
 from srdlab.config import Config, as_assignments, check_node, instance_options, spread
 from srdlab.errors import Unavailable, UsageError, located, unknown
 from srdlab.evidence import Evidence
-from srdlab.fabric import Fabric, Misuse
+from srdlab.fabric import Fabric
 from srdlab.faults import Fault
 from srdlab.hang import HangReport
 from srdlab.libfabric.terms import PATHS, Completion, Wishes
 from srdlab.process import Process
 from srdlab.run import Run
+from srdlab.state import Misuse
 from srdlab.testbed import HARDWARE_OPTIONS, CardFacts, Controls, Outcome, Testbed
 from srdlab.workers.crew import Crew
 from srdlab.workers.endpoint import Endpoint

@@ -54,8 +54,7 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
     if not _given(config) or hasattr(config, "workerinput") or config.option.collectonly or config.option.help:
         return None
     from srdlab import preflight
-    from srdlab.cli import say
-    from srdlab.errors import SrdlabError, UsageError
+    from srdlab.errors import SrdlabError, UsageError, say
 
     try:
         preflight.check(_given(config))

@@ -12,8 +12,8 @@ from srdlab import protocol
 from srdlab._control import ffi, lib
 from srdlab.environment import TAP_FILE
 from srdlab.errors import SrdlabError, Unavailable, UsageError
-from srdlab.fabric import FaultState
 from srdlab.faults import Fault
+from srdlab.state import FaultState
 
 REMEMBERED_POSTS: int = lib.SRDLAB_TAP_POSTS
 

@@ -11,10 +11,10 @@ from typing import Any, Protocol, Self
 from srdlab import pairing
 from srdlab.config import check_node
 from srdlab.errors import EXIT_TIMEOUT, SrdlabError, UsageError
-from srdlab.fabric import FaultState
 from srdlab.faults import Fault
 from srdlab.hang import HangReport
 from srdlab.process import Process, wait_for_any
+from srdlab.state import FaultState
 from srdlab.tap import Post
 from srdlab.trace.reader import Event
 

@@ -3,11 +3,12 @@
 import shutil
 import subprocess
 from collections import Counter
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
 
-from srdlab.trace import reader
+from srdlab.trace import ladder, reader, svg
 from support import TESTS, reported, srdlab
 
 NO_REGISTRATION = "mr-exhausted:node=0,size=2M..8M"
@@ -82,6 +83,12 @@ def test_svg(nack, tmp_path):
         element.text for element in ElementTree.parse(tmp_path / "out.svg").iter("{http://www.w3.org/2000/svg}text")
     ]
     assert set(labels(nack[0])) | {"node 0", "node 1"} <= set(texts)
+
+
+def test_svg_keeps_any_label_as_text(nack):
+    row = ladder.rows(reader.read(nack[0]).events, ladder.Filter())[0]
+    drawing = svg.as_svg([replace(row, label="</text><script>&\x00\x1b\udcff")], 0)
+    assert ElementTree.fromstring(drawing)[-1][-1].text == r"</text><script>&\x00\x1b\udcff"
 
 
 def test_tshark_reads_it_with_the_dissector(nack, tmp_path):

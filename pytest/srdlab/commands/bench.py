@@ -12,11 +12,10 @@ from srdlab.bench import plot, table, trials
 from srdlab.bench.arena import CONTENDERS, EFA, NEWER, Arena
 from srdlab.bench.measures import MEASURES, Measure
 from srdlab.bench.record import Record, describe_machine
-from srdlab.cli import say
 from srdlab.commands.output import output_path, refuse_overlap, write_json, write_output
 from srdlab.commands.targets import lab_options
 from srdlab.config import libfabric_in
-from srdlab.errors import EXIT_FAILURE, SrdlabError, UsageError, located
+from srdlab.errors import EXIT_FAILURE, SrdlabError, UsageError, located, say
 from srdlab.hardware.run import connect
 
 CAVEAT = "These are host costs on a model, and no prediction for EFA hardware."

@@ -8,12 +8,11 @@ from typing import Any
 
 from srdlab import values
 from srdlab._control import lib
-from srdlab.cli import say
 from srdlab.commands.output import output_path, refuse_overlap, write_json, write_output
 from srdlab.commands.targets import lab_options
 from srdlab.conform import compare, survey
 from srdlab.conform.derive import Derived, derive
-from srdlab.errors import SrdlabError, UsageError, located
+from srdlab.errors import SrdlabError, UsageError, located, say
 
 REPORT_VERSION = 1
 

@@ -3,8 +3,7 @@
 from argparse import Namespace
 
 from srdlab import hang, rundir, values
-from srdlab.cli import say
-from srdlab.errors import UsageError, located
+from srdlab.errors import UsageError, located, say
 from srdlab.fabric import Fabric
 
 OPERANDS = {"add": "a fault, such as rnr:to=1,p=0.1", "remove": "the id that 'add' printed"}

@@ -13,9 +13,8 @@ from pathlib import Path
 from tqdm import tqdm
 
 from srdlab import values
-from srdlab.cli import say
 from srdlab.commands.output import output_path, refuse_overlap
-from srdlab.errors import SrdlabError, UsageError, located
+from srdlab.errors import SrdlabError, UsageError, located, say
 from srdlab.hunt import draw, plan, reproducer, search
 from srdlab.hunt.reach import Reach
 from srdlab.hunt.search import Verdict

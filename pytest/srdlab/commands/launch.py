@@ -1,6 +1,5 @@
 """srdlab run, and srdlab pair."""
 
-import json
 import os
 import shlex
 import signal
@@ -11,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from srdlab import faults, report, values
-from srdlab.cli import say
-from srdlab.commands.output import output_path, refuse_overlap, write_output
+from srdlab.commands.output import output_path, refuse_overlap, write_json
 from srdlab.commands.targets import lab_options
 from srdlab.config import Config
-from srdlab.errors import EXIT_FAILURE, SrdlabError, UsageError, located
+from srdlab.errors import EXIT_FAILURE, SrdlabError, UsageError, located, say
 from srdlab.run import Run
 from srdlab.testbed import GRACE_SECONDS, HostLost, Outcome, Testbed
 
@@ -173,6 +171,5 @@ def main(arguments: Namespace) -> int:
             if status:
                 say(f"to repeat these fault decisions: {_repeat_command(arguments, run.seed)}")
         if report_path:
-            text = json.dumps(report.build(run, outcome, status, warnings), indent=2)
-            write_output("report", report_path, text + "\n")
+            write_json("report", report_path, report.build(run, outcome, status, warnings))
     return status

@@ -5,9 +5,8 @@ import signal
 from argparse import Namespace
 
 from srdlab import environment
-from srdlab.cli import say
 from srdlab.config import check_node
-from srdlab.errors import UsageError
+from srdlab.errors import UsageError, say
 
 
 def main(arguments: Namespace) -> int:

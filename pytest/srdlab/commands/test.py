@@ -7,10 +7,9 @@ from argparse import Namespace
 import pytest
 
 from srdlab import values
-from srdlab.cli import say
 from srdlab.commands.output import output_path
 from srdlab.commands.targets import flag, lab_options
-from srdlab.errors import EXIT_FAILURE, EXIT_USAGE, UsageError, located
+from srdlab.errors import EXIT_FAILURE, EXIT_USAGE, UsageError, located, say
 from srdlab.scenarios import groups
 
 # More than this many pairs of workers would only wait for memory.

@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from srdlab import protocol, values
-from srdlab.cli import say
 from srdlab.commands.output import output_path, write_output
-from srdlab.errors import UsageError, located
+from srdlab.errors import UsageError, located, say
 from srdlab.trace import dissector, ladder, reader, svg
 
 

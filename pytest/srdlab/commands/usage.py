@@ -82,6 +82,16 @@ def _add_libfabric(parser: Parser) -> None:
     parser.add_argument("--libfabric", metavar="DIR", help=summary)
 
 
+def _add_provider(parser: Parser) -> None:
+    summary = "the libfabric provider (efa); a comma list gives one for each node"
+    parser.add_argument("--provider", metavar="P[,P]", help=summary)
+
+
+def _add_env(parser: Parser, by_node: bool = True) -> None:
+    form = "[NODE:]" * by_node + "NAME=VALUE"
+    parser.add_argument("--env", action="append", default=[], metavar=form, help="set an environment variable")
+
+
 def _add_run_options(parser: Parser) -> None:
     add = parser.add_argument
     add("--nodes", default=2, metavar="N", help="nodes on the fabric (2)")
@@ -91,7 +101,7 @@ def _add_run_options(parser: Parser) -> None:
     add("--set", action="append", default=[], metavar="[NODE:]KEY=VALUE", help="change one value of the profile")
     add("--accel", metavar="N", help="model accelerators on each node (0)")
     _add_libfabric(parser)
-    add("--env", action="append", default=[], metavar="[NODE:]NAME=VALUE", help="set an environment variable")
+    _add_env(parser)
     add("--fault", action="append", default=[], metavar="SPEC", help="KIND[:key=value,...]; see 'srdlab list faults'")
     add("--faults", action="append", default=[], metavar="FILE", help="a TOML file of faults, or a ready one's name")
     add("--seed", metavar="N", help="for random faults (a new one each run)")
@@ -119,11 +129,11 @@ def _add_target_options(parser: Parser, targets: tuple[str, ...] = ("model", "rx
 def _add_test(test: Parser) -> None:
     add = test.add_argument
     add("names", nargs="*", metavar="NAME", help="a group or a scenario; see 'srdlab list scenarios' (all)")
-    add("--provider", metavar="P[,P]", help="the libfabric provider (efa); a comma list gives one for each node")
+    _add_provider(test)
     _add_target_options(test)
     add("--device", metavar="PROFILE|FILE", help="the model's card (p5en); a comma list gives one for each node")
     _add_libfabric(test)
-    add("--env", action="append", default=[], metavar="[NODE:]NAME=VALUE", help="set an environment variable")
+    _add_env(test)
     add("--fault", action="append", default=[], metavar="SPEC", help="in force in every scenario, such as chaos")
     add("--seed", metavar="N", help="for random faults and data (a new one for each scenario)")
     add("--no-tap", action="store_true", help="on hardware, put nothing between libfabric and the card")
@@ -136,9 +146,9 @@ def _add_test(test: Parser) -> None:
 
 def _add_hunt(hunt: Parser) -> None:
     add = hunt.add_argument
-    add("--provider", metavar="P[,P]", help="the libfabric provider (efa); a comma list gives one for each node")
+    _add_provider(hunt)
     _add_libfabric(hunt)
-    add("--env", action="append", default=[], metavar="NAME=VALUE", help="set an environment variable")
+    _add_env(hunt, by_node=False)
     what = hunt.add_mutually_exclusive_group().add_argument
     what("--seeds", metavar="N", help="try so many seeds (200; with --time, no limit)")
     what("--seed", metavar="S", help="try that one")
@@ -173,7 +183,7 @@ def _add_bench(bench: Parser) -> None:
     add("--newer-libfabric", metavar="DIR", help="prefix of a second one, whose efa provider is the contender 'newer'")
     _add_target_options(bench, ("model", "hw"))
     add("--device", metavar="PROFILE|FILE", help="the model's card (p5en)")
-    add("--env", action="append", default=[], metavar="NAME=VALUE", help="set an environment variable")
+    _add_env(bench, by_node=False)
     add("--json", metavar="FILE", help="write every sample there, with the command and the machine")
     add("--markdown", metavar="FILE", help="write the goals there, with their figures, as a Markdown table")
     add("--plot", metavar="FILE", help="draw the sweeps over message size there, as SVG")

@@ -22,8 +22,8 @@ import execnet
 from srdlab import environment, verbs
 from srdlab.config import libfabric_in
 from srdlab.errors import SrdlabError
-from srdlab.fabric import FaultState
 from srdlab.process import LocalProcess
+from srdlab.state import FaultState
 from srdlab.tap import Post, Tap
 from srdlab.testbed import CardFacts
 from srdlab.workers import nursery

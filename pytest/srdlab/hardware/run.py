@@ -9,16 +9,15 @@ from dataclasses import replace
 from typing import Any
 
 from srdlab import link, pairing, protocol, values
-from srdlab.cli import say
 from srdlab.config import Config, check_node, spread
-from srdlab.errors import SrdlabError, Unavailable, UsageError
-from srdlab.fabric import FaultState
+from srdlab.errors import SrdlabError, Unavailable, UsageError, say
 from srdlab.faults import Fault
 from srdlab.hang import SAMPLE_SECONDS, HangReport
 from srdlab.hardware import host
 from srdlab.hardware.agent import Visit
 from srdlab.hardware.process import RemoteProcess
 from srdlab.process import Process
+from srdlab.state import FaultState
 from srdlab.tap import Post
 from srdlab.testbed import HARDWARE_OPTIONS, CardFacts, HostLost, Testbed
 from srdlab.trace import reader

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from srdlab._control import ffi
 from srdlab._fabric import lib as libfabric
-from srdlab.fabric import Misuse
 from srdlab.faults import Fault
 from srdlab.hunt.plan import Plan, Step
+from srdlab.state import Misuse
 
 ETRUNC: int = libfabric.FI_ETRUNC
 

@@ -20,6 +20,7 @@ from srdlab.hunt import venue
 from srdlab.hunt.plan import ACTIONS, Plan, Step
 from srdlab.hunt.record import Event, Fate, Kind, Phase, Record
 from srdlab.process import Process, wait_for_any
+from srdlab.state import text_of
 
 # Actors end any wait by themselves, in virtual time. This is for a provider that blocks in the kernel.
 TIMEOUT_SECONDS = 60
@@ -108,10 +109,6 @@ def _write_script(board: Any, plan: Plan, cast: Cast, steps: list[Step]) -> None
         board.nodes[node].provider, board.nodes[node].has_steps = provider.encode(), True
 
 
-def _text(chars: Any) -> str:
-    return os.fsdecode(ffi.string(chars))
-
-
 def _added_receives(board: Any, scripted: list[Step]) -> list[Step]:
     added = (board.steps[index] for index in range(len(scripted), board.step_count))
     return [
@@ -128,22 +125,22 @@ def _events(board: Any, steps: list[Step]) -> list[Event]:
             *(each.kind, each.phase, each.node, by_index.get(each.step)),
             None if each.source == lib.HUNT_NONE else each.source,
             *(each.error, each.provider_error, each.flags, each.length, each.tag, each.data),
-            *(each.sight.content, by_index.get(each.sight.step), each.sight.offset, _text(each.call)),
+            *(each.sight.content, by_index.get(each.sight.step), each.sight.offset, text_of(each.call)),
         )
         for position, each in enumerate(board.events[0 : board.event_count])
     ]
 
 
 def _fate(node: Any, process: Process, output: IO[bytes]) -> Fate:
-    frames = [(int(offset, 16), path) for offset, path in re.findall(r"(0\w*) (.*)\n", _text(node.frames))]
+    frames = [(int(offset, 16), path) for offset, path in re.findall(r"(0\w*) (.*)\n", text_of(node.frames))]
     output.seek(max(output.seek(0, os.SEEK_END) - OUTPUT_TAIL_SIZE, 0))
     tail = output.read().decode(errors="replace").strip()
     return Fate(
-        _text(node.provider),
+        text_of(node.provider),
         divmod(node.version, 1 << 16),
         process.status,
         process.signal,
-        _text(node.call),
+        text_of(node.call),
         frames,
         tail,
     )
@@ -161,7 +158,7 @@ def _await_end(board: Any, actors: list[Process]) -> None:
 
 def _check_offer(plan: Plan, board: Any, fates: list[Fate]) -> None:
     for event in board.events[0 : min(board.event_count, plan.nodes)]:
-        if event.kind == Kind.FAILED and _text(event.call) == "fi_getinfo":
+        if event.kind == Kind.FAILED and text_of(event.call) == "fi_getinfo":
             fate = fates[event.node]
             message = "libfabric {}.{} offers no {} endpoint of a provider '{}'"
             raise Unavailable(message.format(*fate.version, plan.path, fate.provider))

@@ -9,8 +9,7 @@ import tempfile
 import zlib
 from pathlib import Path
 
-from srdlab.cli import say
-from srdlab.errors import SrdlabError
+from srdlab.errors import SrdlabError, say
 
 INIT = Path(__file__).with_name("init")
 KERNEL, INITRAMFS = "vmlinuz", "initramfs.cpio"
