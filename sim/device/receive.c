@@ -126,12 +126,15 @@ static void account_for_send(struct engine *engine, struct request *request, con
 			     const struct record *record)
 {
 	struct tally *there = array_at(engine->fabric, &target->card->tallies, target->qp->slot.index);
+	/* Reading back from the record would wait until its line has come from the receiver's cache. */
+	const bool same_in_wqe = request_is_inline(request) && !request->faults.corrupt_bytes;
+	const uint8_t *payload = same_in_wqe ? request->wqe.bytes : record->payload;
 
-	request->packet_type = target->qp->datagram ? 0 : packet_type_of(record->payload, request->length);
+	request->packet_type = target->qp->datagram ? 0 : packet_type_of(payload, request->length);
 	if (request->packet_type)
 		tally_add(&request->qp->tally->delivered_by_type[request->packet_type], 1);
 	tally_packet(&there->received, request->length);
-	trace_request(engine, request, STATUS_OK, record->payload);
+	trace_request(engine, request, STATUS_OK, payload);
 }
 
 /* Fills the record under the inbox lock, and returns what the sender is told. */
