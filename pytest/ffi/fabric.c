@@ -19,7 +19,8 @@ static const char *load_libfabric(void)
 {
 	void *library = dlopen("libfabric.so.1", RTLD_NOW);
 
-#define AS_LOOKUP(name) &&(loaded_##name = dlsym(library, #name))
+	/* A preloaded library's definition comes first, as for a program that is linked. */
+#define AS_LOOKUP(name) &&(loaded_##name = dlsym(RTLD_DEFAULT, #name) ?: dlsym(library, #name))
 	return library EXPORTS(AS_LOOKUP) ? NULL : dlerror();
 }
 

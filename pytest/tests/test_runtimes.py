@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from srdlab.bench import trials
+from srdlab.bench.arena import NEWER, Arena
 from srdlab.scenarios.fabtests_cases import CASES, Case, run_case
 from support import MPI_SETTINGS, ROOT, SRDLAB, TESTS, mpi_command, reported, runtime, with_small_disk
 
@@ -26,6 +28,12 @@ def test_2_6_reading_the_ring_itself_is_not_taken_for_an_overflow(lab):
     run_case(lab, Case("fi_rdm_tagged_bw -f efa -S 8 -I 100000"), libfabric=runtime("libfabric-2.6"))
     assert lab.counters(0)["recv_wrs"] > 2**16
     assert lab.misuse == []
+
+
+def test_2_6_runs_the_engine_in_its_own_polls():
+    """Callgrind counts the program's thread alone, in which nothing of the model would run without the hooks."""
+    arena = Arena({"target": "model"}, newer_libfabric=str(runtime("libfabric-2.6")))
+    assert trials.instructions(arena, NEWER, "messages", 64, 64)["model"] > 300
 
 
 @pytest.mark.parametrize("newer_node", [0, 1])

@@ -98,6 +98,75 @@ static void full_inbox_delays_and_keeps_order(void **state)
 	}
 }
 
+static struct qp *add_idle_qp(struct side *side)
+{
+	const struct qp *busy = side->qp;
+	const struct qp_config config = {
+		.send_cq = busy->send_cq,
+		.recv_cq = busy->recv_cq,
+		.limits = busy->limits,
+		.sq_ring_size = BENCH_DEPTH * WQE_SIZE,
+		.rq_ring_size = BENCH_DEPTH * sizeof(struct rx_desc),
+	};
+	struct fabric *fabric = side->engine.fabric;
+	struct qp *qp;
+
+	assert_int_equal(qp_create(&side->engine, object_find(fabric, busy->card, OBJECT_CONTEXT, busy->slot.context),
+				   object_find(fabric, busy->card, OBJECT_PD, busy->slot.pd & UINT16_MAX), &config,
+				   &qp),
+			 0);
+	return qp;
+}
+
+static int sweeps_until_sent(struct side *sender, struct side *receiver)
+{
+	int sweeps = 1;
+
+	side_post_receive(receiver, 0);
+	side_post_send(sender, 0, 1);
+	while (!engine_sweep(&sender->engine))
+		assert_in_range(++sweeps, 0, 100);
+	expect_completion(sender, 0, STATUS_OK);
+	return sweeps;
+}
+
+static void sweeps_visit_idle_queues_in_turn_and_busy_ones_always(void **state)
+{
+	SIDES(state);
+	struct qp *idle[] = { add_idle_qp(sender), add_idle_qp(sender), add_idle_qp(sender) };
+	int slowest = 0;
+
+	for (int pause = 5000; pause < 5008; pause++) {
+		for (int i = 0; i < pause; i++)
+			assert_false(engine_sweep(&sender->engine));
+		const int sweeps = sweeps_until_sent(sender, receiver);
+
+		slowest = MAX(slowest, sweeps);
+		assert_int_equal(sweeps_until_sent(sender, receiver), 1);
+	}
+	assert_in_range(slowest, 2, 1 + ARRAY_SIZE(idle));
+
+	for (size_t i = 0; i < ARRAY_SIZE(idle); i++) {
+		qp_destroy(&sender->engine, idle[i]);
+		assert_int_equal(sweeps_until_sent(sender, receiver), 1);
+	}
+}
+
+static void counters_outlive_the_qp(void **state)
+{
+	SIDES(state);
+	const struct card *from = sender->qp->card, *to = receiver->qp->card;
+
+	side_post_receive(receiver, 0);
+	side_post_send(sender, 0, 77);
+	engine_step(&sender->engine);
+	qp_destroy(&sender->engine, sender->qp);
+	qp_destroy(&receiver->engine, receiver->qp);
+	assert_int_equal(counter_value(bench->fabric->shared, from, COUNTER_send_bytes), 77);
+	assert_int_equal(counter_value(bench->fabric->shared, to, COUNTER_recv_bytes), 77);
+	assert_int_equal(counter_value(bench->fabric->shared, to, COUNTER_rx_pkts), 1);
+}
+
 static void in_dying_process(struct bench *bench, void (*act)(struct bench *bench))
 {
 	const pid_t child = fork();
@@ -211,6 +280,8 @@ int main(void)
 		ON_BENCH(rnr_retries_are_spaced_by_the_clock),
 		ON_BENCH(delay_and_partition_follow_the_clock),
 		ON_BENCH(full_inbox_delays_and_keeps_order),
+		ON_BENCH(sweeps_visit_idle_queues_in_turn_and_busy_ones_always),
+		ON_BENCH(counters_outlive_the_qp),
 		ON_BENCH(death_before_the_stamp_delivers_nothing),
 		ON_BENCH(death_after_the_stamp_delivers_once),
 		ON_BENCH(half_made_objects_are_reaped),
