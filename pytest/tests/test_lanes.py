@@ -39,7 +39,7 @@ def test_all_lanes_says_how_each_ended(tmp_path, lanes, status, verdict):
 
 def test_no_lane_is_forgotten():
     assert set(re.search(r"set -- (.*)", (ROOT / "ci/all-lanes").read_text())[1].split()) == LANES
-    assert set(re.findall(r"^\| `([a-z]+)` \|", (ROOT / "docs/installing.md").read_text(), re.MULTILINE)) == LANES
+    assert set(re.findall(r"^\| `([a-z]+)` \|", (ROOT / "docs/ci.md").read_text(), re.MULTILINE)) == LANES
     workflow = (ROOT / ".github/workflows/ci.yml").read_text()
     assert {*re.search(r"lane: \[(.*)]", workflow)[1].split(", "), "container", "hardware"} == LANES
 
