@@ -27,7 +27,8 @@ ACCEL := $(addprefix $(OUT)/accel/,libcuda.so.1 libcuda.so libnvidia-ml.so.1 lib
 
 all: $(OUT)/libsrdlab.so $(OUT)/libsrdlab-preload.so $(OUT)/libsrdlab-tap.so $(OUT)/include/srdlab.h \
 	$(OUT)/provider/libsrd-fi.so $(OUT)/include/fi_ext_srd.h $(ACCEL) $(OUT)/prefixes \
-	$(OUT)/bin/srdlab-keeper $(OUT)/bin/srdlab-transfer $(OUT)/bin/srdlab-workload $(OUT)/bin/srdlab-actor
+	$(OUT)/bin/srdlab-keeper $(OUT)/bin/srdlab-transfer $(OUT)/bin/srdlab-workload $(OUT)/bin/srdlab-actor \
+	$(OUT)/libno-sleep.so
 
 say = @mkdir -p $(@D) && printf '  %-8s %s\n' $(1) $@
 
@@ -98,6 +99,10 @@ $(OUT)/bin/srdlab-transfer $(OUT)/bin/srdlab-workload: $(OUT)/bin/srdlab-%: buil
 		build/pytest/programs/link.o build/pytest/programs/party.o
 	$(call say,LD)
 	@$(LINK) $(STACK_LIBRARIES) -Wl,--enable-new-dtags -o $@ $^ -ldl
+
+$(OUT)/libno-sleep.so: build/pytest/programs/no_sleep.o
+	$(call say,LD)
+	@$(LINK) -shared -o $@ $^
 
 # A run preloads the library, so the actor needs no path to it.
 $(OUT)/bin/srdlab-actor: $(call objects,pytest/actor/*.c) $(OUT)/libsrdlab-lockstep.so

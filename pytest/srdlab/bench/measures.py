@@ -14,7 +14,7 @@ from srdlab.errors import Unavailable
 from srdlab.values import show_size
 
 K, M = 2**10, 2**20
-ROUNDS, SWEEP_ROUNDS, COUNTED_ONCE = 7, 3, None
+ROUNDS, SWEEP_ROUNDS, COUNTED_ONCE = 7, 5, None
 COUNTED_MESSAGES = 1024
 BACKLOG = 10000
 IDLE_QPS = 100

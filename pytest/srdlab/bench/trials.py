@@ -1,5 +1,6 @@
 """One run of one contender. Each shows by the card's counters that its messages crossed the card."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from srdlab import installation
 from srdlab.bench import callgrind
 from srdlab.bench.arena import Arena, Contender, Figures
 from srdlab.errors import EXIT_TIMEOUT, SrdlabError, Unavailable, last_line
@@ -67,12 +69,19 @@ def fabtests_times(output: str, sizes: Sequence[int]) -> dict[int, float]:
     return times
 
 
+def _without_sleep(contender: Contender) -> Contender:
+    if {" ", ":"} & set(str(installation.NO_SLEEP)):  # which LD_PRELOAD cannot hold, so the trial just takes longer
+        return contender
+    return contender.with_env({"LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')}:{installation.NO_SLEEP}"})
+
+
 def fabtests(arena: Arena, contender: Contender, program: str, batch: Batch, apart: bool = True) -> dict[int, float]:
     words = [*program.split(), "-m", "-p", contender.provider, "-S", "l:" + ",".join(map(str, batch.sizes))]
     words += ["-I", str(batch.iterations), "-w", str(batch.warm_up), "-W", str(batch.window)]
     words += ["-f", contender.provider] * contender.uses_card  # and not its direct path
     words += map(str, contender.words)
     server, client = ([*pin, *words] for pin in arena.pins(apart))
+    contender = _without_sleep(contender) if arena.on_model else contender
     # shm works only within a node, and the card is left alone there.
     with arena.lab(contender, nodes=2 if contender.uses_card else 1) as lab:
         result = lab.pair(server, client, TIMEOUT_SECONDS, check=False)

@@ -177,7 +177,7 @@ def _add_bench(bench: Parser) -> None:
     add = bench.add_argument
     add("names", nargs="*", metavar="NAME", help="a measure (all, which takes some minutes)")
     add("--list", action="store_true", help="list the measures")
-    add("--rounds", metavar="N", help="how often each timing is taken (7; in a sweep, 3)")
+    add("--rounds", metavar="N", help="how often each timing is taken (7; in a sweep, 5)")
     add("--contenders", metavar="A,B", help="only these of srd, efa, newer, newer-libefa, tcp and shm")
     add("--libfabric", metavar="DIR", help="prefix of the libfabric to load")
     add("--newer-libfabric", metavar="DIR", help="prefix of a second one, whose efa provider is the contender 'newer'")
