@@ -14,7 +14,7 @@ from srdlab.profile import Profile
 
 MEMORY_AND_BUS_MASTER, BRIDGE_HEADER = 0x0006, 1
 UVERBS_MAJOR, UVERBS_FIRST_MINOR = 231, 192
-DRIVER_VERSION = "3.1.0g"
+DRIVER_VERSION, PEERMEM_VERSION = "3.1.0g", "1.1.1"
 
 
 class _Tree:
@@ -163,6 +163,8 @@ def build(root: Path, cards: list[CardInfo], profile: Profile, accel: bool, inst
         hwloc.write(root, tops, {card.bus: card.name for card in cards}, profile.instance_type)
     tree.files("sys/class/infiniband_verbs", {"abi_version": 6})
     tree.files("sys/module/efa", {"version": DRIVER_VERSION})
+    if accel:
+        tree.files("sys/module/efa_nv_peermem", {"version": PEERMEM_VERSION})  # by which UCX knows that there is P2P
 
     # libfabric takes peers with one instance id to be on one host.
     instance_id = "i-0" + ipaddress.IPv6Address(cards[0].gid).packed[8:].hex()

@@ -74,6 +74,11 @@ def test_allocation_copy_and_attributes():
     assert (first.free(), first.attribute(MEMORY_TYPE), first.free()) == (0, None, 1)
 
 
+def test_sysfs_announces_p2p(lab):
+    files = "/sys/class/infiniband/rdmap79s0/device/p2p /sys/module/efa_nv_peermem/version"
+    assert lab.run(f"cat {files}").output.split() == ["NVIDIA", "1.1.1"]
+
+
 def test_cpu_access_crashes(lab, child):
     assert lab.run(child.command(lambda: bytes(DeviceBuffer()) and Link.open())).status == 0
     touch = child.command(lambda: Link.open() and ctypes.string_at(DeviceBuffer().address, 1))

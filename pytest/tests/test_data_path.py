@@ -172,6 +172,8 @@ def test_rdma_errors():
         (7, read, eight, remote.remote._replace(address=2**64 - 4)),
         (5, read, link.source(8, access=0).local, remote.remote),
         (6, write, local.part(0, 4097), remote.remote),
+        (5, write, eight._replace(length=0, address=8), remote.remote),
+        (7, read, local.part(0, 0), no_read.remote),
     ]:
         operation(link.peer, here, there)
         assert link.statuses() == [status], (here, there)
@@ -179,7 +181,7 @@ def test_rdma_errors():
     write(link.peer, eight, remote.remote)
     assert link.statuses() == [14]
     assert bytes(remote) == b"r" * 8192
-    assert (fabric().counters(0)["rdma_read_wr_err"], fabric().counters(0)["rdma_write_wr_err"]) == (3, 6)
+    assert (fabric().counters(0)["rdma_read_wr_err"], fabric().counters(0)["rdma_write_wr_err"]) == (4, 7)
 
 
 def test_write_with_immediate_takes_a_receive():

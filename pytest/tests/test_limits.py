@@ -1,6 +1,7 @@
 """docs/limits.md: what is within a limit works, what is past it is refused, and a full disk is a message."""
 
 import os
+import signal
 import subprocess
 from pathlib import Path
 
@@ -89,18 +90,17 @@ def test_the_last_card_of_the_largest_run_works(tmp_path):
 
 
 def open_the_card_in_ever_more_processes():
-    """Each child says whether it could, and stays until the parent has gone."""
+    """Each child says whether it could, and stops: a thousand that ran would swamp a small machine."""
     answers, answer = os.pipe()
-    lifeline, parents_end = os.pipe()
     for opened in range(2 * MAX_PROCESSES):
         if not os.fork():
-            os.close(parents_end)
             try:
                 os.open("/dev/infiniband/uverbs0", os.O_RDWR)
                 os.write(answer, b"y")
             except OSError:
                 os.write(answer, b"n")
-            os._exit(len(os.read(lifeline, 1)))
+            os.kill(os.getpid(), signal.SIGSTOP)
+            os._exit(0)
         if os.read(answers, 1) == b"n":
             print(f"{opened} could")
             return

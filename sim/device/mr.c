@@ -139,9 +139,6 @@ enum key_verdict mr_resolve(struct fabric *fabric, const struct card *card, cons
 	const struct mr *mr = mr_slot(fabric, card, lkey);
 	uint64_t offset;
 
-	*address = 0;
-	if (!buffer->length)
-		return KEY_OK;
 	if (!mr || !lkey)
 		return KEY_UNKNOWN;
 	if (load_acquire(&mr->lkey) != lkey || !load_acquire(&mr->slot.live))

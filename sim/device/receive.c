@@ -80,9 +80,10 @@ static enum status plan_scatter(struct engine *engine, const struct target *targ
 	for (uint32_t i = 0; i < receive->count && (length || prefix); i++) {
 		const struct wqe_buffer *buffer = &receive->buffers[i];
 		const uint32_t skipped = MIN(prefix, buffer->length);
-		uint64_t address;
-		const enum key_verdict verdict =
-			mr_resolve(engine->fabric, target->card, target->qp, buffer, IBV_ACCESS_LOCAL_WRITE, &address);
+		uint64_t address = 0;
+		const enum key_verdict verdict = buffer->length ? mr_resolve(engine->fabric, target->card, target->qp,
+									     buffer, IBV_ACCESS_LOCAL_WRITE, &address) :
+								  KEY_OK;
 
 		if (verdict != KEY_OK) {
 			misuse(engine,

@@ -70,9 +70,11 @@ static enum status decode_buffers(struct engine *engine, struct request *request
 	if (count != request->wqe.count)
 		return STATUS_QP_INTERNAL_ERROR;
 	for (uint32_t i = 0; i < count; i++) {
-		uint64_t address;
+		/* Unlike InfiniBand, the card checks the buffers of RDMA that moves nothing. */
+		const bool checked = buffers[i].length || request->op != SRDLAB_OP_SEND;
+		uint64_t address = 0;
 		const enum key_verdict verdict =
-			mr_resolve(engine->fabric, card, request->qp, &buffers[i], access, &address);
+			checked ? mr_resolve(engine->fabric, card, request->qp, &buffers[i], access, &address) : KEY_OK;
 
 		if (verdict != KEY_OK) {
 			misuse_by(engine, request, MISUSE_BAD_KEY, "lkey %#x %s (%u bytes at %#lx)",
