@@ -24,7 +24,7 @@ SHORTENED = {
     r"--srdlab-seeds \d+ -n \d+": "--srdlab-seeds 5",
     r"^(srdlab test( --[a-z]+ (?!-)\S+)*)$": r"\1 read-nack",
     r"^(pytest --pyargs srdlab.scenarios .*)": r"\1 -k read_nack",
-    r"^srdlab bench --hosts": "srdlab bench latency --rounds 1 --hosts",
+    r"^srdlab bench --hosts": "srdlab bench sweep-read --contenders srd --rounds 1 --hosts",
     r"--rounds \d+": "--rounds 1",
 }
 USERS_FILES = {
@@ -53,13 +53,12 @@ def with_stand_ins(command, request, folder):
     env = {**os.environ, "PATH": f"{Path(SRDLAB).parent}:{os.environ['PATH']}"}
     for pattern, replacement in SHORTENED.items():
         command = re.sub(pattern, replacement, command)
-    command = command.replace("/opt/amazon/efa", str(installation.stack_prefixes()[0]))
     command = re.sub(r"(?:/opt/(?=libfabric)|\.deps/)([\w.-]+)", lambda found: str(runtime(found[1])), command)
+    command = command.replace("/opt/amazon/efa", str(installation.stack_prefixes()[0]))
     if "gpu-1" in command:
         hosts = request.getfixturevalue("hosts")
         command = command.replace("gpu-1", "one").replace("gpu-2", "two")
         command = re.sub(r"(--\S*)hosts \S+", rf"\g<0> \1ssh-command={shlex.quote(hosts.ssh_command)}", command)
-        env["LD_PRELOAD"] = hosts.env["LD_PRELOAD"]
     if "mpiexec" in command:
         mpi = "mpich" if "MPIR_CVAR" in command else "openmpi"
         mpiexec, *_, program = mpi_command(mpi, "allreduce", folder)
