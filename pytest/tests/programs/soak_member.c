@@ -193,7 +193,8 @@ static void completed(const struct fi_cq_err_entry *entry)
 		slot->offset = entry->tag % CONTENT_OFFSETS;
 	}
 	if (entry->err) {
-		if (slot->kind != FI_RECV && is_there(slot->peer, slot->epoch))
+		/* Peers turn their backs on a member as soon as the test has picked it. */
+		if (slot->kind != FI_RECV && is_there(slot->peer, slot->epoch) && own->kills == own->kills_at_birth)
 			errx(1, "operation %#lx of %zu bytes with seat %td, which is there, has failed: %s", slot->kind,
 			     slot->size, slot->peer - peers,
 			     fi_cq_strerror(cq, entry->prov_errno, entry->err_data, NULL, 0));
