@@ -124,7 +124,7 @@ build/prov/test/%_test: build/prov/test/%_test.o $(PROVIDER)
 # These have the provider on cards that are only memory.
 STATIONS := $(filter-out %/cards.o,$(PROVIDER)) build/prov/test/station.o build/prov/test/memory_card.o
 STATION_LIBRARIES := -Wl,--wrap=clock_gettime,--wrap=getrandom $(PROVIDER_LIBRARIES)
-$(patsubst %,build/prov/test/%_test,cq matching ordering): %: %.o $(STATIONS)
+$(patsubst %,build/prov/test/%_test,calls cq matching ordering): %: %.o $(STATIONS)
 	$(call say,LD)
 	@$(LINK) -o $@ $^ -lcmocka $(STATION_LIBRARIES)
 
