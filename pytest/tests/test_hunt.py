@@ -96,6 +96,12 @@ def test_finding_is_shrunk_and_can_be_replayed_in_three_ways(tmp_path):
         ran = subprocess.run([*test, *options], cwd=tmp_path, capture_output=True, text=True, timeout=60)
         assert (ran.returncode, "a send ends twice" in ran.stdout) == (status, bool(status)), ran.stdout
 
+    (tmp_path / replay[-1]).unlink()
+    (tmp_path / replay[-1]).symlink_to("/dev/full")
+    again = srdlab(*whole, "--out", "some folder", cwd=tmp_path)
+    assert (again.returncode, "{ id = " in again.stdout, "whole seed:" in again.stdout) == (1, True, True)
+    assert "cannot write the reproducer to some folder: No space left on device" in again.stderr
+
 
 def _finding(seed, without):
     drawn = draw.draw(seed, without.split(","))
