@@ -44,7 +44,7 @@ native: stack
 
 $(VENV)/srdlab: pyproject.toml setup.py pytest/build_ffi.py sim/include/srdlab.h pytest/actor/board.h $(wildcard pytest/ffi/*) | native
 	@echo "  PIP      srdlab and its tools, into .venv"
-	@$(PYTHON) -m venv .venv
+	@test -x $(VENV)/pip || $(PYTHON) -m venv .venv
 	@$(VENV)/pip install --quiet --editable '.[dev]'
 	@touch $@
 

@@ -22,6 +22,7 @@
 #define IDLE_TO_SLEEP_RATIO 32
 #define SERVED_BY_BUSY_HOOKS 4 /* between two ticks; more than one exchange with a wait in it gives */
 #define CENSUS_PERIOD_NS (8 * NS_PER_MS)
+#define PROCESSES_PER_CENSUS_PERIOD 16
 #define CENSUSES_PER_EXIT_CHECK 8
 
 struct start {
@@ -49,7 +50,8 @@ static void tune_thread(void)
 	}
 }
 
-static void take_census(struct engine *engine)
+/* Returns the time until the next: everyone counts everyone, which must not come to the square of their number. */
+static uint64_t take_census(struct engine *engine)
 {
 	struct fabric *fabric = engine->fabric;
 	uint64_t words[sizeof(cpu_set_t) / sizeof(uint64_t)] = { 0 }, cpus = 0;
@@ -67,6 +69,7 @@ static void take_census(struct engine *engine)
 		}
 	}
 	store_relaxed(&driver.crowded, processes > __builtin_popcountll(cpus));
+	return CENSUS_PERIOD_NS * (1 + processes / PROCESSES_PER_CENSUS_PERIOD);
 }
 
 /* After pthread_exit() in main(), a process ends with its last thread. This one must not count. */
@@ -114,18 +117,17 @@ static uint64_t time_to_sleep(const struct engine *engine, uint64_t idle_ns, boo
 
 __attribute__((noreturn)) static void keep_ticking(struct engine *engine)
 {
-	uint64_t needed_at_ns = 0, census_at_ns = 0, censuses = 0, sleep_ns = SHORTEST_SLEEP_NS;
+	uint64_t needed_at_ns = 0, census_due_ns = 0, censuses = 0, sleep_ns = SHORTEST_SLEEP_NS;
 
 	for (;;) {
 		const uint32_t futex_seen = atomic_load(&engine->self->wake_futex);
 		const uint64_t now_ns = system_time_ns(CLOCK_MONOTONIC);
 		const bool program_polls = atomic_exchange(&driver.polled, false);
 
-		if (now_ns - census_at_ns > CENSUS_PERIOD_NS) {
+		if (now_ns >= census_due_ns) {
 			if (++censuses % CENSUSES_PER_EXIT_CHECK == 0 && only_thread_left())
 				exit(0);
-			take_census(engine);
-			census_at_ns = now_ns;
+			census_due_ns = now_ns + take_census(engine);
 		}
 		if (pthread_mutex_trylock(&driver.lock)) {
 			sleep_ns = MIN(sleep_ns, LONGEST_SLEEP_NS / 4);

@@ -46,11 +46,18 @@ struct trace_record *trace_record_at(struct fabric *fabric, uint64_t position);
 /* Called as a process joins, so that its packets do not wait for fresh pages. */
 void trace_fault_in(struct fabric *fabric);
 
-/* The count is in the cache of whoever sent last, and can be on its way while the request is checked. */
+/* The count is in the cache of whoever sent last, and the record in none. Both can come while the request is checked.
+ */
 static inline void trace_expect_packet(struct fabric *fabric)
 {
-	if (unlikely(fabric->trace_capacity))
+	if (unlikely(fabric->trace_capacity)) {
+		const char *record;
+
 		prefetch_to_write(&fabric->trace_count);
+		record = (const char *)trace_record_at(fabric, load_relaxed(&fabric->trace_count));
+		prefetch_to_write(record);
+		prefetch_to_write(record + CACHE_LINE);
+	}
 }
 
 void trace_packet(struct engine *engine, const struct request *request, enum status status, uint8_t flags,
