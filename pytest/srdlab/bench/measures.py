@@ -20,11 +20,12 @@ BACKLOG = 10000
 IDLE_QPS = 100
 FEW_NODES, MANY_NODES = 16, 64
 PINGPONG, STREAM = "fi_rdm_tagged_pingpong", "fi_rdm_tagged_bw"
+# Each size is timed for some tens of milliseconds, after a warm-up that has used every receive buffer.
 SWEEP = (
-    Batch(tuple(2**power for power in range(6, 13)), 25600),
-    Batch((8 * K, 16 * K, 32 * K, 64 * K, 128 * K), 2560),
-    Batch((256 * K, 512 * K, M, 2 * M), 192, window=16),
-    Batch((4 * M, 8 * M, 16 * M), 20, window=4),
+    Batch(tuple(2**power for power in range(6, 13)), 64000),
+    Batch((8 * K, 16 * K, 32 * K, 64 * K, 128 * K), 10240),
+    Batch((256 * K, 512 * K, M, 2 * M), 768, window=16),
+    Batch((4 * M, 8 * M, 16 * M), 80, window=4),
 )
 UPSTREAM = (EFA, NEWER, NEWER_LIBEFA)
 Rows = Iterator[Row]

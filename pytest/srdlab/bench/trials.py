@@ -35,7 +35,7 @@ class Batch:
 
     @property
     def warm_up(self) -> int:
-        return self.window * max(1, self.iterations // self.window // 10)
+        return self.window * max(1, self.iterations // self.window // 4)
 
 
 def _checked(program: str, result: Result) -> Result:
