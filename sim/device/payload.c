@@ -5,7 +5,7 @@
 
 bool payload_read(struct engine *engine, const struct request *request, uint32_t offset, void *into, uint32_t length)
 {
-	if (request_is_inline(request)) {
+	if (length && request_is_inline(request)) {
 		memcpy(into, as_pointer(request->local[0].address + offset), length);
 		return true;
 	}
