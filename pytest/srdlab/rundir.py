@@ -1,5 +1,6 @@
 """A run's private folder: its nodes' sysfs, and the link by which its processes find the fabric."""
 
+import errno
 import os
 import shutil
 import subprocess
@@ -53,8 +54,10 @@ class RunDirectory:
             raise UsageError(f"a run named '{self.name}' is already going")
         if _is_ours(self.path) and (self.path / "fabric").is_symlink():
             shutil.rmtree(self.path)
-        self.path.mkdir(mode=0o700)
+        if os.path.lexists(self.path):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(self.path))
 
+        # The janitor comes first, so that a SIGKILL at any moment leaves no folder.
         read_end, self.lifeline = os.pipe()
         self._janitor = subprocess.Popen(
             ["/bin/sh", "-c", JANITOR],
@@ -66,6 +69,13 @@ class RunDirectory:
             start_new_session=True,
         )
         os.close(read_end)
+        try:
+            self.path.mkdir(mode=0o700)
+        except OSError:
+            self._janitor.kill()
+            self._janitor.wait()
+            os.close(self.lifeline)
+            raise
         if fabric:
             (self.path / "fabric").symlink_to(fabric.path)
 

@@ -177,7 +177,8 @@ def test_cause_is_named(lab, child, tmp_path, kind, program, words):
 
 
 def test_timeout_prints_the_report_and_exits_124():
-    done = srdlab("pair", "--timeout", 3, "--fault", "hold:node=1,pkt=LONGREAD_*", "--", "srdlab-transfer")
+    # srd reaches the fault in a tenth of upstream's time, which on a loaded machine can exceed the timeout.
+    done = srdlab("pair", "--timeout", 3, "--fault", "hold:node=1,pkt=LONGREAD_*", "--", "srdlab-transfer", "-p", "srd")
     assert done.returncode == 124
     assert "1 request held by a fault" in done.stderr
     assert "EAGER_TAGRTM" in done.stderr

@@ -408,3 +408,15 @@ def test_demo_and_doctor():
     assert broken.returncode == 125
     assert "PROBLEM libfabric's efa provider cannot send" in broken.stdout
     assert "inherit FI_PROVIDER" in broken.stdout
+
+
+def test_launcher_killed_just_after_making_its_folder_leaves_none(tmp_path):
+    script = """if True:
+        import os, pathlib
+        from srdlab.rundir import RunDirectory
+        pathlib.Path.mkdir = lambda path, mode: (os.mkdir(path), print(path, flush=True), os.kill(os.getpid(), 9))
+        RunDirectory(None, None)"""
+    env = {**os.environ, "TMPDIR": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True, timeout=30)
+    assert (done.returncode, done.stdout.startswith(str(tmp_path))) == (-9, True)
+    eventually(lambda: not list(tmp_path.iterdir()))

@@ -81,7 +81,7 @@ def test_failures_explain_themselves(pytester):
 
         def test_hang(lab):
             lab.fault("stall", pkt="LONGREAD_*")
-            lab.pair("srdlab-transfer", timeout=3)
+            lab.pair("srdlab-transfer -p srd", timeout=3)
 
         @pytest.mark.srdlab(nic=2)
         def test_typo(lab):
