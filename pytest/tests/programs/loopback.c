@@ -16,6 +16,9 @@
 		} \
 	} while (0)
 
+/* libefa can lose a QP that is made while another is being destroyed: see docs/upstream-bugs.md. */
+static pthread_barrier_t all_qps_made;
+
 struct buffers {
 	char prefix[40];
 	long received, sent;
@@ -53,9 +56,11 @@ static void exchange(struct ibv_qp *qp, struct ibv_ah *ah, struct buffers *buffe
 
 	REQUIRE(!ibv_post_recv(qp, &receive, &bad_receive) && !ibv_post_send(qp, &send, &bad_send));
 	for (int seen = 0; seen < 2; seen++) {
-		while (!ibv_poll_cq(qp->send_cq, 1, &completion))
+		int found;
+
+		while (!(found = ibv_poll_cq(qp->send_cq, 1, &completion)))
 			;
-		REQUIRE(completion.status == IBV_WC_SUCCESS);
+		REQUIRE(found == 1 && completion.status == IBV_WC_SUCCESS);
 	}
 	REQUIRE(buffers->received == buffers->sent);
 }
@@ -73,6 +78,7 @@ static void *talk_to_self(void *context)
 	struct ibv_qp *qp = ready_qp(pd, cq);
 
 	REQUIRE(mr && ah);
+	pthread_barrier_wait(&all_qps_made);
 	for (buffers->sent = 1; buffers->sent <= MESSAGES; buffers->sent++)
 		exchange(qp, ah, buffers, mr->lkey);
 	REQUIRE(!ibv_destroy_qp(qp) && !ibv_destroy_ah(ah) && !ibv_dereg_mr(mr) && !ibv_destroy_cq(cq) &&
@@ -87,7 +93,7 @@ int main(void)
 	struct ibv_context *context = devices && devices[0] ? ibv_open_device(devices[0]) : NULL;
 	pthread_t threads[THREADS];
 
-	REQUIRE(context);
+	REQUIRE(context && !pthread_barrier_init(&all_qps_made, NULL, THREADS));
 	for (int i = 0; i < THREADS; i++)
 		REQUIRE(!pthread_create(&threads[i], NULL, talk_to_self, context));
 	for (int i = 0; i < THREADS; i++)
