@@ -52,7 +52,7 @@ static void run_command(char **argv, int environment_fd, pid_t keeper)
 {
 	sigset_t none;
 
-	prctl(PR_SET_PDEATHSIG, SIGKILL);
+	prctl(PR_SET_PDEATHSIG, (unsigned long)SIGKILL);
 	if (getppid() != keeper)
 		_exit(CANNOT_RUN);
 	sigemptyset(&none);
@@ -165,7 +165,7 @@ int main(int argc, char **argv)
 	sigaddset(&handled, SIGHUP);
 	signal(SIGCHLD, SIG_DFL);
 	sigprocmask(SIG_BLOCK, &handled, NULL);
-	prctl(PR_SET_CHILD_SUBREAPER, 1);
+	prctl(PR_SET_CHILD_SUBREAPER, 1UL);
 
 	command = strcmp(argv[2], "adopt") ? start(argv + 4, (int)strtol(argv[2], NULL, 10)) :
 					     (pid_t)strtol(argv[4], NULL, 10);

@@ -18,8 +18,11 @@
 int memory_copy_remote(uint32_t tid, uint64_t remote, void *local, size_t length, bool write)
 {
 	const struct iovec here = { local, length }, there = { as_pointer(remote), length };
+	/* The kernel reads whole words, and clang leaves the upper half of an int that it passes on the stack. */
+	const unsigned long parts = 1, flags = 0;
 	/* A raw call, since to a sanitizer DMA is none of the program's doing. */
-	const long copied = syscall(write ? SYS_process_vm_writev : SYS_process_vm_readv, tid, &here, 1, &there, 1, 0);
+	const long copied =
+		syscall(write ? SYS_process_vm_writev : SYS_process_vm_readv, tid, &here, parts, &there, parts, flags);
 
 	if (copied >= 0)
 		return (size_t)copied == length ? 0 : EFAULT;

@@ -19,7 +19,8 @@ int main(int argc, char **argv)
 	};
 	const struct sock_fprog filter = { sizeof(rules) / sizeof(rules[0]), rules };
 
-	if (argc > 1 && !prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) && !prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter))
+	if (argc > 1 && !prctl(PR_SET_NO_NEW_PRIVS, 1UL, 0UL, 0UL, 0UL) &&
+	    !prctl(PR_SET_SECCOMP, (unsigned long)SECCOMP_MODE_FILTER, &filter))
 		execvp(argv[1], argv + 1);
 	perror("deny_remote_copy");
 	return 1;
