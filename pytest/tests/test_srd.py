@@ -142,9 +142,11 @@ def test_fabtests_read_an_rnr_error(lab, fabric):
 
 @pytest.mark.parametrize("packet", [pytest.param(name, marks=[] if name == "CTS" else slow) for name in RNR_PACKETS])
 def test_fabtests_have_a_packet_sent_again(lab, packet):
-    """The program shrinks the receive queue through FI_EFA_RX_SIZE; these are its values."""
-    options = RNR_PACKETS[packet]
-    case = Case(f"fi_efa_rnr_queue_resend -f efa {options}", {"FI_EFA_RX_SIZE": 1 if options.endswith("-S 4") else 32})
+    """
+    The program sends 65,536 messages, srd's rx_attr.size, and shrinks efa's receive queue to as little as one buffer.
+    Through one, each message would wait for the receiver's next turn on a busy core.
+    """
+    case = Case(f"fi_efa_rnr_queue_resend -f efa {RNR_PACKETS[packet]}", {"FI_EFA_RX_SIZE": 32})
     run_case(lab, case, device="p5en" if packet == "writedata" else "c5n")
     assert (
         lab.counters(1)["rdma_write_wrs"]
