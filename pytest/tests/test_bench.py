@@ -14,6 +14,8 @@ from srdlab.errors import SrdlabError
 from support import ROOT, runtime, srdlab
 
 SVG = "{http://www.w3.org/2000/svg}"
+# Contenders that spin run ten times slower, or worse, when they share their cores.
+MEASURE_SECONDS = 900
 needs_valgrind = pytest.mark.skipif(not shutil.which("valgrind"), reason="needs valgrind")
 
 
@@ -186,9 +188,10 @@ def test_every_measure_is_documented():
 @needs_valgrind
 @pytest.mark.slow
 @pytest.mark.versions
+@pytest.mark.timeout(MEASURE_SECONDS + 10)
 @pytest.mark.parametrize("name", MEASURES)
 def test_measure_has_every_contender(tmp_path, name):
-    done, record = bench(tmp_path, name, "--newer-libfabric", runtime("libfabric-2.6"), timeout=170)
+    done, record = bench(tmp_path, name, "--newer-libfabric", runtime("libfabric-2.6"), timeout=MEASURE_SECONDS)
     assert done.returncode == 0, done.stdout + done.stderr
     rows = record["measures"][name]
     for why in (why for row in rows for why in row["absent"].values()):
