@@ -8,6 +8,7 @@ import pytest
 
 from srdlab.errors import Unavailable
 from srdlab.lab import Lab, Result
+from srdlab.state import Misuse
 
 TIMEOUT_SECONDS = 170
 EMULATED_SLOWNESS = 3
@@ -157,3 +158,13 @@ def run_case(lab: Lab, case: Case, **options: object) -> Result:
         result = lab.pair(case.command(lab.provider(0)), case.command(lab.provider(1)), timeout=timeout)
         assert lab.counters(0)["rx_pkts"] + lab.counters(1 % lab.testbed.nodes)["rx_pkts"] > 0
     return result
+
+
+def unexplained_misuse(lab: Lab, case: Case) -> list[Misuse]:
+    """Leaves out what efa's bug `receipt-before-completion` causes once a fault makes a completion late."""
+    exposed = "-U" in case.line.split() and any(fault.fired for fault in lab.fabric.faults())
+    return [
+        each
+        for each in lab.misuse
+        if not (exposed and each.kind == "buffer-changed" and lab.provider(each.node) == "efa")
+    ]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from srdlab.scenarios.fabtests_cases import CASES, run_case
+from srdlab.scenarios.fabtests_cases import CASES, run_case, unexplained_misuse
 
 
 @pytest.mark.parametrize("case", [case.param() for case in CASES])
@@ -10,4 +10,5 @@ def test_program(lab, case):
     run_case(lab, case)
     if lab.target == "model":
         # That program removes an address while the provider may still be retrying a packet to it.
-        assert {each.kind for each in lab.misuse} <= ({"ah-destroyed"} if "av_xfer" in case.line else set())
+        allowed = {"ah-destroyed"} if "av_xfer" in case.line else set()
+        assert {each.kind for each in unexplained_misuse(lab, case)} <= allowed
