@@ -1,27 +1,12 @@
 """The three paths and their address vectors. Only the rdm path keeps state for a peer, and talks to it."""
 
-import ctypes
-
 import pytest
 
 from srdlab.libfabric.terms import PATHS, FabricError, Flag
+from srdlab.scenarios.heap import heap_in_use
 from srdlab.scenarios.steps import check_delivery
 
 each_path = pytest.mark.parametrize("path", PATHS)
-
-
-def heap_in_use():
-    """Runs in a worker."""
-
-    class Mallinfo(ctypes.Structure):
-        _fields_ = (("fields", ctypes.c_size_t * 10),)
-
-    if sanitized := getattr(ctypes.CDLL(None), "__sanitizer_get_current_allocated_bytes", None):
-        return sanitized()
-    mallinfo = ctypes.CDLL(None).mallinfo2
-    mallinfo.restype = Mallinfo
-    _, _, _, _, in_mappings, _, _, in_arenas, _, _ = mallinfo().fields
-    return in_mappings + in_arenas
 
 
 def neighbours_of(peer, count):
