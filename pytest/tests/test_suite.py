@@ -92,4 +92,6 @@ def test_suite(builds, words):
     prefixes = ",".join(str(runtime(name)) if name else "" for name in builds)
     done = srdlab("test", "--jobs", 1, "--libfabric", prefixes, *words, timeout=880)
     assert done.returncode == 0, done.stdout[-6000:]
-    assert counts(done)["passed"] > 2 * counts(done).get("skipped", 0)
+    lacked_by_card = sum(map(int, re.findall(r"^SKIPPED \[(\d+)\] .*, which the card .* lacks$", done.stdout, re.M)))
+    assert (lacked_by_card > 0) == ("c5n" in words)
+    assert counts(done)["passed"] > 2 * (counts(done).get("skipped", 0) - lacked_by_card)
