@@ -44,8 +44,12 @@ def test_later_messages_wait_for_a_held_one(lab, ahead):
     sender, receiver = lab.endpoints(2, tunables={"RECVWIN_SIZE": 16})
     messages, inboxes = sender.buffer(8 * (ahead + 1), fill="random"), receiver.buffer(8 * (ahead + 1))
     receives = [receiver.recv(inbox) for inbox in pieces(inboxes, 8)]
-    with lab.fault("hold", node=sender, count=1):
-        held, *later = [sender.send(receiver, message) for message in pieces(messages, 8)]
+    first, *others = pieces(messages, 8)
+    with lab.fault("hold", node=sender, count=1) as hold:
+        # It goes alone, since under chaos another could pass it and be held in its place.
+        held = sender.send(receiver, first)
+        lab.until(lambda: hold.fired, "the first message to be held")
+        later = [sender.send(receiver, message) for message in others]
         lab.wait(*later)
         assert lab.packets == {EAGER.request(): ahead}
         assert not any(each.done for each in receives)
