@@ -12,6 +12,8 @@ from srdlab.values import plural
 # Two looks this far apart tell what is stuck from what is merely in flight.
 SAMPLE_SECONDS = 0.05
 WATCH_SECONDS = 0.25
+# A packet that arrived between two looks further apart than this cannot be dated.
+BLIND_SECONDS = 2.0
 MAX_QPS_SHOWN = 32
 
 WAITING_TEXT = {
@@ -168,16 +170,18 @@ class TrafficWatch:
 
     def __init__(self, fabric: Fabric) -> None:
         self._fabric, self._packets = fabric, 0
-        self._looked_at = self._moved_at = time.monotonic()
+        self._looked_at = time.monotonic()
+        self._moved_at: float | None = None
 
     def look(self, at_most_every: float = WATCH_SECONDS) -> None:
         if (now := time.monotonic()) - self._looked_at >= at_most_every:
-            before, self._packets, self._looked_at = self._packets, self._fabric.total("rx_pkts"), now
-            self._moved_at = now if self._packets != before else self._moved_at
+            if (packets := self._fabric.total("rx_pkts")) != self._packets:
+                self._moved_at = now if now - self._looked_at <= BLIND_SECONDS else None
+            self._packets, self._looked_at = packets, now
 
     def quiet_seconds(self) -> float | None:
         self.look(0)
-        return self._looked_at - self._moved_at if self._packets else None
+        return None if self._moved_at is None else self._looked_at - self._moved_at
 
 
 def diagnose(fabric: Fabric, known_cause: str | None = None) -> HangReport:

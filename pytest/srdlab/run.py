@@ -92,9 +92,9 @@ class Run(Testbed):
     def diagnose(self, known_cause: str | None = None) -> HangReport:
         return replace(diagnose(self.fabric, known_cause), quiet_seconds=self._traffic.quiet_seconds())
 
-    def _tick(self) -> None:
+    def tick(self) -> None:
         self._traffic.look()
-        super()._tick()
+        super().tick()
 
     def remove_afterwards(self, node: int, paths: Sequence[str]) -> None:
         """The run's janitor knows of them already."""

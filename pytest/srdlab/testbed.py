@@ -113,7 +113,8 @@ class Testbed(ABC):
     def counters_by_card(self, node: int) -> list[dict[str, int]]:
         return [self.controls.counters(node, nic) for nic in range(len(self.cards(node)))]
 
-    def _tick(self) -> None:
+    def tick(self) -> None:
+        """For whatever waits to call often."""
         self.on_tick()
 
     def __enter__(self) -> Self:
@@ -153,7 +154,7 @@ class Testbed(ABC):
                 )
             if processes[0].status is not None or (timeout is not None and time.monotonic() - started > timeout):
                 return self.wait(processes, 0, cause="the server never listened on TCP, so no client was started")
-            self.on_tick()
+            self.tick()
         processes.append(self.start(plan.client, 1 % self.nodes, **(client_streams or {})))
         return self.wait(processes, timeout and timeout - (time.monotonic() - started))
 
@@ -166,7 +167,7 @@ class Testbed(ABC):
             remaining = min([deadline, *(process.ended_at + GRACE_SECONDS for process in failed)]) - time.monotonic()
             if not running or remaining <= 0:
                 break
-            self._tick()
+            self.tick()
             wait_for_any(running, min(remaining, TICK_SECONDS))
 
         outcome = Outcome((failed[0].status or 0) if failed else EXIT_TIMEOUT if running else 0, processes, failed)

@@ -5,6 +5,7 @@ import re
 import signal
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -186,6 +187,24 @@ def test_timeout_prints_the_report_and_exits_124():
     assert (
         "Likeliest cause: fault 1 (hold:node=1,pkt=LONGREAD_*) is keeping back 1 request of node 1 QP 0." in done.stderr
     )
+
+
+def test_a_scenario_that_hangs_is_told_how_long_the_wire_has_been_quiet(lab, monkeypatch):
+    monkeypatch.setattr(hang, "BLIND_SECONDS", float("inf"))  # a loaded machine may look seldom
+    lab.configure(nics=1)
+    _, receiver = lab.endpoints(2)
+    time.sleep(hang.WATCH_SECONDS)
+    with pytest.raises(AssertionError, match="The last packet arrived about") as failure:
+        lab.wait(receiver.recv(receiver.buffer(8)), timeout=0.5)
+    assert float(re.search(r"about ([\d.]+) s ago", str(failure.value))[1]) > 0
+
+
+def test_packets_that_arrived_while_nobody_looked_are_not_dated(monkeypatch):
+    seen = SimpleNamespace(time=0, packets=0)
+    monkeypatch.setattr(hang, "time", SimpleNamespace(monotonic=lambda: seen.time))
+    watch = hang.TrafficWatch(SimpleNamespace(total=lambda _: seen.packets))
+    for seen.time, seen.packets, quiet in [(60, 5, None), (61, 5, None), (62, 6, 0), (120, 6, 58)]:
+        assert watch.quiet_seconds() == quiet
 
 
 def test_side_that_gave_up_is_named_with_its_error():

@@ -98,6 +98,7 @@ class Crew:
         deadline = time.monotonic() + timeout
         while True:
             late = time.monotonic() > deadline
+            self.testbed.tick()
             self._look_around()
             if condition():
                 return
