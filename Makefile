@@ -24,7 +24,7 @@ TEST_PACKAGES := libcmocka-dev gdb hwloc-nox tshark openssh-client openssh-serve
 CLANG_PACKAGES := clang libclang-rt-dev llvm
 LINT_PACKAGES := clang-format clang-tidy libclang-rt-dev libcmocka-dev shellcheck
 
-C_FILES := $(wildcard sim/*/*.[ch] prov/*/*.[ch] pytest/actor/*.[ch] pytest/ffi/*.c pytest/programs/*.c pytest/tests/programs/*.c)
+C_FILES = $(shell find sim prov pytest -name '*.[ch]' -not -path 'pytest/srdlab/*')
 SCRIPTS = $(shell grep -rlE '^.(!.*sh$$| shellcheck shell=)' .ci ci containers pytest/srdlab --exclude-dir=lib --exclude='*.py*')
 
 # Every scenario starts new interpreters, which would otherwise compile the package again if they may not write.

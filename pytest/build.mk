@@ -1,0 +1,22 @@
+# The programs that the Python package runs. native.mk includes this.
+
+all: $(OUT)/bin/srdlab-keeper $(OUT)/bin/srdlab-transfer $(OUT)/bin/srdlab-workload $(OUT)/bin/srdlab-actor \
+	$(OUT)/libno-sleep.so
+
+$(OUT)/bin/srdlab-keeper: build/pytest/programs/keeper.o
+	$(call say,LD)
+	@$(LINK) -o $@ $^
+
+$(OUT)/bin/srdlab-transfer $(OUT)/bin/srdlab-workload: $(OUT)/bin/srdlab-%: build/pytest/programs/%.o \
+		build/pytest/programs/link.o build/pytest/programs/party.o
+	$(call say,LD)
+	@$(LINK) $(STACK_LIBRARIES) -Wl,--enable-new-dtags -o $@ $^ -ldl
+
+$(OUT)/libno-sleep.so: build/pytest/programs/no_sleep.o
+	$(call say,LD)
+	@$(LINK) -shared -o $@ $^
+
+# A run preloads the library, so the actor needs no path to it.
+$(OUT)/bin/srdlab-actor: $(call objects,pytest/actor/*.c) $(OUT)/libsrdlab-lockstep.so
+	$(call say,LD)
+	@$(LINK) $(STACK_LIBRARIES) -Wl,--enable-new-dtags -o $@ $^ -ldl

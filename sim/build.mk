@@ -1,0 +1,56 @@
+# The model's libraries, its unit tests and the objects of its fuzzers. native.mk includes this.
+
+MODEL := $(call objects,sim/fabric/*.c sim/device/*.c sim/fault/*.c sim/trace/*.c)
+TAP := $(call objects,sim/tap/*.c sim/fault/rule.c sim/device/packets.c)
+DRIVER := $(call objects,sim/uverbs/*.c sim/preload/*.c sim/accel/memory.c)
+LOCKSTEP := $(filter-out %/ticker.o,$(DRIVER)) $(call objects,sim/lockstep/*.c)
+ACCEL := $(addprefix $(OUT)/accel/,libcuda.so.1 libcuda.so libnvidia-ml.so.1 libcudart.so.12 libcudart.so.13 libcudart.so \
+	libgdrapi.so.2 libgdrapi.so)
+
+all: $(OUT)/libsrdlab.so $(OUT)/libsrdlab-preload.so $(OUT)/libsrdlab-tap.so $(OUT)/include/srdlab.h $(ACCEL)
+
+# libc declares paths as never NULL, and yet programs pass NULL and expect EFAULT.
+build/sim/preload/%.o: CFLAGS += -fno-delete-null-pointer-checks
+# Not sim/preload: LTO would merge its constructors, and drop their arguments.
+$(MODEL) $(OUT)/libsrdlab%: private FLAGS += $(TUNING)
+
+$(OUT)/libsrdlab.so: $(MODEL) build/sim/tap/file.o
+	$(call say,LD)
+	@$(LINK) -shared -Wl,-soname,$(@F),-Bsymbolic,-z,defs -o $@ $^
+
+$(OUT)/libsrdlab-preload.so: $(MODEL) $(DRIVER) sim/preload/exports.map
+	$(call say,LD)
+	@$(LINK) -shared -Wl,-soname,$(@F),-z,defs,--version-script=sim/preload/exports.map -o $@ $(filter %.o,$^) -ldl
+
+$(OUT)/libsrdlab-lockstep.so: $(MODEL) $(LOCKSTEP)
+	$(call say,LD)
+	@$(LINK) -shared -Wl,-soname,$(@F),-z,defs -o $@ $^ -ldl
+
+$(OUT)/libsrdlab-tap.so: $(TAP) sim/tap/exports.map
+	$(call say,LD)
+	@$(LINK) -shared -Wl,-soname,$(@F),-z,defs,--version-script=sim/tap/exports.map -o $@ $(filter %.o,$^) -ldl
+
+$(OUT)/include/srdlab.h: sim/include/srdlab.h
+	@install -D -m 644 $< $@
+
+# The run-time's symbols carry its soname as their version.
+$(OUT)/accel/libcuda.so.1: build/sim/accel/cuda_driver.o build/sim/accel/cuda_vmm.o
+$(OUT)/accel/libgdrapi.so.2: build/sim/accel/gdrcopy.o
+$(OUT)/accel/libnvidia-ml.so.1: build/sim/accel/nvml.o
+$(OUT)/accel/libcudart.so.12 $(OUT)/accel/libcudart.so.13: build/sim/accel/cuda_runtime.o
+$(filter-out %.so,$(ACCEL)):
+	$(call say,LD)
+	@$(LINK) -shared -Wl,-soname,$(@F),--default-symver -o $@ $^ -ldl
+
+$(OUT)/accel/libcuda.so: $(OUT)/accel/libcuda.so.1
+$(OUT)/accel/libcudart.so: $(OUT)/accel/libcudart.so.12
+$(OUT)/accel/libgdrapi.so: $(OUT)/accel/libgdrapi.so.2
+$(filter %.so,$(ACCEL)):
+	@ln -sf $(<F) $@
+
+build/sim/test/%_test: build/sim/test/%_test.o build/sim/test/bench.o $(MODEL)
+	$(call say,LD)
+	@$(LINK) -o $@ $^ -lcmocka
+
+wqe_FUZZER := build/sim/test/wqe_fuzzer.o build/sim/test/fuzzing.o $(MODEL)
+uverbs_FUZZER := build/sim/test/uverbs_fuzzer.o build/sim/test/fuzzing.o $(MODEL) $(call objects,sim/uverbs/*.c)
