@@ -17,6 +17,6 @@ $(OUT)/libno-sleep.so: build/pytest/programs/no_sleep.o
 	@$(LINK) -shared -o $@ $^
 
 # A run preloads the library, so the actor needs no path to it.
-$(OUT)/bin/srdlab-actor: $(call objects,pytest/actor/*.c) $(OUT)/libsrdlab-lockstep.so
+$(OUT)/bin/srdlab-actor: $(call objects,pytest/actor/*.c) $(OUT)/libsrdlab-scheduler.so
 	$(call say,LD)
 	@$(LINK) $(STACK_LIBRARIES) -Wl,--enable-new-dtags -o $@ $^ -ldl

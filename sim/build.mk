@@ -3,7 +3,7 @@
 MODEL := $(call objects,sim/fabric/*.c sim/device/*.c sim/fault/*.c sim/trace/*.c)
 TAP := $(call objects,sim/tap/*.c sim/fault/rule.c sim/device/packets.c)
 DRIVER := $(call objects,sim/uverbs/*.c sim/preload/*.c sim/accel/memory.c)
-LOCKSTEP := $(filter-out %/ticker.o,$(DRIVER)) $(call objects,sim/lockstep/*.c)
+SCHEDULER := $(filter-out %/ticker.o,$(DRIVER)) $(call objects,sim/scheduler/*.c)
 ACCEL := $(addprefix $(OUT)/accel/,libcuda.so.1 libcuda.so libnvidia-ml.so.1 libcudart.so.12 libcudart.so.13 libcudart.so \
 	libgdrapi.so.2 libgdrapi.so)
 
@@ -22,7 +22,7 @@ $(OUT)/libsrdlab-preload.so: $(MODEL) $(DRIVER) sim/preload/exports.map
 	$(call say,LD)
 	@$(LINK) -shared -Wl,-soname,$(@F),-z,defs,--version-script=sim/preload/exports.map -o $@ $(filter %.o,$^) -ldl
 
-$(OUT)/libsrdlab-lockstep.so: $(MODEL) $(LOCKSTEP)
+$(OUT)/libsrdlab-scheduler.so: $(MODEL) $(SCHEDULER)
 	$(call say,LD)
 	@$(LINK) -shared -Wl,-soname,$(@F),-z,defs -o $@ $^ -ldl
 

@@ -10,7 +10,7 @@
 #include <sys/param.h>
 
 #include "board.h"
-#include "lockstep/lockstep.h"
+#include "scheduler/scheduler.h"
 
 #define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
 

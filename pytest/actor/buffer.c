@@ -124,7 +124,7 @@ struct hunt_sight buffer_look(const struct buffer *buffer, uint16_t node, size_t
 
 		if (node == self)
 			memcpy(seen + done, piece->iov_base, size);
-		else if (!srdlab_lockstep_peek(node, (uintptr_t)piece->iov_base, seen + done, size))
+		else if (!srdlab_sched_read_memory(node, (uintptr_t)piece->iov_base, seen + done, size))
 			return sight;
 	}
 	if (!length)

@@ -21,9 +21,9 @@ static char latest_call[sizeof(board->nodes->call)];
 
 static void break_quiet(void)
 {
-	board->quiet_since_ns = srdlab_lockstep_now_ns();
+	board->quiet_since_ns = srdlab_sched_now_ns();
 	board->quiet_turns = 0;
-	srdlab_lockstep_stir();
+	srdlab_sched_note_progress();
 }
 
 void record(struct hunt_event event)
@@ -67,7 +67,7 @@ void call_must_succeed(ssize_t result)
 /* Whether the cards have carried more, since this last held, than probes and handshakes would add up to. */
 static bool data_has_moved(void)
 {
-	const uint64_t bytes = srdlab_lockstep_bytes_carried();
+	const uint64_t bytes = srdlab_sched_bytes_delivered();
 
 	if (bytes - board->bytes_seen < TRICKLE_BYTES)
 		return false;
@@ -77,7 +77,7 @@ static bool data_has_moved(void)
 
 static bool is_quiet(uint64_t spans)
 {
-	return srdlab_lockstep_now_ns() - board->quiet_since_ns > spans * QUIET_NS ||
+	return srdlab_sched_now_ns() - board->quiet_since_ns > spans * QUIET_NS ||
 	       board->quiet_turns > spans * QUIET_TURNS;
 }
 
@@ -89,7 +89,7 @@ bool is_stuck(void)
 static bool steps_are_left(void)
 {
 	for (uint32_t node = 0; node < board->node_count; node++)
-		if (board->nodes[node].has_steps && srdlab_lockstep_alive(node))
+		if (board->nodes[node].has_steps && srdlab_sched_node_alive(node))
 			return true;
 	return false;
 }
@@ -152,7 +152,7 @@ void progress(void)
 		if (!board->direct)
 			sweep(true);
 	}
-	srdlab_lockstep_pass();
+	srdlab_sched_yield();
 }
 
 static bool is_calm_with(uint16_t peer)
@@ -188,21 +188,20 @@ static void meet_everyone(void)
 /* Makes progress until there is something to do. False if the step is to be left out. */
 static bool prepare(const struct hunt_step *step)
 {
-	const uint64_t end_ns = srdlab_lockstep_now_ns() + (step->time_ns ?: PATIENCE_NS);
+	const uint64_t end_ns = srdlab_sched_now_ns() + (step->time_ns ?: PATIENCE_NS);
 
 	switch (step->action) {
 	case HUNT_WAIT:
 	case HUNT_POLL:
-		while (srdlab_lockstep_now_ns() < end_ns &&
-		       (step->action == HUNT_POLL || operations[step->subject].open))
+		while (srdlab_sched_now_ns() < end_ns && (step->action == HUNT_POLL || operations[step->subject].open))
 			progress();
 		return false;
 	case HUNT_SLEEP:
-		while (srdlab_lockstep_now_ns() < end_ns)
-			srdlab_lockstep_pass();
+		while (srdlab_sched_now_ns() < end_ns)
+			srdlab_sched_yield();
 		return false;
 	case HUNT_FORGET:
-		while (srdlab_lockstep_now_ns() < end_ns && !step->reckless && !is_calm_with(step->peer))
+		while (srdlab_sched_now_ns() < end_ns && !step->reckless && !is_calm_with(step->peer))
 			progress();
 		return own.contacts[step->peer].life && (step->reckless || is_calm_with(step->peer));
 	case HUNT_MEET:
@@ -259,7 +258,7 @@ static void play(enum hunt_phase phase, uint32_t scripted)
 		break_quiet();
 		if (prepare(&board->steps[index])) {
 			perform(index);
-			srdlab_lockstep_pass();
+			srdlab_sched_yield();
 		}
 	}
 	for (uint32_t index = 0; phase == HUNT_TIDYING && index < board->step_count; index++)
@@ -279,7 +278,7 @@ static void record_leak(const char *what, uint32_t count)
 
 static void close_everything(void)
 {
-	struct srdlab_holdings left;
+	struct srdlab_object_counts left;
 
 	counters_record();
 	endpoint_close();
@@ -287,12 +286,12 @@ static void close_everything(void)
 	operations_audit();
 	/* Closing the domain may close the card, which would hide these. Only a cache of regions may last until then.
 	 */
-	left = srdlab_lockstep_holdings();
-	record_leak("an address handle", left.address_handles);
-	record_leak("a completion queue", left.completion_queues);
-	record_leak("a queue pair", left.queue_pairs);
+	left = srdlab_sched_count_objects();
+	record_leak("an address handle", left.ahs);
+	record_leak("a completion queue", left.cqs);
+	record_leak("a queue pair", left.qps);
 	domain_close();
-	record_leak("a memory region", srdlab_lockstep_holdings().regions);
+	record_leak("a memory region", srdlab_sched_count_objects().mrs);
 	record((struct hunt_event){ .kind = HUNT_FINISHED, .step = HUNT_NONE });
 }
 
@@ -302,10 +301,10 @@ static void reach(enum hunt_readiness readiness)
 	board->nodes[self].readiness = readiness;
 	for (uint32_t node = 0; node < board->node_count; node++) {
 		while (board->nodes[node].readiness < readiness) {
-			if (!srdlab_lockstep_alive(node))
+			if (!srdlab_sched_node_alive(node))
 				_exit(0);
 			break_quiet();
-			srdlab_lockstep_pass();
+			srdlab_sched_yield();
 		}
 	}
 }
@@ -326,7 +325,7 @@ int main(int argc, char **argv)
 	scripted = board->step_count;
 	crashes_report();
 	libfabric_load();
-	fabric = srdlab_lockstep_join(on_turn);
+	fabric = srdlab_sched_join(on_turn);
 	if (!fabric) {
 		perror("srdlab-actor: cannot join the run");
 		return 1;

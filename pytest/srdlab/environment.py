@@ -55,7 +55,7 @@ def _for_node(directory: Path, config: Config, number: int, node: NodeConfig) ->
     env = for_any_node(node.env, node.libfabric, directory / f"node{number}" / TAP_FILE if config.tap else None)
     env |= {"SRDLAB_RUN": str(directory), "SRDLAB_NODES": str(config.nodes)}
     env.pop("SYSFS_PATH", None)
-    _preload(env, installation.LOCKSTEP if config.lockstep else installation.PRELOAD, directory)
+    _preload(env, installation.SCHEDULER if config.lockstep else installation.PRELOAD, directory)
     if config.instance and "HWLOC_XMLFILE" not in node.env:
         env["HWLOC_XMLFILE"] = str(directory / f"node{number}" / hwloc.FILE)
     if config.ssh_stand_in:

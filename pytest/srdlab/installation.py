@@ -6,7 +6,7 @@ from pathlib import Path
 
 LIB = Path(__file__).parent / "lib"
 PRELOAD = LIB / "libsrdlab-preload.so"
-LOCKSTEP = LIB / "libsrdlab-lockstep.so"
+SCHEDULER = LIB / "libsrdlab-scheduler.so"
 ACTOR = LIB / "bin/srdlab-actor"
 TAP = LIB / "libsrdlab-tap.so"
 NO_SLEEP = LIB / "libno-sleep.so"

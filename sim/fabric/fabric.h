@@ -83,7 +83,7 @@ struct finding {
 	struct srdlab_misuse misuse;
 };
 
-/* lockstep/turns.c. Only the holder writes here, or its heir. */
+/* scheduler/scheduler.c. Only the holder writes here, or its heir. */
 struct turns {
 	_Atomic uint32_t joined, holder;
 	uint64_t count, idle, carried;

@@ -44,7 +44,7 @@ void driver_close(struct file *file);
 /* The memory is going away under any MRs that cover it. */
 void driver_revoke(uint64_t address, uint64_t length);
 
-/* The pacer runs the engine for what no hook sees. It is ticker.c, or in its place lockstep/turns.c. */
+/* The pacer runs the engine for what no hook sees. It is ticker.c, or in its place scheduler/scheduler.c. */
 
 /* Attaches the process to the fabric. Returns 0 or an errno. */
 int pacer_start(struct fabric *fabric, uint32_t node);

@@ -4,8 +4,8 @@
 #include <sys/time.h>
 #include <unistd.h>
 
-#include "lockstep/turns.h"
 #include "preload/next.h"
+#include "scheduler/turns.h"
 
 #define UPTIME_NS (1000 * NS_PER_S)
 #define EPOCH_NS (1700000000 * NS_PER_S)
@@ -53,9 +53,9 @@ EXPORT int nanosleep(const struct timespec *length, struct timespec *left)
 
 	if (!takes_turns)
 		return NEXT(nanosleep)(length, left);
-	end_ns = srdlab_lockstep_now_ns() + length->tv_sec * NS_PER_S + length->tv_nsec;
-	while (srdlab_lockstep_now_ns() < end_ns)
-		srdlab_lockstep_pass();
+	end_ns = srdlab_sched_now_ns() + length->tv_sec * NS_PER_S + length->tv_nsec;
+	while (srdlab_sched_now_ns() < end_ns)
+		srdlab_sched_yield();
 	return 0;
 }
 

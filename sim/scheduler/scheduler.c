@@ -1,5 +1,5 @@
 /* The scheduler. Whoever has the turn draws the next holder, so there is no process in charge that could be late. */
-#include "lockstep/turns.h"
+#include "scheduler/turns.h"
 
 #include <errno.h>
 #include <sys/prctl.h>
@@ -22,19 +22,19 @@ static struct process *process_of(uint32_t node)
 	return &driver.engine.fabric->processes[node];
 }
 
-bool srdlab_lockstep_alive(uint32_t node)
+bool srdlab_sched_node_alive(uint32_t node)
 {
 	return process_alive(process_of(node));
 }
 
 static uint32_t first_alive_from(const struct fabric *fabric, uint64_t start)
 {
-	while (!srdlab_lockstep_alive(start % fabric->node_count))
+	while (!srdlab_sched_node_alive(start % fabric->node_count))
 		start++;
 	return start % fabric->node_count;
 }
 
-uint64_t srdlab_lockstep_bytes_carried(void)
+uint64_t srdlab_sched_bytes_delivered(void)
 {
 	struct fabric *fabric = driver.engine.fabric;
 	uint64_t sum = 0;
@@ -46,7 +46,7 @@ uint64_t srdlab_lockstep_bytes_carried(void)
 	return sum;
 }
 
-void srdlab_lockstep_stir(void)
+void srdlab_sched_note_progress(void)
 {
 	driver.engine.fabric->turns.idle = 0;
 }
@@ -55,7 +55,7 @@ void srdlab_lockstep_stir(void)
 static void hand_on(struct fabric *fabric)
 {
 	struct turns *turns = &fabric->turns;
-	const uint64_t draw = mix(fabric->seed, turns->count++), carried = srdlab_lockstep_bytes_carried();
+	const uint64_t draw = mix(fabric->seed, turns->count++), carried = srdlab_sched_bytes_delivered();
 	const uint64_t switch_odds = 1 << mix(fabric->seed, UINT64_MAX - 1) % 4;
 	uint64_t next = load_relaxed(&turns->holder), time_ns = NS_PER_US + (draw >> 32) % LONGEST_TURN_NS;
 
@@ -88,7 +88,7 @@ static void await_turn(struct fabric *fabric)
 				return;
 			/* The second look tells one that died with the turn from one that handed it on and then died.
 			 */
-			if (!srdlab_lockstep_alive(holder) && first_alive_from(fabric, 0) == driver.engine.node &&
+			if (!srdlab_sched_node_alive(holder) && first_alive_from(fabric, 0) == driver.engine.node &&
 			    load_acquire(&fabric->turns.holder) == holder) {
 				hand_on(fabric);
 				continue;
@@ -106,7 +106,7 @@ static void step_device(void)
 	}
 }
 
-void srdlab_lockstep_pass(void)
+void srdlab_sched_yield(void)
 {
 	hand_on(driver.engine.fabric);
 	await_turn(driver.engine.fabric);
@@ -114,7 +114,7 @@ void srdlab_lockstep_pass(void)
 	turn_callback();
 }
 
-struct srdlab_fabric *srdlab_lockstep_join(void (*on_turn)(void))
+struct srdlab_fabric *srdlab_sched_join(void (*on_turn)(void))
 {
 	struct srdlab_fabric *fabric = run_fabric();
 	struct process *self;
@@ -149,17 +149,18 @@ int pacer_start(struct fabric *fabric, uint32_t node)
 void pacer_give_way(void)
 {
 	if (takes_turns)
-		srdlab_lockstep_pass();
+		srdlab_sched_yield();
 }
 
-uint64_t srdlab_lockstep_now_ns(void)
+uint64_t srdlab_sched_now_ns(void)
 {
 	return fabric_now_ns(driver.engine.fabric);
 }
 
-bool srdlab_lockstep_peek(uint32_t node, uint64_t address, void *copy, size_t length)
+bool srdlab_sched_read_memory(uint32_t node, uint64_t address, void *copy, size_t length)
 {
-	return srdlab_lockstep_alive(node) && !memory_copy_remote(process_of(node)->pid, address, copy, length, false);
+	return srdlab_sched_node_alive(node) &&
+	       !memory_copy_remote(process_of(node)->pid, address, copy, length, false);
 }
 
 static uint32_t count_own(enum object_kind kind)
@@ -173,8 +174,8 @@ static uint32_t count_own(enum object_kind kind)
 	return found;
 }
 
-struct srdlab_holdings srdlab_lockstep_holdings(void)
+struct srdlab_object_counts srdlab_sched_count_objects(void)
 {
-	return (struct srdlab_holdings){ count_own(OBJECT_AH), count_own(OBJECT_MR), count_own(OBJECT_CQ),
-					 count_own(OBJECT_QP) };
+	return (struct srdlab_object_counts){ count_own(OBJECT_AH), count_own(OBJECT_MR), count_own(OBJECT_CQ),
+					      count_own(OBJECT_QP) };
 }

@@ -1,8 +1,8 @@
-#ifndef SIM_LOCKSTEP_TURNS_H
-#define SIM_LOCKSTEP_TURNS_H
+#ifndef SIM_SCHEDULER_TURNS_H
+#define SIM_SCHEDULER_TURNS_H
 
-#include "lockstep/lockstep.h"
 #include "preload/driver.h"
+#include "scheduler/scheduler.h"
 
 /* Whether this is the thread that has joined. A provider's own threads keep the real clocks. */
 extern __thread bool takes_turns;
