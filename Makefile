@@ -42,7 +42,7 @@ stack: packages
 native: stack
 	@$(MAKE) --no-print-directory -j$$(nproc) -f native.mk
 
-$(VENV)/srdlab: pyproject.toml setup.py pytest/build_ffi.py sim/include/srdlab.h pytest/actor/board.h $(wildcard pytest/ffi/*) | native
+$(VENV)/srdlab: pyproject.toml setup.py pytest/build_ffi.py sim/include/srdlab.h pytest/hunt_driver/shared_state.h $(wildcard pytest/ffi/*) | native
 	@echo "  PIP      srdlab and its tools, into .venv"
 	@test -x $(VENV)/pip || $(PYTHON) -m venv .venv
 	@$(VENV)/pip install --quiet --editable '.[dev]'
@@ -94,6 +94,7 @@ lint: all
 	$(VENV)/ruff format --check .
 	$(VENV)/ruff check .
 	$(VENV)/mypy
+	$(VENV)/lint-imports --no-cache
 
 format: all
 	clang-format -i $(C_FILES)

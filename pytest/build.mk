@@ -1,9 +1,9 @@
 # The programs that the Python package runs. native.mk includes this.
 
-all: $(OUT)/bin/srdlab-keeper $(OUT)/bin/srdlab-transfer $(OUT)/bin/srdlab-workload $(OUT)/bin/srdlab-actor \
+all: $(OUT)/bin/srdlab-reaper $(OUT)/bin/srdlab-transfer $(OUT)/bin/srdlab-workload $(OUT)/bin/srdlab-hunt-driver \
 	$(OUT)/libno-sleep.so
 
-$(OUT)/bin/srdlab-keeper: build/pytest/programs/keeper.o
+$(OUT)/bin/srdlab-reaper: build/pytest/programs/reaper.o
 	$(call say,LD)
 	@$(LINK) -o $@ $^
 
@@ -17,6 +17,6 @@ $(OUT)/libno-sleep.so: build/pytest/programs/no_sleep.o
 	@$(LINK) -shared -o $@ $^
 
 # A run preloads the library, so the actor needs no path to it.
-$(OUT)/bin/srdlab-actor: $(call objects,pytest/actor/*.c) $(OUT)/libsrdlab-scheduler.so
+$(OUT)/bin/srdlab-hunt-driver: $(call objects,pytest/hunt_driver/*.c) $(OUT)/libsrdlab-scheduler.so
 	$(call say,LD)
 	@$(LINK) $(STACK_LIBRARIES) -Wl,--enable-new-dtags -o $@ $^ -ldl

@@ -11,12 +11,12 @@ PREFIXES = [ROOT / ".deps/stack", *([Path(os.environ["STACK"])] if os.environ.ge
 STACK_LIBRARIES = [str(prefix / lib) for prefix in PREFIXES for lib in ("lib", "lib64")]
 
 control = FFI()
-for header in ("sim/include/srdlab.h", "pytest/actor/board.h"):
+for header in ("sim/include/srdlab.h", "pytest/hunt_driver/shared_state.h"):
     control.cdef(re.sub(r"^#(?!define \w+ \d).*$", "", (ROOT / header).read_text(), flags=re.MULTILINE))
 control.set_source(
     "srdlab._control",
-    "#include <board.h>",
-    include_dirs=[str(ROOT / "sim/include"), str(ROOT / "pytest/actor")],
+    "#include <shared_state.h>",
+    include_dirs=[str(ROOT / "sim/include"), str(ROOT / "pytest/hunt_driver")],
     library_dirs=[str(ROOT / "pytest/srdlab/lib")],
     libraries=["srdlab"],
     runtime_library_dirs=["$ORIGIN/lib"],

@@ -10,14 +10,16 @@ import atheris
 
 import harness
 
-with atheris.instrument_imports(include=["srdlab.faults", "srdlab.values", "srdlab.tomlfile", "tomllib"]):
-    from srdlab import faults
+with atheris.instrument_imports(
+    include=["srdlab.spec.faults", "srdlab.util.values", "srdlab.util.tomlfile", "tomllib"]
+):
+    from srdlab.spec import faults
 
 from srdlab._control import ffi
 
-from srdlab.config import Config
-from srdlab.errors import UsageError
-from srdlab.fabric import Fabric
+from srdlab.control.fabric import Fabric
+from srdlab.spec.config import Config
+from srdlab.util.errors import UsageError
 
 SPEC, FILE = b"\0", b"\1"
 NODES = 4

@@ -8,11 +8,11 @@ import atheris
 
 import harness
 
-with atheris.instrument_imports(include=["srdlab.trace", "srdlab.protocol"]):
-    from srdlab import protocol
-    from srdlab.trace import ladder, reader, svg
+with atheris.instrument_imports(include=["srdlab.control.trace", "srdlab.spec.protocol"]):
+    from srdlab.control.trace import ladder, reader, svg
+    from srdlab.spec import protocol
 
-from srdlab.errors import UsageError
+from srdlab.util.errors import UsageError
 
 SOME = ladder.Filter(frozenset({0}), frozenset({(None, 0), (1, 1)}), frozenset({"CTS", "read"}), commands=False)
 

@@ -7,13 +7,13 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from srdlab.config import check_name
-from srdlab.errors import SrdlabError, UsageError, unknown
-from srdlab.fabric import Fabric
+from srdlab.control.fabric import Fabric
+from srdlab.spec.config import check_name
+from srdlab.util.errors import SrdlabError, UsageError, unknown
 
 MAX_PATH = 480
 
-# Waits until the launcher and all keepers are gone, however they went. sim/preload/shm_hook.c writes the notes.
+# Waits until the launcher and all reapers are gone, however they went. sim/preload/shm_hook.c writes the notes.
 JANITOR = """
 trap '' HUP INT TERM
 read -r _

@@ -10,7 +10,7 @@ import sys
 import cloudpickle
 import pytest
 
-from srdlab import installation
+from srdlab.util import installation
 from ssh_hosts import hosts  # noqa: F401
 from support import IN_CHILD, TESTS
 

@@ -10,8 +10,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from srdlab import pairing
 from srdlab.lab import Lab
+from srdlab.process import pairing
 from support import SRDLAB, build, eventually, srdlab
 
 SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from srdlab import installation, rundir, verbs
+from srdlab import rundir, verbs
+from srdlab.util import installation
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parents[1]

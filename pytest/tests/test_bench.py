@@ -10,7 +10,7 @@ from srdlab.bench import callgrind, plot, table, trials
 from srdlab.bench.arena import EFA, NEWER, SRD, TCP, Arena
 from srdlab.bench.figures import Comparison, Row, Spread
 from srdlab.bench.measures import MEASURES
-from srdlab.errors import SrdlabError
+from srdlab.util.errors import SrdlabError
 from support import ROOT, runtime, srdlab
 
 SVG = "{http://www.w3.org/2000/svg}"

@@ -10,12 +10,12 @@ import tomllib
 
 import pytest
 
-from srdlab import profile
 from srdlab.conform import compare, runner, survey
 from srdlab.conform.derive import derive
 from srdlab.conform.probe import Answer, Outcome, Skip
 from srdlab.conform.probes import PROBES, TOPICS
-from srdlab.errors import SrdlabError
+from srdlab.spec import profile
+from srdlab.util.errors import SrdlabError
 from support import ROOT, srdlab
 
 TIMES = {key for key in profile.KEYS if profile.is_time(key)}

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from srdlab import faults, profile
+from srdlab.spec import faults, profile
 from support import ROOT, reported, runtime
 
 PAGE = (ROOT / "docs/faults.md").read_text()

@@ -7,10 +7,10 @@ from contextlib import closing
 
 import pytest
 
-from srdlab.errors import UsageError
 from srdlab.lab import Lab
 from srdlab.libfabric.terms import FabricError, Option
 from srdlab.scenarios.steps import check_delivery
+from srdlab.util.errors import UsageError
 from support import eventually, runtime
 
 

@@ -8,9 +8,9 @@ import time
 
 import pytest
 
-from srdlab.faults import KINDS
+from srdlab.control.trace import reader
 from srdlab.lab import Lab
-from srdlab.trace import reader
+from srdlab.spec.faults import KINDS
 from srdlab.verbs import AddressHandle, Buffer, Card, CompletionQueue, Peer, QueuePair
 from support import Link, eventually, fabric, stays_empty
 

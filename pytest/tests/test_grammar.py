@@ -5,9 +5,9 @@ from datetime import timedelta
 import pytest
 from srdlab._control import ffi
 
-from srdlab import faults, profile, protocol
-from srdlab.errors import UsageError
-from srdlab.faults import Fault
+from srdlab.spec import faults, profile, protocol
+from srdlab.spec.faults import Fault
+from srdlab.util.errors import UsageError
 from support import TESTS, srdlab
 
 U64_MAX = 2**64 - 1

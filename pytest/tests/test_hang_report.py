@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from raw_ring import RawSendQueue
-from srdlab import hang
+from srdlab.control import hang
 from srdlab.verbs import Buffer, Card, CompletionQueue, QueuePair
 from support import Link, eventually, fabric, srdlab
 

@@ -14,8 +14,8 @@ import tomllib
 
 import pytest
 
-from srdlab import profile
-from srdlab.hardware import agent
+from srdlab.spec import profile
+from srdlab.targets.hardware import agent
 from ssh_hosts import outcomes
 from support import ROOT, eventually, runtime, srdlab
 from test_plugin import LEAK_CHECK

@@ -32,7 +32,7 @@ def losing(hosts, node, how):
         yield
         return
     family = hosts.family(node)
-    agent = min(pid for pid, command in family.items() if "srdlab.link" in command)
+    agent = min(pid for pid, command in family.items() if "srdlab.process.link" in command)
     stopped = [agent] if how == "agent-hangs" else [pid for pid, command in family.items() if "sshd" in command]
     for pid in stopped:
         os.kill(pid, signal.SIGSTOP)

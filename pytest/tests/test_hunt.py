@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from srdlab.control.trace import reader
 from srdlab.hunt import draw, known, plan, venue
 from srdlab.hunt.checker import judge
 from srdlab.hunt.stage import Cast, play
-from srdlab.trace import reader
 from support import ROOT, SRDLAB, TESTS, eventually, runtime, srdlab
 
 slow, versions = pytest.mark.slow, pytest.mark.versions

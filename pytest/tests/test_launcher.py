@@ -14,8 +14,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from srdlab import installation, pairing
 from srdlab.doctor import model as model_doctor
+from srdlab.process import pairing
+from srdlab.util import installation
 from support import SRDLAB, build, eventually, reported, srdlab
 
 NO_REGISTRATION = "mr-exhausted:node=0,size=2M..8M"

@@ -8,12 +8,14 @@ from pathlib import Path
 import pytest
 from srdlab._control import lib
 
-from srdlab import faults, tap, tomlfile
-from srdlab.errors import SrdlabError, UsageError
+from srdlab.control import tap
+from srdlab.control.trace import reader
 from srdlab.hunt import plan
 from srdlab.lab import Lab
 from srdlab.scenarios.steps import check_delivery
-from srdlab.trace import reader
+from srdlab.spec import faults
+from srdlab.util import tomlfile
+from srdlab.util.errors import SrdlabError, UsageError
 from support import ROOT, SRDLAB, TESTS, reported, srdlab, with_small_disk
 
 RULE = '[[fault]]\nkind = "rnr"\nto = 1\nsize = "1G.."\n'

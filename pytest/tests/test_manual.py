@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from srdlab import cli, installation
+from srdlab import cli
+from srdlab.util import installation
 from support import MPI_SETTINGS, ROOT, SRDLAB, mpi_command, runtime, srdlab
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from srdlab.trace import reader
+from srdlab.control.trace import reader
 from support import ROOT, srdlab
 
 # A session whose tests must leave nothing behind, in the controller or in the hosts' agents.
@@ -13,7 +13,7 @@ LEAK_CHECK = """
     import gc, os, time
     from pathlib import Path
     import pytest
-    from srdlab.errors import SrdlabError
+    from srdlab.util.errors import SrdlabError
 
     gc.disable()
     pids = {os.getpid()}

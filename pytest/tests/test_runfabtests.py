@@ -13,10 +13,11 @@ from xml.etree import ElementTree
 
 import pytest
 
-from srdlab import installation, verbs
+from srdlab import verbs
+from srdlab.util import installation
 from support import ROOT, srdlab
 
-SSH = Path(installation.__file__).parent / "stand_ins/ssh"
+SSH = installation.STAND_INS / "ssh"
 PAGE = (ROOT / "docs/fabtests.md").read_text()
 WHOLE_SET_SECONDS = 5400
 

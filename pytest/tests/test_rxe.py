@@ -8,8 +8,8 @@ from xml.etree import ElementTree
 import pytest
 
 from srdlab.libfabric.terms import Flag, Option
-from srdlab.rxe import device, image
 from srdlab.scenarios.steps import check_delivery, pieces
+from srdlab.targets.rxe import device, image
 from support import srdlab
 
 HAS_GUEST_TOOLS = all(shutil.which(name, path=image.SEARCH_PATH) for name in ("qemu-system-x86_64", "depmod", "rdma"))

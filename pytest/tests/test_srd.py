@@ -7,8 +7,9 @@ from xml.etree import ElementTree
 
 import pytest
 
-from srdlab import installation, profile
 from srdlab.scenarios.fabtests_cases import CASES, FABRICS, Case, run_case
+from srdlab.spec import profile
+from srdlab.util import installation
 from support import MPI_SETTINGS, ROOT, build, mpi_command, runtime, srdlab, without_randomisation
 from test_fabtests import RNR_PACKETS
 

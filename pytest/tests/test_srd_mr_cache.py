@@ -32,7 +32,7 @@ def open_pair(lab, watching=True, **tunables):
 def move(lab, sender, receiver, message, inbox):
     """Sends new bytes, which must go by RDMA read. Returns how each side's cache has changed."""
     before, bytes_read = (sender.stats, receiver.stats), receiver.counters["rdma_read_bytes"]
-    sender.worker.call(Span.fill_randomly, message.span, lab.crew.next_data_seed())
+    sender.worker.call(Span.fill_randomly, message.span, lab.pool.next_data_seed())
     lab.wait(receiver.recv(inbox), sender.send(receiver, message))
     assert inbox == message
     assert receiver.counters["rdma_read_bytes"] - bytes_read == len(message)

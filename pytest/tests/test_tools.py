@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from srdlab import installation
+from srdlab.util import installation
 from support import ROOT, srdlab
 
 

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from srdlab.trace import ladder, reader, svg
+from srdlab.control.trace import ladder, reader, svg
 from support import TESTS, reported, srdlab
 
 NO_REGISTRATION = "mr-exhausted:node=0,size=2M..8M"

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from srdlab.bench.figures import Comparison, Row
-from srdlab.errors import SrdlabError, Unavailable, UsageError
 from srdlab.lab import Lab
-from srdlab.testbed import HostLost
+from srdlab.targets.testbed import HostLost
+from srdlab.util.errors import SrdlabError, Unavailable, UsageError
 
 Figures = Mapping[Any, float]  # what one trial found
 

@@ -10,8 +10,8 @@ from srdlab.bench import trials
 from srdlab.bench.arena import EFA, NEWER, NEWER_LIBEFA, SHM, SRD, TCP, THROUGH_LIBEFA, Arena, Contender, Figures, Heat
 from srdlab.bench.figures import Comparison, Row
 from srdlab.bench.trials import Batch
-from srdlab.errors import Unavailable
-from srdlab.values import show_size
+from srdlab.util.errors import Unavailable
+from srdlab.util.values import show_size
 
 K, M = 2**10, 2**20
 ROUNDS, SWEEP_ROUNDS, COUNTED_ONCE = 7, 5, None

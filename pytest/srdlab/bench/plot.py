@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 from xml.etree.ElementTree import Element, SubElement
 
-from srdlab import markup
 from srdlab.bench.figures import Row, Spread
-from srdlab.values import show_size
+from srdlab.util import markup
+from srdlab.util.values import show_size
 
 WIDTH, PANEL_HEIGHT, CAPTION_HEIGHT = 860, 300, 30
 LEFT, RIGHT, TOP, BOTTOM = 70, 740, 40, 260

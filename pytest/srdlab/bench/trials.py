@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from srdlab import installation
 from srdlab.bench import callgrind
 from srdlab.bench.arena import Arena, Contender, Figures
-from srdlab.errors import EXIT_TIMEOUT, SrdlabError, Unavailable, last_line
 from srdlab.lab import Lab, Result
+from srdlab.util import installation
+from srdlab.util.errors import EXIT_TIMEOUT, SrdlabError, Unavailable, last_line
 
 WORKLOAD = "srdlab-workload"
 TIMEOUT_SECONDS = 120

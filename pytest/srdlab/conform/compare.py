@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from enum import StrEnum
 from itertools import groupby, zip_longest
 
-from srdlab import profile, protocol
 from srdlab.conform.probe import Answer, Outcome, Probe, times_agree
 from srdlab.conform.probes import TOPICS
 from srdlab.conform.survey import Survey
+from srdlab.spec import profile, protocol
 
 WIDEST_CELL = 36
 

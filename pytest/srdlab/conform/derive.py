@@ -4,10 +4,10 @@ import json
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from srdlab import profile
 from srdlab.conform.probe import Answer, Outcome, times_agree
 from srdlab.conform.survey import Survey
-from srdlab.errors import UsageError
+from srdlab.spec import profile
+from srdlab.util.errors import UsageError
 
 NO_PROBE = Answer(Outcome.SKIPPED, "no probe reaches it")
 

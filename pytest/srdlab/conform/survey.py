@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from srdlab.conform import runner
 from srdlab.conform.probe import TIMEOUT_SECONDS, Answer, Outcome
 from srdlab.conform.probes import PROBES
-from srdlab.errors import EXIT_TIMEOUT, SrdlabError
 from srdlab.lab import Lab
-from srdlab.testbed import HostLost
+from srdlab.targets.testbed import HostLost
+from srdlab.util.errors import EXIT_TIMEOUT, SrdlabError
 
 LAST_LINES = 10
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from srdlab.errors import SrdlabError
+from srdlab.util.errors import SrdlabError
 
 OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"
 Findings = Iterator[tuple[str, str]]

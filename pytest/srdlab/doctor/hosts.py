@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from contextlib import closing
 from itertools import product
 
-from srdlab import pairing
-from srdlab.config import spread
 from srdlab.doctor.findings import NOTE, OK, PROBLEM, Findings, guarded
-from srdlab.errors import EXIT_TIMEOUT, SrdlabError, last_line
-from srdlab.hardware.run import connect, host_names
 from srdlab.lab import Lab
-from srdlab.preflight import check_provider
-from srdlab.testbed import HostLost
-from srdlab.values import plural, show_size
+from srdlab.lab.preflight import check_provider
+from srdlab.process import pairing
+from srdlab.spec.config import spread
+from srdlab.targets.hardware.run import connect, host_names
+from srdlab.targets.testbed import HostLost
+from srdlab.util.errors import EXIT_TIMEOUT, SrdlabError, last_line
+from srdlab.util.values import plural, show_size
 
 TRANSFER_SECONDS = 30
 Options = Mapping[str, object]

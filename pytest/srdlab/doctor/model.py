@@ -7,11 +7,11 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
-from srdlab import installation
 from srdlab.doctor.findings import NOTE, OK, PROBLEM, Findings, guarded
-from srdlab.errors import last_line
 from srdlab.lab import Lab
-from srdlab.values import show_size
+from srdlab.util import installation
+from srdlab.util.errors import last_line
+from srdlab.util.values import show_size
 
 # libfabric's shm provider hides itself from a process that finds less than half of this free, and others use some.
 SHM_PER_CORE = 32 * 2**20
@@ -26,7 +26,7 @@ raise SystemExit(ctypes.CDLL(None).process_vm_readv(os.getpid(), span, 1, span, 
 
 
 def _installation() -> Findings:
-    missing = [str(path) for path in (installation.PRELOAD, installation.KEEPER) if not path.exists()]
+    missing = [str(path) for path in (installation.PRELOAD, installation.REAPER) if not path.exists()]
     yield (
         (PROBLEM, f"missing {', '.join(missing)}; run make") if missing else (OK, f"the model is in {installation.LIB}")
     )

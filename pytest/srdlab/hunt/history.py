@@ -5,9 +5,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import combinations
 
-from srdlab.faults import Fault
 from srdlab.hunt.plan import Step
 from srdlab.hunt.record import Event, Kind, Phase, Record
+from srdlab.spec.faults import Fault
 
 DEATH = "a peer's death"
 NEW_ENDPOINT = "a peer's new endpoint"

@@ -7,11 +7,11 @@ from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
-from srdlab import tomlfile, values
 from srdlab._control import lib
-from srdlab.config import Config, check_node
-from srdlab.errors import UsageError, located, unknown
-from srdlab.faults import Fault
+from srdlab.spec.config import Config, check_node
+from srdlab.spec.faults import Fault
+from srdlab.util import tomlfile, values
+from srdlab.util.errors import UsageError, located, unknown
 
 FORMAT_VERSION = 1
 KNOWN_BUGS = Path(__file__).parent / "known_bugs"
@@ -22,7 +22,7 @@ FAULT_KINDS = ("rnr", "reorder", "delay", "hold", "stall", "chaos", "error", "pa
 
 _MEMORY = ("size", "pieces", "registered", "more")
 _RMA = ("peer", *_MEMORY, "far_pieces")
-# What a step can do, with the fields that it takes, in the order of board.h. docs/hunt.md explains them.
+# What a step can do, with the fields that it takes, in the order of shared_state.h. docs/hunt.md explains them.
 ACTIONS = {
     "send": ("peer", *_MEMORY, "tag", "delivery", "data", "inject"),
     "write": (*_RMA, "delivery", "data"),

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from fnmatch import filter as matching
 from typing import Self
 
-from srdlab import protocol
 from srdlab.hunt.record import ETRUNC, Kind, Phase, Record
+from srdlab.spec import protocol
 
 # Each shows in these packets.
 FALLBACK_PACKETS = {

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from srdlab._control import ffi
 from srdlab._fabric import lib as libfabric
-from srdlab.faults import Fault
+from srdlab.control.state import Misuse
 from srdlab.hunt.plan import Plan, Step
-from srdlab.state import Misuse
+from srdlab.spec.faults import Fault
 
 ETRUNC: int = libfabric.FI_ETRUNC
 
@@ -19,7 +19,7 @@ def _members(enum: str) -> SimpleNamespace:
     return SimpleNamespace(**{name.removeprefix("HUNT_"): value for value, name in elements.items()})
 
 
-# pytest/actor/board.h explains each member.
+# pytest/hunt_driver/shared_state.h explains each member.
 Kind, Phase, Content = map(_members, ("hunt_event_kind", "hunt_phase", "hunt_content"))
 
 

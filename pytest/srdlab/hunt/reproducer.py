@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
+from srdlab.control.trace import ladder, reader
 from srdlab.hunt import plan as plans
 from srdlab.hunt.checker import judge
 from srdlab.hunt.history import Finding
 from srdlab.hunt.plan import Plan
 from srdlab.hunt.stage import Cast, play
-from srdlab.trace import ladder, reader
 
 LADDER_ROWS = 30
 TEST_FILE = '''\

@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from srdlab.errors import SrdlabError, Unavailable
 from srdlab.hunt.checker import judge
 from srdlab.hunt.draw import draw
 from srdlab.hunt.history import Finding
@@ -19,6 +18,7 @@ from srdlab.hunt.plan import Plan
 from srdlab.hunt.reach import Reach
 from srdlab.hunt.shrink import shrink
 from srdlab.hunt.stage import Cast, play
+from srdlab.util.errors import SrdlabError, Unavailable
 
 PR_SET_PDEATHSIG = 1
 Given = TypeVar("Given")

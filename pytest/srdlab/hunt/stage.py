@@ -11,16 +11,17 @@ from itertools import count, permutations
 from pathlib import Path
 from typing import IO, Any
 
-from srdlab import installation, profile
 from srdlab._control import ffi, lib
-from srdlab.config import Config, check_node, libfabric_in, spread
-from srdlab.errors import SrdlabError, Unavailable, UsageError
-from srdlab.faults import Fault
+from srdlab.control.state import text_of
 from srdlab.hunt import venue
 from srdlab.hunt.plan import ACTIONS, Plan, Step
 from srdlab.hunt.record import Event, Fate, Kind, Phase, Record
-from srdlab.process import Process, wait_for_any
-from srdlab.state import text_of
+from srdlab.process.spawn import Process, wait_for_any
+from srdlab.spec import profile
+from srdlab.spec.config import Config, check_node, libfabric_in, spread
+from srdlab.spec.faults import Fault
+from srdlab.util import installation
+from srdlab.util.errors import SrdlabError, Unavailable, UsageError
 
 # Actors end any wait by themselves, in virtual time. This is for a provider that blocks in the kernel.
 TIMEOUT_SECONDS = 60
@@ -188,7 +189,7 @@ def play(plan: Plan, cast: Cast, trace: Path | None = None) -> Record:
         _write_script(board, plan, cast, steps)
 
         outputs = [stack.enter_context(_memory_file()) for _ in range(plan.nodes)]
-        command = [str(installation.ACTOR), str(file.fileno())]
+        command = [str(installation.HUNT_DRIVER), str(file.fileno())]
         fabric, actors = stack.enter_context(venue.running(config, command, file.fileno(), outputs))
         _await_end(board, actors)
         fates = [_fate(board.nodes[node], actors[node], outputs[node]) for node in range(plan.nodes)]

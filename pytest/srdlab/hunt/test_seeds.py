@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from srdlab import values
 from srdlab.hunt import reproducer, search
+from srdlab.util import values
 
 BATCH = 25
 

@@ -10,12 +10,12 @@ from functools import cache
 from pathlib import Path
 from typing import IO
 
-from srdlab import environment, sysfs
-from srdlab.config import Config
-from srdlab.errors import SrdlabError
-from srdlab.fabric import Fabric
-from srdlab.process import LocalProcess, Process
+from srdlab.control.fabric import Fabric
+from srdlab.process.spawn import LocalProcess, Process
 from srdlab.rundir import RunDirectory
+from srdlab.spec.config import Config
+from srdlab.targets.model import environment, sysfs
+from srdlab.util.errors import SrdlabError
 
 QUERY_PERSONALITY, ADDR_NO_RANDOMIZE = 0xFFFFFFFF, 0x40000
 

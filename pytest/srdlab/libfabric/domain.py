@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from srdlab._fabric import ffi, lib
-from srdlab.errors import SrdlabError, Unavailable
 from srdlab.libfabric import library
 from srdlab.libfabric.library import call, opened, text
 from srdlab.libfabric.terms import FabricError, Flag, Granted, Wishes
+from srdlab.util.errors import SrdlabError, Unavailable
 
 RDM_CAPS = Flag.MSG | Flag.TAGGED | Flag.RMA | Flag.ATOMIC | Flag.DIRECTED_RECV | Flag.MULTI_RECV | Flag.SOURCE
 BARE_CAPS = Flag.MSG | Flag.SOURCE

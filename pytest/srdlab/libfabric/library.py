@@ -4,8 +4,8 @@ from functools import cache
 from typing import Any
 
 from srdlab._fabric import ffi, lib
-from srdlab.errors import SrdlabError
 from srdlab.libfabric.terms import FabricError, error_name
+from srdlab.util.errors import SrdlabError
 
 
 def text(chars: Any) -> str:

@@ -10,10 +10,10 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from srdlab._fabric import ffi, lib
-from srdlab.errors import SrdlabError, Unavailable
 from srdlab.libfabric import library
 from srdlab.libfabric.domain import Domain
 from srdlab.libfabric.terms import Flag
+from srdlab.util.errors import SrdlabError, Unavailable
 
 CHUNK_SIZE = 4 << 20
 RMA_ACCESS = Flag.READ | Flag.WRITE | Flag.REMOTE_READ | Flag.REMOTE_WRITE

@@ -6,9 +6,9 @@ from itertools import product
 
 import pytest
 
-from srdlab.errors import Unavailable
+from srdlab.control.state import Misuse
 from srdlab.lab import Lab, Result
-from srdlab.state import Misuse
+from srdlab.util.errors import Unavailable
 
 TIMEOUT_SECONDS = 170
 EMULATED_SLOWNESS = 3

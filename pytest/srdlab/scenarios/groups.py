@@ -4,7 +4,7 @@ import ast
 from dataclasses import dataclass
 from pathlib import Path
 
-from srdlab import values
+from srdlab.util import values
 
 FOLDER = Path(__file__).parent
 SETTINGS = FOLDER / "suite.ini"

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import pytest
 
 from srdlab.lab import Lab
+from srdlab.lab.endpoint import Endpoint
 from srdlab.libfabric.terms import Flag
-from srdlab.workers.endpoint import Endpoint
 
 K, M = 1 << 10, 1 << 20
 MAX_MEDIUM, MIN_READ, RUNT = 64 * K, M, 96 * K

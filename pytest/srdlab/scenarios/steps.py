@@ -3,10 +3,10 @@
 from collections import Counter
 
 from srdlab.lab import Lab
+from srdlab.lab.buffer import Buffer
+from srdlab.lab.endpoint import Buffers, Endpoint
 from srdlab.libfabric.terms import Completion, Flag
 from srdlab.scenarios.protocols import let_arrive
-from srdlab.workers.buffer import Buffer
-from srdlab.workers.endpoint import Buffers, Endpoint
 
 GUARD_SIZE = 64
 

@@ -8,12 +8,12 @@ import struct
 
 import pytest
 
-from srdlab.errors import SrdlabError
 from srdlab.libfabric import shm_recorder
 from srdlab.libfabric.domain import check_provider
 from srdlab.libfabric.terms import Flag, Option
 from srdlab.scenarios.protocols import M, expected_or_not, let_arrive, tagged_or_not
 from srdlab.scenarios.steps import check_delivery, guarded, pieces, transfer
+from srdlab.util.errors import SrdlabError
 
 SIZES = (100, 30_000, 2 * M)
 each_memory = pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import pytest
 
 from srdlab.lab import Lab
-from srdlab.workers.endpoint import Endpoint
+from srdlab.lab.endpoint import Endpoint
 
 # Several of the bugs are hangs. Were one fixed, its scenario would take a hundredth of this.
 BUG_PATIENCE_SECONDS = 2
@@ -67,4 +67,4 @@ class Upstream:
         """Call it just before the step that goes wrong, so that it excuses no earlier failure."""
         if BUGS[bug].covers(endpoint):
             self._item.add_marker(pytest.mark.xfail(reason=BUGS[bug].explained(endpoint), strict=True))
-            self._lab.crew.timeout = BUG_PATIENCE_SECONDS
+            self._lab.pool.timeout = BUG_PATIENCE_SECONDS

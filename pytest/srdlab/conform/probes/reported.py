@@ -2,11 +2,11 @@
 
 from operator import attrgetter
 
-from srdlab import profile
 from srdlab.conform import uverbs
 from srdlab.conform.probe import Ask, Topic
 from srdlab.conform.rig import port_folder
 from srdlab.conform.uverbs import Capability
+from srdlab.spec import profile
 from srdlab.verbs import Card
 
 topic = Topic("What the card reports")

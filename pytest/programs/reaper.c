@@ -1,0 +1,185 @@
+/*
+ * srdlab-reaper LINE ENVIRONMENT LIFELINE COMMAND...: runs a command, and sees that nothing it starts outlives the run.
+ *
+ * The first three are descriptors. On LINE, a socket, the reaper writes the command's pid and later its wait status;
+ * when the launcher shuts its end, or dies, the reaper ends every descendant. ENVIRONMENT holds the command's
+ * variables, each ended by a NUL, so that LD_PRELOAD does not touch the reaper. LIFELINE is only held: the run's files
+ * are removed once everyone has let go of it.
+ *
+ * With "adopt" for ENVIRONMENT, COMMAND is the pid of a child that was forked before this program was executed.
+ */
+#include <errno.h>
+#include <fcntl.h>
+#include <glob.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define GRACE_MS 1500
+#define STEP_MS 2
+#define CANNOT_RUN 125
+
+static int line;
+static pid_t command;
+
+static void tell(int value)
+{
+	send(line, &value, sizeof(value), MSG_NOSIGNAL);
+}
+
+static void take_environment(int fd)
+{
+	FILE *stream = fdopen(fd, "r");
+	char *entry = NULL;
+
+	clearenv();
+	for (size_t size = 0; stream && getdelim(&entry, &size, '\0', stream) > 0; entry = NULL, size = 0)
+		putenv(entry);
+	free(entry);
+	if (stream)
+		fclose(stream);
+}
+
+static void run_command(char **argv, int environment_fd, pid_t reaper)
+{
+	sigset_t none;
+
+	prctl(PR_SET_PDEATHSIG, (unsigned long)SIGKILL);
+	if (getppid() != reaper)
+		_exit(CANNOT_RUN);
+	sigemptyset(&none);
+	sigprocmask(SIG_SETMASK, &none, NULL);
+	take_environment(environment_fd);
+	execvp(argv[0], argv);
+	fprintf(stderr, "srdlab: cannot run %s: %m\n", argv[0]);
+	_exit(errno == ENOENT ? 127 : 126);
+}
+
+static pid_t start(char **argv, int environment_fd)
+{
+	const pid_t reaper = getpid(), child = fork();
+
+	if (!child)
+		run_command(argv, environment_fd, reaper);
+	close(environment_fd);
+	return child;
+}
+
+/* False once no child is left. */
+static bool collect_children(void)
+{
+	int status;
+	pid_t child;
+
+	while ((child = waitpid(-1, &status, WNOHANG)) > 0)
+		if (child == command)
+			tell(status);
+	return child == 0;
+}
+
+static pid_t parent_in(const char *stat_path)
+{
+	FILE *file = fopen(stat_path, "re");
+	char text[512] = "";
+	const char *name_end;
+
+	if (!file)
+		return 0;
+	name_end = fread(text, 1, sizeof(text) - 1, file) ? strrchr(text, ')') : NULL;
+	fclose(file);
+	return name_end ? (pid_t)strtol(name_end + strlen(") S "), NULL, 10) : 0;
+}
+
+/*
+ * Only children are signalled: their pids cannot be reused until they are collected here, and as each one ends, its own
+ * children become the reaper's.
+ */
+static void signal_children(int signal)
+{
+	glob_t found;
+
+	if (glob("/proc/[0-9]*/stat", GLOB_NOSORT, NULL, &found))
+		return;
+	for (size_t i = 0; i < found.gl_pathc; i++) {
+		const pid_t pid = (pid_t)strtol(found.gl_pathv[i] + strlen("/proc/"), NULL, 10);
+
+		if (parent_in(found.gl_pathv[i]) == getpid()) {
+			kill(pid, signal);
+			kill(pid, SIGCONT);
+		}
+	}
+	globfree(&found);
+}
+
+/* SIGTERM comes first, so that an MPI launcher can remove its files. */
+static void end_descendants(void)
+{
+	for (int waited_ms = 0; collect_children(); waited_ms += STEP_MS) {
+		if (waited_ms >= GRACE_MS)
+			signal_children(SIGKILL);
+		else if (waited_ms % (GRACE_MS / 5) == 0)
+			signal_children(SIGTERM);
+		usleep(STEP_MS * 1000);
+	}
+}
+
+static void watch(int signal_fd)
+{
+	struct pollfd events[] = { { line, POLLIN, 0 }, { signal_fd, POLLIN, 0 } };
+	struct signalfd_siginfo received;
+
+	for (;;) {
+		if (poll(events, 2, -1) < 0)
+			continue;
+		if (events[0].revents || read(signal_fd, &received, sizeof(received)) < 0 ||
+		    received.ssi_signo != SIGCHLD)
+			return;
+		collect_children();
+	}
+}
+
+int main(int argc, char **argv)
+{
+	sigset_t handled;
+
+	if (argc < 5) {
+		fprintf(stderr, "usage: srdlab-reaper LINE ENVIRONMENT LIFELINE COMMAND...\n");
+		return CANNOT_RUN;
+	}
+	line = (int)strtol(argv[1], NULL, 10);
+	fcntl(line, F_SETFD, FD_CLOEXEC);
+	fcntl((int)strtol(argv[3], NULL, 10), F_SETFD, FD_CLOEXEC);
+
+	sigemptyset(&handled);
+	sigaddset(&handled, SIGCHLD);
+	sigaddset(&handled, SIGTERM);
+	sigaddset(&handled, SIGINT);
+	sigaddset(&handled, SIGHUP);
+	signal(SIGCHLD, SIG_DFL);
+	sigprocmask(SIG_BLOCK, &handled, NULL);
+	prctl(PR_SET_CHILD_SUBREAPER, 1UL);
+
+	command = strcmp(argv[2], "adopt") ? start(argv + 4, (int)strtol(argv[2], NULL, 10)) :
+					     (pid_t)strtol(argv[4], NULL, 10);
+	if (command < 0) {
+		perror("srdlab: fork");
+		return CANNOT_RUN;
+	}
+	/* The command stays in the launcher's group, for the terminal; the reaper must survive a signal to that group.
+	 */
+	setpgid(0, 0);
+	tell(command);
+	collect_children();
+
+	watch(signalfd(-1, &handled, SFD_CLOEXEC));
+	end_descendants();
+	return 0;
+}

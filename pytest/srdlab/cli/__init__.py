@@ -1,0 +1,61 @@
+"""The srdlab command. Each subcommand is a module with main(arguments), imported only when it runs."""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from srdlab.cli.usage import build_parser
+from srdlab.util.errors import SrdlabError, UsageError, say
+
+
+def _dispatch(words: list[str]) -> int:
+    parser = build_parser()
+    own, command = (words[: words.index("--")], words[words.index("--") + 1 :]) if "--" in words else (words, [])
+    parser.check_options(own)
+    arguments = parser.parse_all(own)
+    if arguments.version:
+        from importlib.metadata import version
+
+        print(f"srdlab {version('srdlab')}")
+        return 0
+    if not arguments.subcommand:
+        parser.print_help(sys.stderr)
+        return UsageError.exit_status
+
+    if "passes_on" in arguments:
+        arguments.passes_on = command
+    elif not arguments.takes_command:
+        arguments = parser.parse_all(words)
+    elif arguments.command and command:
+        raise UsageError(f"'{arguments.command[0]}' is not an option; the command goes after --")
+    else:
+        arguments.command = arguments.command or command
+        if not arguments.command:
+            raise UsageError(f"there is no command to run; see 'srdlab {arguments.subcommand} --help'")
+    arguments.words = words
+    status: int = importlib.import_module(f"srdlab.cli.{arguments.module}").main(arguments)
+    return status
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    # Or the next file to be opened would stand in for a closed standard stream.
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(spare, True)
+    os.close(spare)
+    try:
+        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        if sys.stdout:
+            sys.stdout.flush()
+    except SrdlabError as error:
+        say(str(error))
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except OSError as error:
+        say(str(error))
+        return SrdlabError.exit_status
+    return status

@@ -1,0 +1,123 @@
+"""srdlab bench."""
+
+import signal
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from tqdm import tqdm
+
+from srdlab.bench import plot, table, trials
+from srdlab.bench.arena import CONTENDERS, EFA, NEWER, Arena
+from srdlab.bench.measures import MEASURES, Measure
+from srdlab.bench.record import Record, describe_machine
+from srdlab.cli.output import output_path, refuse_overlap, write_json, write_output
+from srdlab.cli.targets import lab_options
+from srdlab.spec.config import libfabric_in
+from srdlab.targets.hardware.run import connect
+from srdlab.util import values
+from srdlab.util.errors import EXIT_FAILURE, SrdlabError, UsageError, located, say
+
+CAVEAT = "These are host costs on a model, and no prediction for EFA hardware."
+MAX_ROUNDS = 1000
+
+
+def _arena(arguments: Namespace) -> Arena:
+    arena = Arena(
+        {**lab_options(arguments), "libfabric": arguments.libfabric}, arguments.env, arguments.newer_libfabric
+    )
+    if arguments.hosts and arguments.hosts.count(",") != 1:
+        raise UsageError(f"the benchmarks need two hosts, as in --hosts gpu-1,gpu-2, and not '{arguments.hosts}'")
+    if arguments.rounds is not None:
+        with located("--rounds"):
+            arena.rounds = values.integer(arguments.rounds, 1, MAX_ROUNDS)
+    if arguments.contenders is not None:
+        chosen = {values.choice("contender", name, CONTENDERS).name for name in arguments.contenders.split(",")}
+        arena.left_out = CONTENDERS.keys() - chosen
+    if arena.on_model and arena.newer_libfabric:
+        try:
+            libfabric_in(arena.newer_libfabric)
+        except UsageError as error:
+            raise UsageError(str(error).replace("--libfabric", "--newer-libfabric", 1)) from None
+    return arena
+
+
+def _begin(arena: Arena, words: list[str]) -> Record:
+    """Whatever is wrong with a host or a libfabric shows here, before any measure."""
+    if arena.on_model:
+        machines = [describe_machine()]
+    else:
+        machines = [{"host": host.name, **host.call(describe_machine)} for host in connect(arena.options)]
+    builds = (EFA, NEWER) if arena.newer_libfabric else (EFA,)
+    versions = {each.name: trials.libfabric_version(arena, each) for each in builds}
+    return Record(["srdlab", *words], str(arena.options["target"]), machines, versions)
+
+
+def _heading(record: Record) -> list[str]:
+    machines = [
+        f"{each.get('host', 'the model')} on {each['cores']} cores of {each['cpu']}" for each in record.machines
+    ]
+    versions = ", ".join(f"{name} is libfabric {number}" for name, number in record.libfabric.items())
+    return ["; ".join([*machines, versions]), *[CAVEAT] * (record.target == "model")]
+
+
+def _take(measure: Measure, arena: Arena, record: Record) -> None:
+    print(f"\n{measure.name}: {measure.summary}", flush=True)
+    if measure.needs_model and not arena.on_model:
+        record.skipped[measure.name] = "needs the model"
+        print("  skipped: needs the model")
+        return
+    rows = record.measures[measure.name] = []
+    with tqdm(bar_format="  {elapsed} {desc}", leave=False, disable=None) as progress:
+        arena.on_trial = progress.set_description_str
+        for row in measure.take(arena):
+            rows.append(row)
+    print(table.as_text(rows), flush=True)
+
+
+def _write(record: Record, json_path: Path | None, markdown_path: Path | None, plot_path: Path | None) -> None:
+    if json_path:
+        write_json("results", json_path, record.as_json())
+    if markdown_path:
+        remarks = [*_heading(record), *[f"The run was cut short: {record.cut_short}."] * bool(record.cut_short)]
+        write_output("table", markdown_path, "\n\n".join([*remarks, table.as_markdown(record.measures)]))
+    sweeps = {MEASURES[name].summary: rows for name, rows in record.measures.items() if rows and rows[0].size}
+    sweeps = {title: rows for title, rows in sweeps.items() if rows[0].samples}
+    if plot_path and sweeps:
+        write_output("plot", plot_path, plot.as_svg(sweeps, _heading(record)[-1]))
+    elif plot_path:
+        say("no sweep has figures, so there is no plot")
+
+
+def main(arguments: Namespace) -> int:
+    if arguments.list:
+        for each in MEASURES.values():
+            print(f"{each.name:16}{each.summary}{' (model only)' * each.needs_model}")
+        return 0
+    measures = list(dict.fromkeys(values.choice("measure", name, MEASURES) for name in arguments.names or MEASURES))
+    outputs = [output_path(f"--{name}", getattr(arguments, name)) for name in ("json", "markdown", "plot")]
+    refuse_overlap(outputs, [arguments.device or ""])
+    if arguments.plot and not any(each.name.startswith("sweep") for each in measures):
+        raise UsageError("--plot needs a sweep among the measures, such as sweep-messages")
+    arena = _arena(arguments)
+    record = _begin(arena, arguments.words)
+
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    print(*_heading(record), sep="\n")
+    try:
+        for measure in measures:
+            _take(measure, arena, record)
+    except BaseException as error:
+        record.cut_short = str(error) if isinstance(error, SrdlabError) else "interrupted"
+        raise
+    finally:
+        _write(record, *outputs)
+
+    rows = [row for rows in record.measures.values() for row in rows]
+    print(f"\n{table.tally(rows)}")
+    if arena.failures:
+        raise SrdlabError(f"{' and '.join(dict.fromkeys(arena.failures))} failed; see above")
+    if not any(row.samples for row in rows):
+        say("everything was skipped, so nothing has been measured")
+        return EXIT_FAILURE
+    return 0

@@ -1,0 +1,81 @@
+"""srdlab conform."""
+
+import tempfile
+from argparse import Namespace
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from srdlab._control import lib
+from srdlab.cli.output import output_path, refuse_overlap, write_json, write_output
+from srdlab.cli.targets import lab_options
+from srdlab.conform import compare, survey
+from srdlab.conform.derive import Derived, derive
+from srdlab.util import values
+from srdlab.util.errors import SrdlabError, UsageError, located, say
+
+REPORT_VERSION = 1
+
+
+def _outputs(arguments: Namespace) -> tuple[Path | None, Path | None]:
+    outputs = output_path("--output", arguments.output), output_path("--report", arguments.report)
+    refuse_overlap(outputs, [arguments.device or ""])
+    return outputs
+
+
+def _survey_model(derived: Derived, disruptive: bool) -> survey.Survey:
+    with tempfile.TemporaryDirectory(prefix="srdlab-conform-") as folder:
+        path = Path(folder, "card.toml")
+        write_output("profile", path, derived.text)
+        return survey.take({"target": "model", "device": path}, disruptive=disruptive)
+
+
+def _report(derived: Derived, rows: list[compare.Row], disruptive: bool, cut_short: str | None) -> dict[str, Any]:
+    return {
+        "version": REPORT_VERSION,
+        "target": "hw" if derived.on_hardware else "model",
+        "disruptive": disruptive,
+        "cut_short": cut_short,
+        "card": derived.identity,
+        "base": derived.base,
+        "profile": {key: entry._asdict() for key, entry in derived.entries.items()},
+        "questions": [
+            {
+                "name": row.probe.name,
+                "topic": row.topic,
+                "question": row.probe.question,
+                "card": asdict(row.card),
+                "model": asdict(row.model),
+                "verdict": row.verdict,
+            }
+            for row in rows
+        ],
+    }
+
+
+def main(arguments: Namespace) -> int:
+    options = lab_options(arguments)
+    on_hardware = options["target"] == "hw"
+    if on_hardware and "," in arguments.hosts:
+        raise UsageError(f"conform probes one card, so it takes one host, and not '{arguments.hosts}'")
+    with located("--nic"):
+        nic = values.integer(arguments.nic, high=values.U64_MAX if on_hardware else lib.SRDLAB_MAX_NICS - 1)
+    profile_path, report_path = _outputs(arguments)
+
+    card = survey.take(options, nic, arguments.disruptive)
+    derived = derive(card, on_hardware)
+    if not on_hardware:
+        say("the card under test is the model's own, so this says nothing about hardware; see --hosts")
+    # Before the model runs, so that nothing which goes wrong there costs the card's answers.
+    if profile_path:
+        write_output("profile", profile_path, derived.text)
+    else:
+        print(derived.text)
+
+    rows = compare.rows(card, _survey_model(derived, arguments.disruptive))
+    if report_path:
+        write_json("report", report_path, _report(derived, rows, arguments.disruptive, card.cut_short))
+    print(compare.table(rows), flush=True)
+    if card.cut_short:
+        raise SrdlabError(f"{card.cut_short}; the results have only what its card answered before that")
+    return 0

@@ -1,0 +1,161 @@
+"""srdlab hunt."""
+
+import os
+import time
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import count, takewhile
+from pathlib import Path
+
+from tqdm import tqdm
+
+from srdlab.cli.output import output_path, refuse_overlap
+from srdlab.hunt import draw, plan, reproducer, search
+from srdlab.hunt.reach import Reach
+from srdlab.hunt.search import Verdict
+from srdlab.hunt.stage import Cast, play
+from srdlab.util import values
+from srdlab.util.errors import SrdlabError, UsageError, located, say
+
+DEFAULT_SEEDS = 200
+SEEDS_SHOWN = 8
+Groups = dict[str, list[Verdict]]  # by signature
+
+tqdm.monitor_interval = 0  # it would be a thread, and workers are forked
+
+
+def _without(arguments: Namespace) -> list[str]:
+    names = {name: name for name in draw.FEATURES}
+    with located("--without"):
+        return [values.choice("feature", word, names) for words in arguments.without for word in words.split(",")]
+
+
+def _seeds(arguments: Namespace) -> tuple[Iterable[int], int | None]:
+    """And how many they are, if that is known."""
+    for option in ("first", "time"):
+        if getattr(arguments, option) and (arguments.seed or arguments.plan):
+            raise UsageError(f"--{option} does not go with --seed or --plan")
+    with located("--seed" if arguments.seed else "--first"):
+        first = values.integer(arguments.seed or arguments.first or 0)
+    with located("--seeds"):
+        total = values.integer(arguments.seeds or (1 if arguments.seed else DEFAULT_SEEDS), 1, 2**40)
+    seeds = range(first, min(first + total, values.U64_MAX + 1))
+    if not arguments.time:
+        return seeds, len(seeds)
+    with located("--time"):
+        deadline = time.monotonic() + values.seconds(arguments.time)
+    timely = takewhile(
+        lambda seed: seed == first or time.monotonic() < deadline, seeds if arguments.seeds else count(first)
+    )
+    return timely, len(seeds) if arguments.seeds else None
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.groups: Groups = defaultdict(list)
+        self.reach, self.runs = Reach(), 0
+        self.cut_short = 0  # the exit status, if it was; what has been found is still reported
+        self.to_trace: Verdict | None = None
+
+    @contextmanager
+    def keeping_findings(self) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.cut_short = 130
+        except SrdlabError as error:
+            if not self.runs:
+                raise
+            say(str(error))
+            self.cut_short = error.exit_status
+
+    def take(self, verdicts: Iterator[Verdict], total: int | None) -> None:
+        with self.keeping_findings(), tqdm(total=total, unit="seed", leave=False, disable=total == 1 or None) as bar:
+            for verdict in verdicts:
+                self.runs += 1
+                self.reach.add(verdict.reach)
+                self.to_trace = self.to_trace if self.groups else verdict
+                if verdict.finding:
+                    self.groups[verdict.finding.signature].append(verdict)
+                    bar.set_postfix_str(values.plural(len(self.groups), "signature"), refresh=False)
+                bar.update()
+
+
+def _smallest(group: list[Verdict]) -> Verdict:
+    return min(group, key=lambda verdict: len(verdict.plan.steps))
+
+
+def _regrouped(groups: Groups, cast: Cast, jobs: int) -> list[tuple[Verdict, list[Verdict]]]:
+    """One shrunk case for each signature. Shrinking can show that two groups are one."""
+    cases: Groups = defaultdict(list)
+    members: Groups = defaultdict(list)
+    shrunk = search.in_parallel(partial(search.shrunk, cast), map(_smallest, groups.values()), jobs)
+    for case, group in zip(tqdm(shrunk, "shrinking", len(groups), False, disable=None), groups.values(), strict=True):
+        case = case if case.finding else _smallest(group)
+        assert case.finding
+        cases[case.finding.signature].append(case)
+        members[case.finding.signature] += group
+    return [(_smallest(cases[signature]), members[signature]) for signature in cases]
+
+
+def _report(case: Verdict, group: list[Verdict], cast: Cast, arguments: Namespace) -> None:
+    assert case.finding
+    seeds = sorted(verdict.plan.seed for verdict in group)
+    shown = ", ".join(map(str, seeds[:SEEDS_SHOWN])) + ", ..." * (len(seeds) > SEEDS_SHOWN)
+    print(f"FINDING  {case.finding.signature}")
+    if not arguments.plan:
+        print(f"    {values.plural(len(seeds), 'seed')}: {shown}")
+    print(reproducer.explain(case.finding, case.plan, cast))
+    if not arguments.plan:
+        without = [f"--without={words}" for words in arguments.without]
+        ways = {"whole seed:": reproducer.command(cast, *without, "--seed", case.plan.seed)}
+        try:
+            plan_file, test_file = reproducer.write(Path(arguments.out), case.finding, case.plan, cast)
+            ways = {"replay:": reproducer.command(cast, "--plan", plan_file), **ways, "as a test:": str(test_file)}
+        except OSError as error:
+            say(f"cannot write the reproducer to {arguments.out}: {error.strerror}")
+        print("", *(f"    {label:12}{way}" for label, way in ways.items()), sep="\n")
+    print(flush=True)
+
+
+def _check_folder(path: Path) -> None:
+    nearest = next(each for each in (path.absolute(), *path.absolute().parents) if each.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise UsageError(f"--out: {nearest} is not a folder that can be written to")
+
+
+def main(arguments: Namespace) -> int:
+    for option in (name for name, value in vars(arguments).items() if value == "" and name != "libfabric"):
+        raise UsageError(f"--{option} is empty")
+    cast = Cast(arguments.provider or "efa", arguments.libfabric or "", arguments.env)
+    without, (seeds, total), trace = _without(arguments), _seeds(arguments), output_path("--trace", arguments.trace)
+    refuse_overlap([trace], [arguments.plan or ""])
+    with located("--jobs"):
+        jobs = min(values.integer(arguments.jobs or len(os.sched_getaffinity(0)), 1, 1024), total or 1024)
+
+    tally, started = _Tally(), time.monotonic()
+    if arguments.plan:
+        tally.take(iter([search.try_plan(cast, plan.load(arguments.plan))]), 1)
+    else:
+        _check_folder(Path(arguments.out))
+        tally.take(search.in_parallel(partial(search.try_seed, cast, without), seeds, jobs), total)
+    seconds = time.monotonic() - started
+    if trace and tally.to_trace:
+        play(tally.to_trace.plan, cast, trace)
+
+    cases = [(_smallest(group), group) for group in tally.groups.values()]
+    if cases and not (arguments.no_shrink or arguments.plan or tally.cut_short):
+        with tally.keeping_findings():
+            cases = _regrouped(tally.groups, cast, jobs)
+    for case, group in sorted(cases, key=lambda each: -len(each[1])):
+        _report(case, group, cast, arguments)
+    failed = sum(len(group) for _, group in cases)
+    print(tally.reach)
+    print(
+        f"{values.plural(tally.runs, 'plan' if arguments.plan else 'seed')} in {seconds:.1f} s: "
+        f"{tally.runs - failed} passed, {failed} failed, {values.plural(len(cases), 'finding')}"
+    )
+    return tally.cut_short or int(bool(cases))

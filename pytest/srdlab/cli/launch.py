@@ -1,0 +1,177 @@
+"""srdlab run, and srdlab pair."""
+
+import os
+import shlex
+import signal
+from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from srdlab.cli.output import output_path, refuse_overlap, write_json
+from srdlab.cli.targets import lab_options
+from srdlab.spec import faults
+from srdlab.spec.config import Config
+from srdlab.targets import report
+from srdlab.targets.model.run import Run
+from srdlab.targets.testbed import GRACE_SECONDS, HostLost, Outcome, Testbed
+from srdlab.util import values
+from srdlab.util.errors import EXIT_FAILURE, SrdlabError, UsageError, located, say
+
+SEPARATOR = ":::"
+CONFIG_OPTIONS = ("nodes", "nics", "accel", "device", "instance", "set", "libfabric", "env", "name", "ssh_stand_in")
+ENDING_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
+SENT_BY_TERMINAL = 0x80  # si_code SI_KERNEL
+
+
+class _Interrupted(Exception):
+    def __init__(self, number: int) -> None:
+        self.status = 128 + number
+
+
+def _options(arguments: Namespace) -> dict[str, Any]:
+    nodes = Config(nodes=arguments.nodes).nodes
+    from_files = [rule for file in arguments.faults for rule in faults.load(file, nodes)]
+    options = {name: getattr(arguments, name) for name in CONFIG_OPTIONS if getattr(arguments, name) is not None}
+    options["faults"] = from_files + [faults.Fault(spec) for spec in arguments.fault]
+    options["trace_size"] = arguments.trace_size if arguments.trace else 0
+    return options if arguments.seed is None else {**options, "seed": arguments.seed}
+
+
+def _testbed_maker(arguments: Namespace) -> Callable[[], Testbed]:
+    """Checks the options now; nothing starts until the result is called."""
+    options = _options(arguments)
+    target = lab_options(arguments) if arguments.subcommand == "pair" else {"target": "model"}
+    name = str(target.pop("target"))
+    if name == "model":
+        return partial(Run, Config.of(options))
+    from srdlab.lab import remote_run
+
+    options.pop("device", None)
+    return partial(remote_run, name, options | target)
+
+
+def _outputs(arguments: Namespace) -> tuple[Path | None, Path | None]:
+    outputs = output_path("--trace", arguments.trace), output_path("--report", arguments.report)
+    refuse_overlap(outputs, [*arguments.faults, *(arguments.device or "").split(",")])
+    return outputs
+
+
+def _split(command: list[str]) -> tuple[list[str], list[str] | None]:
+    if SEPARATOR not in command:
+        return command, None
+    server, client = command[: command.index(SEPARATOR)], command[command.index(SEPARATOR) + 1 :]
+    if not server or not client or SEPARATOR in client:
+        raise UsageError(f"{SEPARATOR} goes once, between the server's command and the client's")
+    return server, client
+
+
+def _inherited_descriptors() -> list[int]:
+    """Those that the user's shell opened for the program, as in `3>log` or `<(...)`."""
+    open_now = [int(name) for name in os.listdir("/proc/self/fd") if os.path.lexists(f"/proc/self/fd/{name}")]
+    return [fd for fd in open_now if fd > 2 and os.get_inheritable(fd)]
+
+
+def _watch_signals(run: Testbed, watched: set[signal.Signals]) -> None:
+    received = signal.sigtimedwait(watched, 0)
+    if received is None:
+        return
+    if received.si_signo == signal.SIGUSR1:
+        say(f"as of now:\n{run.diagnose()}")
+    # The terminal's Ctrl-C has reached the program too, and gdb or a shell means to survive it.
+    elif received.si_signo != signal.SIGINT or received.si_code != SENT_BY_TERMINAL or not isinstance(run, Run):
+        raise _Interrupted(received.si_signo)
+
+
+def _execute(run: Testbed, arguments: Namespace, timeout: float | None) -> Outcome:
+    streams = {"inherit": _inherited_descriptors()} if isinstance(run, Run) else {}
+    try:
+        if arguments.subcommand == "run":
+            return run.run(arguments.command, 0, timeout, **streams)
+        return run.pair(*_split(arguments.command), timeout, streams, streams)
+    except _Interrupted as interruption:
+        return Outcome(interruption.status)
+    except HostLost:
+        raise  # nothing can be read from it for a report
+    except SrdlabError as error:
+        say(str(error))
+        return Outcome(error.exit_status)
+    finally:
+        run.stop()
+
+
+def _explain_ending(run: Testbed, outcome: Outcome, is_pair: bool, timeout: float | None) -> None:
+    for process in outcome.failed:
+        who = ("the server", "the client")[outcome.processes.index(process)] if is_pair else "the program"
+        if process.signal:
+            say(f"{who} was ended by signal {process.signal} ({signal.strsignal(process.signal)})")
+        elif is_pair:
+            say(f"{who} exited with {process.status}")
+    for line in report.circumstances(run) if outcome.failed else ():
+        say(line)
+    if outcome.timed_out:
+        say(f"timed out after {timeout:g} s\n{outcome.hang}")
+    elif outcome.hang:
+        say(f"the other side was still running {GRACE_SECONDS:g} s later\n{outcome.hang}")
+
+
+def _write_trace(run: Run, path: Path) -> bool:
+    try:
+        dropped = run.fabric.write_trace(path)
+    except SrdlabError as error:
+        say(str(error))
+        return False
+    if dropped:
+        say(f"the trace dropped {values.plural(dropped, 'record')} in its middle; see --trace-size")
+    return True
+
+
+def _is_random(spec: str) -> bool:
+    try:
+        return faults.Fault(spec).is_random
+    except UsageError:
+        return True  # added through the C API, under a name of the caller's choosing
+
+
+def _repeat_command(arguments: Namespace, seed: int) -> str:
+    subcommand, *rest = arguments.words
+    return shlex.join(["srdlab", subcommand, *(["--seed", str(seed)] if arguments.seed is None else []), *rest])
+
+
+def main(arguments: Namespace) -> int:
+    make_testbed = _testbed_maker(arguments)
+    with located("--timeout"):
+        timeout = None if arguments.timeout is None else values.seconds(arguments.timeout)
+    trace_path, report_path = _outputs(arguments)
+    if arguments.subcommand == "pair":
+        _split(arguments.command)
+
+    watched = {signal.SIGUSR1, *ENDING_SIGNALS}
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # as under nohup
+        watched.remove(signal.SIGHUP)
+    # A host can keep us waiting for minutes, and a signal must still be able to end that.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR1} if getattr(arguments, "hosts", None) else watched)
+    with make_testbed() as run:
+        signal.pthread_sigmask(signal.SIG_BLOCK, watched)
+        run.on_tick = lambda: _watch_signals(run, watched)
+        seed_shown = any(_is_random(fault.spec) for fault in run.controls.faults())
+        if seed_shown:
+            say(f"seed {run.seed}")
+        outcome = _execute(run, arguments, timeout)
+
+        _explain_ending(run, outcome, arguments.subcommand == "pair", timeout)
+        warnings = list(report.warnings(run, outcome))
+        for warning in warnings:
+            say(f"{'error' if arguments.strict else 'warning'}: {warning}")
+        traced = not trace_path or not isinstance(run, Run) or _write_trace(run, trace_path)
+        status = outcome.status or (EXIT_FAILURE if not traced or (arguments.strict and warnings) else 0)
+
+        if any(_is_random(fault.spec) for fault in run.controls.faults()):
+            if not seed_shown:
+                say(f"seed {run.seed}")
+            if status:
+                say(f"to repeat these fault decisions: {_repeat_command(arguments, run.seed)}")
+        if report_path:
+            write_json("report", report_path, report.build(run, outcome, status, warnings))
+    return status

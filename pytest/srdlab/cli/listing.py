@@ -1,0 +1,112 @@
+"""srdlab list."""
+
+import shlex
+import textwrap
+from argparse import Namespace
+from collections.abc import Iterable, Sequence
+
+from srdlab.hunt import draw, known
+from srdlab.scenarios import groups
+from srdlab.spec import faults, profile, protocol
+from srdlab.util import installation
+from srdlab.util.errors import UsageError
+
+GRAMMAR = """\
+A fault is KIND[:key=value,...].
+  selectors  node=N and nic=N (where it starts), to=N, op=send|read|write|write-imm, size=LO..HI, pkt=TYPE
+  triggers   after=N (spare the first N matches), count=N, every=N, p=0.1"""
+
+
+def _table(rows: Iterable[Sequence[object]]) -> None:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def _paragraph(title: str, words: Iterable[str]) -> None:
+    print(textwrap.fill(f"{title}: {', '.join(words)}", 110, subsequent_indent="  ", break_on_hyphens=False))
+
+
+def _faults() -> None:
+    for name, kind in faults.KINDS.items():
+        print(f"{name:14}{kind.effect}")
+        print(f"{'':14}  {kind.example}" + (f"    (own keys: {', '.join(kind.parameters)})" if kind.parameters else ""))
+    print(f"\n{GRAMMAR}\n")
+    _paragraph("Verbs for fail", faults.verb_names())
+    _paragraph("Statuses for error", (f"{name}={number}" for number, name in protocol.STATUSES.items()))
+    _paragraph("Ready files for --faults", sorted(path.stem for path in faults.SHIPPED.glob("*.toml")))
+
+
+def _devices() -> None:
+    _table(
+        (
+            card.name,
+            card.shown("device_id"),
+            f"{card.shown('link_gbps')} Gb/s",
+            card.description + " (the default)" * (card.name == profile.DEFAULT),
+        )
+        for card in map(profile.load, profile.shipped_names())
+    )
+
+
+def _device(name: str) -> None:
+    card = profile.load(name)
+    _table(
+        (key, card.shown(key), profile.GRADES[key not in card.observed], each.meaning)
+        for key, each in profile.KEYS.items()
+    )
+
+
+def _packets() -> None:
+    _table(
+        (each.id, each.name, " ".join(field.name for field in each.fields)) for each in protocol.packet_types().values()
+    )
+
+
+def _scenarios() -> None:
+    for group in groups.groups():
+        print(f"{group.name}: {group.summary}")
+        print(*(f"    {name}" for name in groups.scenario_names(group)), sep="\n")
+
+
+def _features() -> None:
+    _table((name, f"{each.chance:.0%}", each.meaning) for name, each in draw.FEATURES.items())
+
+
+def _bugs() -> None:
+    _table((name, bug.release, bug.finding) for name, bug in known.BUGS.items())
+
+
+def _flags() -> None:
+    """For a compiler. The run path is of the kind that gives way to --libfabric."""
+    prefixes = installation.stack_prefixes()
+    includes = [f"-I{prefix / 'include'}" for prefix in prefixes if (prefix / "include").is_dir()]
+    folders = [folder for prefix in prefixes for name in ("lib", "lib64") if (folder := prefix / name).is_dir()]
+    libraries = [flag for folder in folders for flag in (f"-L{folder}", f"-Wl,-rpath,{folder}")]
+    print(shlex.join([*includes, *libraries, "-Wl,--enable-new-dtags"]))
+
+
+TOPICS = {
+    "faults": _faults,
+    "devices": _devices,
+    "packets": _packets,
+    "scenarios": _scenarios,
+    "features": _features,
+    "bugs": _bugs,
+    "flags": _flags,
+}
+
+
+def main(arguments: Namespace) -> int:
+    if arguments.device and arguments.topic != "devices":
+        raise UsageError(f"'{arguments.topic}' takes nothing after it")
+    if arguments.device:
+        _device(arguments.device)
+    elif arguments.topic:
+        TOPICS[arguments.topic]()
+    else:
+        _devices()
+        print()
+        _faults()
+    return 0

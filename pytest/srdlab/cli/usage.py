@@ -1,0 +1,267 @@
+"""Every subcommand's options and examples."""
+
+import argparse
+
+from srdlab.cli.parser import Parser
+
+EXAMPLES = {
+    "": """
+  srdlab demo
+  srdlab run -- fi_info -p efa
+  srdlab pair --fault chaos -- fi_rdm_tagged_pingpong -p efa -v""",
+    "run": """
+  srdlab run -- ibv_devinfo -v
+  srdlab run --nodes 4 --report report.json -- mpirun -n 4 ./allreduce
+  srdlab run --instance p5en -- lstopo-no-graphics
+  srdlab run --name mine --accel 1 -- bash
+
+exit status: the program's (128 + a signal); 124 on timeout;
+  125 if srdlab fails or --strict objects; 2 for bad usage""",
+    "pair": """
+  srdlab pair -- fi_rdm_tagged_pingpong -p efa -v
+  srdlab pair --fault mr-exhausted:node=0,size=2M..8M --trace nack.pcapng -- srdlab-transfer
+  srdlab pair -- ib_send_bw -c SRD -x 0 -s 4096
+  srdlab pair -- fi_dgram_pingpong -p efa -k
+  srdlab pair --device p5,c5n -- ./server {port} ::: ./client {server} {port}
+
+fabtests, fi_pingpong and perftest are given the port and the server's address. Other programs ask for them with
+{port} and {server}.""",
+    "on": """
+  srdlab run -- sh -c 'srdlab on 1 -- hostname'""",
+    "ctl": """
+  srdlab ctl --name mine add hold:to=1,count=1
+  srdlab ctl --name mine status
+  srdlab ctl --name mine release""",
+    "trace": """
+  srdlab trace nack.pcapng
+  srdlab trace --pkt 'READ_NACK,LONG*' --node 0 nack.pcapng
+  srdlab trace --svg nack.svg nack.pcapng
+  srdlab trace --dissector > srdlab.lua && tshark -X lua_script:srdlab.lua -r nack.pcapng""",
+    "test": """
+  srdlab test
+  srdlab test read-nack av-paths --libfabric /opt/libfabric-2.6 --fault chaos
+  srdlab test --target rxe read-nack
+  srdlab test --target hw --hosts gpu-1,gpu-2 --junit results.xml
+  srdlab test messages -- -x -v -k long
+
+What follows -- goes to pytest.
+exit status: 1 if a scenario fails; 125 if srdlab or a host fails, or all were skipped; 2 for bad usage""",
+    "hunt": """
+  srdlab hunt --provider srd --seeds 1000
+  srdlab hunt --provider efa --libfabric /opt/libfabric-2.6 --time 600 --without truncation
+  srdlab hunt --provider srd,efa --seed 17 --trace 17.pcapng
+  srdlab hunt --provider efa --plan srdlab-findings/hang-17.toml
+
+exit status: 1 if there is a finding; 125 if srdlab fails; 2 for bad usage""",
+    "conform": """
+  srdlab conform --hosts gpu-1 --output card.toml
+  srdlab conform --device p4d
+
+exit status: 0 even if answers differ; 125 if the card cannot be opened, or its host is lost; 2 for bad usage""",
+    "doctor": """
+  srdlab doctor
+  srdlab doctor --hosts gpu-1,gpu-2 --libfabric /opt/amazon/efa
+
+exit status: 125 if there is a problem; 2 for bad usage""",
+    "bench": """
+  srdlab bench --list
+  srdlab bench latency rate --rounds 11
+  srdlab bench --newer-libfabric /opt/libfabric-2.6 --json bench.json --plot bench.svg
+  srdlab bench --hosts gpu-1,gpu-2 --libfabric /opt/amazon/efa
+
+exit status: 0 even if goals are missed; 125 if a contender or a host fails, or all was skipped; 2 for bad usage""",
+    "list": """
+  srdlab list faults
+  srdlab list devices p5en
+  cc program.c $(srdlab list flags) -lfabric""",
+}
+
+
+def _add_libfabric(parser: Parser) -> None:
+    summary = "prefix of the libfabric to load; a comma list gives one for each node"
+    parser.add_argument("--libfabric", metavar="DIR", help=summary)
+
+
+def _add_provider(parser: Parser) -> None:
+    summary = "the libfabric provider (efa); a comma list gives one for each node"
+    parser.add_argument("--provider", metavar="P[,P]", help=summary)
+
+
+def _add_env(parser: Parser, by_node: bool = True) -> None:
+    form = "[NODE:]" * by_node + "NAME=VALUE"
+    parser.add_argument("--env", action="append", default=[], metavar=form, help="set an environment variable")
+
+
+def _add_run_options(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--nodes", default=2, metavar="N", help="nodes on the fabric (2)")
+    add("--nics", metavar="N", help="cards on each node (1)")
+    add("--device", metavar="PROFILE|FILE", help="the card (p5en); a comma list gives one for each node")
+    add("--instance", metavar="TYPE", help="p5 or p5en: all its cards and accelerators, PCI switches and NUMA nodes")
+    add("--set", action="append", default=[], metavar="[NODE:]KEY=VALUE", help="change one value of the profile")
+    add("--accel", metavar="N", help="model accelerators on each node (0)")
+    _add_libfabric(parser)
+    _add_env(parser)
+    add("--fault", action="append", default=[], metavar="SPEC", help="KIND[:key=value,...]; see 'srdlab list faults'")
+    add("--faults", action="append", default=[], metavar="FILE", help="a TOML file of faults, or a ready one's name")
+    add("--seed", metavar="N", help="for random faults (a new one each run)")
+    add(
+        "--timeout",
+        metavar="SECONDS",
+        help="then explain the hang (as SIGUSR1 does), and exit with 124",
+    )
+    add("--trace", metavar="FILE", help="record packets, commands and faults as pcapng")
+    add("--trace-size", default="128M", metavar="SIZE", help="bound on that file (128M)")
+    add("--report", metavar="FILE", help="write counters, packet counts, faults and misuse as JSON")
+    add("--ssh-stand-in", action="store_true", help="make 'ssh srdlab-nodeN CMD' run CMD on node N")
+    add("--name", help="lets 'srdlab ctl --name' find this run")
+    add("--strict", action="store_true", help="fail on no traffic, a fault that never fired, or device misuse")
+
+
+def _add_target_options(parser: Parser, targets: tuple[str, ...] = ("model", "rxe", "hw")) -> None:
+    add = parser.add_argument
+    add("--target", choices=targets, help="what to run on (the model; with --hosts, hardware)")
+    add("--hosts", metavar="A,B", help="the hosts with the cards, as ssh knows them; 'localhost' needs no ssh")
+    add("--ssh-command", metavar="COMMAND", help="how to reach them (ssh)")
+    add("--python", metavar="PATH", help="their Python that has srdlab (the path of this one)")
+
+
+def _add_test(test: Parser) -> None:
+    add = test.add_argument
+    add("names", nargs="*", metavar="NAME", help="a group or a scenario; see 'srdlab list scenarios' (all)")
+    _add_provider(test)
+    _add_target_options(test)
+    add("--device", metavar="PROFILE|FILE", help="the model's card (p5en); a comma list gives one for each node")
+    _add_libfabric(test)
+    _add_env(test)
+    add("--fault", action="append", default=[], metavar="SPEC", help="in force in every scenario, such as chaos")
+    add("--seed", metavar="N", help="for random faults and data (a new one for each scenario)")
+    add("--no-tap", action="store_true", help="on hardware, put nothing between libfabric and the card")
+    add("--all", action="store_true", help="also run the slow cases")
+    add("--jobs", metavar="N", help="scenarios at a time, with pytest-xdist (on the model, one for each core)")
+    add("--junit", metavar="FILE", help="write the results as JUnit XML")
+    add("--traces", metavar="DIR", help="where the traces of failures go (pytest's temporary folder)")
+    test.set_defaults(passes_on=[])
+
+
+def _add_hunt(hunt: Parser) -> None:
+    add = hunt.add_argument
+    _add_provider(hunt)
+    _add_libfabric(hunt)
+    _add_env(hunt, by_node=False)
+    what = hunt.add_mutually_exclusive_group().add_argument
+    what("--seeds", metavar="N", help="try so many seeds (200; with --time, no limit)")
+    what("--seed", metavar="S", help="try that one")
+    what("--plan", metavar="FILE", help="play a stored plan as it is, or a known bug's; see 'srdlab list bugs'")
+    add("--first", metavar="S", help="the seed that --seeds starts from (0)")
+    add("--time", metavar="SECONDS", help="start no more seeds after that long")
+    add("--without", action="append", default=[], metavar="FEATURE[,...]", help="see 'srdlab list features'")
+    add("--jobs", metavar="N", help="seeds at a time (one for each core)")
+    add("--no-shrink", action="store_true", help="report failing seeds as they are")
+    add("--out", default="srdlab-findings", metavar="DIR", help="where reproducers go (srdlab-findings)")
+    add("--trace", metavar="FILE", help="record the seed or plan; of several seeds, the first that fails, or the last")
+
+
+def _add_conform(conform: Parser) -> None:
+    add = conform.add_argument
+    _add_target_options(conform, ("model", "hw"))
+    add("--device", metavar="PROFILE|FILE", help="without hardware, the model's card to probe (p5en)")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="change one value of that profile")
+    add("--nic", default="0", metavar="N", help="which of the host's cards, in the order of their names (0)")
+    add("--output", metavar="FILE", help="write the card's profile there, for --device")
+    add("--report", metavar="FILE", help="write every question and both answers as JSON")
+    add("--disruptive", action="store_true", help="also run the probes that could disturb the card's other users")
+
+
+def _add_bench(bench: Parser) -> None:
+    add = bench.add_argument
+    add("names", nargs="*", metavar="NAME", help="a measure (all, which takes some minutes)")
+    add("--list", action="store_true", help="list the measures")
+    add("--rounds", metavar="N", help="how often each timing is taken (7; in a sweep, 5)")
+    add("--contenders", metavar="A,B", help="only these of srd, efa, newer, newer-libefa, tcp and shm")
+    add("--libfabric", metavar="DIR", help="prefix of the libfabric to load")
+    add("--newer-libfabric", metavar="DIR", help="prefix of a second one, whose efa provider is the contender 'newer'")
+    _add_target_options(bench, ("model", "hw"))
+    add("--device", metavar="PROFILE|FILE", help="the model's card (p5en)")
+    _add_env(bench, by_node=False)
+    add("--json", metavar="FILE", help="write every sample there, with the command and the machine")
+    add("--markdown", metavar="FILE", help="write the goals there, with their figures, as a Markdown table")
+    add("--plot", metavar="FILE", help="draw the sweeps over message size there, as SVG")
+
+
+def build_parser() -> Parser:
+    root = Parser(
+        prog="srdlab",
+        description="Run, break and debug AWS EFA software without EFA hardware.",
+        epilog="examples:" + EXAMPLES[""],
+    )
+    root.add_argument("--version", action="store_true", help="print srdlab's version")
+    group = root.add_subparsers(dest="subcommand", metavar="COMMAND")
+
+    def subcommand(name: str, module: str, summary: str, command: str | None = None) -> Parser:
+        epilog = "examples:" + EXAMPLES[name] if name in EXAMPLES else None
+        usage = command and f"srdlab {name} {command}"
+        parser = root.subcommands[name] = group.add_parser(
+            name, help=summary, description=summary, epilog=epilog, usage=usage
+        )
+        parser.set_defaults(module=module, takes_command=bool(command))
+        return parser
+
+    run = subcommand("run", "launch", "run a command on node 0 of a fresh fabric", "[OPTIONS] -- CMD...")
+    pair = subcommand(
+        "pair", "launch", "run a server on node 0, then a client on node 1", "[OPTIONS] -- CMD... [::: CLIENT...]"
+    )
+    on = subcommand("on", "on", "inside a run, run a command on another node", "NODE -- CMD...")
+    on.add_argument("node", metavar="NODE")
+    for parser in (run, pair):
+        _add_run_options(parser)
+    _add_target_options(pair)
+    for parser in (run, pair, on):
+        parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+    ctl = subcommand("ctl", "ctl", "change the faults of a live run, or see what it is waiting for")
+    ctl.add_argument("--name", help="the run's --name; not needed inside it")
+    ctl.add_argument(
+        "action",
+        choices=["add", "remove", "release", "status"],
+        metavar="ACTION",
+        help="add SPEC | remove ID | release | status",
+    )
+    ctl.add_argument("operand", nargs="?", metavar="SPEC|ID")
+
+    trace = subcommand("trace", "trace", "draw a recorded run as a ladder diagram")
+    trace.add_argument("file", nargs="?", metavar="FILE")
+    trace.add_argument("--node", action="append", default=[], metavar="N[,N]", help="only what involves these nodes")
+    trace.add_argument(
+        "--qp", action="append", default=[], metavar="[NODE:]QP[,...]", help="only what involves these QPs"
+    )
+    trace.add_argument(
+        "--pkt",
+        action="append",
+        default=[],
+        metavar="TYPE[,TYPE]",
+        help="only these packet types, or send, read, write; * is a wildcard",
+    )
+    trace.add_argument("--last", metavar="N", help="only the last N rows")
+    trace.add_argument("--no-fold", action="store_true", help="give every packet a row")
+    trace.add_argument("--no-commands", action="store_true", help="leave out control commands that succeeded")
+    trace.add_argument("--svg", metavar="FILE", help="write the diagram there as SVG")
+    trace.add_argument("--dissector", action="store_true", help="print the Wireshark dissector")
+
+    _add_test(subcommand("test", "test", "run the scenario suite on the model or on hardware"))
+    _add_hunt(subcommand("hunt", "hunt", "search for provider bugs with seeded workloads and faults, in lockstep"))
+    _add_conform(subcommand("conform", "conform", "probe a card, write its profile, and compare it with the model"))
+    _add_bench(subcommand("bench", "bench", "measure the model and srd against their rivals, and against goals"))
+
+    listing = subcommand("list", "listing", "list fault kinds, device profiles, packet types, scenarios, and more")
+    topics = ["faults", "devices", "packets", "scenarios", "features", "bugs", "flags"]
+    listing.add_argument("topic", nargs="?", choices=topics, metavar="TOPIC", help=" | ".join(topics))
+    listing.add_argument(
+        "device", nargs="?", metavar="PROFILE|FILE", help="after 'devices': show every value of this one"
+    )
+
+    doctor = subcommand("doctor", "doctor", "check that this machine can run the model, or that hosts are ready")
+    _add_target_options(doctor, ("model", "hw"))
+    _add_libfabric(doctor)
+    subcommand("demo", "demo", "show a READ NACK and an FI_MORE batch, between efa and srd")
+    return root

@@ -1,1 +1,0 @@
-"""The subcommands. Each module has main(arguments), which returns the exit status."""

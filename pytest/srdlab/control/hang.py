@@ -1,0 +1,192 @@
+"""The hang report: what each QP is waiting for, and the likeliest cause in a sentence."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from srdlab.control.fabric import Fabric, NodeInfo
+from srdlab.control.state import Blocked, FaultState, QpState, RecentPacket
+from srdlab.spec.protocol import status_text
+from srdlab.util.values import plural
+
+# Two looks this far apart tell what is stuck from what is merely in flight.
+SAMPLE_SECONDS = 0.05
+WATCH_SECONDS = 0.25
+# A packet that arrived between two looks further apart than this cannot be dated.
+BLIND_SECONDS = 2.0
+MAX_QPS_SHOWN = 32
+
+WAITING_TEXT = {
+    "room": "waiting for the target process to take them",
+    "copy": "waiting for the target process to copy",
+    "rnr": "in RNR retry",
+    "held": "held by a fault",
+    "shuffled": "being reordered by a fault",
+    "stalled": "behind a stall",
+    "partitioned": "timing out in a partition",
+}
+
+
+Cards = Sequence[str]  # the names of a node's cards
+
+
+@dataclass(frozen=True)
+class HangReport:
+    kind: str
+    cause: str
+    qps: list[QpState]
+    cards: Cards = ()
+    quiet_seconds: float | None = None  # since the last packet arrived, if that is known
+
+    def __str__(self) -> str:
+        shown = sorted(self.qps, key=_is_quiet)[:MAX_QPS_SHOWN]
+        lines = [line for qp in self.qps if qp in shown for line in _describe(qp, self.cards)]
+        if len(shown) < len(self.qps):
+            lines.append(f"... and {len(self.qps) - len(shown)} more QPs, which the JSON report lists")
+        if self.quiet_seconds is not None:
+            lines.append(f"The last packet arrived about {self.quiet_seconds:.1f} s ago.")
+        return "\n".join([*lines, f"Likeliest cause: {self.cause}."])
+
+
+@dataclass(frozen=True)
+class _Sample:
+    qps: list[QpState]
+    counters: list[dict[str, int]]
+    nodes: list[NodeInfo]
+    faults: list[FaultState]
+    cards: Cards
+
+    @classmethod
+    def of(cls, fabric: Fabric) -> "_Sample":
+        nodes = range(fabric.nodes)
+        counters, infos = [fabric.counters(node) for node in nodes], [fabric.node(node) for node in nodes]
+        return cls(
+            fabric.qps(), counters, infos, fabric.faults(), [fabric.card(0, nic).name for nic in range(fabric.nics)]
+        )
+
+    def name(self, qp: QpState | Blocked) -> str:
+        return _place(qp.node, qp.nic, qp.qp, self.cards)
+
+    def total(self, counter: str) -> int:
+        return sum(counters[counter] for counters in self.counters)
+
+
+def _is_quiet(qp: QpState) -> bool:
+    return not (qp.unrung or qp.unfetched or qp.waiting or qp.unread_completions or qp.errors)
+
+
+def _place(node: int, nic: int, qp: int, cards: Cards) -> str:
+    return f"node {node} QP {qp}" + (f" of card {nic}" if len(cards) > 1 else "")
+
+
+def _packet_text(packet: RecentPacket, cards: Cards) -> str:
+    peer = _place(packet.peer_node, packet.peer_nic, packet.peer_qp, cards)
+    direction = f"{'from' if packet.received else 'to'} {peer}"
+    return f"{packet.what}, {packet.length} B, {direction}" + (
+        f", {status_text(packet.status)}" if packet.status else ""
+    )
+
+
+def _describe(qp: QpState, cards: Cards) -> Iterator[str]:
+    card = f"{cards[qp.nic]}, " if len(cards) > 1 else ""
+    yield f"{_place(qp.node, qp.nic, qp.qp, cards)} ({card}pid {qp.pid}, {'UD' if qp.datagram else 'SRD'}, {qp.state})"
+    facts = [f"{plural(qp.receives_posted, 'receive')} posted"]
+    if qp.unread_completions is not None:
+        facts.append(plural(qp.unread_completions, "unread completion"))
+    if qp.unrung:
+        facts.append(f"{plural(qp.unrung, 'request')} built but never rung")
+    if qp.unfetched:
+        facts.append(f"{plural(qp.unfetched, 'request')} rung but not taken")
+    facts += [f"{plural(number, 'request')} {WAITING_TEXT[reason]}" for reason, number in qp.waiting.items()]
+    if qp.errors:
+        facts.append(f"{plural(qp.errors, 'error')}, the last with {status_text(qp.last_error)}")
+    yield "    " + "; ".join(facts)
+    for index, packet in enumerate(qp.recent):
+        yield f"    {'last:' if index == 0 else '     '} {_packet_text(packet, cards)}"
+
+
+def _blockage(qp: QpState, sample: _Sample) -> Iterator[tuple[str, str]]:
+    if not qp.blocked:
+        return
+    requests, target = plural(sum(qp.waiting.values()), "request"), sample.name(qp.blocked)
+    if qp.blocked.fault:
+        rule = sample.faults[qp.blocked.fault - 1]
+        yield qp.blocked.reason, f"fault {rule.id} ({rule.spec}) is keeping back {requests} of {sample.name(qp)}"
+    elif qp.blocked.reason == "rnr":
+        posted = any(other.receives_posted for other in sample.qps if sample.name(other) == target)
+        why = "an rnr fault keeps refusing them" if posted else "it has no receive posted"
+        yield "rnr", f"{sample.name(qp)} keeps retrying {requests} to {target} (RNR), and {why}"
+    else:
+        yield "peer-stopped", f"{sample.name(qp)} has {requests} for {target}, whose process seems to be stopped"
+
+
+def _causes(before: _Sample, now: _Sample) -> Iterator[tuple[str, str]]:
+    """From the most to the least telling."""
+    qps = [(now.name(qp), qp) for qp in now.qps]
+    if now.total("rx_pkts") > before.total("rx_pkts"):
+        yield "progressing", "packets are still flowing, so the program may only need more time, or be in a loop"
+    for name, qp in qps:
+        if qp.unrung:
+            built = plural(qp.unrung, "request")
+            yield "open-batch", f"{name} has built {built} and never rung the doorbell: an FI_MORE batch was left open"
+        if qp.overflowed:
+            yield "cq-overflow", f"a CQ of {name} overflowed, and completions were lost"
+    for qp in now.qps:
+        yield from _blockage(qp, now)
+    for node, counters in enumerate(now.counters):
+        if (failures := counters["reg_mr_err"]) > before.counters[node]["reg_mr_err"]:
+            yield "registration", f"node {node} keeps trying a memory registration that fails ({failures} times so far)"
+    for name, qp in qps:
+        if qp.unfetched:
+            why = "its process seems to be stopped" if qp.state == "RTS" else f"it is in state {qp.state}"
+            yield "not-sending", f"the card is not taking the requests of {name}: {why}"
+    for node, info in sorted(enumerate(now.nodes), key=lambda each: each[1].first_missed_by is None):
+        after = f" after a request failed with {status_text(info.last_error)}" if info.last_error else ""
+        if info.lost_processes and qps:
+            yield "peer-died", f"a process on node {node} ended{after} with its QP still open, and others wait for it"
+        elif now.counters[node]["tx_pkts"] and qps and all(qp.node != node for qp in now.qps):
+            yield "peer-left", f"node {node} closed its QPs{after}, and others wait for it"
+    for name, qp in qps:
+        if qp.recent and (status := qp.recent[-1].status):
+            yield "device-error", f"the last request of {name} failed with {status_text(status)}, and nothing followed"
+    for name, qp in qps:
+        if qp.unread_completions:
+            unread = plural(qp.unread_completions, "completion")
+            yield "not-polling", f"{name} has {unread} that its program is not reading"
+    for node, info in enumerate(now.nodes):
+        if info.last_error and qps:
+            yield "device-error", f"an earlier request of node {node} failed with {status_text(info.last_error)}"
+    if now.total("tx_pkts") > now.total("rx_pkts") and any(qp.datagram for qp in now.qps):
+        yield "datagram-lost", "a datagram was lost, and the program does not send it again"
+    if qps:
+        fired = ", ".join(f"fault {rule.id} ({rule.spec})" for rule in now.faults if rule.fired)
+        idle = "the card has nothing in flight, so each side is waiting for a message that nobody has sent"
+        yield "idle", f"{idle}; {fired} fired earlier" if fired else idle
+    yield "no-qp", "no QP is open, so the program is waiting for something other than the card"
+
+
+class TrafficWatch:
+    """When packets last arrived. A program that is merely slow looks stuck in any one moment."""
+
+    def __init__(self, fabric: Fabric) -> None:
+        self._fabric, self._packets = fabric, 0
+        self._looked_at = time.monotonic()
+        self._moved_at: float | None = None
+
+    def look(self, at_most_every: float = WATCH_SECONDS) -> None:
+        if (now := time.monotonic()) - self._looked_at >= at_most_every:
+            if (packets := self._fabric.total("rx_pkts")) != self._packets:
+                self._moved_at = now if now - self._looked_at <= BLIND_SECONDS else None
+            self._packets, self._looked_at = packets, now
+
+    def quiet_seconds(self) -> float | None:
+        self.look(0)
+        return None if self._moved_at is None else self._looked_at - self._moved_at
+
+
+def diagnose(fabric: Fabric, known_cause: str | None = None) -> HangReport:
+    before = _Sample.of(fabric)
+    time.sleep(SAMPLE_SECONDS)
+    now = _Sample.of(fabric)
+    kind, cause = ("launch", known_cause) if known_cause else next(_causes(before, now))
+    return HangReport(kind, cause, now.qps, now.cards)

@@ -1,0 +1,365 @@
+"""What the `lab` fixture gives a test: nodes for programs and endpoints, faults, and the evidence afterwards."""
+
+import shlex
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from itertools import permutations
+from pathlib import Path
+from typing import IO, Any, Self
+
+from srdlab.control.fabric import Fabric
+from srdlab.control.hang import HangReport
+from srdlab.control.state import Misuse
+from srdlab.lab import needs
+from srdlab.lab.endpoint import Endpoint
+from srdlab.lab.evidence import Evidence
+from srdlab.lab.operation import Operation
+from srdlab.lab.pool import WorkerPool
+from srdlab.libfabric.terms import PATHS, Completion, Wishes
+from srdlab.process.spawn import Process
+from srdlab.spec.config import Config, as_assignments, check_node, instance_options, spread
+from srdlab.spec.faults import Fault
+from srdlab.targets import report
+from srdlab.targets.model.run import Run
+from srdlab.targets.testbed import HARDWARE_OPTIONS, CardFacts, Controls, Outcome, Testbed
+from srdlab.util import values
+from srdlab.util.errors import Unavailable, UsageError, located, unknown
+
+DEFAULT_PROVIDER = "efa"
+DEFAULT_TIMEOUT_SECONDS = 60.0
+DEFAULT_PATIENCE_SECONDS = 20.0
+OWN_OPTIONS = ("target", "provider", "patience", "common_env", "common_faults")
+OPTIONS = (*Config.__dataclass_fields__, *OWN_OPTIONS, *HARDWARE_OPTIONS)
+TARGETS = {name: name for name in ("model", "rxe", "hw")}
+Command = str | Sequence[object]
+Variables = Mapping[str, object] | None
+
+
+@dataclass(frozen=True)
+class Result:
+    status: int  # as `srdlab run` would exit
+    statuses: list[int | None]  # for each command; the server's is first
+    outputs: list[str]  # likewise: standard output and error together
+    hang: HangReport | None
+
+    @property
+    def output(self) -> str:
+        return "".join(self.outputs)
+
+
+class ActiveFault:
+    """In force from the moment it is made. A `with` block removes it, and fails the test if it never fired."""
+
+    def __init__(self, controls: Controls, fault: Fault) -> None:
+        self._controls, self.spec, self.id = controls, fault.spec, controls.add_fault(fault)
+
+    @property
+    def fired(self) -> int:
+        return self._controls.faults()[self.id - 1].fired
+
+    def remove(self) -> None:
+        if self._controls.faults()[self.id - 1].active:
+            self._controls.remove_fault(self.id)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, raised: type[BaseException] | None, *_: object) -> None:
+        __tracebackhide__ = True
+        self.remove()
+        if raised is None and not self.fired:
+            raise AssertionError(f"fault '{self.spec}' never fired")
+
+
+def _words(command: Command) -> list[str]:
+    return shlex.split(command) if isinstance(command, str) else [str(word) for word in command]
+
+
+def _texts(env: Variables) -> dict[str, str]:
+    return {name: str(value) for name, value in (env or {}).items()}
+
+
+def _listed(given: Any) -> list[Any]:
+    return [given] if isinstance(given, str | Fault) else list(given)
+
+
+def _check_all_are(kind: type, given: Sequence[object], call: str) -> None:
+    for each in given:
+        if not isinstance(each, kind):
+            hint = "; unpack it with *" if isinstance(each, Iterable) and not isinstance(each, str) else ""
+            raise UsageError(f"lab.{call}() takes {kind.__name__.lower()}s, and not a {type(each).__name__}{hint}")
+
+
+def remote_run(target: str, options: Mapping[str, Any]) -> Testbed:
+    from srdlab.targets.hardware.run import HardwareRun
+    from srdlab.targets.rxe.run import RxeRun
+
+    return (RxeRun if target == "rxe" else HardwareRun)(options)
+
+
+class Lab:
+    """Its nodes come up on first use, and last for the test. docs/writing-tests.md lists the options."""
+
+    def __init__(self, **options: object) -> None:
+        self._options: dict[str, Any] = {}
+        self._needs: set[str] = set()
+        self._testbed: Testbed | None = None
+        self.configure(**options)
+
+    def configure(self, **options: object) -> None:
+        if self._testbed:
+            raise UsageError("the lab's fabric has already started; configure it first")
+        for name in options.keys() - OPTIONS:
+            raise unknown("option", name, [each for each in OPTIONS if not each.startswith("common_")])
+        self._options |= options
+
+    def require(self, *what: str) -> None:
+        """Skips the test unless the target has these, as the srdlab_needs marker does."""
+        wanted = needs.canonical(what)
+        if self._testbed:
+            needs.refuse_late(self._testbed, wanted - ({"tap"} if self._options.get("tap") is False else set()))
+            needs.check(self._testbed, wanted)
+        else:
+            self._needs |= wanted
+
+    @property
+    def target(self) -> str:
+        default = "hw" if self._options.get("hosts") else "model"
+        return values.choice("target", self._options.get("target") or default, TARGETS)
+
+    def _open_testbed(self) -> Testbed:
+        options = {name: value for name, value in self._options.items() if name not in OWN_OPTIONS}
+        options["env"] = [*as_assignments(self._options.get("common_env", ())), *as_assignments(options.get("env", ()))]
+        options["faults"] = [*_listed(options.get("faults", ())), *self._options.get("common_faults", ())]
+        if self.target == "model":
+            for name in sorted(options.keys() & HARDWARE_OPTIONS):
+                raise UsageError(f"the option '{name.replace('_', '-')}' does not go with the target 'model'")
+            return Run(Config.of(needs.model_options(self._needs) | instance_options(options) | options))
+        return remote_run(self.target, options)
+
+    @property
+    def testbed(self) -> Testbed:
+        if not self._testbed:
+            with located("patience"):
+                patience = values.seconds(self._options.get("patience", DEFAULT_PATIENCE_SECONDS))
+            self._testbed = self._open_testbed()
+            self._pool = WorkerPool(self._testbed, Evidence(self._testbed), patience)
+            needs.check(self._testbed, self._needs)
+        return self._testbed
+
+    @property
+    def evidence(self) -> Evidence:
+        return self.pool.evidence
+
+    @property
+    def pool(self) -> WorkerPool:
+        _ = self.testbed
+        return self._pool
+
+    @property
+    def seed(self) -> int | None:
+        """None until the nodes are up."""
+        return self._testbed.seed if self._testbed else None
+
+    @property
+    def python(self) -> str:
+        """The nodes' interpreter that has srdlab."""
+        return self.testbed.python
+
+    def provider(self, node: int = 0) -> str:
+        nodes = self.testbed.nodes
+        given = spread("--provider", self._options.get("provider"), nodes)[check_node(node, nodes)]
+        return str(given or ("srd" if self.target == "rxe" else DEFAULT_PROVIDER))
+
+    def card(self, node: int = 0, nic: int = 0) -> CardFacts:
+        cards = self.testbed.cards(check_node(node, self.testbed.nodes))
+        with located("nic"):
+            return cards[values.integer(nic, high=len(cards) - 1)]
+
+    # Evidence
+
+    @property
+    def packets(self) -> Counter[str]:
+        return self.evidence.packets()
+
+    def counters(self, node: int, nic: int | None = None) -> dict[str, int]:
+        return self.evidence.counters(node, nic)
+
+    def reset_counts(self) -> None:
+        self.pool.reset_counts()
+
+    @property
+    def fabric(self) -> Fabric:
+        if not isinstance(self.testbed, Run):
+            raise Unavailable("needs the model: a card does not show its queues, and holds nothing back")
+        return self.testbed.fabric
+
+    @property
+    def misuse(self) -> list[Misuse]:
+        return self.fabric.misuse()
+
+    def write_trace(self, path: Path) -> int:
+        """Needs a trace_size. Returns how many records that bound left out."""
+        return self.fabric.write_trace(path)
+
+    # Faults
+
+    def fault(self, spec: str, /, **keys: object) -> ActiveFault:
+        """`node` and `to` also take an endpoint."""
+        keys = {key: value.node if isinstance(value, Endpoint) else value for key, value in keys.items()}
+        return ActiveFault(self.testbed.controls, Fault(spec, **keys))
+
+    def release(self) -> None:
+        self.fabric.release()
+
+    # Endpoints
+
+    def _open(
+        self,
+        nodes: Sequence[int],
+        env: Mapping[str, object],
+        tunables: Mapping[str, object],
+        wishes: dict[str, Any],
+        own_provider: str | None = None,
+    ) -> list[Endpoint]:
+        __tracebackhide__ = True
+        for name in wishes.keys() - Wishes.__dataclass_fields__.keys():
+            raise unknown("endpoint option", name, [*Wishes.__dataclass_fields__, "env", "tunables", "warm", "connect"])
+        wishes["path"] = values.choice("path", wishes.get("path", "rdm"), {path: path for path in PATHS})
+        wishes["av_type"] = values.choice("av_type", wishes.get("av_type", "table"), {"table": "table", "map": "map"})
+        with located("nic"):
+            wishes["nic"] = values.integer(wishes.get("nic", 0))
+        if wishes.get("accelerator"):
+            self.require("accelerator")
+        places = []
+        for node in nodes:
+            provider = own_provider or self.provider(node)
+            if self.target == "model":  # where a missing card is the test's mistake, and no reason to skip
+                self.card(node, wishes["nic"])
+            variables = {**{f"FI_{provider.upper()}_{name}": value for name, value in tunables.items()}, **env}
+            places.append((node, provider, _texts(variables)))
+        return self.pool.open(places, Wishes(**wishes))
+
+    def endpoint(
+        self,
+        node: int = 0,
+        env: Mapping[str, object] | None = None,
+        tunables: Mapping[str, object] | None = None,
+        provider: str | None = None,
+        **wishes: Any,
+    ) -> Endpoint:
+        """One that knows no peer yet, in a new worker. Tunables get the provider's prefix, such as FI_EFA_."""
+        __tracebackhide__ = True
+        return self._open([node], env or {}, tunables or {}, wishes, provider)[0]
+
+    def endpoints(
+        self,
+        count: int = 2,
+        connect: bool = True,
+        warm: bool = True,
+        env: Mapping[str, object] | None = None,
+        tunables: Mapping[str, object] | None = None,
+        **wishes: Any,
+    ) -> list[Endpoint]:
+        """One on each of the first nodes."""
+        __tracebackhide__ = True
+        with located("the count of endpoints"):
+            count = values.integer(count, low=1)
+        if not self._testbed:
+            self._options.setdefault("nodes", max(count, 2))
+        endpoints = self._open(range(count), env or {}, tunables or {}, wishes)
+        if connect:
+            self.connect(*endpoints, warm=warm)
+        return endpoints
+
+    def connect(self, *endpoints: Endpoint, warm: bool = True) -> None:
+        """Each inserts the others. Warming up gets their handshakes done, and then resets the counts."""
+        __tracebackhide__ = True
+        _check_all_are(Endpoint, endpoints, "connect")
+        pairs = [(one, other) for one, other in permutations(endpoints, 2) if not one.knows(other)]
+        for one, other in pairs:
+            one.insert(other)
+        if warm:
+            self.pool.warm_up(pairs)
+
+    def wait(self, *operations: Operation, timeout: float | None = None, check: bool = True) -> list[Completion]:
+        """Until all have completed. Unless check is false, an error entry fails the test."""
+        __tracebackhide__ = True
+        _check_all_are(Operation, operations, "wait")
+        self.pool.wait(operations, timeout, check)
+        return [operation.completions[-1] for operation in operations]
+
+    def until(self, condition: Callable[[], object], what: str = "a condition", timeout: float | None = None) -> None:
+        __tracebackhide__ = True
+        if not callable(condition):
+            raise UsageError(f"lab.until() takes a function, such as a lambda, and not {condition!r}")
+        self.pool.until(condition, what, timeout)
+
+    # Programs
+
+    def start(self, command: Command, node: int = 0, env: Variables = None, **streams: IO[bytes] | int) -> Process:
+        """Leaves the command running, until the test's end at most."""
+        return self.testbed.start(_words(command), node, _texts(env), **streams)
+
+    def run(
+        self,
+        command: Command,
+        node: int = 0,
+        timeout: float = DEFAULT_TIMEOUT_SECONDS,
+        check: bool = True,
+        env: Variables = None,
+    ) -> Result:
+        __tracebackhide__ = True
+        with tempfile.TemporaryFile() as log:
+            outcome = self.testbed.run(_words(command), node, timeout, env=_texts(env), stdout=log, stderr=log)
+            return _result(self.testbed, outcome, [log], check)
+
+    def pair(
+        self,
+        server: Command,
+        client: Command | None = None,
+        timeout: float = DEFAULT_TIMEOUT_SECONDS,
+        check: bool = True,
+        env: Variables = None,
+    ) -> Result:
+        """As `srdlab pair`: the server is on node 0, and the client on node 1."""
+        __tracebackhide__ = True
+        with ExitStack() as stack:
+            logs = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(2)]
+            streams = [{"env": _texts(env), "stdout": log, "stderr": log} for log in logs]
+            outcome = self.testbed.pair(_words(server), None if client is None else _words(client), timeout, *streams)
+            return _result(self.testbed, outcome, logs, check)
+
+    # The end
+
+    def finish(self) -> None:
+        """Closes the endpoints of a test that has passed so far; this can still fail it."""
+        __tracebackhide__ = True
+        if self._testbed and self._pool.endpoints:
+            if isinstance(self._testbed, Run):
+                self.release()
+            self._pool.finish()
+
+    def close(self) -> None:
+        if self._testbed:
+            with closing(self._pool):
+                self._testbed.close()
+
+
+def _result(testbed: Testbed, outcome: Outcome, logs: Sequence[IO[bytes]], check: bool) -> Result:
+    __tracebackhide__ = True
+    outputs = []
+    for log in logs[: len(outcome.processes)]:
+        log.seek(0)
+        outputs.append(log.read().decode(errors="replace"))
+    if check and outcome.status:
+        lines = ["timed out" if outcome.timed_out and not outcome.failed else f"exit status {outcome.status}"]
+        for process, output in zip(outcome.processes, outputs, strict=True):
+            by_itself = process in outcome.failed or not process.status
+            ending = f"exit status {process.status}" if by_itself else "still running, so it was ended"
+            lines += filter(None, [f"$ {shlex.join(process.command)}  ({ending})", output.rstrip()])
+        raise AssertionError("\n".join([*lines, *report.circumstances(testbed), str(outcome.hang or "")]))
+    return Result(outcome.status, [process.status for process in outcome.processes], outputs, outcome.hang)

@@ -1,0 +1,94 @@
+"""A worker process. It makes progress on its endpoints whenever it is not answering a call."""
+
+import os
+import signal
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+from srdlab.process import link
+from srdlab.targets.testbed import Testbed
+from srdlab.util import installation
+
+ENDING_SECONDS = 5
+STACK_SECONDS = 0.2
+OUTPUT_TAIL_SIZE = 4000
+
+
+class Worker:
+    def __init__(
+        self, testbed: Testbed, node: int, env: Mapping[str, str], timeout: float, fail: Callable[[str], NoReturn]
+    ) -> None:
+        self.node, self.timeout, self.may_die, self._fail = node, timeout, False, fail
+        self._link, self._output = link.Link(timeout, lambda: not self.alive), tempfile.TemporaryFile()  # noqa: SIM115
+        streams = {"stdin": self._link.their_input, "stdout": self._link.their_output, "stderr": self._output}
+        try:
+            self.process = testbed.start(installation.far_side(testbed.python), node, env, **streams)
+        except BaseException:
+            self.close()
+            raise
+        self._link.connect()
+
+    def __str__(self) -> str:
+        return f"the worker on node {self.node} (pid {self.process.pid})"
+
+    @property
+    def alive(self) -> bool:
+        return self.process.status is None
+
+    def output(self) -> str:
+        """The end of what it has written to standard error and output."""
+        size = os.fstat(self._output.fileno()).st_size
+        tail = os.pread(self._output.fileno(), OUTPUT_TAIL_SIZE, max(size - OUTPUT_TAIL_SIZE, 0))
+        return tail.decode(errors="replace").rstrip()
+
+    def report_end(self, reason: object = "") -> NoReturn:
+        __tracebackhide__ = True
+        status, number = self.process.wait(0 if str(reason) else ENDING_SECONDS), self.process.signal
+        if number:
+            self._fail(f"{self} was ended by signal {number} ({signal.strsignal(number)})")
+        self._fail(f"{self} stopped working: {reason}" if status is None else f"{self} exited with status {status}")
+
+    def submit(self, function: Callable[..., object], *arguments: object) -> None:
+        __tracebackhide__ = True
+        self._doing = (arguments[0] if function is link.keep else function).__qualname__  # type: ignore[attr-defined]
+        try:
+            self._link.submit(function, *arguments)
+        except link.Gone as gone:
+            self._lost(gone)
+
+    def result(self, extra_seconds: float = 0) -> Any:
+        __tracebackhide__ = True
+        try:
+            return self._link.result(self.timeout + extra_seconds)
+        except link.Gone as gone:
+            self._lost(gone)
+        except link.Silent:
+            self.process.send_signal(link.STACK_SIGNAL)
+            time.sleep(STACK_SECONDS)
+        self._fail(f"{self} hangs: {self._doing} has not returned after {self.timeout + extra_seconds:g} s")
+
+    def _lost(self, gone: link.Gone) -> NoReturn:
+        __tracebackhide__ = True
+        if self.may_die:
+            raise gone
+        self.report_end(gone)
+
+    def call(self, function: Callable[..., object], *arguments: object) -> Any:
+        __tracebackhide__ = True
+        self.submit(function, *arguments)
+        return self.result()
+
+    def make(self, function: Callable[..., object], *arguments: object) -> link.Handle:
+        __tracebackhide__ = True
+        return link.Handle(self.call(link.keep, function, *arguments))
+
+    def kill(self) -> None:
+        self.may_die = True
+        self.process.send_signal(signal.SIGKILL)
+        self.process.wait(ENDING_SECONDS)
+
+    def close(self) -> None:
+        self._link.close()
+        self._output.close()

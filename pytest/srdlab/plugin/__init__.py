@@ -1,0 +1,127 @@
+"""The pytest plugin. It imports the rest of srdlab only when an option or a test asks for it."""
+
+import sys
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from srdlab.lab import Lab
+
+# By the names of the lab's options.
+OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
+    "target": ("target", {"help": "model, rxe or hw (the model; with hosts, hardware)"}),
+    "hosts": ("hosts", {"metavar": "A,B", "help": "the hosts with the cards, as ssh knows them"}),
+    "ssh_command": ("ssh-command", {"metavar": "COMMAND", "help": "how to reach them (ssh)"}),
+    "python": ("python", {"metavar": "PATH", "help": "their Python that has srdlab (the path of this one)"}),
+    "provider": ("provider", {"metavar": "P[,P]", "help": "the libfabric provider of each node (efa)"}),
+    "device": ("device", {"help": "the model's device profile, by name or file (p5en)"}),
+    "libfabric": ("libfabric", {"metavar": "DIR", "help": "prefix of the libfabric that nodes load"}),
+    "seed": ("seed", {"help": "seed for random faults and data (a new one for each test)"}),
+    "common_env": ("env", {"action": "append", "metavar": "[NODE:]NAME=VALUE", "help": "a variable for every test"}),
+    "common_faults": ("fault", {"action": "append", "metavar": "SPEC", "help": "a fault for every test"}),
+    "tap": ("no-tap", {"action": "store_const", "const": False, "help": "put no tap in front of a real card"}),
+}
+MARKERS = (
+    "srdlab(**options): the options of this test's lab",
+    "srdlab_needs(*needs): skip unless the target has these, such as 'model', 'rdma-read' or 'accelerator'",
+)
+_LAB = pytest.StashKey["Lab"]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("srdlab", "EFA: the device model, or hardware")
+    for flag, settings in OPTIONS.values():
+        group.addoption(f"--srdlab-{flag}", **({} if "action" in settings else {"metavar": flag.upper()}) | settings)
+    group.addoption("--srdlab-traces", metavar="DIR", help="where the traces of failures go (the temporary folder)")
+    group.addoption("--srdlab-seeds", metavar="N", default=200, help="how many `--pyargs srdlab.hunt` tries (200)")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for marker in MARKERS:
+        config.addinivalue_line("markers", marker)
+
+
+def _given(config: pytest.Config) -> dict[str, Any]:
+    given = {name: config.getoption(f"--srdlab-{flag}") for name, (flag, _) in OPTIONS.items()}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> int | None:
+    """Wrong options and unusable hosts give one error, and not one for each test."""
+    if not _given(config) or hasattr(config, "workerinput") or config.option.collectonly or config.option.help:
+        return None
+    from srdlab.lab import preflight
+    from srdlab.util.errors import SrdlabError, UsageError, say
+
+    try:
+        preflight.check(_given(config))
+    except SrdlabError as error:
+        say(str(error))
+        return pytest.ExitCode.USAGE_ERROR if isinstance(error, UsageError) else error.exit_status
+    except KeyboardInterrupt:
+        return pytest.ExitCode.INTERRUPTED
+    return None
+
+
+@pytest.fixture
+def lab(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Iterator["Lab"]:
+    """EFA nodes for one test: open endpoints or run programs on them under faults, then read the evidence."""
+    from srdlab.plugin import session
+
+    traces = request.config.getoption("--srdlab-traces")
+    folder = request.config.invocation_params.dir / traces if traces else tmp_path_factory.getbasetemp()
+    lab = request.node.stash[_LAB] = session.lab_for(request.node, _given(request.config), folder)
+    yield lab
+    del request.node.stash[_LAB]  # the item lasts for the whole session
+    lab.close()
+
+
+def _react(item: pytest.Item, error: Exception) -> None:
+    __tracebackhide__ = True
+    if _LAB in item.stash:
+        from srdlab.plugin import session
+
+        session.react_to(item, error)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
+    __tracebackhide__ = True
+    try:
+        yield
+    except Exception as error:
+        _react(item, error)
+        raise
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    __tracebackhide__ = True
+    try:
+        yield
+        if _LAB in item.stash:
+            item.stash[_LAB].finish()
+    except Exception as error:
+        _react(item, error)
+        raise
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if _LAB in item.stash and (report.when == "call" or (report.when == "setup" and not report.passed)):
+        from srdlab.plugin import session
+
+        session.annotate(item, item.stash[_LAB], report)
+    return report
+
+
+def pytest_assertrepr_compare(op: str, left: object, right: object) -> list[str] | None:
+    if op == "==" and (buffers := sys.modules.get("srdlab.lab.buffer")):
+        for one, other in ((left, right), (right, left)):
+            if isinstance(one, buffers.Buffer) and isinstance(other, buffers.Buffer | bytes):
+                return [f"{one!r} == {other!r:.60}", *one.difference(other)]
+    return None

@@ -1,0 +1,1 @@
+"""Starting processes, ending them, and calling functions in them."""

@@ -1,0 +1,88 @@
+"""Turning one command, or two, into a server and a client that find each other."""
+
+import os
+import re
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from srdlab.util.errors import SrdlabError
+
+LOOPBACK = "127.0.0.1"
+# Below the range that the kernel hands out to clients, which could take a port between its choice and its use.
+PORTS = range(10000, 32000)
+
+
+@dataclass(frozen=True)
+class Tool:
+    """A family of programs, and how its server and client are told the port."""
+
+    names: str
+    server_port: tuple[str, ...]
+    client_port: tuple[str, ...]
+    own_port_option: str
+
+
+TOOLS = (
+    Tool(r"srdlab-transfer", ("-l", "{server}", "{port}"), ("{port}",), r"(?!)"),
+    Tool(r"fi_pingpong", ("-B", "{port}"), ("-P", "{port}"), r"-[BP].*"),
+    Tool(r"fi_\w+", ("-E={port}",), ("-E={port}",), r"-[Eb]=?\d+"),
+    Tool(r"ib_\w+_(bw|lat)|ibv_\w+_pingpong", ("-p", "{port}"), ("-p", "{port}"), r"-p\d*|--port(=.*)?"),
+)
+
+
+@dataclass(frozen=True)
+class Pairing:
+    server: list[str]
+    client: list[str]
+    port: int | None  # None if the server chooses for itself
+
+
+def free_port(address: str = LOOPBACK) -> int:
+    for _ in range(100):
+        port = PORTS[int.from_bytes(os.urandom(4)) % len(PORTS)]
+        with socket.socket() as probe:
+            try:
+                probe.bind((address, port))
+            except OSError:
+                continue
+        return port
+    raise SrdlabError("cannot find a free TCP port")
+
+
+def _mentions(command: Sequence[str], placeholder: str) -> bool:
+    return any(placeholder in word for word in command)
+
+
+def _complete(command: Sequence[str], is_client: bool, address: str) -> list[str]:
+    """Adds the port and the address that a known tool lacks. It may stand behind env, taskset or gdb."""
+    words = list(command)
+    found = [
+        (at, tool)
+        for at, word in enumerate(words)
+        for tool in TOOLS
+        if re.fullmatch(tool.names, os.path.basename(word))
+    ]
+    if not found:
+        return words
+    start, tool = found[0]
+    arguments = words[start + 1 :]
+    if not _mentions(words, "{port}") and not any(re.fullmatch(tool.own_port_option, word) for word in arguments):
+        if "-E={port}" in tool.server_port and {"-E", "-b"} & set(arguments):
+            arguments = [f"{word}={{port}}" if word in ("-E", "-b") else word for word in arguments]
+        else:
+            arguments = [*(tool.client_port if is_client else tool.server_port), *arguments]
+    if is_client and not _mentions(words, "{server}") and not {address, "localhost"} & set(arguments[-1:]):
+        arguments.append("{server}")
+    return words[: start + 1] + arguments
+
+
+def plan(server: Sequence[str], client: Sequence[str] | None, address: str, port: int) -> Pairing:
+    if client is None:
+        server, client = [word for word in server if word != "{server}"], server
+    server, client = _complete(server, False, address), _complete(client, True, address)
+
+    def filled(command: Sequence[str]) -> list[str]:
+        return [word.replace("{port}", str(port)).replace("{server}", address) for word in command]
+
+    return Pairing(filled(server), filled(client), port if _mentions(server, "{port}") else None)

@@ -1,0 +1,279 @@
+"""The fault grammar, KIND[:key=value,...], and fault files. sim/fault/ carries the rules out."""
+
+import errno
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from itertools import count, takewhile
+from pathlib import Path
+from typing import Any
+
+from srdlab._control import ffi, lib
+from srdlab.spec import protocol
+from srdlab.util import tomlfile, values
+from srdlab.util.errors import UsageError, located, unknown
+
+FORMAT_VERSION = 1
+SHIPPED = Path(__file__).parent / "fault_files"
+
+SEVERAL = ("nic", "op", "pkt")
+TRIGGERS = ("after", "count", "every", "p")
+ON_COMMANDS = ("node", "nic", "size", *TRIGGERS)
+ON_REQUESTS = ("node", "nic", "to", "op", "size", "pkt", *TRIGGERS)
+
+
+@dataclass(frozen=True)
+class Kind:
+    effect: str
+    example: str
+    selectors: tuple[str, ...] = ON_REQUESTS
+    parameters: tuple[str, ...] = ()
+    required: tuple[str, ...] = ()
+    random: bool = False
+
+
+KINDS = {
+    "mr-exhausted": Kind("registration fails with ENOMEM", "mr-exhausted:node=0,size=2M..8M", ON_COMMANDS),
+    "no-p2p": Kind("registering accelerator memory fails", "no-p2p:node=0", ON_COMMANDS),
+    "fail": Kind(
+        "a control command fails",
+        "fail:verb=create_qp,errno=ENOMEM",
+        ON_COMMANDS,
+        ("verb", "errno"),
+        required=("verb",),
+    ),
+    "rnr": Kind("the receiver has no buffer; the QP's rnr_retry applies", "rnr:to=1,p=0.1"),
+    "reorder": Kind("later ones overtake it", "reorder:window=8", parameters=("window", "time", "what"), random=True),
+    "delay": Kind("it comes late", "delay:time=2ms,every=10", parameters=("time", "what"), required=("time",)),
+    "hold": Kind(
+        "it is kept until released, for a time, or until later ones have gone by",
+        "hold:count=1,passed=3",
+        parameters=("time", "passed", "what"),
+    ),
+    "error": Kind(
+        "a work request ends with a device status",
+        "error:status=unresponsive,after=100,count=1",
+        parameters=("status", "delivered"),
+        required=("status",),
+    ),
+    "partition": Kind("packets get no answer", "partition:node=0,to=1,both=1", parameters=("both", "time")),
+    "stall": Kind("the send queue stops draining", "stall:node=1,after=20,count=1,time=1s", parameters=("time",)),
+    "kill": Kind("a process gets SIGKILL", "kill:node=1,victim=target,after=100", parameters=("victim",)),
+    "drop": Kind("a datagram is lost", "drop:p=0.01"),
+    "corrupt": Kind(
+        "payload bytes are inverted", "corrupt:size=1K..,offset=64,count=1", parameters=("offset", "bytes"), random=True
+    ),
+    "chaos": Kind("a mix of only what healthy hardware may do", "chaos", parameters=("window", "time"), random=True),
+}
+CHAOS_PROBABILITY = 0.2
+
+
+def verb_names() -> list[str]:
+    return [ffi.string(name).decode() for name in takewhile(bool, map(lib.srdlab_verb_name, count()))]
+
+
+def _several(value: object) -> list[str]:
+    return re.split(r"[+|]", str(value))
+
+
+def _nics(value: object) -> dict[str, Any]:
+    return {"nics": sum({1 << values.integer(nic, high=lib.SRDLAB_MAX_NICS - 1) for nic in _several(value)})}
+
+
+def _ops(value: object) -> dict[str, Any]:
+    bits = {name: 1 << number for number, name in enumerate(protocol.OPS)}
+    bits["write"] |= bits["write-imm"]
+    mask = 0
+    for name in _several(value):
+        mask |= values.choice("operation", name, bits)
+    return {"ops": mask}
+
+
+def _packets(value: object) -> dict[str, Any]:
+    words = [0] * 4
+    for pattern in _several(value):
+        for number in protocol.packet_types_matching(pattern):
+            words[number // 64] |= 1 << number % 64
+    return {"packets": words}
+
+
+def _verb(value: object) -> int:
+    name = re.sub(r"^(ibv|efadv)_", "", values.fold(value)).replace("get_context", "open_device")
+    return values.choice("verb", name, {verb: number for number, verb in enumerate(verb_names())})
+
+
+def _named_number(what: str, names: Mapping[str, int], high: int, value: object) -> int:
+    return values.integer(value, 1, high) if values.fold(value)[:1].isdigit() else values.choice(what, value, names)
+
+
+def _into(field: str, read: Callable[[object], object]) -> Callable[[object], dict[str, Any]]:
+    return lambda value: {field: read(value)}
+
+
+_node = partial(values.integer, high=lib.SRDLAB_MAX_NODES - 1)
+_positive = partial(values.size, low=1, high=2**32 - 1)
+_ERRNOS = {name: getattr(errno, name) for name in dir(errno) if name.startswith("E")}
+_STATUSES = {name: number for number, name in protocol.STATUSES.items()}
+_WHAT = {"packet": False, "completion": True}
+_VICTIMS = {"self": False, "source": False, "target": True}
+
+# How each key's value becomes fields of struct srdlab_fault.
+READERS: dict[str, Callable[[object], dict[str, Any]]] = {
+    "node": _into("node", _node),
+    "nic": _nics,
+    "to": _into("to", _node),
+    "op": _ops,
+    "size": lambda value: dict(zip(("min_size", "max_size"), values.size_range(value), strict=True)),
+    "pkt": _packets,
+    "after": _into("after", values.size),
+    "count": _into("count", partial(values.size, low=1)),
+    "every": _into("every", partial(values.size, low=1)),
+    "p": _into("probability", values.probability),
+    "verb": _into("verb", _verb),
+    "errno": _into("error", partial(_named_number, "errno", _ERRNOS, 4095)),
+    "status": _into("status", partial(_named_number, "status", _STATUSES, 255)),
+    "delivered": _into("delivered", values.boolean),
+    "window": _into("window", partial(values.integer, low=2, high=65536)),
+    "time": _into("time_ns", values.duration_ns),
+    "passed": _into("passed", _positive),
+    "what": _into("on_completion", lambda value: values.choice("value", value, _WHAT)),
+    "both": _into("both_ways", values.boolean),
+    "victim": _into("kill_target", lambda value: values.choice("victim", value, _VICTIMS)),
+    "offset": _into("offset", partial(values.size, high=2**32 - 1)),
+    "bytes": _into("bytes", _positive),
+}
+
+
+def _as_text(value: object) -> str:
+    """A value from Python or TOML, as it would be typed in a spec."""
+    if isinstance(value, list | tuple):
+        return "+".join(map(_as_text, value))
+    if isinstance(value, timedelta):
+        return f"{values.duration_ns(value)}ns"
+    return str(int(value) if isinstance(value, bool) else value).strip()
+
+
+class Fault:
+    """One rule: Fault("rnr:to=1,p=0.1") and Fault("rnr", to=1, p=0.1) are the same."""
+
+    def __init__(self, spec: str, /, **keys: object) -> None:
+        kind, _, rest = spec.partition(":")
+        self._settings: dict[str, str] = {}
+        with located(f"fault '{spec}'" if rest or keys else "fault"):
+            self._start(kind)
+            for setting in filter(str.strip, rest.split(",")):
+                key, equals, value = setting.partition("=")
+                if not equals:
+                    raise UsageError(
+                        f"'{setting}' is not key=value; only nic, op and pkt take several values, joined by +"
+                    )
+                self._set(key, value)
+            for key, given in keys.items():
+                self._set(key, given)
+            self._finish()
+
+    def _start(self, kind: object) -> None:
+        self.kind = values.choice("kind", kind, {name: name for name in KINDS})
+        self._fields: dict[str, Any] = {"probability": CHAOS_PROBABILITY} if self.kind == "chaos" else {}
+        self._fields["error"] = errno.EINVAL
+
+    def _set(self, name: str, value: object) -> None:
+        key, allowed = values.fold(name), KINDS[self.kind].selectors + KINDS[self.kind].parameters
+        if key in READERS and key not in allowed:
+            raise UsageError(f"{self.kind} takes no '{key}'; its keys are {', '.join(allowed)}")
+        if key not in allowed:
+            raise unknown("key", name.strip(), allowed)
+        if key in self._settings:
+            raise UsageError(f"'{key}' is given twice")
+        with located(key):
+            if isinstance(value, list | tuple) and key not in SEVERAL:
+                raise UsageError("it takes one value; write a fault for each")
+            if isinstance(value, bool) and key not in ("delivered", "both"):
+                raise UsageError("it is not a switch, so true and false mean nothing here")
+            self._settings[key] = _as_text(value)
+            self._fields.update(READERS[key](self._settings[key]))
+
+    def _finish(self) -> None:
+        for key in KINDS[self.kind].required:
+            if key not in self._settings:
+                raise UsageError(f"{self.kind} needs '{key}', as in {KINDS[self.kind].example}")
+        if len(self.spec.encode()) >= lib.SRDLAB_MAX_SPEC:
+            raise UsageError(f"it is longer than {lib.SRDLAB_MAX_SPEC - 1} characters")
+
+    @property
+    def spec(self) -> str:
+        settings = ",".join(f"{key}={value}" for key, value in self._settings.items())
+        return f"{self.kind}:{settings}" if settings else self.kind
+
+    @property
+    def is_random(self) -> bool:
+        """Whether the seed has a say in what it does."""
+        return KINDS[self.kind].random or 0 < self._fields.get("probability", 1) < 1
+
+    @property
+    def route(self) -> tuple[int | None, int | None]:
+        """Its `node` and `to`; None for any."""
+        return self._fields.get("node"), self._fields.get("to")
+
+    def check_nodes(self, nodes: int, nics: int = lib.SRDLAB_MAX_NICS) -> None:
+        if (highest := self._fields.get("nics", 0).bit_length() - 1) >= nics:
+            raise UsageError(
+                f"fault '{self.spec}': there is no card {highest}; a node has {values.plural(nics, 'card')}"
+            )
+        for key in ("node", "to"):
+            if self._fields.get(key, 0) >= nodes:
+                raise UsageError(
+                    f"fault '{self.spec}': there is no node {self._fields[key]}; they are 0 to {nodes - 1}"
+                )
+
+    def to_c(self) -> Any:
+        rule = ffi.new("struct srdlab_fault *")
+        lib.srdlab_fault_init(rule, getattr(lib, "SRDLAB_FAULT_" + self.kind.upper().replace("-", "_")))
+        for field, value in {**self._fields, "spec": self.spec.encode()}.items():
+            setattr(rule, field, value)
+        return rule
+
+    def __repr__(self) -> str:
+        return f"Fault({self.spec!r})"
+
+    @classmethod
+    def _from_table(cls, file: tomlfile.TomlFile, index: int, table: dict[str, Any], nodes: int) -> "Fault":
+        fault = cls.__new__(cls)
+        fault._settings = {}
+        with file.at("kind", "fault", index):
+            if "kind" not in table:
+                raise UsageError(f"this [[fault]] has no 'kind'; its keys are {', '.join(table) or 'none'}")
+            fault._start(table.pop("kind"))
+        for key, value in table.items():
+            with file.at(key, "fault", index):
+                fault._set(key, value)
+                fault.check_nodes(nodes)
+        with file.at("", "fault", index):
+            fault._finish()
+        return fault
+
+
+def check_count(number: int) -> None:
+    if number > lib.SRDLAB_MAX_FAULTS:
+        raise UsageError(f"{number} faults are more than the {lib.SRDLAB_MAX_FAULTS} that a run can have")
+
+
+def load(name: str | Path, nodes: int = lib.SRDLAB_MAX_NODES) -> list[Fault]:
+    """The rules of a shipped fault file by its name, or of the user's own."""
+    file = tomlfile.TomlFile(tomlfile.find(name, SHIPPED, "fault file"), "fault file", FORMAT_VERSION)
+    tables = file.top.pop("fault", [])
+    for key in file.top:
+        with file.at(key):
+            if key in READERS or key == "kind":
+                raise UsageError(f"'{key}' needs a [[fault]] line above it")
+            raise unknown("key", key, ("version", "fault"))
+    with file.at("fault"):
+        tables = [tables] if isinstance(tables, dict) else tables
+        if not tables or not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+            raise UsageError("there is no [[fault]] table")
+        check_count(len(tables))
+    return [
+        Fault._from_table(file, index, file.folded(table, "fault", index), nodes) for index, table in enumerate(tables)
+    ]

@@ -1,0 +1,251 @@
+"""What runs on a host: it surveys the cards, reads their counters, keeps the tap, and starts and ends commands."""
+
+import atexit
+import contextlib
+import ipaddress
+import os
+import pickle
+import queue
+import select
+import shutil
+import socket
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import execnet
+
+from srdlab import verbs
+from srdlab.control.state import FaultState
+from srdlab.control.tap import Post, Tap
+from srdlab.process import environment, fork_client
+from srdlab.process.spawn import LocalProcess
+from srdlab.spec.config import libfabric_in
+from srdlab.targets.testbed import CardFacts
+from srdlab.util.errors import SrdlabError
+
+CARDS = Path("/sys/class/infiniband")
+LEASE_SECONDS = 60
+PULSE_SECONDS = 5
+CHUNK_SIZE = 1 << 16
+COUNTER_FOLDERS = ("hw_counters", "ports/1/hw_counters")
+LONGEST_JIFFY_MS = 10
+
+_visits: set["Visit"] = set()
+_processes: dict[int, LocalProcess] = {}
+
+
+@dataclass(frozen=True)
+class Survey:
+    address: str  # by which other hosts can reach this one
+    cards: list[CardFacts]
+    others: list[str]  # why each other RDMA device does not count
+    env: dict[str, str] = field(default_factory=dict)  # that programs need to find these cards
+
+
+def _own_address() -> str:
+    connection = os.environ.get("SSH_CONNECTION", "").split()
+    return connection[2] if connection else socket.gethostname()
+
+
+def survey() -> Survey:
+    cards, others = [], []
+    for name in sorted(os.listdir(CARDS) if CARDS.is_dir() else ()):
+        try:
+            card = verbs.Card(name)
+        except OSError as error:
+            others.append(f"{name}: {error.strerror or error}")
+            continue
+        abilities = card.can_read, card.can_write, card.can_write_unsolicited
+        gid = str(ipaddress.IPv6Address(card.gid))
+        cards.append(CardFacts(card.name, gid, card.attributes.vendor_part_id, card.port.max_msg_sz, *abilities))
+        card.free_pd()
+        card.close()
+    return Survey(_own_address(), cards, others)
+
+
+def _numbers_in(files: Iterable[Path]) -> dict[str, int]:
+    """A card refuses to give some counters, and drivers differ in which folders they have."""
+    numbers = {}
+    for file in files:
+        with contextlib.suppress(OSError, ValueError):
+            numbers[file.name] = int(file.read_bytes())
+    return numbers
+
+
+def read_counters(cards: Sequence[str]) -> list[dict[str, int]]:
+    folders = [[CARDS / card / folder for folder in COUNTER_FOLDERS] for card in cards]
+    lifespans = [_numbers_in([folder / "lifespan"]).get("lifespan", 0) for pair in folders for folder in pair]
+    # The kernel answers from a copy for that many milliseconds, and until its clock next ticks.
+    if longest_ms := max(lifespans):
+        time.sleep((longest_ms + LONGEST_JIFFY_MS) / 1000)
+    return [
+        _numbers_in(file for folder in pair for file in folder.glob("*") if file.name != "lifespan") for pair in folders
+    ]
+
+
+class Visit:
+    """One lab's use of this host."""
+
+    def __init__(
+        self, cards: Sequence[CardFacts], node: int, seed: int, tapped: bool, libfabric: str, env: Mapping[str, str]
+    ) -> None:
+        library_folder = libfabric_in(libfabric) if libfabric else None
+        self._cards, self._leftovers = cards, list[str]()
+        self._claim = socket.socket(socket.AF_UNIX)
+        self._folder = Path(tempfile.mkdtemp(prefix="srdlab-host-"))
+        _visits.add(self)
+        if tapped:
+            self._tap = Tap(self._folder, node, seed)
+        self.env = environment.for_any_node(env, library_folder, self._tap.path if tapped else None)
+
+    def claim(self) -> bool:
+        """Counters are the whole card's, so labs take turns. The kernel frees this name however we end."""
+        try:
+            self._claim.bind(f"\0srdlab-{self._cards[0].gid}")
+        except OSError:
+            return False
+        self._before = read_counters([card.name for card in self._cards])
+        return True
+
+    def counters(self, nics: Sequence[int]) -> list[dict[str, int]]:
+        """Each of these cards', since the claim."""
+        now = read_counters([self._cards[nic].name for nic in nics])
+        return [
+            {name: value - self._before[nic][name] for name, value in card.items() if name in self._before[nic]}
+            for nic, card in zip(nics, now, strict=True)
+        ]
+
+    def tap_counters(self) -> dict[str, int]:
+        return self._tap.counters()
+
+    def packets(self) -> Counter[str]:
+        return self._tap.packets()
+
+    def posts(self, start: int) -> tuple[list[Post], int]:
+        return self._tap.posts(start)
+
+    def add_fault(self, spec: str) -> int:
+        return self._tap.add_fault(spec)
+
+    def remove_fault(self, fault_id: int) -> None:
+        self._tap.remove_fault(fault_id)
+
+    def faults(self) -> list[FaultState]:
+        return self._tap.faults()
+
+    def remove_afterwards(self, paths: Sequence[str]) -> None:
+        self._leftovers += paths
+
+    def close(self) -> None:
+        try:
+            _visits.remove(self)
+        except KeyError:  # the lease ran out at the same moment
+            return
+        for path in self._leftovers:
+            Path(path).unlink(missing_ok=True)
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._claim.close()
+        vars(self).clear()  # its handle lasts as long as the agent
+
+
+def listens(pid: int, port: int | None) -> bool:
+    return pid in _processes and _processes[pid].listens(port)
+
+
+def _feed(chunks: "queue.SimpleQueue[bytes]", fd: int) -> None:
+    with contextlib.suppress(BrokenPipeError), open(fd, "wb") as pipe:
+        while chunk := chunks.get():
+            pipe.write(chunk)
+            pipe.flush()
+
+
+def _relay(channel: execnet.Channel, process: LocalProcess, outputs: dict[int, str], closing: int) -> None:
+    """Until told to close; then it ends the command and passes on the rest of what that wrote."""
+    watched, reported = [closing, process.fileno()], False
+    while watched or outputs:
+        ready = select.select([*outputs, *watched], [], [])[0]
+        for fd in outputs.keys() & ready:
+            if chunk := os.read(fd, CHUNK_SIZE):
+                channel.send((outputs[fd], chunk))
+            else:
+                os.close(fd)
+                del outputs[fd]
+        if closing in ready:
+            process.close()
+            watched = []
+        # Output goes first, so that whoever sees the end also sees the last words.
+        if not reported and process.status is not None and not select.select(list(outputs), [], [], 0)[0]:
+            channel.send(("exit", -process.signal if process.signal else process.status))
+            watched, reported = watched[:1], True
+
+
+def run_command(channel: execnet.Channel) -> None:
+    """The far end of a RemoteProcess."""
+    visit, command, env, merged = pickle.loads(channel.receive())
+    (stdin, feeding), (out, stdout), (closing, close_now) = os.pipe(), os.pipe(), os.pipe()
+    err, stderr = (out, os.dup(stdout)) if merged else os.pipe()
+    try:
+        process = fork_client.launch(command, visit.env | env, closing, stdin=stdin, stdout=stdout, stderr=stderr)
+    except SrdlabError as error:
+        for fd in {feeding, out, err, closing, close_now}:
+            os.close(fd)
+        channel.send(("refused", os.fsencode(str(error))))
+        return
+    finally:
+        for fd in (stdin, stdout, stderr):
+            os.close(fd)
+    _processes[process.pid] = process
+    chunks = queue.SimpleQueue[bytes]()
+    threading.Thread(target=_feed, args=(chunks, feeding), daemon=True).start()
+
+    def obey(order: tuple[str, bytes | int]) -> None:
+        if isinstance(order[1], bytes):
+            chunks.put(order[1])
+        elif order[0] == "signal":
+            with contextlib.suppress(ProcessLookupError):
+                if process.ended_at == float("inf"):
+                    os.kill(process.pid, order[1])
+        elif not closed.is_set():
+            closed.set()
+            os.close(close_now)
+
+    closed = threading.Event()
+    channel.setcallback(obey, endmarker=("close", 0))
+    try:
+        channel.send(("pid", process.pid))
+        _relay(channel, process, {err: "stderr", out: "stdout"}, closing)
+    finally:
+        chunks.put(b"")
+        process.close()
+        os.close(closing)
+        del _processes[process.pid]
+
+
+@atexit.register
+def _leave() -> None:
+    for visit in list(_visits):
+        visit.close()
+
+
+def hold_lease(channel: execnet.Channel) -> None:
+    """A controller can vanish without its connection closing. When we end, the reapers end every command."""
+    try:
+        while True:
+            channel.receive(LEASE_SECONDS)
+    except execnet.TimeoutError:
+        _leave()
+        os._exit(SrdlabError.exit_status)
+
+
+def give_pulse(channel: execnet.Channel) -> None:
+    """Likewise, an agent can hang while its connection stays open."""
+    while True:
+        try:
+            channel.receive(PULSE_SECONDS)  # nothing comes, but this raises at the connection's end
+        except execnet.TimeoutError:
+            channel.send(None)

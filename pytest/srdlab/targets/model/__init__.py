@@ -1,0 +1,1 @@
+"""The model target: a fabric, and each node's sysfs and environment."""

@@ -1,0 +1,51 @@
+"""The environment that puts a process on a node of the model. The preloaded library reads it."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from srdlab.control.tap import TAP_FILE
+from srdlab.process.environment import encode, for_any_node, joined, preload
+from srdlab.spec.config import Config, NodeConfig
+from srdlab.targets.model import hwloc
+from srdlab.util import installation
+
+RANK_VARIABLES = ("PMIX_RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK")
+
+
+def _for_node(directory: Path, config: Config, number: int, node: NodeConfig) -> dict[str, str]:
+    env = for_any_node(node.env, node.libfabric, directory / f"node{number}" / TAP_FILE if config.tap else None)
+    env |= {"SRDLAB_RUN": str(directory), "SRDLAB_NODES": str(config.nodes)}
+    env.pop("SYSFS_PATH", None)
+    preload(env, installation.SCHEDULER if config.lockstep else installation.PRELOAD, directory)
+    if config.instance and "HWLOC_XMLFILE" not in node.env:
+        env["HWLOC_XMLFILE"] = str(directory / f"node{number}" / hwloc.FILE)
+    if config.ssh_stand_in:
+        env["PATH"] = joined(installation.STAND_INS, env["PATH"])
+    if config.accel:
+        env["LD_LIBRARY_PATH"] = joined(installation.ACCEL_LIBRARIES, env.get("LD_LIBRARY_PATH"))
+    return env
+
+
+def prepare(directory: Path, config: Config) -> dict[str, str]:
+    """Returns node 0's environment, and leaves in each node's folder the variables in which nodes differ."""
+    envs = [_for_node(directory, config, number, node) for number, node in enumerate(config.by_node)]
+    differing = sorted(name for name in set().union(*envs) if len({env.get(name) for env in envs}) > 1)
+    for number, env in enumerate(envs):
+        entries = (f"{name}={env[name]}" if name in env else name for name in differing)
+        (directory / f"node{number}/environment").write_bytes(encode(entries))
+    return envs[0]
+
+
+def on_node(env: Mapping[str, str], node: int) -> dict[str, str]:
+    """Moves an environment of the run to that node, where it stays unless an MPI launcher hands out a new rank."""
+    moved = dict(env)
+    for entry in Path(env["SRDLAB_RUN"], f"node{node}/environment").read_bytes().split(b"\0")[:-1]:
+        name, is_set, value = os.fsdecode(entry).partition("=")
+        if is_set:
+            moved[name] = value
+        else:
+            moved.pop(name, None)
+    moved["SRDLAB_NODE"] = str(node)
+    moved["SRDLAB_RANK"] = next((env[name] for name in RANK_VARIABLES if name in env), "")
+    return moved

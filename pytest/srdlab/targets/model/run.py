@@ -1,0 +1,103 @@
+"""A run: a fresh fabric of the model, and the commands on it."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from srdlab.control.fabric import Fabric
+from srdlab.control.hang import HangReport, TrafficWatch, diagnose
+from srdlab.control.tap import Post, Tap
+from srdlab.control.trace import reader
+from srdlab.process import fork_client, pairing
+from srdlab.process.spawn import Process
+from srdlab.rundir import RunDirectory
+from srdlab.spec.config import Config
+from srdlab.targets.model import environment, sysfs
+from srdlab.targets.testbed import CardFacts, Testbed
+from srdlab.util.errors import SrdlabError, UsageError
+
+FROM_PROFILE = ("device_id", "mtu", "rdma_read", "rdma_write", "unsolicited_write_recv")
+
+
+def hostname(node: int) -> str:
+    return f"srdlab-node{node}"
+
+
+class Run(Testbed):
+    python = sys.executable
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config.nodes, config.seed, config.tap)
+        self.config = config
+        with ExitStack() as stack:
+            self.controls = self.fabric = Fabric.create(config)
+            stack.callback(self.fabric.close)
+            self._traffic = TrafficWatch(self.fabric)
+            for rule in config.rules:
+                self.fabric.add_fault(rule)
+            try:
+                self._directory = RunDirectory(self.fabric, config.name)
+                stack.callback(self._directory.remove)
+                self._lay_out_nodes(stack)
+            except OSError as error:
+                raise SrdlabError(f"cannot set up the run's folder: {error}; TMPDIR says where it goes") from None
+            stack.callback(self.stop)
+            self._cleanup = stack.pop_all()
+
+    def _lay_out_nodes(self, stack: ExitStack) -> None:
+        self._taps = []
+        for number, node in enumerate(self.config.by_node):
+            folder = self._directory.path / f"node{number}"
+            cards = [self.fabric.card(number, nic) for nic in range(self.config.nics)]
+            sysfs.build(folder, cards, node.profile, self.config.accel > 0, self.config.shape)
+            if self.tapped:
+                self._taps.append(Tap(folder, number, self.seed))
+                stack.callback(self._taps[-1].close)
+        self._env = environment.prepare(self._directory.path, self.config)
+
+    @property
+    def name(self) -> str:
+        return self._directory.name
+
+    def _launch(self, command: Sequence[str], node: int, env: Mapping[str, str], **streams: Any) -> Process:
+        whole_env = {**environment.on_node(self._env, node), **env}
+        return fork_client.launch(command, whole_env, self._directory.lifeline, **streams)
+
+    def server_place(self) -> tuple[str, int]:
+        return pairing.LOOPBACK, pairing.free_port()
+
+    def identity(self, node: int) -> dict[str, str | None]:
+        device = self.config.by_node[node].profile.name
+        return {"hostname": hostname(node), "device": device, "libfabric": self.fabric.node(node).libfabric}
+
+    def cards(self, node: int) -> list[CardFacts]:
+        cards = [self.fabric.card(node, nic) for nic in range(self.config.nics)]
+        values: dict[str, Any] = self.config.by_node[node].profile.values
+        return [CardFacts(card.name, card.gid, *(values[key] for key in FROM_PROFILE)) for card in cards]
+
+    def posts(self, node: int, start: int) -> tuple[list[Post], int]:
+        if not self.tapped:
+            raise UsageError('posts need the tap: mark the test with srdlab_needs("tap")')
+        return self._taps[node].posts(start)
+
+    def events(self) -> list[reader.Event]:
+        if not self.config.trace_bytes:
+            return []
+        path = self._directory.path / "trace.pcapng"
+        self.fabric.write_trace(path)
+        return reader.read(path).events
+
+    def diagnose(self, known_cause: str | None = None) -> HangReport:
+        return replace(diagnose(self.fabric, known_cause), quiet_seconds=self._traffic.quiet_seconds())
+
+    def tick(self) -> None:
+        self._traffic.look()
+        super().tick()
+
+    def remove_afterwards(self, node: int, paths: Sequence[str]) -> None:
+        """The run's janitor knows of them already."""
+
+    def close(self) -> None:
+        self._cleanup.close()

@@ -1,0 +1,177 @@
+"""Lays out a node's part of /sys and /dev. The preloaded library sends programs here, and fills in the counters."""
+
+import ipaddress
+import os
+import struct
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from srdlab.control.fabric import CardInfo, counter_paths
+from srdlab.spec.instances import AMAZON, DOMAIN, ETHERNET_CLASS, Function, Instance
+from srdlab.spec.profile import Profile
+from srdlab.targets.model import hwloc
+
+MEMORY_AND_BUS_MASTER, BRIDGE_HEADER = 0x0006, 1
+UVERBS_MAJOR, UVERBS_FIRST_MINOR = 231, 192
+DRIVER_VERSION, PEERMEM_VERSION = "3.1.0g", "1.1.1"
+
+
+class _Tree:
+    def __init__(self, root: Path) -> None:
+        self._root = str(root)
+        self._made: set[str] = set()
+
+    def _prepare(self, path: str) -> str:
+        full = f"{self._root}/{path}"
+        if (folder := os.path.dirname(full)) not in self._made:
+            os.makedirs(folder, exist_ok=True)
+            self._made.add(folder)
+        return full
+
+    def files(self, folder: str, contents: dict[str, object]) -> None:
+        for name, content in contents.items():
+            with open(self._prepare(f"{folder}/{name}"), "wb", buffering=0) as file:
+                file.write(content if isinstance(content, bytes) else f"{content}\n".encode())
+
+    def link(self, path: str, target: str) -> None:
+        """A relative link, as in the real sysfs, unless the target is absolute."""
+        relative = target if target.startswith("/") else os.path.relpath(f"/{target}", f"/{os.path.dirname(path)}")
+        os.symlink(relative, self._prepare(path))
+
+
+def _in_groups(digits: str) -> str:
+    return ":".join(digits[start : start + 4] for start in range(0, len(digits), 4))
+
+
+@cache
+def _host_pci_devices() -> dict[str, str]:
+    folder = "/sys/bus/pci/devices"
+    names = os.listdir(folder) if os.path.isdir(folder) else []
+    return {name: os.path.realpath(f"{folder}/{name}") for name in names}
+
+
+def _config_space(function: Function) -> bytes:
+    space = bytearray(256)
+    struct.pack_into("<HHHxxxxH", space, 0, function.vendor, function.device_id, MEMORY_AND_BUS_MASTER, function.kind)
+    if function.behind:
+        space[0x0E] = BRIDGE_HEADER
+        space[0x18:0x1B] = function.bus, function.behind[0].bus, function.last_bus
+    else:
+        struct.pack_into("<HH", space, 0x2C, function.vendor, function.device_id)
+    return bytes(space)
+
+
+def _pci_bus(tree: _Tree, bridge: str, functions: Sequence[Function], cpus: list[list[int]]) -> dict[int, str]:
+    """Lays out a bus and all behind it. Returns the folder of each function that is no bridge, by its bus."""
+    name = functions[0].bus_name
+    folders: dict[int, str] = {}
+    tree.link(f"{bridge}/pci_bus/{name}/device", bridge)
+    tree.link(f"sys/class/pci_bus/{name}", f"{bridge}/pci_bus/{name}")
+    for function in functions:
+        folder = f"{bridge}/{function.address}"
+        _pci_function(tree, folder, function, cpus[function.numa_node])
+        folders |= _pci_bus(tree, folder, function.behind, cpus) if function.behind else {function.bus: folder}
+    return folders
+
+
+def _pci_function(tree: _Tree, folder: str, function: Function, cpus: list[int]) -> None:
+    vendor, device_id, kind, link = function.vendor, function.device_id, function.kind, function.link
+    ids = f"v{vendor:08X}d{device_id:08X}sv{vendor:08X}sd{device_id:08X}"
+    driver = "DRIVER=efa\n" if kind == ETHERNET_CLASS else ""
+    tree.files(
+        folder,
+        {
+            "vendor": f"{vendor:#06x}",
+            "device": f"{device_id:#06x}",
+            "subsystem_vendor": f"{vendor:#06x}",
+            "subsystem_device": f"{device_id:#06x}",
+            "class": f"{kind << 8:#08x}",
+            "revision": "0x00",
+            "irq": 0,
+            "resource": "\n".join([" ".join([f"{0:#018x}"] * 3)] * 7),
+            "config": _config_space(function),
+            "modalias": f"pci:{ids}bc{kind >> 8:02X}sc{kind & 0xFF:02X}i00",
+            "uevent": f"{driver}PCI_ID={vendor:04X}:{device_id:04X}\nPCI_SLOT_NAME={function.address}",
+            "numa_node": function.numa_node,
+            "local_cpus": ",".join(hwloc.mask_words(cpus)),
+            "local_cpulist": ",".join(map(str, cpus)),
+            **dict.fromkeys(("max_link_speed", "current_link_speed"), f"{link.gigatransfers}.0 GT/s PCIe"),
+            **dict.fromkeys(("max_link_width", "current_link_width"), link.width),
+        },
+    )
+    tree.link(f"sys/bus/pci/devices/{function.address}", folder)
+    tree.link(f"{folder}/subsystem", "sys/bus/pci")
+
+
+def _bind_driver(tree: _Tree, pci: str, accel: bool) -> None:
+    tree.files(pci, {"p2p": "NVIDIA" if accel else ""})
+    tree.link(f"sys/bus/pci/drivers/efa/{os.path.basename(pci)}", pci)
+    tree.link(f"{pci}/driver", "sys/bus/pci/drivers/efa")
+
+
+def _rdma_device(tree: _Tree, pci: str, nic: int, card: CardInfo, profile: Profile) -> None:
+    device, uverbs = f"{pci}/infiniband/{card.name}", f"{pci}/infiniband_verbs/uverbs{nic}"
+    tree.files(
+        device,
+        {
+            "node_type": "7: unspecified",
+            "node_guid": _in_groups(f"{card.guid:016x}"),
+            "sys_image_guid": _in_groups("0" * 16),
+            "node_desc": "EFA",
+            "fw_ver": "",
+            "hw_counters/lifespan": 0,
+            **dict.fromkeys(counter_paths(), 0),
+        },
+    )
+    tree.files(
+        f"{device}/ports/1",
+        {
+            "state": "4: ACTIVE",
+            "phys_state": "5: LinkUp",
+            "link_layer": "Unknown",
+            "rate": f"{profile.values['link_gbps']} Gb/sec",
+            "lid": "0x0",
+            "lid_mask_count": 1,
+            "gids/0": ipaddress.IPv6Address(card.gid).exploded,
+            "pkeys/0": "0xffff",
+            "hw_counters/lifespan": 0,
+        },
+    )
+    tree.files(uverbs, {"ibdev": card.name, "abi_version": 1, "dev": f"{UVERBS_MAJOR}:{UVERBS_FIRST_MINOR + nic}"})
+    tree.files("dev/infiniband", {f"uverbs{nic}": b""})
+    for folder in (device, uverbs):
+        tree.link(f"{folder}/device", pci)
+    tree.link(f"sys/class/infiniband/{card.name}", device)
+    tree.link(f"sys/class/infiniband_verbs/uverbs{nic}", uverbs)
+
+
+def build(root: Path, cards: list[CardInfo], profile: Profile, accel: bool, instance: Instance | None = None) -> None:
+    tree, card_id = _Tree(root), profile.values["device_id"]
+    if instance:
+        tops, cpus = instance.root_ports(card_id), hwloc.cpus_by_numa_node()
+    else:
+        tops = [Function(card.bus, ETHERNET_CLASS, AMAZON, card_id) for card in cards]
+        cpus = [list(range(os.cpu_count() or 1))]
+    folders: dict[int, str] = {}
+    for top in tops:
+        folders |= _pci_bus(tree, f"sys/devices/pci{top.bus_name}", [top], cpus)
+    for nic, card in enumerate(cards):
+        _bind_driver(tree, folders[card.bus], accel)
+        _rdma_device(tree, folders[card.bus], nic, card, profile)
+    if instance:
+        hwloc.write(root, tops, {card.bus: card.name for card in cards}, profile.instance_type)
+    tree.files("sys/class/infiniband_verbs", {"abi_version": 6})
+    tree.files("sys/module/efa", {"version": DRIVER_VERSION})
+    if accel:
+        tree.files("sys/module/efa_nv_peermem", {"version": PEERMEM_VERSION})  # by which UCX knows that there is P2P
+
+    # libfabric takes peers with one instance id to be on one host.
+    instance_id = "i-0" + ipaddress.IPv6Address(cards[0].gid).packed[8:].hex()
+    tree.files("sys/devices/virtual/dmi/id", {"product_name": profile.instance_type, "board_asset_tag": instance_id})
+    tree.link("sys/class/dmi/id", "sys/devices/virtual/dmi/id")
+
+    # This folder stands in for the host's, so it lists the host's devices too; but not those of an enclosing run.
+    for name, target in _host_pci_devices().items():
+        if not name.startswith(f"{DOMAIN:04x}:"):
+            tree.link(f"sys/bus/pci/devices/{name}", target)

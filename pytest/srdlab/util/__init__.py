@@ -1,0 +1,1 @@
+"""Errors, users' values and files, and where the package's parts are. Nothing here knows of RDMA."""

@@ -1,0 +1,39 @@
+"""Where the package's native parts, and the stack that it was built with, are."""
+
+import sysconfig
+from functools import cache
+from pathlib import Path
+
+PACKAGE = Path(__file__).parents[1]
+LIB = PACKAGE / "lib"
+PRELOAD = LIB / "libsrdlab-preload.so"
+SCHEDULER = LIB / "libsrdlab-scheduler.so"
+HUNT_DRIVER = LIB / "bin/srdlab-hunt-driver"
+TAP = LIB / "libsrdlab-tap.so"
+NO_SLEEP = LIB / "libno-sleep.so"
+REAPER = LIB / "bin/srdlab-reaper"
+ACCEL_LIBRARIES = LIB / "accel"
+PROVIDERS = LIB / "provider"
+STAND_INS = PACKAGE / "stand_ins"
+
+
+def far_side(python: str) -> list[str]:
+    """Starts the far side of a link. -P keeps modules of the working directory from standing in for ours."""
+    return [python, "-P", "-c", "from srdlab.process.link import main; main()"]
+
+
+@cache
+def stack_prefixes() -> list[Path]:
+    """An installed package carries its stack, and names it relative to LIB."""
+    return [LIB / line for line in (LIB / "prefixes").read_text().splitlines()]
+
+
+def tool_folders() -> list[Path]:
+    """What a run appends to PATH: the stack's tools, srdlab's own programs, and the srdlab command."""
+    return [*(prefix / "bin" for prefix in stack_prefixes()), LIB / "bin", Path(sysconfig.get_path("scripts"))]
+
+
+def library_folders() -> list[Path]:
+    """Where the libfabric that programs load by default may be."""
+    system = Path("/usr/lib", sysconfig.get_config_var("MULTIARCH") or "")
+    return [*(prefix / name for prefix in stack_prefixes() for name in ("lib", "lib64")), system, Path("/usr/lib64")]

@@ -1,1 +1,0 @@
-"""Endpoints, buffers and operations as a scenario sees them. Each lives in a worker process on its node."""
