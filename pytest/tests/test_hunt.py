@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 
 from srdlab.control.trace import reader
-from srdlab.hunt import draw, known, plan, venue
+from srdlab.hunt import draw, known, plan
 from srdlab.hunt.checker import judge
 from srdlab.hunt.stage import Cast, play
+from srdlab.targets.model import aslr
 from support import ROOT, SRDLAB, TESTS, eventually, runtime, srdlab
 
 slow, versions = pytest.mark.slow, pytest.mark.versions
@@ -27,7 +28,7 @@ def prefix(release):
     [("srd", "2.1"), ("efa", "2.1"), ("srd,efa", "2.1"), pytest.param("efa", "2.6", marks=[slow, versions])],
 )
 def test_one_seed_gives_one_trace(tmp_path, provider, release):
-    with venue.fixed_addresses() as are_fixed:
+    with aslr.disabled() as are_fixed:
         if "efa" in provider and not are_fixed:
             pytest.skip("needs personality(ADDR_NO_RANDOMIZE), since upstream's packets hold stale pointers")
     cast, traces = Cast(provider, prefix(release)), {}

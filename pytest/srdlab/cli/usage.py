@@ -249,7 +249,9 @@ def build_parser() -> Parser:
     trace.add_argument("--dissector", action="store_true", help="print the Wireshark dissector")
 
     _add_test(subcommand("test", "test", "run the scenario suite on the model or on hardware"))
-    _add_hunt(subcommand("hunt", "hunt", "search for provider bugs with seeded workloads and faults, in lockstep"))
+    _add_hunt(
+        subcommand("hunt", "hunt", "search for provider bugs with seeded workloads and faults, deterministically")
+    )
     _add_conform(subcommand("conform", "conform", "probe a card, write its profile, and compare it with the model"))
     _add_bench(subcommand("bench", "bench", "measure the model and srd against their rivals, and against goals"))
 

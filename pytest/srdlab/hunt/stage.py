@@ -3,6 +3,7 @@
 import mmap
 import os
 import re
+import subprocess
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -13,13 +14,13 @@ from typing import IO, Any
 
 from srdlab._control import ffi, lib
 from srdlab.control.state import text_of
-from srdlab.hunt import venue
 from srdlab.hunt.plan import ACTIONS, Plan, Step
 from srdlab.hunt.record import Event, Fate, Kind, Phase, Record
 from srdlab.process.spawn import Process, wait_for_any
 from srdlab.spec import profile
 from srdlab.spec.config import Config, check_node, libfabric_in, spread
 from srdlab.spec.faults import Fault
+from srdlab.targets.model.run import Run
 from srdlab.util import installation
 from srdlab.util.errors import SrdlabError, Unavailable, UsageError
 
@@ -34,6 +35,10 @@ TUNABLES = (
     "RX_SIZE=256",  # touching the usual pools would be most of a seed's time
     "TX_SIZE=256",
 )
+
+
+class _DeterministicConfig(Config):
+    deterministic = True
 
 
 @dataclass(frozen=True)
@@ -170,7 +175,7 @@ def _memory_file() -> IO[bytes]:
 
 
 def play(plan: Plan, cast: Cast, trace: Path | None = None) -> Record:
-    config = venue.LockstepConfig(
+    config = _DeterministicConfig(
         nodes=plan.nodes,
         device=plan.device,
         set=plan.set,
@@ -190,7 +195,16 @@ def play(plan: Plan, cast: Cast, trace: Path | None = None) -> Record:
 
         outputs = [stack.enter_context(_memory_file()) for _ in range(plan.nodes)]
         command = [str(installation.HUNT_DRIVER), str(file.fileno())]
-        fabric, actors = stack.enter_context(venue.running(config, command, file.fileno(), outputs))
+        run = stack.enter_context(Run(config, reuse_folder=True))
+        fabric, actors = (
+            run.fabric,
+            [
+                run.start(
+                    command, node, stdin=subprocess.DEVNULL, stdout=output, stderr=output, inherit=[file.fileno()]
+                )
+                for node, output in enumerate(outputs)
+            ],
+        )
         _await_end(board, actors)
         fates = [_fate(board.nodes[node], actors[node], outputs[node]) for node in range(plan.nodes)]
         for node, fate in enumerate(fates):

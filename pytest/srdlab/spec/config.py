@@ -43,7 +43,7 @@ class Config:
     ssh_stand_in: bool = False
     tap: bool = False
 
-    lockstep = False  # not an option: only a hunt's actors can take turns
+    deterministic = False  # not an option: only the hunt's workload driver can join the deterministic scheduler
 
     def __post_init__(self) -> None:
         limits = {

@@ -1,4 +1,4 @@
-"""The environment that puts a process on a node of the model. The preloaded library reads it."""
+"""The environment that puts a process on a node of the model. The preloaded library reads these variables."""
 
 import os
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ def _for_node(directory: Path, config: Config, number: int, node: NodeConfig) ->
     env = for_any_node(node.env, node.libfabric, directory / f"node{number}" / TAP_FILE if config.tap else None)
     env |= {"SRDLAB_RUN": str(directory), "SRDLAB_NODES": str(config.nodes)}
     env.pop("SYSFS_PATH", None)
-    preload(env, installation.SCHEDULER if config.lockstep else installation.PRELOAD, directory)
+    preload(env, installation.SCHEDULER if config.deterministic else installation.PRELOAD, directory)
     if config.instance and "HWLOC_XMLFILE" not in node.env:
         env["HWLOC_XMLFILE"] = str(directory / f"node{number}" / hwloc.FILE)
     if config.ssh_stand_in:
@@ -38,7 +38,7 @@ def prepare(directory: Path, config: Config) -> dict[str, str]:
 
 
 def on_node(env: Mapping[str, str], node: int) -> dict[str, str]:
-    """Moves an environment of the run to that node, where it stays unless an MPI launcher hands out a new rank."""
+    """Moves an environment of the run to a node. A process stays there unless an MPI launcher gives it a new rank."""
     moved = dict(env)
     for entry in Path(env["SRDLAB_RUN"], f"node{node}/environment").read_bytes().split(b"\0")[:-1]:
         name, is_set, value = os.fsdecode(entry).partition("=")

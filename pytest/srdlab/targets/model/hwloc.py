@@ -1,4 +1,4 @@
-"""An instance's topology in hwloc's XML. sysfs cannot show it, since the kernel denies NUMA nodes that it lacks."""
+"""An instance's topology in hwloc's XML. sysfs is not enough: the kernel denies NUMA nodes that the host lacks."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -18,7 +18,7 @@ def mask_words(numbers: Iterable[int]) -> list[str]:
 
 
 def cpus_by_numa_node() -> list[list[int]]:
-    """This process's own, dealt out. hwloc wants one on each node, so there may be more than it has."""
+    """This process's CPUs, split evenly. hwloc wants a CPU on each NUMA node, so missing ones are made up."""
     cpus = sorted(os.sched_getaffinity(0))
     cpus += range(cpus[-1] + 1, cpus[-1] + 1 + NUMA_NODES - len(cpus))
     return [cpus[node * len(cpus) // NUMA_NODES : (node + 1) * len(cpus) // NUMA_NODES] for node in range(NUMA_NODES)]
@@ -28,7 +28,8 @@ def _add(parent: Element, kind: str, **attributes: object) -> Element:
     return SubElement(parent, "object", {"type": kind} | {name: str(value) for name, value in attributes.items()})
 
 
-def _place(cpus: Iterable[int], nodes: Iterable[int], prefixes: Iterable[str] = ("", "complete_")) -> dict[str, str]:
+def _locality(cpus: Iterable[int], nodes: Iterable[int], prefixes: Iterable[str] = ("", "complete_")) -> dict[str, str]:
+    """An object's cpuset and nodeset attributes, under each prefix."""
     masks = {"cpuset": mask_words(cpus), "nodeset": mask_words(nodes)}
     return {prefix + name: ",".join(f"0x{word}" for word in masks[name]) for prefix in prefixes for name in masks}
 
@@ -57,19 +58,19 @@ def _add_function(parent: Element, function: Function, cards: Mapping[int, str])
 
 
 def write(folder: Path, root_ports: list[Function], cards: Mapping[int, str], product_name: str) -> None:
-    """cards has their names, by bus."""
+    """cards maps a PCI bus number to the name of the RDMA device on that bus."""
     by_node = cpus_by_numa_node()
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // NUMA_NODES
-    whole = _place([cpu for cpus in by_node for cpu in cpus], range(NUMA_NODES), ("", "complete_", "allowed_"))
+    whole = _locality([cpu for cpus in by_node for cpu in cpus], range(NUMA_NODES), ("", "complete_", "allowed_"))
     topology = Element("topology", version="2.0")
     machine = _add(topology, "Machine", os_index=0, **whole)
     SubElement(machine, "info", name="DMIProductName", value=product_name)
     for node, cpus in enumerate(by_node):
-        package = _add(machine, "Package", os_index=node, **_place(cpus, [node]))
-        _add(package, "NUMANode", os_index=node, **_place(cpus, [node]), local_memory=memory)
+        package = _add(machine, "Package", os_index=node, **_locality(cpus, [node]))
+        _add(package, "NUMANode", os_index=node, **_locality(cpus, [node]), local_memory=memory)
         for cpu in cpus:
-            place = _place([cpu], [node])
-            _add(_add(package, "Core", os_index=cpu, **place), "PU", os_index=cpu, **place)
+            locality = _locality([cpu], [node])
+            _add(_add(package, "Core", os_index=cpu, **locality), "PU", os_index=cpu, **locality)
         for port in root_ports:
             if port.numa_node == node:
                 _add_function(

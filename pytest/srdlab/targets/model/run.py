@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +12,8 @@ from srdlab.control.tap import Post, Tap
 from srdlab.control.trace import reader
 from srdlab.process import fork_client, pairing
 from srdlab.process.spawn import Process
-from srdlab.rundir import RunDirectory
 from srdlab.spec.config import Config
-from srdlab.targets.model import environment, sysfs
+from srdlab.targets.model import aslr, environment, folder
 from srdlab.targets.testbed import CardFacts, Testbed
 from srdlab.util.errors import SrdlabError, UsageError
 
@@ -28,34 +27,29 @@ def hostname(node: int) -> str:
 class Run(Testbed):
     python = sys.executable
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, *, reuse_folder: bool = False) -> None:
+        """reuse_folder is for many short deterministic runs, one after another, with no name and no tap."""
         super().__init__(config.nodes, config.seed, config.tap)
         self.config = config
         with ExitStack() as stack:
-            self.controls = self.fabric = Fabric.create(config)
-            stack.callback(self.fabric.close)
+            self.controls = self.fabric = stack.enter_context(closing(Fabric.create(config)))
             self._traffic = TrafficWatch(self.fabric)
             for rule in config.rules:
                 self.fabric.add_fault(rule)
             try:
-                self._directory = RunDirectory(self.fabric, config.name)
-                stack.callback(self._directory.remove)
-                self._lay_out_nodes(stack)
+                if reuse_folder:
+                    self._directory = folder.cached(self.fabric, config)
+                else:
+                    self._directory = stack.enter_context(folder.temporary(self.fabric, config))
+                self._taps = [
+                    stack.enter_context(closing(Tap(self._directory.path / f"node{node}", node, self.seed)))
+                    for node in range(self.nodes if self.tapped else 0)
+                ]
+                self._env = environment.prepare(self._directory.path, config)
             except OSError as error:
                 raise SrdlabError(f"cannot set up the run's folder: {error}; TMPDIR says where it goes") from None
             stack.callback(self.stop)
             self._cleanup = stack.pop_all()
-
-    def _lay_out_nodes(self, stack: ExitStack) -> None:
-        self._taps = []
-        for number, node in enumerate(self.config.by_node):
-            folder = self._directory.path / f"node{number}"
-            cards = [self.fabric.card(number, nic) for nic in range(self.config.nics)]
-            sysfs.build(folder, cards, node.profile, self.config.accel > 0, self.config.shape)
-            if self.tapped:
-                self._taps.append(Tap(folder, number, self.seed))
-                stack.callback(self._taps[-1].close)
-        self._env = environment.prepare(self._directory.path, self.config)
 
     @property
     def name(self) -> str:
@@ -63,7 +57,8 @@ class Run(Testbed):
 
     def _launch(self, command: Sequence[str], node: int, env: Mapping[str, str], **streams: Any) -> Process:
         whole_env = {**environment.on_node(self._env, node), **env}
-        return fork_client.launch(command, whole_env, self._directory.lifeline, **streams)
+        with aslr.disabled() if self.config.deterministic else nullcontext():
+            return fork_client.launch(command, whole_env, self._directory.lifeline, **streams)
 
     def server_place(self) -> tuple[str, int]:
         return pairing.LOOPBACK, pairing.free_port()

@@ -149,22 +149,22 @@ def _rdma_device(tree: _Tree, pci: str, nic: int, card: CardInfo, profile: Profi
 def build(root: Path, cards: list[CardInfo], profile: Profile, accel: bool, instance: Instance | None = None) -> None:
     tree, card_id = _Tree(root), profile.values["device_id"]
     if instance:
-        tops, cpus = instance.root_ports(card_id), hwloc.cpus_by_numa_node()
+        roots, cpus = instance.root_ports(card_id), hwloc.cpus_by_numa_node()
     else:
-        tops = [Function(card.bus, ETHERNET_CLASS, AMAZON, card_id) for card in cards]
+        roots = [Function(card.bus, ETHERNET_CLASS, AMAZON, card_id) for card in cards]
         cpus = [list(range(os.cpu_count() or 1))]
     folders: dict[int, str] = {}
-    for top in tops:
-        folders |= _pci_bus(tree, f"sys/devices/pci{top.bus_name}", [top], cpus)
+    for function in roots:
+        folders |= _pci_bus(tree, f"sys/devices/pci{function.bus_name}", [function], cpus)
     for nic, card in enumerate(cards):
         _bind_driver(tree, folders[card.bus], accel)
         _rdma_device(tree, folders[card.bus], nic, card, profile)
     if instance:
-        hwloc.write(root, tops, {card.bus: card.name for card in cards}, profile.instance_type)
+        hwloc.write(root, roots, {card.bus: card.name for card in cards}, profile.instance_type)
     tree.files("sys/class/infiniband_verbs", {"abi_version": 6})
     tree.files("sys/module/efa", {"version": DRIVER_VERSION})
     if accel:
-        tree.files("sys/module/efa_nv_peermem", {"version": PEERMEM_VERSION})  # by which UCX knows that there is P2P
+        tree.files("sys/module/efa_nv_peermem", {"version": PEERMEM_VERSION})  # UCX detects P2P by this module
 
     # libfabric takes peers with one instance id to be on one host.
     instance_id = "i-0" + ipaddress.IPv6Address(cards[0].gid).packed[8:].hex()
