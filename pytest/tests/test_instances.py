@@ -43,9 +43,11 @@ def test_sysfs_and_cuda_agree_on_what_shares_a_switch(lab, child, instance):
 
 
 @pytest.mark.skipif(not shutil.which("lstopo-no-graphics"), reason="needs hwloc's lstopo-no-graphics")
-def test_hwloc_sees_two_packages_with_half_of_the_devices_each(lab):
+def test_hwloc_sees_two_packages_with_half_of_the_devices_each(lab, tmp_path):
     lab.configure(instance="P5en.48xlarge", nodes=1)
-    machine = ElementTree.fromstring(lab.run("lstopo-no-graphics --of xml").output)
+    # A file, since hwloc's plugins may print warnings.
+    lab.run(["lstopo-no-graphics", tmp_path / "machine.xml"])
+    machine = ElementTree.parse(tmp_path / "machine.xml").getroot()
     packages = machine.findall(".//object[@type='Package']")
     devices = [[each.get("pci_type")[:16] for each in one.findall(".//object[@type='PCIDev']")] for one in packages]
     assert [Counter(each) for each in devices] == [{"0200 [1d0f:efa2]": 8, "0302 [10de:2335]": 4}] * 2

@@ -137,7 +137,7 @@ def test_random_fault_prints_its_seed_and_on_failure_how_to_repeat(tmp_path):
         ("run --fault rnr:nod=1", "unknown key 'nod'; did you mean 'node'?"),
         ("run --fault rnr:to=2", "there is no node 2"),
         ("run --faults read-nak", "did you mean 'read-nack'?"),
-        ("run --libfabric /", "there is no libfabric.so.1 in /"),
+        ("run --libfabric /proc", "there is no libfabric.so.1 in /proc"),
         ("run --report /no/such/folder/r.json", "--report: there is no folder /no/such/folder"),
         ("run --name ../up", "--name '../up' must be"),
         ("run stray", "'stray' is not an option"),

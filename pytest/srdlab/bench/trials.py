@@ -151,7 +151,7 @@ def all_to_all(arena: Arena, contender: Contender, nodes: int, exchanges: int) -
     cores = ",".join(pin[-1] for pin in arena.pins())
     started = time.monotonic()
     with arena.lab(contender, nodes) as lab, tempfile.TemporaryFile("a+b") as log:
-        address, port = lab.testbed.server_place()
+        address, port = lab.testbed.server_address()
         processes = []
         for rank in range(nodes):
             command = _workload(contender, "-n", exchanges, "-r", rank, "-R", nodes, "all-to-all", address, port)

@@ -14,7 +14,7 @@ from srdlab.bench.record import Record, describe_machine
 from srdlab.cli.output import output_path, refuse_overlap, write_json, write_output
 from srdlab.cli.targets import lab_options
 from srdlab.spec.config import libfabric_in
-from srdlab.targets.hardware.run import connect
+from srdlab.targets import factory
 from srdlab.util import values
 from srdlab.util.errors import EXIT_FAILURE, SrdlabError, UsageError, located, say
 
@@ -44,10 +44,8 @@ def _arena(arguments: Namespace) -> Arena:
 
 def _begin(arena: Arena, words: list[str]) -> Record:
     """Whatever is wrong with a host or a libfabric shows here, before any measure."""
-    if arena.on_model:
-        machines = [describe_machine()]
-    else:
-        machines = [{"host": host.name, **host.call(describe_machine)} for host in connect(arena.options)]
+    machines = [{"host": host.name, **host.call(describe_machine)} for host in factory.hosts(arena.options)]
+    machines = machines or [describe_machine()]
     builds = (EFA, NEWER) if arena.newer_libfabric else (EFA,)
     versions = {each.name: trials.libfabric_version(arena, each) for each in builds}
     return Record(["srdlab", *words], str(arena.options["target"]), machines, versions)

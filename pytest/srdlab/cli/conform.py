@@ -11,6 +11,7 @@ from srdlab.cli.output import output_path, refuse_overlap, write_json, write_out
 from srdlab.cli.targets import lab_options
 from srdlab.conform import compare, survey
 from srdlab.conform.derive import Derived, derive
+from srdlab.targets import factory
 from srdlab.util import values
 from srdlab.util.errors import SrdlabError, UsageError, located, say
 
@@ -55,7 +56,7 @@ def _report(derived: Derived, rows: list[compare.Row], disruptive: bool, cut_sho
 
 def main(arguments: Namespace) -> int:
     options = lab_options(arguments)
-    on_hardware = options["target"] == "hw"
+    on_hardware = factory.target_of(options).meets("hardware")
     if on_hardware and "," in arguments.hosts:
         raise UsageError(f"conform probes one card, so it takes one host, and not '{arguments.hosts}'")
     with located("--nic"):

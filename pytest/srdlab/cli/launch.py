@@ -5,7 +5,6 @@ import shlex
 import signal
 from argparse import Namespace
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,8 @@ from srdlab.cli.output import output_path, refuse_overlap, write_json
 from srdlab.cli.targets import lab_options
 from srdlab.spec import faults
 from srdlab.spec.config import Config
-from srdlab.targets import report
-from srdlab.targets.model.run import Run
+from srdlab.targets import factory, report
+from srdlab.targets.options import HOST_OPTIONS
 from srdlab.targets.testbed import GRACE_SECONDS, HostLost, Outcome, Testbed
 from srdlab.util import values
 from srdlab.util.errors import EXIT_FAILURE, SrdlabError, UsageError, located, say
@@ -41,15 +40,8 @@ def _options(arguments: Namespace) -> dict[str, Any]:
 
 def _testbed_maker(arguments: Namespace) -> Callable[[], Testbed]:
     """Checks the options now; nothing starts until the result is called."""
-    options = _options(arguments)
-    target = lab_options(arguments) if arguments.subcommand == "pair" else {"target": "model"}
-    name = str(target.pop("target"))
-    if name == "model":
-        return partial(Run, Config.of(options))
-    from srdlab.lab import remote_run
-
-    options.pop("device", None)
-    return partial(remote_run, name, options | target)
+    options, chosen = _options(arguments), lab_options(arguments)
+    return factory.prepare(options | {name: chosen[name] for name in ("target", *HOST_OPTIONS) if name in chosen})
 
 
 def _outputs(arguments: Namespace) -> tuple[Path | None, Path | None]:
@@ -80,12 +72,12 @@ def _watch_signals(run: Testbed, watched: set[signal.Signals]) -> None:
     if received.si_signo == signal.SIGUSR1:
         say(f"as of now:\n{run.diagnose()}")
     # The terminal's Ctrl-C has reached the program too, and gdb or a shell means to survive it.
-    elif received.si_signo != signal.SIGINT or received.si_code != SENT_BY_TERMINAL or not isinstance(run, Run):
+    elif received.si_signo != signal.SIGINT or received.si_code != SENT_BY_TERMINAL or not run.is_local:
         raise _Interrupted(received.si_signo)
 
 
 def _execute(run: Testbed, arguments: Namespace, timeout: float | None) -> Outcome:
-    streams = {"inherit": _inherited_descriptors()} if isinstance(run, Run) else {}
+    streams = {"inherit": _inherited_descriptors()} if run.is_local else {}
     try:
         if arguments.subcommand == "run":
             return run.run(arguments.command, 0, timeout, **streams)
@@ -116,7 +108,7 @@ def _explain_ending(run: Testbed, outcome: Outcome, is_pair: bool, timeout: floa
         say(f"the other side was still running {GRACE_SECONDS:g} s later\n{outcome.hang}")
 
 
-def _write_trace(run: Run, path: Path) -> bool:
+def _write_trace(run: Testbed, path: Path) -> bool:
     try:
         dropped = run.fabric.write_trace(path)
     except SrdlabError as error:
@@ -164,7 +156,7 @@ def main(arguments: Namespace) -> int:
         warnings = list(report.warnings(run, outcome))
         for warning in warnings:
             say(f"{'error' if arguments.strict else 'warning'}: {warning}")
-        traced = not trace_path or not isinstance(run, Run) or _write_trace(run, trace_path)
+        traced = not trace_path or _write_trace(run, trace_path)
         status = outcome.status or (EXIT_FAILURE if not traced or (arguments.strict and warnings) else 0)
 
         if any(_is_random(fault.spec) for fault in run.controls.faults()):

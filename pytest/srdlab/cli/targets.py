@@ -2,11 +2,8 @@
 
 from argparse import Namespace
 
-from srdlab.targets.testbed import HARDWARE_OPTIONS
+from srdlab.targets.options import BY_TARGET, refuse_foreign, target_name
 from srdlab.util.errors import UsageError
-
-MODEL_OPTIONS = ("device", "set", "trace", "accel", "name", "ssh_stand_in")
-OPTIONS = {"model": MODEL_OPTIONS, "rxe": (), "hw": HARDWARE_OPTIONS}
 
 
 def flag(name: str) -> str:
@@ -14,12 +11,10 @@ def flag(name: str) -> str:
 
 
 def lab_options(arguments: Namespace) -> dict[str, object]:
-    """For Lab(**options). Options of the other target are refused, since to ignore them would mislead."""
-    target = arguments.target or ("hw" if arguments.hosts else "model")
-    own = OPTIONS[target]
-    for name in (*MODEL_OPTIONS, *HARDWARE_OPTIONS):
-        if name not in own and getattr(arguments, name, None):
-            raise UsageError(f"{flag(name)} does not go with the target '{target}'")
-    if target == "hw" and not arguments.hosts:
+    """For Lab(**options): the target, and those of its own options that were given."""
+    given = {name: value for name, value in vars(arguments).items() if value}
+    target = target_name(given)
+    refuse_foreign(target, given, flag)
+    if target == "hw" and "hosts" not in given:
         raise UsageError("--target hw needs --hosts, as in --hosts gpu-1,gpu-2")
-    return {"target": target, **{name: getattr(arguments, name) for name in own if getattr(arguments, name, None)}}
+    return {"target": target, **{name: given[name] for name in BY_TARGET[target] if name in given}}

@@ -9,6 +9,8 @@ import pytest
 from srdlab.cli.output import output_path
 from srdlab.cli.targets import flag, lab_options
 from srdlab.scenarios import groups
+from srdlab.targets import factory
+from srdlab.targets.testbed import Testbed
 from srdlab.util import values
 from srdlab.util.errors import EXIT_FAILURE, EXIT_USAGE, UsageError, located, say
 
@@ -35,10 +37,10 @@ class _Verdicts:
         self.lost_host |= report.failed and "HostLost" in report.longreprtext
 
 
-def _jobs(arguments: Namespace, target: object) -> int:
+def _jobs(arguments: Namespace, target: type[Testbed]) -> int:
     has_xdist = importlib.util.find_spec("xdist") is not None
     if arguments.jobs is None:
-        wants_one = target != "model" or not has_xdist or {"-s", "--pdb", "--collect-only"} & set(arguments.passes_on)
+        wants_one = not target.is_local or not has_xdist or {"-s", "--pdb", "--collect-only"} & set(arguments.passes_on)
         return 1 if wants_one else min(len(os.sched_getaffinity(0)), MAX_DEFAULT_JOBS)
     with located("--jobs"):
         jobs = values.integer(arguments.jobs, 1, 1024)
@@ -59,7 +61,7 @@ def _pytest_words(arguments: Namespace) -> list[str]:
     if junit := output_path("--junit", arguments.junit):
         os.environ["SRDLAB_JUNIT"] = str(junit)  # pytest expands variables in this path, but only once
         words += ["--junitxml=$SRDLAB_JUNIT", "-o", "junit_suite_name=srdlab"]
-    if (jobs := _jobs(arguments, options["target"])) > 1:
+    if (jobs := _jobs(arguments, factory.target_of(options))) > 1:
         words += ["-n", str(jobs)]
     places = [groups.node_id(name) for name in arguments.names] or [str(groups.FOLDER)]
     own_settings = ["-c", str(groups.SETTINGS), "-p", "no:cacheprovider", "-rfEsx", "--tb=short", "--no-header"]

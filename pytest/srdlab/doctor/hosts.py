@@ -1,7 +1,6 @@
 """Whether some hosts are ready for a run on their cards: each by itself, and then each with the first."""
 
 import resource
-from collections.abc import Mapping
 from contextlib import closing
 from itertools import product
 
@@ -10,17 +9,17 @@ from srdlab.lab import Lab
 from srdlab.lab.preflight import check_provider
 from srdlab.process import pairing
 from srdlab.spec.config import spread
-from srdlab.targets.hardware.run import connect, host_names
+from srdlab.targets import factory
+from srdlab.targets.options import Options, host_names
 from srdlab.targets.testbed import HostLost
 from srdlab.util.errors import EXIT_TIMEOUT, SrdlabError, last_line
 from srdlab.util.values import plural, show_size
 
 TRANSFER_SECONDS = 30
-Options = Mapping[str, object]
 
 
 def _cards(options: Options) -> Findings:
-    (host,) = connect(options)
+    (host,) = factory.hosts(options)
     cards = ", ".join(f"{card.name} ({card.device_id:#x})" for card in host.survey.cards)
     yield OK, f"{host.name} runs this version of srdlab, and has {plural(len(host.survey.cards), 'card')}: {cards}"
     for other in host.survey.others:
@@ -58,8 +57,8 @@ def _transfer(options: Options, server: str, client: str) -> Findings:
             yield PROBLEM, f"a message went from {client} to {server}, but the card's counters do not show it"
         else:
             why = result.hang if result.status == EXIT_TIMEOUT else last_line(result.output)
-            place = f"{lab.testbed.server_place()[0]}, ports {pairing.PORTS[0]} to {pairing.PORTS[-1]}"
-            needs = f"it needs a way for the cards' packets, and for TCP to {place}"
+            address = f"{lab.testbed.server_address()[0]}, ports {pairing.PORTS[0]} to {pairing.PORTS[-1]}"
+            needs = f"it needs a way for the cards' packets, and for TCP to {address}"
             yield PROBLEM, f"the efa provider cannot send from {client} to {server} ({needs}): {why}"
 
 

@@ -20,20 +20,20 @@ from srdlab.lab.operation import Operation
 from srdlab.lab.pool import WorkerPool
 from srdlab.libfabric.terms import PATHS, Completion, Wishes
 from srdlab.process.spawn import Process
-from srdlab.spec.config import Config, as_assignments, check_node, instance_options, spread
+from srdlab.spec.config import Config, as_assignments, check_node, spread
 from srdlab.spec.faults import Fault
-from srdlab.targets import report
-from srdlab.targets.model.run import Run
-from srdlab.targets.testbed import HARDWARE_OPTIONS, CardFacts, Controls, Outcome, Testbed
+from srdlab.targets import factory, report
+from srdlab.targets.options import HOST_OPTIONS, foreign, target_name
+from srdlab.targets.testbed import CardFacts, Controls, Outcome, Testbed
 from srdlab.util import values
-from srdlab.util.errors import Unavailable, UsageError, located, unknown
+from srdlab.util.errors import UsageError, located, unknown
 
-DEFAULT_PROVIDER = "efa"
+__all__ = ["ActiveFault", "Lab", "Result"]
+
 DEFAULT_TIMEOUT_SECONDS = 60.0
 DEFAULT_PATIENCE_SECONDS = 20.0
-OWN_OPTIONS = ("target", "provider", "patience", "common_env", "common_faults")
-OPTIONS = (*Config.__dataclass_fields__, *OWN_OPTIONS, *HARDWARE_OPTIONS)
-TARGETS = {name: name for name in ("model", "rxe", "hw")}
+OWN_OPTIONS = ("provider", "patience", "common_env", "common_faults")
+OPTIONS = (*Config.__dataclass_fields__, "target", *OWN_OPTIONS, *HOST_OPTIONS)
 Command = str | Sequence[object]
 Variables = Mapping[str, object] | None
 
@@ -93,13 +93,6 @@ def _check_all_are(kind: type, given: Sequence[object], call: str) -> None:
             raise UsageError(f"lab.{call}() takes {kind.__name__.lower()}s, and not a {type(each).__name__}{hint}")
 
 
-def remote_run(target: str, options: Mapping[str, Any]) -> Testbed:
-    from srdlab.targets.hardware.run import HardwareRun
-    from srdlab.targets.rxe.run import RxeRun
-
-    return (RxeRun if target == "rxe" else HardwareRun)(options)
-
-
 class Lab:
     """Its nodes come up on first use, and last for the test. docs/writing-tests.md lists the options."""
 
@@ -116,29 +109,29 @@ class Lab:
             raise unknown("option", name, [each for each in OPTIONS if not each.startswith("common_")])
         self._options |= options
 
+    def prefer(self, **options: object) -> None:
+        """As `configure`, but leaves out the options that the target lacks, where `configure` would skip the test."""
+        lacking = foreign(self.target, options)
+        self.configure(**{name: value for name, value in options.items() if name not in lacking})
+
     def require(self, *what: str) -> None:
         """Skips the test unless the target has these, as the srdlab_needs marker does."""
         wanted = needs.canonical(what)
         if self._testbed:
-            needs.refuse_late(self._testbed, wanted - ({"tap"} if self._options.get("tap") is False else set()))
+            self._testbed.refuse_late(wanted - ({"tap"} if self._options.get("tap") is False else set()))
             needs.check(self._testbed, wanted)
         else:
             self._needs |= wanted
 
     @property
     def target(self) -> str:
-        default = "hw" if self._options.get("hosts") else "model"
-        return values.choice("target", self._options.get("target") or default, TARGETS)
+        return target_name(self._options)
 
     def _open_testbed(self) -> Testbed:
         options = {name: value for name, value in self._options.items() if name not in OWN_OPTIONS}
         options["env"] = [*as_assignments(self._options.get("common_env", ())), *as_assignments(options.get("env", ()))]
         options["faults"] = [*_listed(options.get("faults", ())), *self._options.get("common_faults", ())]
-        if self.target == "model":
-            for name in sorted(options.keys() & HARDWARE_OPTIONS):
-                raise UsageError(f"the option '{name.replace('_', '-')}' does not go with the target 'model'")
-            return Run(Config.of(needs.model_options(self._needs) | instance_options(options) | options))
-        return remote_run(self.target, options)
+        return factory.prepare(options, self._needs)()
 
     @property
     def testbed(self) -> Testbed:
@@ -172,7 +165,7 @@ class Lab:
     def provider(self, node: int = 0) -> str:
         nodes = self.testbed.nodes
         given = spread("--provider", self._options.get("provider"), nodes)[check_node(node, nodes)]
-        return str(given or ("srd" if self.target == "rxe" else DEFAULT_PROVIDER))
+        return str(given or self.testbed.default_provider)
 
     def card(self, node: int = 0, nic: int = 0) -> CardFacts:
         cards = self.testbed.cards(check_node(node, self.testbed.nodes))
@@ -193,8 +186,6 @@ class Lab:
 
     @property
     def fabric(self) -> Fabric:
-        if not isinstance(self.testbed, Run):
-            raise Unavailable("needs the model: a card does not show its queues, and holds nothing back")
         return self.testbed.fabric
 
     @property
@@ -202,7 +193,7 @@ class Lab:
         return self.fabric.misuse()
 
     def write_trace(self, path: Path) -> int:
-        """Needs a trace_size. Returns how many records that bound left out."""
+        """Needs the option trace_size. Returns how many records did not fit into that size."""
         return self.fabric.write_trace(path)
 
     # Faults
@@ -234,14 +225,13 @@ class Lab:
             wishes["nic"] = values.integer(wishes.get("nic", 0))
         if wishes.get("accelerator"):
             self.require("accelerator")
-        places = []
+        workers = []
         for node in nodes:
             provider = own_provider or self.provider(node)
-            if self.target == "model":  # where a missing card is the test's mistake, and no reason to skip
-                self.card(node, wishes["nic"])
+            self.testbed.expect_card(check_node(node, self.testbed.nodes), wishes["nic"])
             variables = {**{f"FI_{provider.upper()}_{name}": value for name, value in tunables.items()}, **env}
-            places.append((node, provider, _texts(variables)))
-        return self.pool.open(places, Wishes(**wishes))
+            workers.append((node, provider, _texts(variables)))
+        return self.pool.open(workers, Wishes(**wishes))
 
     def endpoint(
         self,
@@ -251,7 +241,7 @@ class Lab:
         provider: str | None = None,
         **wishes: Any,
     ) -> Endpoint:
-        """One that knows no peer yet, in a new worker. Tunables get the provider's prefix, such as FI_EFA_."""
+        """An endpoint in a new worker, with no peer yet. Tunables get the provider's prefix, such as FI_EFA_."""
         __tracebackhide__ = True
         return self._open([node], env or {}, tunables or {}, wishes, provider)[0]
 
@@ -264,7 +254,7 @@ class Lab:
         tunables: Mapping[str, object] | None = None,
         **wishes: Any,
     ) -> list[Endpoint]:
-        """One on each of the first nodes."""
+        """An endpoint on each of the first `count` nodes."""
         __tracebackhide__ = True
         with located("the count of endpoints"):
             count = values.integer(count, low=1)
@@ -276,7 +266,7 @@ class Lab:
         return endpoints
 
     def connect(self, *endpoints: Endpoint, warm: bool = True) -> None:
-        """Each inserts the others. Warming up gets their handshakes done, and then resets the counts."""
+        """Puts each endpoint into the others' AVs. Warming up completes their handshakes, and resets the counts."""
         __tracebackhide__ = True
         _check_all_are(Endpoint, endpoints, "connect")
         pairs = [(one, other) for one, other in permutations(endpoints, 2) if not one.knows(other)]
@@ -286,7 +276,7 @@ class Lab:
             self.pool.warm_up(pairs)
 
     def wait(self, *operations: Operation, timeout: float | None = None, check: bool = True) -> list[Completion]:
-        """Until all have completed. Unless check is false, an error entry fails the test."""
+        """Waits until all have completed. Unless check is false, an error entry fails the test."""
         __tracebackhide__ = True
         _check_all_are(Operation, operations, "wait")
         self.pool.wait(operations, timeout, check)
@@ -339,8 +329,7 @@ class Lab:
         """Closes the endpoints of a test that has passed so far; this can still fail it."""
         __tracebackhide__ = True
         if self._testbed and self._pool.endpoints:
-            if isinstance(self._testbed, Run):
-                self.release()
+            self._testbed.release_held()
             self._pool.finish()
 
     def close(self) -> None:

@@ -5,7 +5,6 @@ from collections import Counter
 from srdlab.control.tap import Post
 from srdlab.control.trace import ladder
 from srdlab.spec import protocol
-from srdlab.targets.model.run import Run
 from srdlab.targets.testbed import Testbed
 from srdlab.util.errors import unknown
 
@@ -25,7 +24,6 @@ class Packets(Counter[str]):
 class Evidence:
     def __init__(self, testbed: Testbed) -> None:
         self._testbed, self._controls = testbed, testbed.controls
-        self.sees_packets = testbed.tapped or isinstance(testbed, Run)
         self._counters_before: dict[int, list[dict[str, int]]] = {}
         self._packets_before: dict[int, Counter[str]] = {}
         self._posts_before: dict[int, int] = {}
@@ -33,7 +31,7 @@ class Evidence:
     def reset(self) -> None:
         for node in range(self._testbed.nodes):
             self._counters_before[node] = self._testbed.counters_by_card(node)
-            if self.sees_packets:
+            if self._testbed.sees_packets:
                 self._packets_before[node] = self._controls.packets(node)
             if self._testbed.tapped:
                 self._posts_before[node] = self._testbed.posts(node, -1)[1]

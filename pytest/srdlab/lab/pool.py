@@ -64,7 +64,7 @@ class WorkerPool:
         pairs = [pair for pair in pairs if pair[0].granted.caps & (Flag.MSG | Flag.TAGGED)]
         self.evidence.reset()
         self._greet(pairs)
-        if not self.evidence.sees_packets:
+        if not self.testbed.sees_packets:
             time.sleep(UNTAPPED_HANDSHAKE_SECONDS)
         elif self.evidence.packets():
             over_the_card = sum(sender.node != receiver.node for sender, receiver in pairs)

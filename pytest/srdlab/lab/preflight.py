@@ -1,14 +1,14 @@
 """Checking a lab's options and hosts once, before any test needs them."""
 
 import contextlib
-from collections.abc import Mapping
-from typing import Any
 
 from srdlab._control import lib
 from srdlab.lab import Lab
 from srdlab.spec.config import Config, spread
 from srdlab.spec.faults import Fault
-from srdlab.util.errors import SrdlabError, UsageError, last_line
+from srdlab.targets import factory
+from srdlab.targets.options import Options, refuse_foreign
+from srdlab.util.errors import SrdlabError, last_line
 
 PROBE = "from srdlab.libfabric.domain import check_provider; import sys; check_provider(sys.argv[1])"
 
@@ -20,19 +20,14 @@ def check_provider(lab: Lab, node: int, provider: str) -> None:
         raise SrdlabError(f"{lab.testbed.identity(node)['hostname']}: {why.rpartition('SrdlabError: ')[2]}")
 
 
-def check(options: Mapping[str, Any]) -> None:
-    lab = Lab(**options)
-    on_hardware = lab.target != "model"
-    if on_hardware:
-        from srdlab.targets.hardware.run import connect
-
-        if "device" in options:
-            raise UsageError(f"the option 'device' does not go with the target '{lab.target}'")
-        nodes = len(connect(options)) if lab.target == "hw" else 2
-    else:
+def check(options: Options) -> None:
+    target, lab = factory.target_of(options), Lab(**options)
+    refuse_foreign(target.target, options)
+    nodes = fixed_nodes = target.fixed_nodes(options)
+    if nodes is None:
         lists = [str(options.get(name, "")) for name in ("device", "libfabric", "provider")]
         nodes = max(2, *(text.count(",") + 1 for text in lists))
-        # They may name nodes and cards that only some tests have.
+        # Common variables and faults may name nodes and cards that only some tests have, so only their form is checked.
         Config(nodes=lib.SRDLAB_MAX_NODES, env=options.get("common_env", ()))
         for spec in options.get("common_faults", ()):
             Fault(spec)
@@ -41,5 +36,5 @@ def check(options: Mapping[str, Any]) -> None:
     spread("--provider", options.get("provider"), nodes)
     with contextlib.closing(lab):
         for node in range(lab.testbed.nodes):
-            if on_hardware or "provider" in options:
+            if fixed_nodes or "provider" in options:
                 check_provider(lab, node, lab.provider(node))

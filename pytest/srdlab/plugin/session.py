@@ -11,7 +11,6 @@ from typing import Any
 import pytest
 
 from srdlab.lab import Lab
-from srdlab.targets.model.run import Run
 from srdlab.targets.testbed import HostLost
 from srdlab.util.errors import SrdlabError, Unavailable, UsageError
 
@@ -87,9 +86,7 @@ def _keep_trace(item: pytest.Item, lab: Lab) -> Path | None:
     name = re.sub(r"[^\w.-]+", "-", item.name)[:MAX_NAME_LENGTH].rstrip("-")
     path = item.stash[_TRACES] / f"{name}-{zlib.crc32(item.nodeid.encode()):08x}"
     path.parent.mkdir(parents=True, exist_ok=True)
-    if isinstance(lab.testbed, Run):
-        if not lab.testbed.config.trace_bytes:
-            return None
+    if lab.testbed.records_trace:
         lab.write_trace(path := path.with_name(f"{path.name}.pcapng"))
     elif diagram := lab.evidence.ladder():
         (path := path.with_name(f"{path.name}.txt")).write_text(diagram + "\n")

@@ -17,8 +17,7 @@ def upstream(request: pytest.FixtureRequest, lab: Lab) -> Upstream:
 
 @pytest.fixture
 def card_that_only_reads(lab: Lab) -> None:
-    if lab.target == "model":
-        lab.configure(device="p4d")
+    lab.prefer(device="p4d")
     lab.require("rdma-read")
     if lab.card(0).rdma_write and lab.card(1).rdma_write:
         pytest.skip("needs a card with RDMA read and without RDMA write")

@@ -11,7 +11,6 @@ from srdlab.lab import Lab, Result
 from srdlab.util.errors import Unavailable
 
 TIMEOUT_SECONDS = 170
-EMULATED_SLOWNESS = 3
 FABRICS = ("efa", "efa-direct")
 SEMANTICS = ("", "-U")  # transmit complete, delivery complete
 MANUAL = "--data-progress manual --control-progress unified"
@@ -46,7 +45,7 @@ class Case:
             raise Unavailable("fi_efa_info_test has the name efa built in")
         if "efa-direct" in self.line and any(word in self.line for word in ("_rma_", "writedata")):
             lab.require("rdma-read", "rdma-write", "unsolicited-write-recv")
-        if "efa-direct" in self.line and "multi_ep" in self.line and lab.target == "rxe":
+        if "efa-direct" in self.line and "multi_ep" in self.line and not lab.card().is_efa:
             lab.require("unsolicited-write-recv")  # it asks for FI_RMA, which the direct path offers only with that
 
 
@@ -151,10 +150,10 @@ def run_case(lab: Lab, case: Case, **options: object) -> Result:
         raise Unavailable(f"needs {program} of fabtests, which is not on the nodes' PATH")
     if case.alone:
         result = lab.run(case.command(lab.provider(0)))
-        # A real card also counts the commands that read its counters.
-        assert lab.target != "model" or lab.counters(0)["submitted_cmds"] > 0
+        # Soft-RoCE has no such counter.
+        assert not lab.card().is_efa or lab.counters(0)["submitted_cmds"] > 0
     else:
-        timeout = TIMEOUT_SECONDS * (EMULATED_SLOWNESS if lab.target == "rxe" else 1)
+        timeout = TIMEOUT_SECONDS * lab.testbed.slowness
         result = lab.pair(case.command(lab.provider(0)), case.command(lab.provider(1)), timeout=timeout)
         assert lab.counters(0)["rx_pkts"] + lab.counters(1 % lab.testbed.nodes)["rx_pkts"] > 0
     return result
@@ -162,9 +161,9 @@ def run_case(lab: Lab, case: Case, **options: object) -> Result:
 
 def unexplained_misuse(lab: Lab, case: Case) -> list[Misuse]:
     """Leaves out what efa's bug `receipt-before-completion` causes once a fault makes a completion late."""
-    exposed = "-U" in case.line.split() and any(fault.fired for fault in lab.fabric.faults())
+    exposed = "-U" in case.line.split() and any(fault.fired for fault in lab.testbed.controls.faults())
     return [
         each
-        for each in lab.misuse
+        for each in lab.testbed.misuse()
         if not (exposed and each.kind == "buffer-changed" and lab.provider(each.node) == "efa")
     ]

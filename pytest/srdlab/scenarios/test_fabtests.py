@@ -8,7 +8,6 @@ from srdlab.scenarios.fabtests_cases import CASES, run_case, unexplained_misuse
 @pytest.mark.parametrize("case", [case.param() for case in CASES])
 def test_program(lab, case):
     run_case(lab, case)
-    if lab.target == "model":
-        # That program removes an address while the provider may still be retrying a packet to it.
-        allowed = {"ah-destroyed"} if "av_xfer" in case.line else set()
-        assert {each.kind for each in unexplained_misuse(lab, case)} <= allowed
+    # fi_av_xfer removes an address while the provider may still be retrying a packet to it.
+    allowed = {"ah-destroyed"} if "av_xfer" in case.line else set()
+    assert {each.kind for each in unexplained_misuse(lab, case)} <= allowed

@@ -47,8 +47,8 @@ def test_send_queue_of_rma(lab):
 
 
 def test_both_queues_of_the_direct_path(lab):
-    if lab.target == "model":  # a provider may take all that the card has, whatever is asked for
-        lab.configure(set={"max_sq_wr": DEPTH, "max_rq_wr": 4 * DEPTH})
+    # A provider may size its queues by the card's limits, whatever is asked for.
+    lab.prefer(set={"max_sq_wr": DEPTH, "max_rq_wr": 4 * DEPTH})
     sender, receiver = lab.endpoints(2, path="direct", tx_size=DEPTH, rx_size=DEPTH, cq_size=2**14)
     messages, inboxes = sender.buffer("512K", fill="random"), receiver.buffer("512K")
     receives = fill(lambda inbox: receiver.recv(inbox, retry=False), pieces(inboxes, 8))

@@ -88,8 +88,8 @@ def test_internal_refill_leaves_flagged_receives_alone(lab, upstream):
 
 @each_path
 def test_full_queue_loses_no_flagged_receive(lab, upstream, path):
-    if lab.target == "model":  # a provider may take all that the card has, whatever is asked for
-        lab.configure(set={"max_rq_wr": 64})
+    # A provider may size its queues by the card's limits, whatever is asked for.
+    lab.prefer(set={"max_rq_wr": 64})
     sender, receiver = zero_copy_endpoints(lab, upstream, path, rx_size=16, tunables={"RX_SIZE": 16})
     receives, inboxes = [], receiver.buffer(2**16 * SIZE)
     with pytest.raises(FabricError, match="EAGAIN"):  # noqa: PT012

@@ -1,32 +1,33 @@
-"""Nodes to run commands on, and the evidence that they leave: what the model and hardware have in common."""
+"""Nodes to run commands on, and the evidence that they leave: the interface of every target."""
 
 import subprocess
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self
 
+from srdlab.control.fabric import Fabric
 from srdlab.control.hang import HangReport
-from srdlab.control.state import FaultState
+from srdlab.control.state import FaultState, Misuse
 from srdlab.control.tap import Post
 from srdlab.control.trace.reader import Event
 from srdlab.process import pairing
 from srdlab.process.spawn import Process, wait_for_any
 from srdlab.spec.config import check_node
 from srdlab.spec.faults import Fault
-from srdlab.util.errors import EXIT_TIMEOUT, SrdlabError, UsageError
+from srdlab.targets.options import Options
+from srdlab.util.errors import EXIT_TIMEOUT, SrdlabError, Unavailable, UsageError
 
 # How long one side of a pair may go on after the other has failed: enough to notice, and to say so.
 GRACE_SECONDS = 5.0
 TICK_SECONDS = 0.05
 LISTEN_TICK_SECONDS = 0.01
-HARDWARE_OPTIONS = ("hosts", "ssh_command", "python")
 
 
 class HostLost(SrdlabError):
-    """No later test can run either."""
+    """The connection to a host is gone, so no later test can run."""
 
 
 @dataclass(frozen=True)
@@ -60,16 +61,23 @@ class Outcome:
     hang: HangReport | None = None  # taken just before anything still running was ended
 
 
-def _blame(process: Process) -> tuple[bool, float]:
-    """One that a signal ended is more likely the cause of another's failure than its effect."""
+def _likely_cause_first(process: Process) -> tuple[bool, float]:
+    """A process that a signal ended is more likely the cause of another's failure than its effect."""
     return process.signal is None, process.ended_at
 
 
 class Testbed(ABC):
-    """A context manager. Leaving it ends every process on it and removes its files."""
+    """One run on a target. Leaving its `with` block ends every process of the run and removes its files.
 
-    __test__ = False  # whatever pytest makes of the name
-    target = "model"
+    The defaults are those of a real card, which shows nothing of its inside.
+    """
+
+    __test__ = False  # or pytest would collect a class of this name
+    target: ClassVar[str]
+    unmet_needs: ClassVar[Mapping[str, str]]  # for each need that the target never meets, the reason for the skip
+    default_provider: ClassVar[str] = "efa"
+    is_local: ClassVar[bool] = False  # commands are our children: they share the terminal, and can inherit descriptors
+    slowness: ClassVar[int] = 1  # the factor by which an emulated CPU may stretch a program's time
     controls: Controls
     python: str  # the nodes' interpreter that has srdlab
 
@@ -78,16 +86,30 @@ class Testbed(ABC):
         self.on_tick: Callable[[], None] = lambda: None  # called often during waits; it may raise to end them
         self._processes: list[Process] = []
 
+    @classmethod
+    @abstractmethod
+    def prepare(cls, options: Options, needs: Collection[str]) -> Callable[[], Self]:
+        """Returns the function that starts a run with these options, and with the needs that can be supplied."""
+
+    @classmethod
+    @abstractmethod
+    def fixed_nodes(cls, options: Options) -> int | None:
+        """How many nodes there are; None if each run gets as many as it asks for."""
+
+    @classmethod
+    def meets(cls, need: str) -> bool:
+        return need not in cls.unmet_needs
+
     @abstractmethod
     def _launch(self, command: Sequence[str], node: int, env: Mapping[str, str], **streams: Any) -> Process: ...
 
     @abstractmethod
-    def server_place(self) -> tuple[str, int]:
+    def server_address(self) -> tuple[str, int]:
         """The address by which node 1 reaches node 0, and a free port there."""
 
     @abstractmethod
     def identity(self, node: int) -> dict[str, str | None]:
-        """Its hostname, its device, and the libfabric that it has loaded if that is known."""
+        """The node's hostname, its device, and the libfabric that it has loaded if that is known."""
 
     @abstractmethod
     def cards(self, node: int) -> list[CardFacts]: ...
@@ -113,8 +135,44 @@ class Testbed(ABC):
     def counters_by_card(self, node: int) -> list[dict[str, int]]:
         return [self.controls.counters(node, nic) for nic in range(len(self.cards(node)))]
 
+    @property
+    def fabric(self) -> Fabric:
+        raise Unavailable("needs the model: a card does not show its queues, and holds nothing back")
+
+    @property
+    def sees_packets(self) -> bool:
+        return self.tapped
+
+    @property
+    def records_trace(self) -> bool:
+        """Whether `fabric` has a trace to write."""
+        return False
+
+    def misuse(self) -> list[Misuse]:
+        return []
+
+    def warnings(self) -> Iterable[str]:
+        """The reasons, known to this target alone, why a pass may prove nothing."""
+        return ()
+
+    def circumstances(self) -> Iterable[str]:
+        """What this target alone saw that may explain a failure."""
+        return ()
+
+    def why_no_traffic(self) -> str | None:
+        return None
+
+    def release_held(self) -> None:  # noqa: B027
+        """Lets go of the requests that faults are keeping back."""
+
+    def refuse_late(self, needs: Collection[str]) -> None:  # noqa: B027
+        """Raises UsageError for a need that `prepare` would have supplied; a skip would hide that a test never runs."""
+
+    def expect_card(self, node: int, nic: int) -> None:  # noqa: B027
+        """Raises UsageError for a card that the run could have asked for and did not."""
+
     def tick(self) -> None:
-        """For whatever waits to call often."""
+        """Every loop that waits calls this often."""
         self.on_tick()
 
     def __enter__(self) -> Self:
@@ -145,7 +203,7 @@ class Testbed(ABC):
         client_streams: dict[str, Any] | None = None,
     ) -> Outcome:
         """Runs a server on node 0 and, once it listens, a client on node 1 (or on 0, if that is the only one)."""
-        started, plan = time.monotonic(), pairing.plan(server, client, *self.server_place())
+        started, plan = time.monotonic(), pairing.plan(server, client, *self.server_address())
         processes = [self.start(plan.server, 0, **(server_streams or {}))]
         while not processes[0].listens(plan.port):
             if processes[0].wait(LISTEN_TICK_SECONDS) == 0:
@@ -163,7 +221,9 @@ class Testbed(ABC):
         deadline = float("inf") if timeout is None else time.monotonic() + timeout
         while True:
             running = [process for process in processes if process.status is None]
-            failed = sorted((process for process in processes if process not in running and process.status), key=_blame)
+            failed = sorted(
+                (process for process in processes if process not in running and process.status), key=_likely_cause_first
+            )
             remaining = min([deadline, *(process.ended_at + GRACE_SECONDS for process in failed)]) - time.monotonic()
             if not running or remaining <= 0:
                 break

@@ -4,9 +4,10 @@ import contextlib
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar, Self
 
 from srdlab.control.hang import SAMPLE_SECONDS, HangReport
 from srdlab.control.state import FaultState
@@ -20,26 +21,18 @@ from srdlab.spec.faults import Fault
 from srdlab.targets.hardware import host
 from srdlab.targets.hardware.agent import Visit
 from srdlab.targets.hardware.process import RemoteProcess
-from srdlab.targets.testbed import HARDWARE_OPTIONS, CardFacts, HostLost, Testbed
+from srdlab.targets.options import CARD_OPTIONS, HOST_OPTIONS, Options, host_names
+from srdlab.targets.testbed import CardFacts, HostLost, Testbed
 from srdlab.util import values
 from srdlab.util.errors import SrdlabError, Unavailable, UsageError, say
 
-MODEL_OPTIONS = ("device", "instance", "set", "ssh_stand_in")
-TURN_SECONDS = 900
-QUIET_TURN_SECONDS = 2
+LOCK_SECONDS = 900
+QUIET_LOCK_SECONDS = 2
 LADDER_POSTS = 4000
-TROUBLE_COUNTERS = ("rx_drops", "retrans_timeout_events", "unresponsive_remote_events", "reg_mr_err")
+ERROR_COUNTERS = ("rx_drops", "retrans_timeout_events", "unresponsive_remote_events", "reg_mr_err")
 
 
-def host_names(options: Mapping[str, Any]) -> list[str]:
-    given = options.get("hosts") or ()
-    names = [name.strip() for name in given.split(",")] if isinstance(given, str) else list(given)
-    if not names or not all(names):
-        raise UsageError(f"the hw target needs a list of hosts, such as gpu-1,gpu-2, and not '{given or ''}'")
-    return names
-
-
-def connect(options: Mapping[str, Any]) -> list[host.Host]:
+def connect(options: Options) -> list[host.Host]:
     """All the hosts that the options name; an error says which cannot be used, and why."""
     ssh_command, python = options.get("ssh_command") or "ssh", options.get("python") or sys.executable
     hosts = [host.connect(name, ssh_command, str(python)) for name in host_names(options)]
@@ -52,11 +45,12 @@ def connect(options: Mapping[str, Any]) -> list[host.Host]:
 
 class HardwareRun(Testbed):
     target = "hw"
+    unmet_needs: ClassVar[Mapping[str, str]] = {"model": "needs the model"}
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        for name in filter(options.get, MODEL_OPTIONS):
+    def __init__(self, options: Options) -> None:
+        for name in filter(options.get, CARD_OPTIONS):
             raise Unavailable(f"the option '{name}' needs the model")
-        config = Config.of({key: options[key] for key in options.keys() - {*HARDWARE_OPTIONS, "libfabric"}})
+        config = Config.of({key: options[key] for key in options.keys() - {*HOST_OPTIONS, "libfabric"}})
         super().__init__(config.nodes, config.seed, options.get("tap", True))
         self.controls, self.python = self, str(options.get("python") or sys.executable)
         self.hosts = self._connect(options)
@@ -74,14 +68,22 @@ class HardwareRun(Testbed):
                 env = {**each.survey.env, **config.by_node[node].env}
                 settings = node, self.seed, self.tapped, str(prefixes[node] or ""), env
                 self._visits.append(link.Handle(each.call(link.keep, Visit, each.survey.cards, *settings)))
-            self._take_turn()
+            self._lock_cards()
             for rule in config.rules:
                 self.add_fault(rule)
         except BaseException:
             self.close()
             raise
 
-    def _connect(self, options: Mapping[str, Any]) -> list[host.Host]:
+    @classmethod
+    def prepare(cls, options: Options, needs: Collection[str]) -> Callable[[], Self]:
+        return partial(cls, options)
+
+    @classmethod
+    def fixed_nodes(cls, options: Options) -> int:
+        return len(connect(options))
+
+    def _connect(self, options: Options) -> list[host.Host]:
         return connect(options)
 
     def _on(self, node: int, method: Callable[..., object], *arguments: object) -> Any:
@@ -95,23 +97,23 @@ class HardwareRun(Testbed):
         if not self.tapped:
             raise Unavailable("needs the tap, which is turned off")
 
-    def _take_turn(self) -> None:
-        started, told = time.monotonic(), False
-        # Everyone claims in the same order, so no two wait for each other.
+    def _lock_cards(self) -> None:
+        started, has_said_so = time.monotonic(), False
+        # Every run locks its cards in the order of their GIDs, so two runs cannot deadlock.
         for node in sorted(range(self.nodes), key=lambda node: self.cards(node)[0].gid):
             while not self._on(node, Visit.claim):
                 name, waited = self.hosts[node].name, time.monotonic() - started
-                if waited > TURN_SECONDS:
-                    raise SrdlabError(f"another srdlab has been using {name} for {TURN_SECONDS} s")
-                if waited > QUIET_TURN_SECONDS and not told:
+                if waited > LOCK_SECONDS:
+                    raise SrdlabError(f"another srdlab has been using {name} for {LOCK_SECONDS} s")
+                if waited > QUIET_LOCK_SECONDS and not has_said_so:
                     say(f"waiting for another srdlab to finish with {name}")
-                    told = True
+                    has_said_so = True
                 time.sleep(0.05)
 
     def _launch(self, command: Sequence[str], node: int, env: Mapping[str, str], **streams: Any) -> Process:
         return RemoteProcess(self.hosts[node], self._visits[node], command, env, **streams)
 
-    def server_place(self) -> tuple[str, int]:
+    def server_address(self) -> tuple[str, int]:
         return self.hosts[0].survey.address, self.hosts[0].call(pairing.free_port)
 
     def identity(self, node: int) -> dict[str, str | None]:
@@ -128,7 +130,7 @@ class HardwareRun(Testbed):
         return dict(total)
 
     def counters_by_card(self, node: int) -> list[dict[str, int]]:
-        """In one call, since each waits for the kernel's copy to expire, and a host may have 32 cards."""
+        """One call for all cards: each call waits for the kernel's cached counters to expire."""
         return list(self._on(node, Visit.counters, range(len(self.cards(node)))))
 
     def packets(self, node: int | None = None) -> Counter[str]:
@@ -156,11 +158,13 @@ class HardwareRun(Testbed):
 
     def events(self) -> list[reader.Event]:
         """In the order of the hosts' clocks, which may differ by more than a packet takes."""
-        places = {card.gid: (node, nic) for node in range(self.nodes) for nic, card in enumerate(self.cards(node))}
+        cards_by_gid = {
+            card.gid: (node, nic) for node in range(self.nodes) for nic, card in enumerate(self.cards(node))
+        }
         events = [
             reader.Event(
                 **dict.fromkeys(("version", "flags", "nic", "reserved", "request", "immediate"), 0),
-                **dict(zip(("to_node", "to_nic"), places[post.peer_gid], strict=True)),
+                **dict(zip(("to_node", "to_nic"), cards_by_gid[post.peer_gid], strict=True)),
                 time_ns=post.time_ns,
                 data=post.header,
                 kind=reader.Kind.PACKET,
@@ -174,7 +178,7 @@ class HardwareRun(Testbed):
             )
             for node in range(self.nodes if self.tapped else 0)
             for post in self.posts(node, -LADDER_POSTS)[0]
-            if post.peer_gid in places
+            if post.peer_gid in cards_by_gid
         ]
         return sorted(events, key=lambda event: event.time_ns)
 
@@ -194,7 +198,7 @@ class HardwareRun(Testbed):
         facts = "; ".join(
             f"{each.name} has "
             + ", ".join(
-                f"{name}={counters[name]}" for name in ("tx_pkts", "rx_pkts", *TROUBLE_COUNTERS) if name in counters
+                f"{name}={counters[name]}" for name in ("tx_pkts", "rx_pkts", *ERROR_COUNTERS) if name in counters
             )
             for each, counters in zip(self.hosts, now, strict=True)
         )

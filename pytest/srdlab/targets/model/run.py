@@ -1,23 +1,29 @@
 """A run: a fresh fabric of the model, and the commands on it."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar, Self
 
 from srdlab.control.fabric import Fabric
 from srdlab.control.hang import HangReport, TrafficWatch, diagnose
+from srdlab.control.state import Misuse
 from srdlab.control.tap import Post, Tap
 from srdlab.control.trace import reader
 from srdlab.process import fork_client, pairing
 from srdlab.process.spawn import Process
-from srdlab.spec.config import Config
-from srdlab.targets.model import aslr, environment, folder
+from srdlab.spec.config import Config, instance_options
+from srdlab.targets.model import aslr, environment, explain, folder
+from srdlab.targets.options import HOST_OPTIONS, Options
 from srdlab.targets.testbed import CardFacts, Testbed
-from srdlab.util.errors import SrdlabError, UsageError
+from srdlab.util import values
+from srdlab.util.errors import SrdlabError, UsageError, located
 
 FROM_PROFILE = ("device_id", "mtu", "rdma_read", "rdma_write", "unsolicited_write_recv")
+# The needs that the model meets on request, each with the option that supplies it.
+SUPPLIED_NEEDS = {"tap": ("tap", True), "accelerator": ("accel", 1)}
 
 
 def hostname(node: int) -> str:
@@ -25,6 +31,9 @@ def hostname(node: int) -> str:
 
 
 class Run(Testbed):
+    target = "model"
+    unmet_needs: ClassVar[Mapping[str, str]] = {"hardware": "needs hardware"}
+    is_local = True
     python = sys.executable
 
     def __init__(self, config: Config, *, reuse_folder: bool = False) -> None:
@@ -32,7 +41,7 @@ class Run(Testbed):
         super().__init__(config.nodes, config.seed, config.tap)
         self.config = config
         with ExitStack() as stack:
-            self.controls = self.fabric = stack.enter_context(closing(Fabric.create(config)))
+            self.controls = self._fabric = stack.enter_context(closing(Fabric.create(config)))
             self._traffic = TrafficWatch(self.fabric)
             for rule in config.rules:
                 self.fabric.add_fault(rule)
@@ -60,7 +69,7 @@ class Run(Testbed):
         with aslr.disabled() if self.config.deterministic else nullcontext():
             return fork_client.launch(command, whole_env, self._directory.lifeline, **streams)
 
-    def server_place(self) -> tuple[str, int]:
+    def server_address(self) -> tuple[str, int]:
         return pairing.LOOPBACK, pairing.free_port()
 
     def identity(self, node: int) -> dict[str, str | None]:
@@ -69,8 +78,8 @@ class Run(Testbed):
 
     def cards(self, node: int) -> list[CardFacts]:
         cards = [self.fabric.card(node, nic) for nic in range(self.config.nics)]
-        values: dict[str, Any] = self.config.by_node[node].profile.values
-        return [CardFacts(card.name, card.gid, *(values[key] for key in FROM_PROFILE)) for card in cards]
+        profile: dict[str, Any] = self.config.by_node[node].profile.values
+        return [CardFacts(card.name, card.gid, *(profile[key] for key in FROM_PROFILE)) for card in cards]
 
     def posts(self, node: int, start: int) -> tuple[list[Post], int]:
         if not self.tapped:
@@ -78,7 +87,7 @@ class Run(Testbed):
         return self._taps[node].posts(start)
 
     def events(self) -> list[reader.Event]:
-        if not self.config.trace_bytes:
+        if not self.records_trace:
             return []
         path = self._directory.path / "trace.pcapng"
         self.fabric.write_trace(path)
@@ -93,6 +102,52 @@ class Run(Testbed):
 
     def remove_afterwards(self, node: int, paths: Sequence[str]) -> None:
         """The run's janitor knows of them already."""
+
+    @classmethod
+    def prepare(cls, options: Options, needs: Collection[str]) -> Callable[[], Self]:
+        supplied = dict(SUPPLIED_NEEDS[need] for need in needs if need in SUPPLIED_NEEDS)
+        own = {name: value for name, value in options.items() if name not in HOST_OPTIONS}
+        return partial(cls, Config.of({**supplied, **instance_options(own), **own}))
+
+    @classmethod
+    def fixed_nodes(cls, options: Options) -> None:
+        return None
+
+    def refuse_late(self, needs: Collection[str]) -> None:
+        for need, (option, _) in SUPPLIED_NEEDS.items():
+            if need in needs and not getattr(self.config, option):
+                raise UsageError(f'the nodes came up with no {need}; mark the test with srdlab_needs("{need}")')
+
+    def expect_card(self, node: int, nic: int) -> None:
+        with located("nic"):
+            values.integer(nic, high=self.config.nics - 1)
+
+    @property
+    def fabric(self) -> Fabric:
+        return self._fabric
+
+    @property
+    def sees_packets(self) -> bool:
+        return True
+
+    @property
+    def records_trace(self) -> bool:
+        return self.config.trace_bytes > 0
+
+    def misuse(self) -> list[Misuse]:
+        return self.fabric.misuse()
+
+    def warnings(self) -> Iterable[str]:
+        return explain.warnings(self.fabric, self.config)
+
+    def circumstances(self) -> Iterable[str]:
+        return explain.first_death(self.fabric)
+
+    def why_no_traffic(self) -> str:
+        return explain.why_no_traffic(self.fabric)
+
+    def release_held(self) -> None:
+        self.fabric.release()
 
     def close(self) -> None:
         self._cleanup.close()

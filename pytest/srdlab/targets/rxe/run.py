@@ -3,20 +3,20 @@
 import sys
 from collections.abc import Mapping
 from functools import cache
-from typing import Any
+from typing import ClassVar
 
 from srdlab.targets.hardware import host
 from srdlab.targets.hardware.agent import Visit
 from srdlab.targets.hardware.run import HardwareRun
+from srdlab.targets.options import Options
 from srdlab.targets.rxe import device
 from srdlab.targets.rxe.guest import NODES, Guest
-from srdlab.targets.testbed import HARDWARE_OPTIONS
-from srdlab.util.errors import Unavailable, UsageError
+from srdlab.util.errors import Unavailable
 
 
 @cache
 def guest() -> Guest | None:
-    """One serves every lab of this process."""
+    """One guest serves every lab of this process; None where the host has a usable rxe device."""
     return None if device.usable() else Guest()
 
 
@@ -30,19 +30,26 @@ def _node(node: int) -> host.Host:
 
 class RxeRun(HardwareRun):
     target = "rxe"
+    unmet_needs: ClassVar[Mapping[str, str]] = {
+        "model": "needs the model: rxe cannot be made to hold back, reorder or fail packets"
+    }
+    default_provider = "srd"
+    slowness = 3
 
-    def _connect(self, options: Mapping[str, Any]) -> list[host.Host]:
-        for name in filter(options.get, HARDWARE_OPTIONS):
-            raise UsageError(f"the option '{name.replace('_', '-')}' does not go with the target 'rxe'")
+    @classmethod
+    def fixed_nodes(cls, options: Options) -> int:
+        return 2
+
+    def _connect(self, options: Options) -> list[host.Host]:
         if self.nodes > NODES:
             raise Unavailable(f"needs {self.nodes} nodes, and the rxe target has {NODES}")
         return [_node(node) for node in range(self.nodes)]
 
-    def _take_turn(self) -> None:
-        """No other lab's traffic gets into the taps' counts."""
+    def _lock_cards(self) -> None:
+        """Needs no lock: the taps count only this run's traffic."""
 
     def close(self) -> None:
-        """A kernel is as likely to crash when queues are destroyed as at any other time."""
+        """Reports a guest kernel that crashes while the run's QPs are destroyed."""
         reachable = [each for each in self.hosts if not each.lost]
         super().close()
         for each in reachable:

@@ -1,0 +1,45 @@
+"""What the model can add to a run's warnings and to the account of a failure."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from srdlab.control.fabric import Fabric
+from srdlab.spec.config import Config
+from srdlab.spec.protocol import status_text
+from srdlab.util.values import plural
+
+BAD_DESTINATION = 9
+
+
+def why_no_traffic(fabric: Fabric) -> str:
+    users = [node for node in range(fabric.nodes) if fabric.node(node).processes]
+    if not users:
+        why = "no process opened a card; a libfabric without the efa provider, or Debian 12's MPICH, never does"
+    elif len(users) == 1:
+        why = f"only node {users[0]} opened a card, and within one node libfabric's efa provider uses shm"
+    else:
+        why = (
+            "cards were opened, and then another provider or shared memory was used; "
+            "MPICH needs MPIR_CVAR_CH4_NETMOD=ofi and MPIR_CVAR_NOLOCAL=1"
+        )
+    return why
+
+
+def first_death(fabric: Fabric) -> Iterator[str]:
+    nodes = [fabric.node(node) for node in range(fabric.nodes)]
+    for node, info in enumerate(nodes):
+        if info.first_missed_by is not None:
+            others = sum(each.lost_processes for each in nodes) - 1
+            yield (
+                f"a process on node {node} ended with its QP open, and a request of node {info.first_missed_by} was "
+                f"the first to fail for it, with {status_text(BAD_DESTINATION)}"
+            ) + f"; {plural(others, 'other')} also ended with a QP open" * (others > 0)
+
+
+def warnings(fabric: Fabric, config: Config) -> Iterator[str]:
+    for number, node in enumerate(config.by_node):
+        loaded = fabric.node(number).libfabric
+        if node.libfabric and loaded and Path(loaded).resolve() != (node.libfabric / "libfabric.so.1").resolve():
+            yield f"node {number} used {loaded}, not the libfabric in {node.libfabric}; the program's RPATH comes first"
+    for misuse in fabric.misuse():
+        yield f"device misuse: {misuse}"
