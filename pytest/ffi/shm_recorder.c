@@ -6,14 +6,14 @@
 #include <rdma/providers/fi_peer.h>
 #include <stdbool.h>
 
-#define MAX_RECORDED_REGIONS 4096
+#define MAX_RECORDED_MRS 4096
 
-enum handover { HANDED_EXPECTED, HANDED_UNEXPECTED, HANDED_SENT, HANDOVER_COUNT };
+enum transfer { TRANSFER_EXPECTED, TRANSFER_UNEXPECTED, TRANSFER_SENT, TRANSFER_COUNT };
 
-static struct handed {
+static struct descriptor_counts {
 	size_t own, foreign, missing;
-} shm_was_handed[HANDOVER_COUNT];
-static size_t shm_refused_regions;
+} shm_descriptors_seen[TRANSFER_COUNT];
+static size_t shm_refused_mrs;
 
 static struct {
 	struct fi_ops_domain domain;
@@ -24,11 +24,11 @@ static struct {
 	struct fi_ops_msg msg;
 	struct fi_ops_tagged tagged;
 } real;
-static void *shm_descriptors[MAX_RECORDED_REGIONS];
+static void *shm_descriptors[MAX_RECORDED_MRS];
 static size_t shm_descriptor_count;
 static ptrdiff_t entry_shift; /* from our header's layout of an entry to the loaded library's */
 
-static void record(enum handover way, void *const *descriptors, size_t count)
+static void record(enum transfer transfer_kind, void *const *descriptors, size_t count)
 {
 	for (size_t i = 0; i < count; i++) {
 		const void *descriptor = descriptors ? descriptors[i] : NULL;
@@ -36,17 +36,17 @@ static void record(enum handover way, void *const *descriptors, size_t count)
 
 		for (size_t j = 0; j < shm_descriptor_count; j++)
 			is_own |= shm_descriptors[j] == descriptor;
-		shm_was_handed[way].missing += !descriptor;
-		shm_was_handed[way].own += descriptor && is_own;
-		shm_was_handed[way].foreign += descriptor && !is_own;
+		shm_descriptors_seen[transfer_kind].missing += !descriptor;
+		shm_descriptors_seen[transfer_kind].own += descriptor && is_own;
+		shm_descriptors_seen[transfer_kind].foreign += descriptor && !is_own;
 	}
 }
 
-static void record_entry(enum handover way, const struct fi_peer_rx_entry *given)
+static void record_entry(enum transfer transfer_kind, const struct fi_peer_rx_entry *given)
 {
 	const struct fi_peer_rx_entry *entry = (const void *)((const char *)given + entry_shift);
 
-	record(way, entry->desc, entry->count);
+	record(transfer_kind, entry->desc, entry->count);
 }
 
 #define RECORD_KIND(kind) \
@@ -56,12 +56,12 @@ static void record_entry(enum handover way, const struct fi_peer_rx_entry *given
 		const int result = real.owner.get_##kind(srx, message, entry); \
 \
 		if (!result) \
-			record_entry(HANDED_EXPECTED, *entry); \
+			record_entry(TRANSFER_EXPECTED, *entry); \
 		return result; \
 	} \
 	static int recording_start_##kind(struct fi_peer_rx_entry *entry) \
 	{ \
-		record_entry(HANDED_UNEXPECTED, entry); \
+		record_entry(TRANSFER_UNEXPECTED, entry); \
 		return real.peer.start_##kind(entry); \
 	}
 RECORD_KIND(msg)
@@ -69,24 +69,24 @@ RECORD_KIND(tag)
 
 static ssize_t recording_send(struct fid_ep *endpoint, const struct fi_msg *message, uint64_t flags)
 {
-	record(HANDED_SENT, message->desc, message->iov_count);
+	record(TRANSFER_SENT, message->desc, message->iov_count);
 	return real.msg.sendmsg(endpoint, message, flags);
 }
 
 static ssize_t recording_send_tagged(struct fid_ep *endpoint, const struct fi_msg_tagged *message, uint64_t flags)
 {
-	record(HANDED_SENT, message->desc, message->iov_count);
+	record(TRANSFER_SENT, message->desc, message->iov_count);
 	return real.tagged.sendmsg(endpoint, message, flags);
 }
 
 static int recording_register(struct fid *domain, const struct fi_mr_attr *attributes, uint64_t flags,
-			      struct fid_mr **region)
+			      struct fid_mr **mr)
 {
-	const int error = real.mr.regattr(domain, attributes, flags, region);
+	const int error = real.mr.regattr(domain, attributes, flags, mr);
 
-	shm_refused_regions += error != 0;
-	if (!error && shm_descriptor_count < MAX_RECORDED_REGIONS)
-		shm_descriptors[shm_descriptor_count++] = fi_mr_desc(*region);
+	shm_refused_mrs += error != 0;
+	if (!error && shm_descriptor_count < MAX_RECORDED_MRS)
+		shm_descriptors[shm_descriptor_count++] = fi_mr_desc(*mr);
 	return error;
 }
 

@@ -70,7 +70,7 @@ def shrink(address, size):
 
 
 def fork(address, size):
-    """The child changes its own copy, which must not wait for a watcher that it does not have."""
+    """The child changes its own copy, which must not wait for a memory monitor that it does not have."""
     if not (pid := os.fork()):
         libc.alarm(10)
         os._exit(libc.munmap(ctypes.c_long(address), ctypes.c_long(size)))
@@ -132,13 +132,13 @@ def error_of(result):
     return library.failure("", -result).error if result < 0 else None
 
 
-def bad_transfers(endpoint, peer, span, target):
+def bad_transfers(endpoint, peer, iov, target):
     """Returns the error of each call."""
-    pointer, huge, raw = span.pointer, 1 << 63, endpoint.raw
+    pointer, huge, raw = iov.pointer, 1 << 63, endpoint.raw
 
-    def message(pieces, kind="fi_msg", **fields):
-        iov = ffi.NULL if pieces is None else ffi.new("struct iovec[]", pieces)
-        fields = {"msg_iov": iov, "iov_count": 1 if pieces is None else len(pieces), "addr": peer, **fields}
+    def message(iovecs, kind="fi_msg", **fields):
+        iov = ffi.NULL if iovecs is None else ffi.new("struct iovec[]", iovecs)
+        fields = {"msg_iov": iov, "iov_count": 1 if iovecs is None else len(iovecs), "addr": peer, **fields}
         kept.append(fields)
         return ffi.new(f"struct {kind} *", fields)
 
@@ -155,7 +155,7 @@ def bad_transfers(endpoint, peer, span, target):
         counts = {"iov_count": 1, "rma_iov_count": 1}
         return ffi.new("struct fi_msg_atomic *", {**fields, **counts, "addr": peer, "datatype": datatype, "op": op})
 
-    kept, one, far = [], [(pointer, 8)], (target.address, huge, target.key)
+    kept, one, rma_iov = [], [(pointer, 8)], (target.address, huge, target.key)
     results = {
         "send to no address": lib.fi_sendmsg(raw, message(one, addr=peer + 1), 0),
         "send to any address": lib.fi_sendmsg(raw, message(one, addr=lib.FI_ADDR_UNSPEC), 0),
@@ -174,7 +174,9 @@ def bad_transfers(endpoint, peer, span, target):
         "claim without a peek": lib.fi_trecvmsg(raw, message(one, "fi_msg_tagged", context=pointer), Flag.CLAIM),
         "claiming peek without a context": lib.fi_trecvmsg(raw, message([], "fi_msg_tagged"), Flag.PEEK | Flag.CLAIM),
         "write without a remote vector": lib.fi_writemsg(raw, rma(None, 1), 0),
-        "read whose remote length overflows": lib.fi_readmsg(raw, rma([far, far, (target.address, 8, target.key)]), 0),
+        "read whose remote length overflows": lib.fi_readmsg(
+            raw, rma([rma_iov, rma_iov, (target.address, 8, target.key)]), 0
+        ),
         "atomic of no type": lib.fi_atomicmsg(raw, atomic(datatype=99), 0),
         "atomic of no operation": lib.fi_atomicmsg(raw, atomic(op=99), 0),
         "atomic whose length overflows": lib.fi_atomicmsg(raw, atomic(count=(1 << 61) + 1), 0),
@@ -182,18 +184,18 @@ def bad_transfers(endpoint, peer, span, target):
     return {name: error_of(result) for name, result in results.items()}
 
 
-def bad_controls(endpoint, domain, av, span):
+def bad_controls(endpoint, domain, av, iov):
     """Returns the error of each call."""
     fid, size, number = library.fid(endpoint.raw), ffi.new("size_t *", 1), ffi.new("size_t *", 1)
     room, level = ffi.new("char[]", 64), lib.FI_OPT_ENDPOINT
 
     def register(length=8, flags=0, **fields):
-        pieces = ffi.new("struct iovec[]", [(span.pointer, length)] * 2)
-        attributes = ffi.new("struct fi_mr_attr *", {"mr_iov": pieces, "iov_count": 1, "access": Flag.SEND, **fields})
+        iovecs = ffi.new("struct iovec[]", [(iov.pointer, length)] * 2)
+        attributes = ffi.new("struct fi_mr_attr *", {"mr_iov": iovecs, "iov_count": 1, "access": Flag.SEND, **fields})
         return lib.fi_mr_regattr(domain.raw, attributes, flags, ffi.new("struct fid_mr **"))
 
     results = {
-        "register two pieces": register(iov_count=2),
+        "register two iovecs": register(iov_count=2),
         "register with no such access": register(access=Flag.PEEK),
         "register with a wrong flag": register(flags=Flag.PEEK),
         "register past the end of memory": register(length=(1 << 64) - 1),
@@ -221,11 +223,11 @@ def bad_controls(endpoint, domain, av, span):
     return {name: error_of(result) for name, result in results.items()}
 
 
-def calls_too_early(domain, av, span):
+def calls_too_early(domain, av, iov):
     """On an endpoint that is not enabled. Returns the error of each call."""
     raw = library.opened("fi_endpoint", "ep", domain.raw, domain.info)
     results = {
-        "inject": lib.fi_inject(raw, span.pointer, 8, 0),
+        "inject": lib.fi_inject(raw, iov.pointer, 8, 0),
         "receive": lib.fi_recvmsg(raw, ffi.new("struct fi_msg *"), 0),
         "name": lib.fi_getname(library.fid(raw), ffi.new("char[]", 64), ffi.new("size_t *", 64)),
         "enable without an AV": lib.fi_enable(raw),

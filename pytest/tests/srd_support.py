@@ -68,40 +68,40 @@ _tags = count(1)
 
 
 class Exchange:
-    """One operation of that kind, between the initiator's buffer `near` and the target's buffer `far`."""
+    """One operation of that kind, between the initiator's buffer `local` and the target's buffer `remote`."""
 
     def __init__(self, name, initiator, target, register=False):
         self.kind, self.initiator, self.target, self.tag = KINDS[name], initiator, target, next(_tags)
         call, size = self.kind.call, self.kind.size
         fetches = call in ("read", "fetch", "compare")
-        self.near = initiator.buffer(size, fill=0 if fetches else "random", register=register)
-        self.far = target.buffer(size, fill="random" if fetches else 0, register=register or call != "send")
-        self.source, self.sink = (self.far, self.near) if fetches else (self.near, self.far)
+        self.local = initiator.buffer(size, fill=0 if fetches else "random", register=register)
+        self.remote = target.buffer(size, fill="random" if fetches else 0, register=register or call != "send")
+        self.source, self.sink = (self.remote, self.local) if fetches else (self.local, self.remote)
         self.content = bytes(self.source)
         self.started = self.received = None
 
     def receive(self):
-        self.received = self.target.recv(self.far, tag=self.tag)
+        self.received = self.target.recv(self.remote, tag=self.tag)
         return self.received
 
     def start(self, expected=True):
-        initiator, target, near, far, call = self.initiator, self.target, self.near, self.far, self.kind.call
+        initiator, target, local, remote, call = self.initiator, self.target, self.local, self.remote, self.kind.call
         flags = self.kind.flags
         if call == "send":
             if expected:
                 self.receive()
-            self.started = initiator.send(target, near, tag=self.tag, flags=flags)
+            self.started = initiator.send(target, local, tag=self.tag, flags=flags)
         elif call in ("read", "write"):
-            self.started = getattr(initiator, call)(target, near, far, flags=flags)
+            self.started = getattr(initiator, call)(target, local, remote, flags=flags)
         elif call == "atomic":
-            self.started = initiator.atomic(target, "sum", "uint64", near, far, flags=flags)
+            self.started = initiator.atomic(target, "sum", "uint64", local, remote, flags=flags)
         else:
-            zeroes = initiator.buffer(len(near))
+            zeroes = initiator.buffer(len(local))
             if call == "fetch":
-                self.started = initiator.atomic(target, "sum", "uint64", zeroes, far, result=near)
+                self.started = initiator.atomic(target, "sum", "uint64", zeroes, remote, result=local)
             else:  # in two pieces, which go as two requests
                 self.started = initiator.atomic(
-                    target, "cswap", "uint64", zeroes, [far[:8], far[8:]], result=near, compare=zeroes
+                    target, "cswap", "uint64", zeroes, [remote[:8], remote[8:]], result=local, compare=zeroes
                 )
         return self
 

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from srdlab.libfabric.terms import Flag, Option
-from srdlab.scenarios.steps import check_delivery, pieces
+from srdlab.scenarios.steps import check_delivery, slices
 from srdlab.targets.rxe import device, image
 from support import srdlab
 
@@ -38,9 +38,9 @@ def test_both_sides_connect_at_once(lab):
     endpoints = first, second = lab.endpoints(2, path="direct", warm=False)
     messages = [each.buffer(8 * 20, fill="random") for each in endpoints]
     inboxes = [each.buffer(8 * 20) for each in endpoints]
-    operations = [each.recv(part) for each, inbox in zip(endpoints, inboxes, strict=True) for part in pieces(inbox, 8)]
+    operations = [each.recv(part) for each, inbox in zip(endpoints, inboxes, strict=True) for part in slices(inbox, 8)]
     with first.paused(), second.paused():
-        for there, back in zip(*(pieces(message, 8) for message in messages), strict=True):
+        for there, back in zip(*(slices(message, 8) for message in messages), strict=True):
             operations += first.send(second, there), second.send(first, back)
     lab.wait(*operations)
     assert inboxes == messages[::-1]

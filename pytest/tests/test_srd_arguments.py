@@ -8,7 +8,7 @@ import pytest
 import srd_in_worker
 from srd_support import IN_WORKER, KINDS, Exchange, case, endpoints_on, growth, wait_until_idle
 from srdlab.libfabric.terms import FabricError, Flag, Option
-from srdlab.scenarios.steps import check_delivery, pieces
+from srdlab.scenarios.steps import check_delivery, slices
 
 pytestmark = pytest.mark.srdlab(provider="srd")
 
@@ -40,34 +40,34 @@ def refused(error, call, *arguments, **keywords):
 def test_bad_messages_and_rma(lab):
     endpoint, peer = lab.endpoints(2, counted=True)
     limits = endpoint.granted
-    near, far = endpoint.buffer("64K", fill="random"), peer.buffer("64K", register=True)
-    too_many = pieces(near[: limits.iov_limit + 1], 1)
+    local, remote = endpoint.buffer("64K", fill="random"), peer.buffer("64K", register=True)
+    too_many = slices(local[: limits.iov_limit + 1], 1)
     with changing_nothing(lab, endpoint, peer):
         refused("EINVAL", endpoint.send, peer, too_many)
         refused("EINVAL", endpoint.send, peer, too_many, tag=1)
         refused("EINVAL", endpoint.recv, too_many)
         refused("EINVAL", endpoint.recv, too_many[:2], flags=Flag.MULTI_RECV)
-        refused("EMSGSIZE", endpoint.inject, peer, near[: limits.inject_size + 1])
-        refused("EMSGSIZE", endpoint.inject, peer, near[: limits.inject_size + 1], tag=1)
-        refused("EMSGSIZE", endpoint.write, peer, near, far, flags=Flag.INJECT)
-        refused(EBADFLAGS, endpoint.send, peer, near, flags=Flag.PEEK)
-        refused(EBADFLAGS, endpoint.recv, near, flags=Flag.PEEK)
-        refused(EBADFLAGS, endpoint.recv, near, tag=1, flags=Flag.MULTI_RECV)
-        refused(EBADFLAGS, endpoint.recv, near, tag=1, flags=Flag.DISCARD)
+        refused("EMSGSIZE", endpoint.inject, peer, local[: limits.inject_size + 1])
+        refused("EMSGSIZE", endpoint.inject, peer, local[: limits.inject_size + 1], tag=1)
+        refused("EMSGSIZE", endpoint.write, peer, local, remote, flags=Flag.INJECT)
+        refused(EBADFLAGS, endpoint.send, peer, local, flags=Flag.PEEK)
+        refused(EBADFLAGS, endpoint.recv, local, flags=Flag.PEEK)
+        refused(EBADFLAGS, endpoint.recv, local, tag=1, flags=Flag.MULTI_RECV)
+        refused(EBADFLAGS, endpoint.recv, local, tag=1, flags=Flag.DISCARD)
         for call in (endpoint.read, endpoint.write):
-            refused("EINVAL", call, peer, near[:8], far[:9])
-            refused("EINVAL", call, peer, near[:8], [])
-            refused("EINVAL", call, peer, too_many, far[: len(too_many)])
-            refused("EINVAL", call, peer, near[: len(too_many)], pieces(far[: len(too_many)], 1))
-    assert far.untouched
+            refused("EINVAL", call, peer, local[:8], remote[:9])
+            refused("EINVAL", call, peer, local[:8], [])
+            refused("EINVAL", call, peer, too_many, remote[: len(too_many)])
+            refused("EINVAL", call, peer, local[: len(too_many)], slices(remote[: len(too_many)], 1))
+    assert remote.untouched
 
 
 def test_bad_atomics(lab):
     endpoint, peer = lab.endpoints(2, counted=True)
-    near, far = endpoint.buffer("64K", fill="random"), peer.buffer("64K", register=True)
-    one, two, most = near[:8], near[:16], endpoint.get_option(Option.MAX_ATOMIC_SIZE) // 8 * 8
+    local, remote = endpoint.buffer("64K", fill="random"), peer.buffer("64K", register=True)
+    one, two, most = local[:8], local[:16], endpoint.get_option(Option.MAX_ATOMIC_SIZE) // 8 * 8
 
-    def atomic(error, op, datatype="uint64", operand=one, target=far[:8], **more):
+    def atomic(error, op, datatype="uint64", operand=one, target=remote[:8], **more):
         refused(error, endpoint.atomic, peer, op, datatype, operand, target, **more)
 
     with changing_nothing(lab, endpoint, peer):
@@ -76,19 +76,21 @@ def test_bad_atomics(lab):
         atomic("EOPNOTSUPP", "read")
         atomic("EOPNOTSUPP", "cswap", result=one)
         atomic("EOPNOTSUPP", "sum", result=one, compare=one)
-        atomic("EINVAL", "sum", target=far[:16])
+        atomic("EINVAL", "sum", target=remote[:16])
         atomic("EINVAL", "sum", result=two)
         atomic("EINVAL", "cswap", result=one, compare=two)
-        atomic("EINVAL", "sum", operand=near[:0], target=far[:0])
+        atomic("EINVAL", "sum", operand=local[:0], target=remote[:0])
         atomic("EINVAL", "sum", flags=Flag.REMOTE_CQ_DATA)
-        atomic("EMSGSIZE", "sum", operand=near[: most + 8], target=far[: most + 8])
-        atomic("EMSGSIZE", "cswap", operand=near[:most], target=far[:most], result=near[:most], compare=near[:most])
-    assert far.untouched
+        atomic("EMSGSIZE", "sum", operand=local[: most + 8], target=remote[: most + 8])
+        atomic(
+            "EMSGSIZE", "cswap", operand=local[:most], target=remote[:most], result=local[:most], compare=local[:most]
+        )
+    assert remote.untouched
 
 
 def test_bad_pointers_addresses_and_lengths(lab):
     endpoint, peer = lab.endpoints(2, counted=True, env=IN_WORKER)
-    arguments = endpoint._handle, endpoint.address_of(peer), endpoint.buffer(8).span, peer.buffer(8).register().target
+    arguments = endpoint._handle, endpoint.address_of(peer), endpoint.buffer(8).iov, peer.buffer(8).register().rma_iov
     with changing_nothing(lab, endpoint, peer):
         errors = endpoint.worker.call(srd_in_worker.bad_transfers, *arguments)
         assert errors == dict.fromkeys(errors, "EINVAL") | {
@@ -102,7 +104,7 @@ def test_bad_pointers_addresses_and_lengths(lab):
 @pytest.mark.parametrize("path", ["rdm", "direct"])
 def test_bad_control_calls(lab, path):
     endpoint, peer = lab.endpoints(2, path=path, counted=True, env=IN_WORKER)
-    arguments = endpoint.domain, endpoint._av, endpoint.buffer(8).span
+    arguments = endpoint.domain, endpoint._av, endpoint.buffer(8).iov
     options = {option: endpoint.get_option(option) for option in (Option.MIN_MULTI_RECV, Option.EFA_RNR_RETRY)}
     with changing_nothing(lab, endpoint, peer):
         errors = endpoint.worker.call(srd_in_worker.bad_controls, endpoint._handle, *arguments)
@@ -143,33 +145,33 @@ def test_limits_that_the_application_has_lowered(lab):
 def test_bare_paths_refuse_what_the_card_cannot_do(lab, path):
     endpoint, peer = lab.endpoints(2, path=path, counted=True)
     limits = endpoint.granted
-    near, far = endpoint.buffer("64K", fill="random"), peer.buffer(8)
+    local, remote = endpoint.buffer("64K", fill="random"), peer.buffer(8)
     with changing_nothing(lab, endpoint, peer):
-        refused("EMSGSIZE", endpoint.send, peer, near[: limits.prefix_size + lab.card().mtu + 1])
+        refused("EMSGSIZE", endpoint.send, peer, local[: limits.prefix_size + lab.card().mtu + 1])
         refused("EINVAL", endpoint.send, peer, endpoint.buffer(1000, register=False))
         refused("EINVAL", endpoint.recv, endpoint.buffer(1000, register=False))
-        refused("EINVAL", endpoint.send, peer, pieces(near[: 100 * (limits.iov_limit + 1)], 100))
-        refused("EOPNOTSUPP", endpoint.send, peer, near[:100], tag=1)
-        refused("EOPNOTSUPP", endpoint.recv, near[:100], tag=1)
-        refused("EOPNOTSUPP", endpoint.atomic, peer, "sum", "uint64", near[:8], far)
-        refused(EBADFLAGS, endpoint.recv, near, flags=Flag.MULTI_RECV)
+        refused("EINVAL", endpoint.send, peer, slices(local[: 100 * (limits.iov_limit + 1)], 100))
+        refused("EOPNOTSUPP", endpoint.send, peer, local[:100], tag=1)
+        refused("EOPNOTSUPP", endpoint.recv, local[:100], tag=1)
+        refused("EOPNOTSUPP", endpoint.atomic, peer, "sum", "uint64", local[:8], remote)
+        refused(EBADFLAGS, endpoint.recv, local, flags=Flag.MULTI_RECV)
         if limits.prefix_size:
-            refused("EINVAL", endpoint.send, peer, near[: limits.prefix_size - 1])
+            refused("EINVAL", endpoint.send, peer, local[: limits.prefix_size - 1])
 
 
 @pytest.mark.srdlab_needs("rdma-write", "unsolicited-write-recv")
 @pytest.mark.parametrize("path", ["rdm", "direct"])
 def test_key_is_not_cut_to_the_cards_32_bits(lab, path):
     endpoint, peer = lab.endpoints(2, path=path, caps=Flag.MSG | Flag.RMA)
-    far = peer.buffer(100, register=True)
-    far._allocation.key += 1 << 32
+    remote = peer.buffer(100, register=True)
+    remote._allocation.key += 1 << 32
     try:
-        written = endpoint.write(peer, endpoint.buffer(100, fill="random"), far, flags=Flag.DELIVERY_COMPLETE)
+        written = endpoint.write(peer, endpoint.buffer(100, fill="random"), remote, flags=Flag.DELIVERY_COMPLETE)
         error = lab.wait(written, check=False)[0].error
     except FabricError as refusal:
         error = refusal.error
     assert error == ("EACCES" if path == "rdm" else "EINVAL")
-    assert far.untouched
+    assert remote.untouched
     wait_until_idle(lab, endpoint)
 
 

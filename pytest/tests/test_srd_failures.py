@@ -265,7 +265,7 @@ def test_stale_key_fails_the_initiator(lab, device):
     for name in [name for name, kind in KINDS.items() if kind.device == device and kind.call != "send"]:
         with case(name):
             exchange = Exchange(name, initiator, target)
-            exchange.far.deregister()
+            exchange.remote.deregister()
             native = name.endswith("native")
             expected = OK if name in unanswered else Cause.BAD_REMOTE_KEY if native else Cause.BAD_KEY
             assert causes(lab, exchange.start()) == [expected]
@@ -407,7 +407,7 @@ def test_closing_an_mr_with_work_in_flight(lab, device):
     at_closing = []
 
     def close(side, exchange):
-        buffer = (exchange.near, exchange.far)[side]
+        buffer = (exchange.local, exchange.remote)[side]
         buffer.deregister()
         at_closing[:] = buffer, bytes(buffer)
 
@@ -471,7 +471,7 @@ def test_cancelled_long_read_is_not_received_from_a_reused_buffer(lab):
         lab.until(lambda: hold.fired, "the read")
         sender.remove(receiver)
         assert lab.wait(exchange.started, check=False)[0].error == "ECANCELED"
-        exchange.near.write(b"the next message")
+        exchange.local.write(b"the next message")
         lab.until(lambda: receiver.stats["received.PEER_ERROR"], "the PEER_ERROR")
     assert lab.wait(exchange.received, check=False)[0].error
     wait_until_idle(lab, sender, receiver)

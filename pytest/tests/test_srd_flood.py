@@ -5,7 +5,7 @@ import re
 import pytest
 
 from srd_support import KINDS, Exchange, K, M, case, endpoints_on, wait_until_idle
-from srdlab.scenarios.steps import pieces
+from srdlab.scenarios.steps import slices
 from srdlab.scenarios.test_queue_full import fill
 from support import ROOT, build, runtime
 
@@ -46,10 +46,10 @@ def test_messages_of_several_packets_from_either_provider(lab, provider):
     lab.connect(sender, receiver)
     messages, inboxes = sender.buffer(count * size, fill="random"), receiver.buffer(count * size)
     with sender.paused():  # or efa would refuse sends while it backs off
-        sends = [sender.send(receiver, message) for message in pieces(messages, size)]
+        sends = [sender.send(receiver, message) for message in slices(messages, size)]
     lab.until(lambda: receiver.stats["unexpected_overflows"] and receiver.counters["rx_drops"], "refusals")
     assert receiver.stats["unexpected_bytes"] < count * size // 2
-    for inbox in pieces(inboxes, size):
+    for inbox in slices(inboxes, size):
         lab.wait(receiver.recv(inbox))
     lab.wait(*sends)
     assert inboxes == messages
@@ -92,7 +92,7 @@ def test_unexpected_message_of_any_protocol_gives_its_bytes_back(lab):
 def test_direct_path_keeps_nothing_and_stops_its_sender(lab):
     sender, receiver = lab.endpoints(2, path="direct", tx_size=DEPTH)
     messages, inboxes = sender.buffer(16 * DEPTH, fill="random"), receiver.buffer(8 * DEPTH)
-    sends = fill(lambda message: sender.send(receiver, message, retry=False), pieces(messages, 8))
+    sends = fill(lambda message: sender.send(receiver, message, retry=False), slices(messages, 8))
     assert (len(sends), receiver.stats["operations"], receiver.counters["recv_wrs"]) == (DEPTH, 0, 0)
-    lab.wait(*sends, *(receiver.recv(inbox) for inbox in pieces(inboxes, 8)))
+    lab.wait(*sends, *(receiver.recv(inbox) for inbox in slices(inboxes, 8)))
     assert sorted(inboxes.numbers("Q")) == sorted(messages[: 8 * DEPTH].numbers("Q"))

@@ -6,7 +6,7 @@ import struct
 import pytest
 
 from srd_support import Exchange, K, case, endpoints_on, growth, wait_until_idle
-from srdlab.scenarios.steps import check_delivery, guarded, pieces
+from srdlab.scenarios.steps import check_delivery, guarded, slices
 
 pytestmark = pytest.mark.srdlab(provider="srd")
 
@@ -78,7 +78,7 @@ class Forger:
         endpoint.insert(victim)
         victim.insert(endpoint)
         self._outbox = endpoint.buffer(lab.card().mtu)
-        self._inboxes = [(each, endpoint.recv(each)) for each in pieces(endpoint.buffer(16 * 9 * K), 9 * K)]
+        self._inboxes = [(each, endpoint.recv(each)) for each in slices(endpoint.buffer(16 * 9 * K), 9 * K)]
         self.send(packet("EAGER_RTW", flags=RAW_ADDRESS, optional=self.raw_address(endpoint.name)))
         self.take("HANDSHAKE")
         self.send(packet("HANDSHAKE", struct.pack("<Q", features), words=4))
@@ -169,7 +169,7 @@ def test_packet_that_cannot_be_parsed(victim, forger):
 def test_request_that_contradicts_itself(victim, forger):
     memory = victim.buffer("64K", register=True)
     posted = victim.recv(memory)
-    eight, overflowing = [memory[:8].target], [(memory.address, 1 << 63, memory.target.key)] * 2
+    eight, overflowing = [memory[:8].rma_iov], [(memory.address, 1 << 63, memory.rma_iov.key)] * 2
     data, atomic = b"\xff" * 8, {"datatype": UINT64, "op": SUM}
     for name, payload, fields in [
         ("MEDIUM_MSGRTM", b"", {"size": 100}),
@@ -194,12 +194,12 @@ def test_request_that_contradicts_itself(victim, forger):
         ("SHORT_RTR", b"", {"size": 9, "at": eight, "window": 9}),
         ("LONGCTS_RTR", b"", {"size": 0, "at": overflowing}),
         ("WRITE_RTA", data[:7], {"at": eight, **atomic}),
-        ("WRITE_RTA", data, {"at": [memory[:4].target] * 2, **atomic}),
+        ("WRITE_RTA", data, {"at": [memory[:4].rma_iov] * 2, **atomic}),
         ("WRITE_RTA", data, {"at": eight, "datatype": 0xFFFFFFFF, "op": SUM}),
         ("WRITE_RTA", data, {"at": eight, "datatype": UINT64, "op": 0xFFFFFFFF}),
         ("DC_WRITE_RTA", data, {"at": eight, "datatype": DOUBLE, "op": BOR}),
         ("FETCH_RTA", data * 2, {"at": eight, "datatype": UINT64, "op": CSWAP}),
-        ("FETCH_RTA", b"", {"at": [memory.target], "datatype": UINT64, "op": 10}),  # reads more than fits a packet
+        ("FETCH_RTA", b"", {"at": [memory.rma_iov], "datatype": UINT64, "op": 10}),  # reads more than fits a packet
         ("COMPARE_RTA", data * 2, {"at": eight, **atomic}),
         ("COMPARE_RTA", data, {"at": eight, "datatype": UINT64, "op": CSWAP}),
         ("CTS", b"", {"window": 0}),
@@ -216,10 +216,10 @@ def test_request_that_contradicts_itself(victim, forger):
 
 def test_request_for_memory_that_is_not_the_peers_to_use(victim, forger):
     memory = victim.buffer(4 * K, register=True)
-    address, size, key = memory.target
+    address, size, key = memory.rma_iov
     data = b"\xff" * 8
     for piece in [(address, 8, key + 1), (address - 1, 8, key), (address + size - 7, 8, key), (HUGE - 3, 8, key)]:
-        at = [memory[:8].target, piece]
+        at = [memory[:8].rma_iov, piece]
         for name, payload, fields in [
             ("EAGER_RTW", data * 2, {}),
             ("LONGCTS_RTW", data, {"size": 16}),
@@ -243,9 +243,9 @@ def test_answer_that_nothing_waits_for(lab, victim, forger):
         names = ("CTS", "CTSDATA", "READRSP", "ATOMRSP", "RECEIPT", "EOR", "READ_NACK", "PEER_ERROR")
         return {name: packet(name, b"x", **fields) for name in names}
 
-    stranger = Forger(lab, victim)
+    unknown_peer = Forger(lab, victim)
     for name, content in answers(live).items():
-        stranger.is_dropped(content, "stale_packets")
+        unknown_peer.is_dropped(content, "stale_packets")
         if name not in ("EOR", "READ_NACK", "PEER_ERROR"):
             forger.is_dropped(content, "stale_packets")
     for number in (live + 1, live ^ 1 << 31, 0xFFFFFFFF):
@@ -331,13 +331,13 @@ def test_data_outside_the_window_is_dropped(lab, victim, forger):
 
 def test_response_of_the_wrong_size(lab, victim):
     forger = Forger(lab, victim, features=0)
-    far = forger.endpoint.buffer(16)
+    remote = forger.endpoint.buffer(16)
     for request, response in [("SHORT_RTR", "READRSP"), ("FETCH_RTA", "ATOMRSP")]:
         result, guard = guarded(victim, 16)
         if request == "SHORT_RTR":
-            operation = victim.read(forger.endpoint, result, far)
+            operation = victim.read(forger.endpoint, result, remote)
         else:
-            operation = victim.atomic(forger.endpoint, "sum", "uint64", victim.buffer(16), far, result=result)
+            operation = victim.atomic(forger.endpoint, "sum", "uint64", victim.buffer(16), remote, result=result)
         recv_id = forger.take(request)["recv_id"]
         for size, length in [(24, 24), (16, 8), (0, 0), (HUGE, 16)]:
             forger.is_dropped(packet(response, b"x" * length, recv_id=recv_id, size=size))
@@ -361,15 +361,15 @@ def test_random_packets_harm_no_other_memory_or_peer(lab, victim, forger, count)
     chance, honest = random.Random(lab.seed), lab.endpoint(1)
     lab.connect(victim, honest)
     exposed, whole = victim.buffer(4 * K, register=True), victim.buffer(3 * K)
-    before, inbox, after = pieces(whole, K)
+    before, inbox, after = slices(whole, K)
     receives = []
 
     def number():
         return chance.choice([0, 0, 1, 2, 3, 8, 8, 16, 16, 24, K, 9 * K, 0x7FFFFFFF, 0xFFFFFFFF, HUGE])
 
-    def some_pieces():
+    def some_rma_iovs():
         return [
-            (exposed.address + number() % (5 * K), number(), exposed.target.key) for _ in range(chance.randrange(3))
+            (exposed.address + number() % (5 * K), number(), exposed.rma_iov.key) for _ in range(chance.randrange(3))
         ]
 
     for index in range(count):
@@ -383,7 +383,7 @@ def test_random_packets_harm_no_other_memory_or_peer(lab, victim, forger, count)
             if each not in ("targets", "sources", "msg_id")
         }
         fields |= {
-            key: some_pieces() for key, counter in (("at", "targets"), ("origin", "sources")) if counter in names
+            key: some_rma_iovs() for key, counter in (("at", "targets"), ("origin", "sources")) if counter in names
         }
         if "size" in names and chance.random() < 0.7:
             fields["size"] = (

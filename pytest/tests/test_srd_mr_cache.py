@@ -12,8 +12,8 @@ import pytest
 
 import srd_in_worker
 from srd_support import IN_WORKER, K, case, growth, wait_until_idle
-from srdlab.libfabric.memory import Span
-from srdlab.scenarios.steps import pieces
+from srdlab.libfabric.memory import Iov
+from srdlab.scenarios.steps import slices
 
 pytestmark = [pytest.mark.srdlab(provider="srd"), pytest.mark.srdlab_needs("model", "rdma-read")]
 
@@ -32,7 +32,7 @@ def open_pair(lab, watching=True, **tunables):
 def move(lab, sender, receiver, message, inbox):
     """Sends new bytes, which must go by RDMA read. Returns how each side's cache has changed."""
     before, bytes_read = (sender.stats, receiver.stats), receiver.counters["rdma_read_bytes"]
-    sender.worker.call(Span.fill_randomly, message.span, lab.pool.next_data_seed())
+    sender.worker.call(Iov.fill_randomly, message.iov, lab.pool.next_data_seed())
     lab.wait(receiver.recv(inbox), sender.send(receiver, message))
     assert inbox == message
     assert receiver.counters["rdma_read_bytes"] - bytes_read == len(message)
@@ -125,10 +125,10 @@ def test_shared_memory_whose_pages_are_replaced_is_registered_again(lab):
 
 def test_access_is_widened_when_a_buffer_changes_its_role(lab):
     one, other = open_pair(lab)
-    near, far = one.buffer(SIZE), other.buffer(SIZE)
-    move(lab, one, other, near, far)
-    assert move(lab, other, one, far, near) == [{"misses": 1}] * 2
-    assert move(lab, one, other, near, far) == move(lab, other, one, far, near) == [HIT, HIT]
+    local, remote = one.buffer(SIZE), other.buffer(SIZE)
+    move(lab, one, other, local, remote)
+    assert move(lab, other, one, remote, local) == [{"misses": 1}] * 2
+    assert move(lab, one, other, local, remote) == move(lab, other, one, remote, local) == [HIT, HIT]
 
 
 def test_read_only_memory_can_be_sent(lab):
@@ -175,7 +175,7 @@ def test_registration_in_use_outlives_eviction_and_invalidation(lab):
 @pytest.mark.srdlab(provider="srd", set={"max_mr": 8})
 def test_cache_gives_way_when_the_card_runs_out(lab):
     sender, _ = pair = open_pair(lab)
-    for message, inbox in zip(*(pieces(each.buffer(12 * SIZE), SIZE) for each in pair), strict=True):
+    for message, inbox in zip(*(slices(each.buffer(12 * SIZE), SIZE) for each in pair), strict=True):
         move(lab, *pair, message, inbox)
     for endpoint in pair:
         assert endpoint.counters["reg_mr_err"] > 0

@@ -1,4 +1,4 @@
-"""Memory in a worker. It is filled and compared there, so its size costs the controller nothing."""
+"""Memory in a worker. It is filled and compared there, so a large buffer never crosses the link."""
 
 import struct
 from bisect import bisect_left
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from srdlab.lab.worker import Worker
-from srdlab.libfabric.endpoint import Target
-from srdlab.libfabric.memory import Memory, Span
+from srdlab.libfabric.endpoint import RmaIov
+from srdlab.libfabric.memory import Iov, Memory
 from srdlab.libfabric.terms import Flag
 from srdlab.process import link
 from srdlab.util.errors import UsageError
@@ -50,18 +50,18 @@ class Buffer:
         return self._allocation.address + self._offset
 
     @property
-    def span(self) -> Any:
-        """In the worker, this is a Span."""
-        return Span(self._allocation.handle, self._offset, self._length)  # type: ignore[arg-type]
+    def iov(self) -> Any:
+        """Holds a handle, which becomes the memory itself in the worker."""
+        return Iov(self._allocation.handle, self._offset, self._length)  # type: ignore[arg-type]
 
     @property
-    def target(self) -> Target:
+    def rma_iov(self) -> RmaIov:
         if self._allocation.key is None:
             raise UsageError(f"{self} must be registered before a peer can reach it")
-        return Target(self.address, self._length, self._allocation.key)
+        return RmaIov(self.address, self._length, self._allocation.key)
 
     def register(self, access: Flag | None = None) -> Self:
-        """All of the memory that this is a view of. From now on, operations on it pass its descriptor."""
+        """Registers the whole allocation, of which this may be a slice. Operations then pass its descriptor."""
         if self._allocation.registered:
             raise UsageError(f"{self} is registered already")
         self._allocation.key = self.worker.call(Memory.register, self._allocation.handle, access)
@@ -77,10 +77,10 @@ class Buffer:
     def write(self, data: bytes) -> None:
         if len(data) > self._length:
             raise UsageError(f"{len(data)} bytes do not fit into {self}")
-        self.worker.call(Span.write, self.span, bytes(data))
+        self.worker.call(Iov.write, self.iov, bytes(data))
 
     def __bytes__(self) -> bytes:
-        return bytes(self.worker.call(Span.read, self.span))
+        return bytes(self.worker.call(Iov.read, self.iov))
 
     def numbers(self, code: str) -> list[Any]:
         """Its content as values of that `struct` code, such as "Q" or "d"."""
@@ -89,7 +89,7 @@ class Buffer:
     @property
     def untouched(self) -> bool:
         """Whether it is all zeroes, as it is at first."""
-        return bool(self.worker.call(Span.is_zero, self.span))
+        return bool(self.worker.call(Iov.is_zero, self.iov))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Buffer | bytes | bytearray):
@@ -97,7 +97,7 @@ class Buffer:
         if len(other) != self._length:
             return False
         if isinstance(other, Buffer):
-            return bool(self.worker.call(Span.digest, self.span) == other.worker.call(Span.digest, other.span))
+            return bool(self.worker.call(Iov.digest, self.iov) == other.worker.call(Iov.digest, other.iov))
         return bytes(self) == other
 
     def difference(self, other: "Buffer | bytes") -> list[str]:

@@ -10,9 +10,9 @@ from srdlab.lab.buffer import Allocation, Buffer
 from srdlab.lab.operation import Operation
 from srdlab.lab.worker import Worker
 from srdlab.libfabric.domain import AddressVector, Domain
-from srdlab.libfabric.endpoint import Endpoint as Local
-from srdlab.libfabric.endpoint import Request
-from srdlab.libfabric.memory import CudaMemory, HostMemory, Span
+from srdlab.libfabric.endpoint import Endpoint as WorkerEndpoint
+from srdlab.libfabric.endpoint import PostArguments
+from srdlab.libfabric.memory import CudaMemory, HostMemory, Iov
 from srdlab.libfabric.terms import (
     ATOMIC_OPS,
     DATATYPE_SIZES,
@@ -46,10 +46,10 @@ class Endpoint:
     def __init__(
         self, pool: "WorkerPool", worker: Worker, wishes: Wishes, domain: link.Handle, av: link.Handle
     ) -> None:
-        """Only begins to open it, so that several can open at once; `finish_opening` does the rest."""
+        """Only begins to open the endpoint, so that several can open at once; `finish_opening` does the rest."""
         self._pool, self.worker, self.wishes, self.domain, self._av = pool, worker, wishes, domain, av
         self.node, self.pid, self.is_open = worker.node, worker.process.pid, False
-        self.notices: list[Completion] = []  # those without an operation: a peer's writes with CQ data
+        self.notices: list[Completion] = []  # completions of no operation of ours: a peer's writes with CQ data
         self._operations: list[Operation] = []
         self._addresses: dict[bytes, int] = {}
         self._tallies_before: dict[str, Tally] = {}
@@ -57,7 +57,7 @@ class Endpoint:
 
     def finish_opening(self) -> None:
         self._handle, self.is_open = link.Handle(self.worker.result()), True
-        self.name: bytes = self._call(Local.name)  # its raw address
+        self.name: bytes = self._call(WorkerEndpoint.name)  # its raw address
         self.granted: Granted = self.worker.call(Domain.granted, self.domain)
         self._pool.testbed.remove_afterwards(self.node, self.worker.call(shared_memory_of, self.qkey))
 
@@ -87,7 +87,7 @@ class Endpoint:
         memory: Literal["host", "cuda"] = "host",
         register: bool | None = None,
     ) -> Buffer:
-        """Of a size such as "4M", or with these bytes. It is registered only where libfabric demands that."""
+        """A buffer of a size such as "4M", or with these bytes; registered only where libfabric demands it."""
         size = len(content) if isinstance(content, bytes) else values.size(content)
         if memory == "cuda" and not self.wishes.accelerator:
             raise UsageError("CUDA memory needs an endpoint that was opened with accelerator=True")
@@ -96,23 +96,23 @@ class Endpoint:
         if isinstance(content, bytes):
             buffer.write(content)
         elif fill == "random":
-            self.worker.call(Span.fill_randomly, buffer.span, self._pool.next_data_seed())
+            self.worker.call(Iov.fill_randomly, buffer.iov, self._pool.next_data_seed())
         elif fill:
-            self.worker.call(Span.fill, buffer.span, values.integer(fill, high=255))
+            self.worker.call(Iov.fill, buffer.iov, values.integer(fill, high=255))
         if (self.granted.needs_registration or memory == "cuda") if register is None else register:
             buffer.register()
         return buffer
 
-    def _spans(self, buffers: Buffers) -> list[Span]:
+    def _iovs(self, buffers: Buffers) -> list[Iov]:
         for buffer in _listed(buffers):
             if buffer.worker is not self.worker:
                 raise UsageError(f"{buffer} belongs to another process than {self}")
-        return [buffer.span for buffer in _listed(buffers)]
+        return [buffer.iov for buffer in _listed(buffers)]
 
     # Peers
 
     def insert(self, *peers: "Endpoint | bytes") -> list[int]:
-        """Into its address vector; a peer may be given by its raw address."""
+        """Inserts the peers into its AV; a peer may be given by its raw address."""
         names = [peer if isinstance(peer, bytes) else peer.name for peer in peers]
         addresses: list[int] = self.worker.call(AddressVector.insert, self._av, names)
         self._addresses.update(zip(names, addresses, strict=True))
@@ -148,23 +148,23 @@ class Endpoint:
         retry: bool,
     ) -> Operation:
         __tracebackhide__ = True
-        spans, number = self._spans(buffers), len(self._operations)
+        iovs, number = self._iovs(buffers), len(self._operations)
         address = None if peer is None else self.address_of(peer)
-        description = f"{what} of {values.show_size(sum(span.length for span in spans))}"
+        description = f"{what} of {values.show_size(sum(iov.length for iov in iovs))}"
         self._operations.append(Operation(self, number, description, Flag.MULTI_RECV in Flag(flags)))
-        patience = self.worker.timeout * 0.8 if retry else 0
-        with self._explaining_eagain(patience):
-            self._call(method, Request(number, address, spans, flags, data, patience), *more)
+        retry_seconds = self.worker.timeout * 0.8 if retry else 0
+        with self._explaining_eagain(retry_seconds):
+            self._call(method, PostArguments(number, address, iovs, flags, data, retry_seconds), *more)
         return self._operations[number]
 
     @contextmanager
-    def _explaining_eagain(self, patience: float) -> Iterator[None]:
+    def _explaining_eagain(self, retry_seconds: float) -> Iterator[None]:
         __tracebackhide__ = True
         try:
             yield
         except FabricError as error:
-            if error.error == "EAGAIN" and patience and not self.worker.call(getattr, self._handle, "paused"):
-                self._pool.fail(f"on {self}, {error} for {patience:g} s")
+            if error.error == "EAGAIN" and retry_seconds and not self.worker.call(getattr, self._handle, "paused"):
+                self._pool.fail(f"on {self}, {error} for {retry_seconds:g} s")
             raise
 
     def send(
@@ -177,13 +177,13 @@ class Endpoint:
         retry: bool = True,
     ) -> Operation:
         __tracebackhide__ = True
-        return self._post("send", Local.send, to, buffers, tag, flags=flags, data=data, retry=retry)
+        return self._post("send", WorkerEndpoint.send, to, buffers, tag, flags=flags, data=data, retry=retry)
 
     def inject(self, to: "Endpoint", buffer: Buffer, tag: int | None = None) -> None:
         """Has no completion."""
         __tracebackhide__ = True
-        with self._explaining_eagain(patience := self.worker.timeout * 0.8):
-            self._call(Local.inject, self.address_of(to), *self._spans(buffer), tag, patience)
+        with self._explaining_eagain(retry_seconds := self.worker.timeout * 0.8):
+            self._call(WorkerEndpoint.inject, self.address_of(to), *self._iovs(buffer), tag, retry_seconds)
 
     def recv(
         self,
@@ -195,22 +195,22 @@ class Endpoint:
         retry: bool = True,
     ) -> Operation:
         __tracebackhide__ = True
-        return self._post("receive", Local.recv, source, buffers, tag, ignore, flags=flags, retry=retry)
+        return self._post("receive", WorkerEndpoint.recv, source, buffers, tag, ignore, flags=flags, retry=retry)
 
     def peek(self, tag: int, source: "Endpoint | None" = None, ignore: int = 0, flags: Flag = Flag.NONE) -> Operation:
         """Ends with the error ENOMSG if nothing matches. Flag.CLAIM keeps the message for `claim`."""
-        return self._post("peek", Local.recv, source, [], tag, ignore, flags=flags | Flag.PEEK, retry=True)
+        return self._post("peek", WorkerEndpoint.recv, source, [], tag, ignore, flags=flags | Flag.PEEK, retry=True)
 
     def claim(self, peeked: Operation, buffers: Buffers = (), flags: Flag = Flag.NONE) -> Operation:
         more = peeked.completion.tag, 0, peeked.number
-        return self._post("claim", Local.recv, None, buffers, *more, flags=flags | Flag.CLAIM, retry=True)
+        return self._post("claim", WorkerEndpoint.recv, None, buffers, *more, flags=flags | Flag.CLAIM, retry=True)
 
     def read(
         self, peer: "Endpoint", into: Buffers, source: Buffers, flags: Flag = Flag.NONE, retry: bool = True
     ) -> Operation:
         __tracebackhide__ = True
-        targets = [each.target for each in _listed(source)]
-        return self._post("read", Local.rma, peer, into, False, targets, flags=flags, retry=retry)
+        rma_iovs = [each.rma_iov for each in _listed(source)]
+        return self._post("read", WorkerEndpoint.rma, peer, into, False, rma_iovs, flags=flags, retry=retry)
 
     def write(
         self,
@@ -222,8 +222,10 @@ class Endpoint:
         retry: bool = True,
     ) -> Operation:
         __tracebackhide__ = True
-        targets = [each.target for each in _listed(into)]
-        return self._post("write", Local.rma, peer, source, True, targets, flags=flags, data=data, retry=retry)
+        rma_iovs = [each.rma_iov for each in _listed(into)]
+        return self._post(
+            "write", WorkerEndpoint.rma, peer, source, True, rma_iovs, flags=flags, data=data, retry=retry
+        )
 
     def atomic(
         self,
@@ -241,16 +243,16 @@ class Endpoint:
         __tracebackhide__ = True
         op = values.choice("atomic operation", op, {name: name for name in ATOMIC_OPS})
         datatype = values.choice("datatype", datatype, {name: name for name in DATATYPE_SIZES})
-        more = op, datatype, [each.target for each in _listed(target)], self._spans(result), self._spans(compare)
-        return self._post(f"atomic {op}", Local.atomic, peer, operand, *more, flags=flags, retry=retry)
+        more = op, datatype, [each.rma_iov for each in _listed(target)], self._iovs(result), self._iovs(compare)
+        return self._post(f"atomic {op}", WorkerEndpoint.atomic, peer, operand, *more, flags=flags, retry=retry)
 
     def cancel(self, operation: Operation) -> None:
-        self._call(Local.cancel, operation.number)
+        self._call(WorkerEndpoint.cancel, operation.number)
 
     def collect(self) -> None:
         """Brings completions from the worker to their operations, and to `notices`."""
         __tracebackhide__ = True
-        for number, completion in self._call(Local.take_completions):
+        for number, completion in self._call(WorkerEndpoint.take_completions):
             if number is None:
                 self.notices.append(completion)
             elif self._operations[number].has_ended:
@@ -261,13 +263,13 @@ class Endpoint:
     # Options and evidence
 
     def get_option(self, option: Option) -> int:
-        return int(self._call(Local.get_option, option))
+        return int(self._call(WorkerEndpoint.get_option, option))
 
     def set_option(self, option: Option, value: int) -> None:
-        self._call(Local.set_option, option, value)
+        self._call(WorkerEndpoint.set_option, option, value)
 
     def take_eq_errors(self) -> list[Completion]:
-        return list(self._call(Local.take_eq_errors))
+        return list(self._call(WorkerEndpoint.take_eq_errors))
 
     @property
     def tallies(self) -> dict[str, Tally]:
@@ -275,28 +277,28 @@ class Endpoint:
         before = self._tallies_before
         return {
             kind: Tally(*(now - then for now, then in zip(tally, before.get(kind, (0, 0)), strict=True)))
-            for kind, tally in self._call(Local.tallies).items()
+            for kind, tally in self._call(WorkerEndpoint.tallies).items()
         }
 
     @property
     def stats(self) -> dict[str, int]:
         """The provider's own statistics, since the endpoint was opened."""
-        stats: dict[str, int] | None = self._call(Local.stats)
+        stats: dict[str, int] | None = self._call(WorkerEndpoint.stats)
         if stats is None:
             raise Unavailable(f"needs the provider's statistics, which {self.granted.provider} does not keep")
         return stats
 
     def reset_tallies(self) -> None:
-        self._tallies_before = self._call(Local.tallies)
+        self._tallies_before = self._call(WorkerEndpoint.tallies)
 
     @property
     def counters(self) -> dict[str, int]:
-        """Its card's."""
+        """The hardware counters of its card."""
         return self._pool.evidence.counters(self.node, self.wishes.nic)
 
     @property
     def packets(self) -> Counter[str]:
-        """Those that its node sent."""
+        """The packets that its node sent, by type."""
         return self._pool.evidence.packets(self.node)
 
     @property
@@ -304,7 +306,7 @@ class Endpoint:
         """The work requests of its process, as the tap saw them."""
         return [post for post in self._pool.evidence.posts(self.node) if post.pid == self.pid]
 
-    # Life and death
+    # The process
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -328,7 +330,7 @@ class Endpoint:
 
     def close(self) -> None:
         __tracebackhide__ = True
-        self._call(Local.close)
+        self._call(WorkerEndpoint.close)
         self.is_open = False
 
     def kill(self) -> None:
@@ -336,5 +338,5 @@ class Endpoint:
         self.worker.kill()
 
     def expect_death(self) -> None:
-        """Before a fault kills its process, so that this does not fail the test."""
+        """Call this before a fault kills the endpoint's process, so that the death does not fail the test."""
         self.worker.may_die = True

@@ -33,13 +33,13 @@ class WorkerPool:
     def next_data_seed(self) -> str:
         return f"{self.testbed.seed}/{next(self._data_numbers)}"
 
-    def open(self, places: Sequence[tuple[int, str, Mapping[str, str]]], wishes: Wishes) -> list[Endpoint]:
+    def open(self, specs: Sequence[tuple[int, str, Mapping[str, str]]], wishes: Wishes) -> list[Endpoint]:
         """A new worker with one endpoint for each (node, provider, environment). They all work at once."""
         __tracebackhide__ = True
-        for node, _, env in places:
+        for node, _, env in specs:
             self.workers.append(Worker(self.testbed, node, env, self.timeout, self.fail))
-        workers = self.workers[-len(places) :]
-        for worker, (_, provider, _) in zip(workers, places, strict=True):
+        workers = self.workers[-len(specs) :]
+        for worker, (_, provider, _) in zip(workers, specs, strict=True):
             worker.submit(link.keep, Domain, provider, wishes)
         endpoints = []
         for worker in workers:
@@ -50,26 +50,26 @@ class WorkerPool:
         self.endpoints += endpoints
         return endpoints
 
-    def _greet(self, pairs: Sequence[tuple[Endpoint, Endpoint]]) -> None:
+    def _send_to_each(self, pairs: Sequence[tuple[Endpoint, Endpoint]]) -> None:
         __tracebackhide__ = True
         for sender, receiver in pairs:
             tag = None if Flag.MSG in sender.granted.caps else 0
-            inbox, greeting = (each.buffer(each.granted.prefix_size + 1) for each in (receiver, sender))
+            inbox, message = (each.buffer(each.granted.prefix_size + 1) for each in (receiver, sender))
             received = receiver.recv(inbox, tag=tag, flags=Flag.COMPLETION)
-            self.wait([received, sender.send(receiver, greeting, tag=tag, flags=Flag.COMPLETION)])
+            self.wait([received, sender.send(receiver, message, tag=tag, flags=Flag.COMPLETION)])
 
     def warm_up(self, pairs: Sequence[tuple[Endpoint, Endpoint]]) -> None:
         """Gets handshakes and first-use registrations over with, so that the next packet is the scenario's own."""
         __tracebackhide__ = True
         pairs = [pair for pair in pairs if pair[0].granted.caps & (Flag.MSG | Flag.TAGGED)]
         self.evidence.reset()
-        self._greet(pairs)
+        self._send_to_each(pairs)
         if not self.testbed.sees_packets:
             time.sleep(UNTAPPED_HANDSHAKE_SECONDS)
         elif self.evidence.packets():
             over_the_card = sum(sender.node != receiver.node for sender, receiver in pairs)
             self.until(lambda: self.evidence.packets()["HANDSHAKE"] >= over_the_card, "the handshakes")
-        self._greet(pairs)
+        self._send_to_each(pairs)
         self.reset_counts()
 
     def reset_counts(self) -> None:
@@ -81,7 +81,7 @@ class WorkerPool:
     def _live_endpoints(self) -> list[Endpoint]:
         return [each for each in self.endpoints if each.is_open and each.worker.alive]
 
-    def _look_around(self) -> None:
+    def _poll_workers(self) -> None:
         __tracebackhide__ = True
         for worker in self.workers:
             if not worker.may_die and not worker.alive:
@@ -99,7 +99,7 @@ class WorkerPool:
         while True:
             late = time.monotonic() > deadline
             self.testbed.tick()
-            self._look_around()
+            self._poll_workers()
             if condition():
                 return
             if late:
@@ -134,7 +134,7 @@ class WorkerPool:
     def finish(self) -> None:
         """Closes everything in good order: a provider can also crash, hang or complete twice on the way out."""
         __tracebackhide__ = True
-        self._look_around()
+        self._poll_workers()
         survivors = [each for each in self.endpoints if each.worker.alive and not each.worker.may_die]
         for endpoint in survivors:
             if endpoint.is_open:

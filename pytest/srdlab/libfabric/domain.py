@@ -1,4 +1,4 @@
-"""From wishes to an open domain, with its address vectors."""
+"""Choosing a provider's fi_info, and opening its fabric, domain and address vectors."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,13 +10,13 @@ from srdlab.libfabric.terms import FabricError, Flag, Granted, Wishes
 from srdlab.util.errors import SrdlabError, Unavailable
 
 RDM_CAPS = Flag.MSG | Flag.TAGGED | Flag.RMA | Flag.ATOMIC | Flag.DIRECTED_RECV | Flag.MULTI_RECV | Flag.SOURCE
-BARE_CAPS = Flag.MSG | Flag.SOURCE
+MSG_CAPS = Flag.MSG | Flag.SOURCE
 
 
 def _hints(provider: str, wishes: Wishes) -> Any:
     is_rdm = wishes.path == "rdm"
     hints = ffi.gc(lib.fi_dupinfo(ffi.NULL), lib.fi_freeinfo)
-    hints.caps = (wishes.caps or (RDM_CAPS if is_rdm else BARE_CAPS)) | Flag.HMEM * wishes.accelerator
+    hints.caps = (wishes.caps or (RDM_CAPS if is_rdm else MSG_CAPS)) | Flag.HMEM * wishes.accelerator
     hints.mode = lib.FI_CONTEXT | lib.FI_CONTEXT2 | lib.FI_MSG_PREFIX * (wishes.path == "dgram")
     hints.ep_attr.type = lib.FI_EP_DGRAM if wishes.path == "dgram" else lib.FI_EP_RDM
     ordered = is_rdm if wishes.ordered is None else wishes.ordered
@@ -33,28 +33,28 @@ def _hints(provider: str, wishes: Wishes) -> Any:
     return hints
 
 
-def _offers(hints: Any) -> Iterator[Any]:
+def _infos(hints: Any) -> Iterator[Any]:
     first = ffi.new("struct fi_info **")
     try:
         call("fi_getinfo", library.api_version(), ffi.NULL, ffi.NULL, 0, hints, first)
     except FabricError as error:
         if error.error != "ENODATA":
             raise
-    offer = first[0]
-    while offer:
-        yield ffi.gc(lib.fi_dupinfo(offer), lib.fi_freeinfo)
-        offer = offer.next
-    if text(hints.fabric_attr.prov_name) != "lnx":  # on 2.1 it goes on using the list that it gave out
+    info = first[0]
+    while info:
+        yield ffi.gc(lib.fi_dupinfo(info), lib.fi_freeinfo)
+        info = info.next
+    if text(hints.fabric_attr.prov_name) != "lnx":  # in 2.1, lnx goes on using the list that it returned
         lib.fi_freeinfo(first[0])
 
 
 def _choose(provider: str, wishes: Wishes) -> Any | None:
-    offers = {
-        text(offer.domain_attr.name): offer
-        for offer in reversed(list(_offers(_hints(provider, wishes))))
-        if text(offer.fabric_attr.name).endswith("-direct") == (wishes.path == "direct")
+    infos = {
+        text(info.domain_attr.name): info
+        for info in reversed(list(_infos(_hints(provider, wishes))))
+        if text(info.fabric_attr.name).endswith("-direct") == (wishes.path == "direct")
     }
-    return offers[sorted(offers)[wishes.nic]] if wishes.nic < len(offers) else None
+    return infos[sorted(infos)[wishes.nic]] if wishes.nic < len(infos) else None
 
 
 def check_provider(provider: str) -> None:
@@ -84,7 +84,7 @@ class Domain:
             raise _refusal(provider, wishes)
         self.fabric = opened("fi_fabric", "fabric", self.info.fabric_attr)
         self.raw = opened("fi_domain", "domain", self.fabric, self.info)
-        self.regions: list[Any] = []
+        self.mrs: list[Any] = []
         self.address_vectors: list[Any] = []
 
     def granted(self) -> Granted:
@@ -105,8 +105,8 @@ class Domain:
         )
 
     def close(self) -> None:
-        """After its endpoints."""
-        library.close(*self.regions, *self.address_vectors, self.raw, self.fabric)
+        """Close the domain's endpoints first."""
+        library.close(*self.mrs, *self.address_vectors, self.raw, self.fabric)
         ffi.release(self.info)
 
 

@@ -8,15 +8,15 @@ from srdlab._fabric import ffi, lib
 from srdlab.libfabric import library
 from srdlab.libfabric.domain import AddressVector, Domain
 from srdlab.libfabric.library import call, fid, opened, text
-from srdlab.libfabric.memory import Span
+from srdlab.libfabric.memory import Iov
 from srdlab.libfabric.terms import ATOMIC_OPS, DATATYPE_SIZES, Completion, FabricError, Flag, Option, Tally, error_name
 
 COUNTED = (Flag.SEND, Flag.RECV, Flag.READ, Flag.WRITE, Flag.REMOTE_READ, Flag.REMOTE_WRITE)
 ENTRIES_PER_READ = 64
-MAX_NAME_SIZE = 4096  # one of lnx holds a name for each provider that it links
+MAX_NAME_SIZE = 4096  # an lnx address holds a name for each provider that it links
 
 
-class Target(NamedTuple):
+class RmaIov(NamedTuple):
     """A peer's registered memory."""
 
     address: int
@@ -24,20 +24,20 @@ class Target(NamedTuple):
     key: int
 
 
-class Request(NamedTuple):
-    """What all operations have."""
+class PostArguments(NamedTuple):
+    """The arguments that every operation has."""
 
     number: int
     peer: int | None
-    spans: Sequence[Span]
+    iovs: Sequence[Iov]
     flags: int = 0
     data: int | None = None
-    patience_seconds: float = 0  # for which to make progress and try again after -FI_EAGAIN
+    retry_seconds: float = 0  # for which to make progress and try again after -FI_EAGAIN
 
 
-def _vector(kind: str, spans: Sequence[Span], unit: int = 1) -> tuple[Any, Any, int]:
-    pieces = ffi.new(f"struct {kind}[]", [(span.pointer, span.length // unit) for span in spans])
-    return pieces, ffi.new("void *[]", [span.memory.descriptor for span in spans] or 1), len(spans)
+def _vector(kind: str, iovs: Sequence[Iov], unit: int = 1) -> tuple[Any, Any, int]:
+    array = ffi.new(f"struct {kind}[]", [(iov.pointer, iov.length // unit) for iov in iovs])
+    return array, ffi.new("void *[]", [iov.memory.descriptor for iov in iovs] or 1), len(iovs)
 
 
 def _open_eq_if_offered(domain: Domain) -> list[Any]:
@@ -81,7 +81,7 @@ class Endpoint:
         for option, value in wishes.options.items():
             self.set_option(option, value)
         call("fi_enable", self.raw)
-        self.progress()  # at which the efa provider first posts its receives
+        self.progress()  # the efa provider posts its receive buffers at its first progress
 
     def name(self) -> bytes:
         name, size = ffi.new("char[]", MAX_NAME_SIZE), ffi.new("size_t *", MAX_NAME_SIZE)
@@ -119,7 +119,7 @@ class Endpoint:
 
     # Completions
 
-    def _note(self, entry: Any, **more: Any) -> None:
+    def _record(self, entry: Any, **more: Any) -> None:
         data = entry.data if entry.flags & Flag.REMOTE_CQ_DATA else None
         address = int(ffi.cast("uintptr_t", entry.buf))
         more |= {"address": address, "has_context": bool(entry.op_context)}
@@ -130,8 +130,10 @@ class Endpoint:
     def _read_error(self) -> None:
         entry, room = ffi.new("struct fi_cq_err_entry *"), ffi.new("char[]", 1024)
         call("fi_cq_readerr", self._cq, entry, 0)
-        words = text(lib.fi_cq_strerror(self._cq, entry.prov_errno, entry.err_data, room, len(room)))
-        self._note(entry, error=error_name(entry.err), overflow=entry.olen, provider_errno=entry.prov_errno, text=words)
+        description = text(lib.fi_cq_strerror(self._cq, entry.prov_errno, entry.err_data, room, len(room)))
+        self._record(
+            entry, error=error_name(entry.err), overflow=entry.olen, provider_errno=entry.prov_errno, text=description
+        )
 
     def progress(self) -> None:
         while not self.paused:
@@ -145,10 +147,10 @@ class Endpoint:
             for index in range(found):
                 entry, source = self._entries[index], self._sources[index]
                 known = source != lib.FI_ADDR_UNSPEC and entry.flags & (Flag.RECV | Flag.REMOTE_WRITE)
-                self._note(entry, source=source if known else None)
+                self._record(entry, source=source if known else None)
 
     def take_completions(self) -> list[tuple[int | None, Completion]]:
-        """Those since the last call, each with its operation's number if it has one."""
+        """The completions since the last call, each with its operation's number if it has one."""
         self.progress()
         taken, self._arrived = self._arrived, []
         return taken
@@ -161,8 +163,8 @@ class Endpoint:
 
     # Operations
 
-    def _attempt(self, patience_seconds: float, name: str, *arguments: Any) -> None:
-        deadline = time.monotonic() + patience_seconds
+    def _attempt(self, retry_seconds: float, name: str, *arguments: Any) -> None:
+        deadline = time.monotonic() + retry_seconds
         while (result := getattr(lib, name)(self.raw, *arguments)) == -lib.FI_EAGAIN:
             if self.paused or time.monotonic() >= deadline:
                 break
@@ -171,34 +173,34 @@ class Endpoint:
         if result < 0:
             raise library.failure(name, -result)
 
-    def _context(self, request: Request) -> Any:
+    def _context(self, request: PostArguments) -> Any:
         context = self._contexts.setdefault(request.number, ffi.new("struct fi_context2 *"))
         self._numbers[context] = request.number
         return context
 
     def _post(
-        self, name: str, struct: str, request: Request, fields: dict[str, Any], *more: Any, unit: int = 1
+        self, name: str, struct: str, request: PostArguments, fields: dict[str, Any], *more: Any, unit: int = 1
     ) -> None:
         context = self._context(request)
-        pieces, descriptors, count = _vector("fi_ioc" if struct == "fi_msg_atomic" else "iovec", request.spans, unit)
+        array, descriptors, count = _vector("fi_ioc" if struct == "fi_msg_atomic" else "iovec", request.iovs, unit)
         peer = lib.FI_ADDR_UNSPEC if request.peer is None else request.peer
-        common = {"msg_iov": pieces, "desc": descriptors, "iov_count": count, "addr": peer, "context": context}
+        common = {"msg_iov": array, "desc": descriptors, "iov_count": count, "addr": peer, "context": context}
         message = ffi.new(f"struct {struct} *", {**common, "data": request.data or 0, **fields})
         flags = request.flags | self._always | Flag.REMOTE_CQ_DATA * (request.data is not None)
-        self._attempt(request.patience_seconds, name, message, *more, flags)
+        self._attempt(request.retry_seconds, name, message, *more, flags)
 
-    def send(self, request: Request, tag: int | None) -> None:
+    def send(self, request: PostArguments, tag: int | None) -> None:
         if tag is None:
             self._post("fi_sendmsg", "fi_msg", request, {})
-        elif self._is_lnx and len(request.spans) == 1 and request.flags in (0, self._always) and request.data is None:
-            # Its fi_tsendmsg, in 2.1, passes a descriptor on where an array of them belongs.
-            (span,) = request.spans
-            arguments = span.pointer, span.length, span.memory.descriptor, request.peer, tag, self._context(request)
-            self._attempt(request.patience_seconds, "fi_tsend", *arguments)
+        elif self._is_lnx and len(request.iovs) == 1 and request.flags in (0, self._always) and request.data is None:
+            # In 2.1, lnx's fi_tsendmsg passes a descriptor on where an array of them belongs.
+            (iov,) = request.iovs
+            arguments = iov.pointer, iov.length, iov.memory.descriptor, request.peer, tag, self._context(request)
+            self._attempt(request.retry_seconds, "fi_tsend", *arguments)
         else:
             self._post("fi_tsendmsg", "fi_msg_tagged", request, {"tag": tag})
 
-    def recv(self, request: Request, tag: int | None, ignore: int, claimed_by: int | None = None) -> None:
+    def recv(self, request: PostArguments, tag: int | None, ignore: int, claimed_by: int | None = None) -> None:
         if claimed_by is not None:  # libfabric finds a claimed message by the context of the peek
             self._contexts[request.number] = self._contexts[claimed_by]
         if tag is None:
@@ -206,32 +208,32 @@ class Endpoint:
         else:
             self._post("fi_trecvmsg", "fi_msg_tagged", request, {"tag": tag, "ignore": ignore})
 
-    def inject(self, peer: int, span: Span, tag: int | None, patience_seconds: float) -> None:
+    def inject(self, peer: int, iov: Iov, tag: int | None, retry_seconds: float) -> None:
         name, more = ("fi_inject", []) if tag is None else ("fi_tinject", [tag])
-        self._attempt(patience_seconds, name, span.pointer, span.length, peer, *more)
+        self._attempt(retry_seconds, name, iov.pointer, iov.length, peer, *more)
 
-    def rma(self, request: Request, writing: bool, targets: Sequence[Target]) -> None:
-        fields = {"rma_iov": ffi.new("struct fi_rma_iov[]", list(targets)), "rma_iov_count": len(targets)}
+    def rma(self, request: PostArguments, writing: bool, rma_iovs: Sequence[RmaIov]) -> None:
+        fields = {"rma_iov": ffi.new("struct fi_rma_iov[]", list(rma_iovs)), "rma_iov_count": len(rma_iovs)}
         self._post("fi_writemsg" if writing else "fi_readmsg", "fi_msg_rma", request, fields)
 
     def atomic(
         self,
-        request: Request,
+        request: PostArguments,
         op: str,
         datatype: str,
-        targets: Sequence[Target],
-        results: Sequence[Span],
-        compared: Sequence[Span],
+        rma_iovs: Sequence[RmaIov],
+        results: Sequence[Iov],
+        compared: Sequence[Iov],
     ) -> None:
         unit = DATATYPE_SIZES[datatype]
         fields = {
-            "rma_iov": ffi.new("struct fi_rma_ioc[]", [(at, length // unit, key) for at, length, key in targets]),
-            "rma_iov_count": len(targets),
+            "rma_iov": ffi.new("struct fi_rma_ioc[]", [(at, length // unit, key) for at, length, key in rma_iovs]),
+            "rma_iov_count": len(rma_iovs),
             "datatype": getattr(lib, f"FI_{datatype.upper()}"),
             "op": ATOMIC_OPS[op],
         }
         name = "fi_compare_atomicmsg" if compared else "fi_fetch_atomicmsg" if results else "fi_atomicmsg"
-        more = [part for spans in (compared, results) if spans for part in _vector("fi_ioc", spans, unit)]
+        more = [part for iovs in (compared, results) if iovs for part in _vector("fi_ioc", iovs, unit)]
         self._post(name, "fi_msg_atomic", request, fields, *more, unit=unit)
 
     def cancel(self, number: int) -> None:

@@ -28,7 +28,7 @@ class Memory(ABC):
     interface: int
 
     def __init__(self, domain: Domain, size: int) -> None:
-        self._domain, self._size, self._region = domain, max(size, 1), None
+        self._domain, self._size, self._mr = domain, max(size, 1), None
 
     @abstractmethod
     def read(self, offset: int, length: int) -> bytes: ...
@@ -38,7 +38,7 @@ class Memory(ABC):
 
     @property
     def descriptor(self) -> Any:
-        return lib.fi_mr_desc(self._region) if self._region else ffi.NULL
+        return lib.fi_mr_desc(self._mr) if self._mr else ffi.NULL
 
     def register(self, access: Flag | None = None) -> int:
         """Returns its key."""
@@ -46,17 +46,17 @@ class Memory(ABC):
             access = Flag.SEND | Flag.RECV | (RMA_ACCESS if self._domain.info.caps & (Flag.RMA | Flag.ATOMIC) else 0)
         whole = ffi.new("struct iovec *", [ffi.cast("void *", self.address), self._size])
         attributes = {"mr_iov": whole, "iov_count": 1, "access": access, "iface": self.interface}
-        region = ffi.new("struct fid_mr **")
+        mr = ffi.new("struct fid_mr **")
         wanted = ffi.new("struct fi_mr_attr *", {**attributes, "requested_key": self.address})
-        library.call("fi_mr_regattr", self._domain.raw, wanted, 0, region)
-        self._region = region[0]
-        self._domain.regions.append(self._region)
-        return int(lib.fi_mr_key(self._region))
+        library.call("fi_mr_regattr", self._domain.raw, wanted, 0, mr)
+        self._mr = mr[0]
+        self._domain.mrs.append(self._mr)
+        return int(lib.fi_mr_key(self._mr))
 
     def deregister(self) -> None:
-        library.close(self._region)
-        self._domain.regions.remove(self._region)
-        self._region = None
+        library.close(self._mr)
+        self._domain.mrs.remove(self._mr)
+        self._mr = None
 
 
 class HostMemory(Memory):
@@ -113,7 +113,7 @@ class CudaMemory(Memory):
         _cuda("cuCtxSynchronize")
 
 
-class Span(NamedTuple):
+class Iov(NamedTuple):
     memory: Memory
     offset: int
     length: int

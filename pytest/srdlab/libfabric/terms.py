@@ -8,6 +8,21 @@ from typing import Literal, NamedTuple
 
 from srdlab._fabric import lib
 
+__all__ = [
+    "ATOMIC_OPS",
+    "DATATYPE_SIZES",
+    "PATHS",
+    "Completion",
+    "FabricError",
+    "Flag",
+    "Granted",
+    "Option",
+    "Path",
+    "Tally",
+    "Wishes",
+    "error_name",
+]
+
 Path = Literal["rdm", "direct", "dgram"]
 PATHS = ("rdm", "direct", "dgram")
 
@@ -128,7 +143,7 @@ class Completion:
     error: str | None = None  # such as "ETRUNC"
     overflow: int = 0  # bytes that did not fit
     provider_errno: int = 0
-    text: str = ""  # the provider's words for that
+    text: str = ""  # fi_cq_strerror's text for provider_errno
 
 
 class Tally(NamedTuple):
@@ -140,7 +155,7 @@ class Tally(NamedTuple):
 
 @dataclass(frozen=True)
 class Wishes:
-    """What to ask of libfabric for an endpoint. None and 0 leave the choice to the path or the provider."""
+    """An endpoint's hints and attributes. None and 0 leave the choice to the path or the provider."""
 
     path: Path = "rdm"
     caps: Flag | None = None
@@ -160,7 +175,7 @@ class Wishes:
 
 @dataclass(frozen=True)
 class Granted:
-    """What libfabric gave."""
+    """The attributes that fi_getinfo returned."""
 
     provider: str
     version: tuple[int, int]  # of the library

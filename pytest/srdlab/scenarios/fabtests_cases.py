@@ -20,7 +20,7 @@ SMALL_QUEUES = {"FI_EFA_TX_SIZE": 64, "FI_EFA_RX_SIZE": 64}
 
 @dataclass(frozen=True)
 class Case:
-    """Written for efa; a node with another provider gets that one's names in their place."""
+    """Written for efa; for another provider, its name replaces efa's in options and variables."""
 
     line: str
     env: Mapping[str, object] = field(default_factory=dict)
@@ -72,7 +72,7 @@ def _functional() -> Iterator[Case]:
         yield Case(f"fi_flood -e rdm -W 6400 -S 512 -T 5 -f {fabric}")
     for semantic in SEMANTICS:
         yield Case(f"fi_flood -e rdm -v -T 1 -f efa {semantic}", quick=not semantic)
-        # It moves one element whatever the size, but with none given it registers gigabytes.
+        # fi_rdm_atomic moves one element whatever the size, but registers gigabytes if no size is given.
         yield Case(f"fi_rdm_atomic -S 64 -I 5 -f efa {semantic}", quick=not semantic)
         for size, count in product((1, 512, 9000, 1048576), (1, 1024, 2048)):
             if 2 * size * count < 2**32:  # upstream's own bound

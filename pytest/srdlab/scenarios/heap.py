@@ -1,4 +1,4 @@
-"""Runs in a worker. It is not in a test module because the worker would then import pytest: seconds, in a guest."""
+"""Runs in a worker. In a test module it would make the worker import pytest, which takes seconds under emulation."""
 
 import ctypes
 

@@ -51,7 +51,7 @@ class Protocol:
         flags: Flag = Flag.NONE,
         besides: Counter[str] | None = None,
     ) -> None:
-        """That one message of this size went by this protocol, and that nothing else was sent."""
+        """Asserts that one message of this size went by this protocol, and that nothing else was sent."""
         packets, request = lab.packets - (besides or Counter()), self.request(tag, flags)
         once = {request} if self.name in ("EAGER", "LONGCTS", "LONGREAD") else set()
         once |= {"EOR"} if self.reads else {"RECEIPT"} if Flag.DELIVERY_COMPLETE in flags else set()
@@ -77,7 +77,7 @@ either_completion = pytest.mark.parametrize("flags", [Flag.NONE, Flag.DELIVERY_C
 
 
 def let_arrive(lab: Lab, sender: Endpoint, receiver: Endpoint) -> Counter[str]:
-    """Returns once the receiver's provider has seen every earlier send, with the packet that it took to know that."""
+    """Waits until the receiver's provider has seen every earlier send. Returns the marker packet that shows it."""
     received = receiver.recv(receiver.buffer(1), tag=MARKER_TAG)
     lab.wait(received, sender.send(receiver, sender.buffer(1), tag=MARKER_TAG))
     return MARKER

@@ -47,5 +47,5 @@ def guarded(endpoint: Endpoint, size: int) -> tuple[Buffer, Buffer]:
     return whole[:size], whole[size:]
 
 
-def pieces(buffer: Buffer, size: int) -> list[Buffer]:
+def slices(buffer: Buffer, size: int) -> list[Buffer]:
     return [buffer[start : start + size] for start in range(0, len(buffer), size)]

@@ -14,7 +14,7 @@ with_p2p_or_not = pytest.mark.parametrize("p2p", [True, False], ids=["p2p", "no-
 
 
 def endpoints(lab, p2p, **wishes):
-    """With the fault that takes P2P away, if there is to be none."""
+    """Also returns the fault that takes P2P away, if `p2p` is false."""
     fault = None if p2p else lab.fault("no-p2p")
     return *lab.endpoints(2, accelerator=True, **wishes), fault
 

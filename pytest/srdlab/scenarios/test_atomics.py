@@ -7,7 +7,7 @@ import pytest
 
 from srdlab.libfabric.terms import Flag
 from srdlab.scenarios.protocols import either_completion
-from srdlab.scenarios.steps import pieces
+from srdlab.scenarios.steps import slices
 
 CODES = {
     **{
@@ -108,7 +108,7 @@ def test_two_initiators_never_fetch_the_same_ticket(lab):
     counter, one, tickets = target.buffer(8).register(), packed(first, "Q", [1]), first.buffer(8 * 40)
     fetches = [
         (first, second)[index % 2].atomic(target, "sum", "uint64", one, counter, ticket)
-        for index, ticket in enumerate(pieces(tickets, 8))
+        for index, ticket in enumerate(slices(tickets, 8))
     ]
     lab.wait(*fetches)
     assert sorted(tickets.numbers("Q")) == list(range(40))
@@ -123,7 +123,7 @@ def test_several_remote_pieces(lab, upstream, op):
     operand, result = packed(initiator, "Q", [10, 20, 30]), initiator.buffer(24)
     lab.wait(initiator.atomic(target, op, "uint64", operand, remotes, result, compare))
     assert lab.packets["ATOMRSP"] >= 1
-    if op == "cswap" and initiator.granted.provider == "efa":  # another may send each piece by itself
+    if op == "cswap" and initiator.granted.provider == "efa":  # another may send each RMA iov by itself
         upstream.lacks("compare-iovs", target)
     assert result.numbers("Q") == [1, 2, 3]
     assert [each.numbers("Q") for each in remotes] == ([[10, 2], [30]] if op == "cswap" else [[11, 22], [33]])

@@ -9,7 +9,7 @@ from srdlab.scenarios.steps import check_delivery
 each_path = pytest.mark.parametrize("path", PATHS)
 
 
-def neighbours_of(peer, count):
+def addresses_near(peer, count):
     """Addresses of other QPs on that peer's card. Nothing is sent to them."""
     return [peer.name[:16] + (1000 + index).to_bytes(2, "little") + peer.name[18:] for index in range(count)]
 
@@ -43,7 +43,7 @@ def test_insert_creates_no_peer_state(lab, path):
     """An address costs its table entries. Upstream's state for an rdm peer is several times this bound."""
     endpoint, peer = lab.endpoints(2, path=path)
     before = endpoint.worker.call(heap_in_use)
-    endpoint.insert(*neighbours_of(peer, 8000))
+    endpoint.insert(*addresses_near(peer, 8000))
     assert 0 <= (endpoint.worker.call(heap_in_use) - before) / 8000 < 700
     assert endpoint.counters["tx_pkts"] == 0
     check_delivery(lab, endpoint, peer)
@@ -53,7 +53,7 @@ def test_insert_creates_no_peer_state(lab, path):
 def test_address_that_is_never_talked_to_is_cheap(lab, upstream, path):
     endpoint, peer = lab.endpoints(2, path=path)
     upstream.lacks("small-addresses", endpoint)
-    names = [*neighbours_of(peer, 50_000), *neighbours_of(endpoint, 50_000)]
+    names = [*addresses_near(peer, 50_000), *addresses_near(endpoint, 50_000)]
     before = endpoint.worker.call(heap_in_use)
     endpoint.insert(*names)
     assert 16 <= (endpoint.worker.call(heap_in_use) - before) / len(names) <= 128
@@ -64,7 +64,7 @@ def test_address_that_is_never_talked_to_is_cheap(lab, upstream, path):
 @each_path
 def test_table_gives_out_its_lowest_free_index(lab, upstream, path):
     endpoint, peer = lab.endpoints(2, path=path, connect=False)
-    names = neighbours_of(peer, 30)
+    names = addresses_near(peer, 30)
     endpoint.insert(*names[:20])
     freed = [7, 19, 0, 12, 3, 11, 5, 16]
     for index in freed:
@@ -76,7 +76,7 @@ def test_table_gives_out_its_lowest_free_index(lab, upstream, path):
 @each_path
 def test_insert_look_up_and_remove(lab, path, av_type):
     endpoint, peer = lab.endpoints(2, path=path, av_type=av_type, connect=False)
-    names = [*neighbours_of(peer, 3), peer.name]
+    names = [*addresses_near(peer, 3), peer.name]
     addresses = endpoint.insert(*names)
     assert len(set(addresses)) == 4
     assert av_type == "map" or addresses == [0, 1, 2, 3]

@@ -1,10 +1,10 @@
-"""How the end of an operation is told: counters and selective completion. Also the endpoint options."""
+"""How the end of an operation is reported: counters and selective completion. Also the endpoint options."""
 
 import pytest
 
 from srdlab.libfabric.terms import FabricError, Flag, Option
 from srdlab.scenarios.protocols import EAGER, each_protocol
-from srdlab.scenarios.steps import pieces, transfer
+from srdlab.scenarios.steps import slices, transfer
 
 
 @each_protocol
@@ -31,7 +31,7 @@ def test_counters_tell_reads_from_writes(lab):
 
 def test_selective_completion_reports_only_what_asks_for_it(lab):
     sender, receiver = lab.endpoints(2, selective=True, counted=True)
-    messages, inboxes = pieces(sender.buffer(16, fill="random"), 8), pieces(receiver.buffer(16), 8)
+    messages, inboxes = slices(sender.buffer(16, fill="random"), 8), slices(receiver.buffer(16), 8)
     silent = receiver.recv(inboxes[0]), sender.send(receiver, messages[0])
     lab.wait(
         receiver.recv(inboxes[1], flags=Flag.COMPLETION), sender.send(receiver, messages[1], flags=Flag.COMPLETION)

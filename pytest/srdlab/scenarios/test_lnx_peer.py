@@ -22,7 +22,7 @@ def linked(lab, node):
     return lab.endpoint(node, provider="lnx", env=links, caps=Flag.TAGGED | Flag.DIRECTED_RECV)
 
 
-def neighbourhood(lab):
+def local_and_remote_senders(lab):
     """A receiver, a sender on its own node, and a sender on another."""
     receiver, local, remote = linked(lab, 0), linked(lab, 0), linked(lab, 1)
     lab.connect(receiver, local)
@@ -33,7 +33,7 @@ def neighbourhood(lab):
 @expected_or_not
 @pytest.mark.parametrize("directed", [False, True], ids=["wildcard", "directed"])
 def test_both_paths_complete_on_one_cq(lab, directed, expected):
-    receiver, local, remote = neighbourhood(lab)
+    receiver, local, remote = local_and_remote_senders(lab)
     for size in (protocol.typical_size for protocol in PROTOCOLS):
         for sender in (local, remote):
             message, inbox = sender.buffer(size, fill="random"), receiver.buffer(size)
@@ -55,8 +55,8 @@ def test_both_paths_complete_on_one_cq(lab, directed, expected):
 @expected_or_not
 @pytest.mark.parametrize("registered", [False, True], ids=["unregistered", "registered"])
 def test_buffer_that_is_handed_over_is_read_into(lab, registered, expected):
-    """shm has had it first, so lnx may pass on shm's descriptor."""
-    receiver, local, remote = neighbourhood(lab)
+    """shm has used the buffer first, so lnx may pass on shm's descriptor."""
+    receiver, local, remote = local_and_remote_senders(lab)
     inbox = receiver.buffer(LONG_READ.typical_size, register=registered)
     for sender in (local, remote):
         message = sender.buffer(len(inbox), fill="random")
@@ -69,7 +69,7 @@ def test_buffer_that_is_handed_over_is_read_into(lab, registered, expected):
 
 
 def test_directed_receive_passes_over_the_other_path(lab):
-    receiver, local, remote = neighbourhood(lab)
+    receiver, local, remote = local_and_remote_senders(lab)
     for wanted, other in ((local, remote), (remote, local)):
         messages = {sender: sender.buffer(8, fill="random") for sender in (other, wanted)}
         for sender, message in messages.items():
@@ -87,7 +87,7 @@ def test_sender_that_is_inserted_after_its_message_arrived(lab):
     message, inbox = sender.buffer(LONG_CTS.typical_size, fill="random"), receiver.buffer(LONG_CTS.typical_size)
     sent = sender.send(receiver, message, tag=TAG)
     let_arrive(lab, sender, receiver)
-    receiver.insert(linked(lab, 0))  # at which shm looks through lnx's messages for its own
+    receiver.insert(linked(lab, 0))  # an insertion makes shm search lnx's unexpected messages
     receiver.insert(sender)
     lab.wait(receiver.recv(inbox, source=sender, tag=TAG), sent)
     assert inbox == message

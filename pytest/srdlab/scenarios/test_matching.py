@@ -12,14 +12,14 @@ from srdlab.scenarios.protocols import (
     let_arrive,
     tagged_or_not,
 )
-from srdlab.scenarios.steps import check_delivery, guarded, pieces, transfer
+from srdlab.scenarios.steps import check_delivery, guarded, slices, transfer
 
 
 @expected_or_not
 def test_tags_match_under_the_ignore_mask_in_order(lab, expected):
     sender, receiver = lab.endpoints(2)
     tags = (0x11, 0x21, 0x12, 0x21)
-    messages, inboxes = pieces(sender.buffer(32, fill="random"), 8), pieces(receiver.buffer(32), 8)
+    messages, inboxes = slices(sender.buffer(32, fill="random"), 8), slices(receiver.buffer(32), 8)
 
     def post_receives():
         wanted = ((0x12, 0), (0x20, 0x0F), (0x01, 0xF0), (0x21, 0))
@@ -41,7 +41,7 @@ def test_directed_receive_takes_only_its_source(lab, tag, expected):
     first, receiver = lab.endpoints(2)
     second = first.sibling()
     lab.connect(second, receiver)
-    messages, inboxes = pieces(first.buffer(16, fill="random"), 8), pieces(receiver.buffer(16), 8)
+    messages, inboxes = slices(first.buffer(16, fill="random"), 8), slices(receiver.buffer(16), 8)
 
     directed = receiver.recv(inboxes[1], source=second, tag=tag) if expected else None
     lab.wait(first.send(receiver, messages[0], tag=tag))
@@ -111,7 +111,7 @@ def test_discard_drops_one_message(lab, upstream, protocol, claim_first):
 @tagged_or_not
 def test_cancelled_receive_gives_way_to_the_next(lab, tag):
     sender, receiver = lab.endpoints(2)
-    message, (cancelled_inbox, inbox) = sender.buffer(8, fill="random"), pieces(receiver.buffer(16), 8)
+    message, (cancelled_inbox, inbox) = sender.buffer(8, fill="random"), slices(receiver.buffer(16), 8)
     cancelled, received = receiver.recv(cancelled_inbox, tag=tag), receiver.recv(inbox, tag=tag)
     cancelled.cancel()
     assert lab.wait(cancelled, check=False)[0].error == "ECANCELED"
@@ -130,7 +130,7 @@ def test_multi_receive_packs_messages_until_too_little_is_left(lab, protocol, ex
     messages, pool = sender.buffer(4 * size, fill="random"), receiver.buffer(4 * size - 1)
 
     multi = receiver.recv(pool, flags=Flag.MULTI_RECV) if expected else None
-    sends = [sender.send(receiver, message) for message in pieces(messages, size)]
+    sends = [sender.send(receiver, message) for message in slices(messages, size)]
     let_arrive(lab, sender, receiver)
     lab.wait(multi := multi or receiver.recv(pool, flags=Flag.MULTI_RECV))
 

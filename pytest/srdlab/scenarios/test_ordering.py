@@ -3,7 +3,7 @@
 import pytest
 
 from srdlab.scenarios.protocols import EAGER, LONG_CTS, LONG_READ, MEDIUM, expected_or_not, let_arrive
-from srdlab.scenarios.steps import pieces, transfer
+from srdlab.scenarios.steps import slices, transfer
 from srdlab.scenarios.test_atomics import packed
 
 on_the_model = pytest.mark.srdlab_needs("model")
@@ -43,10 +43,10 @@ def test_later_messages_wait_for_a_held_one(lab, ahead):
     """200 is beyond the reorder window that the endpoints are given."""
     sender, receiver = lab.endpoints(2, tunables={"RECVWIN_SIZE": 16})
     messages, inboxes = sender.buffer(8 * (ahead + 1), fill="random"), receiver.buffer(8 * (ahead + 1))
-    receives = [receiver.recv(inbox) for inbox in pieces(inboxes, 8)]
-    first, *others = pieces(messages, 8)
+    receives = [receiver.recv(inbox) for inbox in slices(inboxes, 8)]
+    first, *others = slices(messages, 8)
     with lab.fault("hold", node=sender, count=1) as hold:
-        # It goes alone, since under chaos another could pass it and be held in its place.
+        # The first message goes alone: under chaos a later one could overtake it and be held instead.
         held = sender.send(receiver, first)
         lab.until(lambda: hold.fired, "the first message to be held")
         later = [sender.send(receiver, message) for message in others]
@@ -65,7 +65,7 @@ def test_later_messages_wait_for_a_held_one(lab, ahead):
 def test_first_piece_of_a_message_comes_late(lab, protocol, packet, expected):
     sender, receiver = lab.endpoints(2)
     message, inbox = sender.buffer(protocol.typical_size, fill="random"), receiver.buffer(protocol.typical_size)
-    # The time is for when chaos has made the last piece the first to be seen, which none can pass.
+    # The time limit ends the hold if chaos sends the last packet first, since no packet can then overtake it.
     with lab.fault("hold", pkt=packet, count=1, passed=3, time="1s"):
         _, _, extra = transfer(lab, sender, receiver, message, inbox, expected=expected)
     assert inbox == message
@@ -78,7 +78,7 @@ def test_atomics_apply_in_the_order_posted(lab):
     remote, operands = target.buffer(8).register(), packed(initiator, "Q", range(1, 33))
     results = initiator.buffer(len(operands))
     with lab.fault("reorder", node=initiator, window=8, time="20ms"):
-        swaps = zip(pieces(operands, 8), pieces(results, 8), strict=True)
+        swaps = zip(slices(operands, 8), slices(results, 8), strict=True)
         lab.wait(*(initiator.atomic(target, "write", "uint64", operand, remote, result) for operand, result in swaps))
     assert results.numbers("Q") == list(range(32))
     assert lab.packets == {"FETCH_RTA": 32, "ATOMRSP": 32}

@@ -67,7 +67,7 @@ def test_successor_with_the_same_qp_number_starts_afresh(lab, removed):
 
 
 def test_successor_is_not_taken_for_the_dead_peer(lab):
-    """Its message ids start from 0 again, which for the dead peer would be far in the past."""
+    """The successor's message ids start from 0, which would be stale ids if they came from the dead peer."""
     receiver, dead = lab.endpoints(2)
     dead.kill()
     successor = successor_of(lab, dead)

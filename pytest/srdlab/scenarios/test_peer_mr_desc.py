@@ -12,7 +12,7 @@ from srdlab.libfabric import shm_recorder
 from srdlab.libfabric.domain import check_provider
 from srdlab.libfabric.terms import Flag, Option
 from srdlab.scenarios.protocols import M, expected_or_not, let_arrive, tagged_or_not
-from srdlab.scenarios.steps import check_delivery, guarded, pieces, transfer
+from srdlab.scenarios.steps import check_delivery, guarded, slices, transfer
 from srdlab.util.errors import SrdlabError
 
 SIZES = (100, 30_000, 2 * M)
@@ -21,7 +21,7 @@ each_memory = pytest.mark.parametrize(
 )
 
 
-def neighbourhood(lab, memory, recorded=False, **wishes):
+def local_and_remote_senders(lab, memory, recorded=False, **wishes):
     """A receiver, a sender on its own node, and a sender on another."""
     wishes["accelerator"] = memory == "cuda"
     receiver, remote = lab.endpoints(2, **wishes)
@@ -47,7 +47,7 @@ def requests(endpoint):
 @tagged_or_not
 @each_memory
 def test_wildcard_receive_is_served_by_either(lab, memory, tag, expected):
-    receiver, local, remote = neighbourhood(lab, memory)
+    receiver, local, remote = local_and_remote_senders(lab, memory)
     for size in SIZES:
         for sender in (local, remote):
             message = sender.buffer(size, fill="random", memory=memory)
@@ -64,7 +64,7 @@ def test_wildcard_receive_is_served_by_either(lab, memory, tag, expected):
 
 @each_memory
 def test_claimed_message_from_either(lab, memory):
-    receiver, local, remote = neighbourhood(lab, memory)
+    receiver, local, remote = local_and_remote_senders(lab, memory)
     for sender in (local, remote):
         message = sender.buffer(30_000, fill="random", memory=memory)
         inbox = receiver.buffer(30_000, memory=memory, register=True)
@@ -78,7 +78,7 @@ def test_claimed_message_from_either(lab, memory):
 
 @each_memory
 def test_one_multi_receive_buffer_takes_from_both(lab, memory):
-    receiver, local, remote = neighbourhood(lab, memory, options={Option.MIN_MULTI_RECV: 1000})
+    receiver, local, remote = local_and_remote_senders(lab, memory, options={Option.MIN_MULTI_RECV: 1000})
     pool = receiver.buffer(4000, memory=memory, register=True)
     multi = receiver.recv(pool, flags=Flag.MULTI_RECV)
     messages = []
@@ -87,27 +87,29 @@ def test_one_multi_receive_buffer_takes_from_both(lab, memory):
         lab.wait(sender.send(receiver, messages[-1]))
         lab.until(lambda: len(multi.completions) >= len(messages), "its completion")
     lab.wait(multi)
-    assert pieces(pool, 1000) == messages
+    assert slices(pool, 1000) == messages
     assert (requests(local), requests(remote)) == (0, 2)
 
 
 @tagged_or_not
 @each_memory
 def test_shm_is_handed_only_its_own_descriptors(lab, memory, tag):
-    receiver, local, remote = neighbourhood(lab, memory, recorded=True, options={Option.MIN_MULTI_RECV: 1000})
+    receiver, local, remote = local_and_remote_senders(
+        lab, memory, recorded=True, options={Option.MIN_MULTI_RECV: 1000}
+    )
     message, inbox = local.buffer(1000, fill="random"), receiver.buffer(1000, memory=memory, register=True)
     # Where shm has no support for the accelerator, it gets a bounce buffer, which needs no descriptor.
-    bounced = memory == "cuda" and receiver.worker.call(shm_recorder.has_refused_a_region)
+    bounced = memory == "cuda" and receiver.worker.call(shm_recorder.has_refused_an_mr)
 
     def send_ahead():
         lab.wait(local.send(receiver, message, tag=tag))
         let_arrive(lab, local, receiver)
         receiver.worker.call(shm_recorder.take)
 
-    def check(way):
+    def check(transfer_kind):
         assert inbox == message
-        handed = shm_recorder.Handed(missing=1) if bounced else shm_recorder.Handed(own=1)
-        assert receiver.worker.call(shm_recorder.take) == {way: handed}
+        handed = shm_recorder.Descriptors(missing=1) if bounced else shm_recorder.Descriptors(own=1)
+        assert receiver.worker.call(shm_recorder.take) == {transfer_kind: handed}
 
     receiver.worker.call(shm_recorder.take)
     check_delivery(lab, remote, receiver)
@@ -138,7 +140,7 @@ def test_without_shm_neighbours_use_the_card(lab):
     assert first.packets["EAGER_MSGRTM"] == 1
 
 
-def neighbours(lab, **wishes):
+def local_pair(lab, **wishes):
     """Both on node 0; where the nodes have different providers, so have these."""
     first, second = lab.endpoint(0, **wishes), lab.endpoint(0, provider=lab.provider(1), **wishes)
     lab.connect(first, second)
@@ -146,7 +148,7 @@ def neighbours(lab, **wishes):
 
 
 def test_neighbours_meet_in_shm(lab):
-    first, second = neighbours(lab)
+    first, second = local_pair(lab)
     for size in SIZES:
         check_delivery(lab, first, second, size)
         check_delivery(lab, second, first, size)
@@ -155,7 +157,7 @@ def test_neighbours_meet_in_shm(lab):
 
 def test_rma_and_atomics_between_neighbours(lab):
     """The buffers are registered, since efa gives shm an uninitialised descriptor in the place of NULL."""
-    first, second = neighbours(lab)
+    first, second = local_pair(lab)
     for initiator, target in ((first, second), (second, first)):
         source, copy = initiator.buffer(50_000, fill="random", register=True), initiator.buffer(50_000, register=True)
         remote = target.buffer(50_000, register=True)

@@ -4,7 +4,7 @@ import pytest
 
 from srdlab.libfabric.terms import FabricError
 from srdlab.scenarios.protocols import EAGER, MEDIUM
-from srdlab.scenarios.steps import check_delivery, pieces
+from srdlab.scenarios.steps import check_delivery, slices
 
 DEPTH = 32
 
@@ -25,9 +25,9 @@ def test_send_queue(lab, protocol):
     size = protocol.typical_size
     messages, inboxes = sender.buffer(4 * DEPTH * size, fill="random"), receiver.buffer(4 * DEPTH * size)
     with sender.paused():
-        sends = fill(lambda message: sender.send(receiver, message, retry=False), pieces(messages, size))
+        sends = fill(lambda message: sender.send(receiver, message, retry=False), slices(messages, size))
     used = len(sends) * size
-    lab.wait(*sends, *(receiver.recv(inbox) for inbox in pieces(inboxes[:used], size)))
+    lab.wait(*sends, *(receiver.recv(inbox) for inbox in slices(inboxes[:used], size)))
     assert inboxes[:used] == messages[:used]
     assert set(lab.packets) == {protocol.request()}
     check_delivery(lab, sender, receiver)
@@ -37,7 +37,7 @@ def test_send_queue_of_rma(lab):
     initiator, target = lab.endpoints(2, tunables={"TX_SIZE": DEPTH})
     source, remote = initiator.buffer(32 * DEPTH, fill="random").register(), target.buffer(32 * DEPTH).register()
     with initiator.paused():
-        parts = zip(pieces(source, 8), pieces(remote, 8), strict=True)
+        parts = zip(slices(source, 8), slices(remote, 8), strict=True)
         writes = fill(lambda part: initiator.write(target, *part, retry=False), parts)
     lab.wait(*writes)
     used = 8 * len(writes)
@@ -51,9 +51,9 @@ def test_both_queues_of_the_direct_path(lab):
     lab.prefer(set={"max_sq_wr": DEPTH, "max_rq_wr": 4 * DEPTH})
     sender, receiver = lab.endpoints(2, path="direct", tx_size=DEPTH, rx_size=DEPTH, cq_size=2**14)
     messages, inboxes = sender.buffer("512K", fill="random"), receiver.buffer("512K")
-    receives = fill(lambda inbox: receiver.recv(inbox, retry=False), pieces(inboxes, 8))
+    receives = fill(lambda inbox: receiver.recv(inbox, retry=False), slices(inboxes, 8))
     with sender.paused():
-        sends = fill(lambda message: sender.send(receiver, message, retry=False), pieces(messages, 8))
+        sends = fill(lambda message: sender.send(receiver, message, retry=False), slices(messages, 8))
     assert len(receives) >= len(sends) >= DEPTH
     lab.wait(*sends, *receives[: len(sends)])
     used = 8 * len(sends)

@@ -7,7 +7,7 @@ from srdlab.scenarios.protocols import K, M, either_completion
 from srdlab.scenarios.steps import check_delivery, guarded
 
 EMULATED = {"USE_DEVICE_RDMA": 0}
-NO_CACHE = {"MR_CACHE_ENABLE": 0}  # a cache may keep a closed region's key alive
+NO_CACHE = {"MR_CACHE_ENABLE": 0}  # a cache may keep a closed MR's key alive
 RTW_HEADERS = 8 + 24 + 4  # its own, one remote iov, and the connid
 READRSP_HEADER = 24
 MIN_READ_WRITE = 64 * K

@@ -6,7 +6,7 @@ import pytest
 
 from srdlab.libfabric.terms import Flag, Option
 from srdlab.scenarios.protocols import EAGER, each_protocol
-from srdlab.scenarios.steps import check_delivery, pieces, transfer
+from srdlab.scenarios.steps import check_delivery, slices, transfer
 
 RNR = 10
 RECEIVE_BUFFERS = 32
@@ -34,11 +34,11 @@ def test_refused_message_is_sent_again_and_keeps_its_place(lab):
     count = 2 * RECEIVE_BUFFERS
     messages, inboxes = sender.buffer(8 * count, fill="random"), receiver.buffer(8 * count)
     with receiver.paused():
-        sends = send_until_refused(lab, sender, receiver, pieces(messages, 8))
+        sends = send_until_refused(lab, sender, receiver, slices(messages, 8))
         lab.until(lambda: len(refused(sender)) >= 3, "more refusals")
         assert not sends[-1].done
-    sends += [sender.send(receiver, message) for message in pieces(messages, 8)[len(sends) :]]
-    for inbox in pieces(inboxes, 8):
+    sends += [sender.send(receiver, message) for message in slices(messages, 8)[len(sends) :]]
+    for inbox in slices(inboxes, 8):
         lab.wait(receiver.recv(inbox))
     lab.wait(*sends)
     assert inboxes == messages

@@ -3,7 +3,7 @@
 import pytest
 
 from srdlab.libfabric.terms import FabricError, Flag, Option
-from srdlab.scenarios.steps import pieces
+from srdlab.scenarios.steps import slices
 
 pytestmark = pytest.mark.srdlab_needs("tap")
 SIZE, FLAGGED = 256, 5
@@ -32,7 +32,7 @@ def posts_of(receiver, buffer):
 def deliver(lab, sender, receiver, receives, inboxes):
     """One at a time, since nothing else keeps these messages in order."""
     messages = sender.buffer(len(receives) * SIZE, fill="random")
-    for received, message in zip(receives, pieces(messages, SIZE), strict=True):
+    for received, message in zip(receives, slices(messages, SIZE), strict=True):
         assert lab.wait(received, sender.send(receiver, message))[0].length == SIZE
     assert inboxes[: len(messages)] == messages
 
@@ -54,7 +54,7 @@ def test_buffer_goes_to_the_card_and_the_payload_is_bare(lab, upstream, path):
 @each_path
 def test_flagged_receives_reach_the_card_as_one_post(lab, upstream, path):
     sender, receiver = zero_copy_endpoints(lab, upstream, path)
-    *flagged, last = pieces(inboxes := receiver.buffer((FLAGGED + 1) * SIZE), SIZE)
+    *flagged, last = slices(inboxes := receiver.buffer((FLAGGED + 1) * SIZE), SIZE)
     receives = [receiver.recv(inbox, flags=Flag.MORE) for inbox in flagged]
     assert posts_of(receiver, inboxes) == []
     receives.append(receiver.recv(last))
@@ -67,13 +67,13 @@ def test_flagged_receives_reach_the_card_as_one_post(lab, upstream, path):
 
 def test_internal_refill_leaves_flagged_receives_alone(lab, upstream):
     sender, receiver = zero_copy_endpoints(lab, upstream, "rdm", tunables={"INTERNAL_RX_REFILL_THRESHOLD": 1})
-    *flagged, last = pieces(inboxes := receiver.buffer((FLAGGED + 1) * SIZE), SIZE)
+    *flagged, last = slices(inboxes := receiver.buffer((FLAGGED + 1) * SIZE), SIZE)
     receives = [receiver.recv(inbox, flags=Flag.MORE) for inbox in flagged]
 
     # A new peer's handshake arrives in an internal buffer, which is then replaced.
-    stranger = sender.sibling()
-    lab.connect(stranger, receiver, warm=False)
-    lab.wait(stranger.recv(stranger.buffer(1)), receiver.send(stranger, receiver.buffer(1)))
+    new_peer = sender.sibling()
+    lab.connect(new_peer, receiver, warm=False)
+    lab.wait(new_peer.recv(new_peer.buffer(1)), receiver.send(new_peer, receiver.buffer(1)))
     lab.until(lambda: any(post.op == "recv" for post in receiver.posts), "a refill")
     refill = next(post for post in receiver.posts if post.op == "recv")
     assert posts_of(receiver, inboxes) == []
@@ -93,7 +93,7 @@ def test_full_queue_loses_no_flagged_receive(lab, upstream, path):
     sender, receiver = zero_copy_endpoints(lab, upstream, path, rx_size=16, tunables={"RX_SIZE": 16})
     receives, inboxes = [], receiver.buffer(2**16 * SIZE)
     with pytest.raises(FabricError, match="EAGAIN"):  # noqa: PT012
-        for inbox in pieces(inboxes, SIZE):
+        for inbox in slices(inboxes, SIZE):
             receives.append(receiver.recv(inbox, flags=Flag.MORE, retry=False))
     assert len(receives) >= 16
     if path == "rdm":
@@ -108,8 +108,8 @@ def test_full_queue_loses_no_flagged_receive(lab, upstream, path):
 def test_flagged_sends_share_one_doorbell(lab, path):
     sender, receiver = lab.endpoints(2, path=path)
     messages, inboxes = sender.buffer((FLAGGED + 1) * 8, fill="random"), receiver.buffer((FLAGGED + 1) * 8)
-    receives = [receiver.recv(inbox) for inbox in pieces(inboxes, 8)]
-    *flagged, last = pieces(messages, 8)
+    receives = [receiver.recv(inbox) for inbox in slices(inboxes, 8)]
+    *flagged, last = slices(messages, 8)
     with sender.paused():
         sends = [*(sender.send(receiver, each, flags=Flag.MORE) for each in flagged), sender.send(receiver, last)]
     lab.wait(*sends, *receives)

@@ -12,7 +12,7 @@ import pytest
 from srdlab.lab import Lab
 from srdlab.lab.endpoint import Endpoint
 
-# Several of the bugs are hangs. Were one fixed, its scenario would take a hundredth of this.
+# The wait for a bug that is a hang. Without the bug, the scenario takes a hundredth of this time.
 BUG_PATIENCE_SECONDS = 2
 Version = tuple[int, int]
 
