@@ -113,8 +113,7 @@ def test_links_lead_somewhere(page):
 
 def test_every_command_and_option_is_in_the_manual():
     text = "".join(path.read_text() for path in PAGES.values())
-    (subcommands,) = (action.choices for action in cli.build_parser()._actions if action.choices)
-    for name, parser in subcommands.items():
+    for name, parser in cli.build_parser().subcommands.items():
         assert f"`{name}`" in PAGES["cli.md"].read_text()
-        options = {option for action in parser._actions for option in action.option_strings if "--" in option}
+        options = {option for option in parser.options if "--" in option}
         assert {option for option in options if not re.search(rf"{option}\b", text)} <= {"--help"}, name

@@ -12,8 +12,7 @@ from srdlab.util.errors import SrdlabError, UsageError, say
 def _dispatch(words: list[str]) -> int:
     parser = build_parser()
     own, command = (words[: words.index("--")], words[words.index("--") + 1 :]) if "--" in words else (words, [])
-    parser.check_options(own)
-    arguments = parser.parse_all(own)
+    arguments = parser.parse(own)
     if arguments.version:
         from importlib.metadata import version
 
@@ -23,10 +22,11 @@ def _dispatch(words: list[str]) -> int:
         parser.print_help(sys.stderr)
         return UsageError.exit_status
 
+    # What follows -- is for pytest (`test`), or a program to run (`run`, `pair`, `on`), or else positional arguments.
     if "passes_on" in arguments:
         arguments.passes_on = command
     elif not arguments.takes_command:
-        arguments = parser.parse_all(words)
+        arguments = parser.parse(words)
     elif arguments.command and command:
         raise UsageError(f"'{arguments.command[0]}' is not an option; the command goes after --")
     else:
@@ -39,7 +39,7 @@ def _dispatch(words: list[str]) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    # Or the next file to be opened would stand in for a closed standard stream.
+    # Fill closed standard streams with /dev/null, or the next file opened would take their descriptors.
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(spare, True)
     os.close(spare)

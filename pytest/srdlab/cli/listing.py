@@ -87,7 +87,7 @@ def _flags() -> None:
     print(shlex.join([*includes, *libraries, "-Wl,--enable-new-dtags"]))
 
 
-TOPICS = {
+CATEGORIES = {
     "faults": _faults,
     "devices": _devices,
     "packets": _packets,
@@ -99,12 +99,12 @@ TOPICS = {
 
 
 def main(arguments: Namespace) -> int:
-    if arguments.device and arguments.topic != "devices":
-        raise UsageError(f"'{arguments.topic}' takes nothing after it")
+    if arguments.device and arguments.category != "devices":
+        raise UsageError(f"'{arguments.category}' takes nothing after it")
     if arguments.device:
         _device(arguments.device)
-    elif arguments.topic:
-        TOPICS[arguments.topic]()
+    elif arguments.category:
+        CATEGORIES[arguments.category]()
     else:
         _devices()
         print()

@@ -1,49 +1,96 @@
-"""argparse, with errors that say what was meant."""
+"""An argument parser whose errors name the mistake and suggest what was meant."""
 
 import argparse
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
 from typing import Any, NoReturn
 
-from srdlab.util.errors import UsageError, unknown
+from srdlab.util.errors import EXIT_USAGE, SrdlabError, UsageError, unknown
+
+SUBCOMMAND = "COMMAND"  # its metavar, which is also its name in argparse's errors
+
+
+class _UnknownChoice(SrdlabError):
+    """Not a UsageError: that is a ValueError, whose message argparse would replace with its own."""
+
+    exit_status = EXIT_USAGE
+
+
+def _check_choice(what: str, choices: Sequence[str], word: str) -> str:
+    if word not in choices:
+        raise _UnknownChoice(unknown(what, word, choices))
+    return word
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **options)
+    def __init__(self, **settings: Any) -> None:
+        # The base class's constructor already calls add_argument(), for --help.
+        self.options: dict[str, argparse.Action] = {}
         self.subcommands: dict[str, Parser] = {}
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(allow_abbrev=False, exit_on_error=False, formatter_class=formatter, **settings)
 
-    def error(self, message: str) -> NoReturn:
-        wrong = re.search(r"argument (\S+): invalid choice: '(.*)' \(choose from (.*)\)", message)
-        if wrong:
-            raise unknown(wrong[1].lower().lstrip("-"), wrong[2], re.findall(r"[\w-]+", wrong[3]))
-        if lacking := re.fullmatch(r"argument (--\S+): expected one argument", message):
-            message = f"{lacking[1]} needs a value; one that begins with a dash is written {lacking[1]}=VALUE"
-        raise UsageError(f"{message}; see '{self.prog} --help'")
+    def add_argument(self, *names: str, **settings: Any) -> argparse.Action:
+        return self._register(super().add_argument(*names, **settings))
 
-    def parse_all(self, words: Sequence[str]) -> argparse.Namespace:
-        """Names may stand on both sides of an option, which argparse does not allow within a subcommand."""
-        arguments, rest = self.parse_known_args(words)
+    def exclusive_options(self) -> Callable[..., argparse.Action]:
+        """Returns an add_argument() for options of which at most one may be given."""
+        group = self.add_mutually_exclusive_group()
+        return lambda *names, **settings: self._register(group.add_argument(*names, **settings))
+
+    def _register(self, action: argparse.Action) -> argparse.Action:
+        self.options |= dict.fromkeys(action.option_strings, action)
+        if action.choices:
+            action.type = partial(_check_choice, action.dest, list(action.choices))
+        return action
+
+    def parse(self, words: Sequence[str]) -> argparse.Namespace:
+        """Like parse_args(), but a subcommand's `names` may stand on both sides of an option."""
+        parser = self._check_options(words)
+        try:
+            arguments, rest = self.parse_known_args(words)
+        except argparse.ArgumentError as error:
+            parser._explain(error, words)
         if "names" in arguments:
             arguments.names += rest
         elif rest:
             self.error(f"unrecognized arguments: {' '.join(rest)}")
         return arguments
 
-    def check_options(self, words: Sequence[str]) -> None:
-        """Names a misspelt option, which argparse would let derail the words after it."""
-        known = list(self._option_string_actions)
-        takes_value = False
-        for word in words:
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see '{self.prog} --help'")
+
+    def _takes_value(self, option: str | None) -> bool:
+        return option in self.options and self.options[option].nargs != 0
+
+    def _check_options(self, words: Sequence[str]) -> "Parser":
+        """Rejects an unknown option, and returns the subcommand's parser, or this one if there is no subcommand.
+
+        argparse would skip the option, and then blame its value as a wrong positional argument.
+        """
+        rest = iter(words)
+        for word in rest:
             option = word.partition("=")[0]
-            if takes_value:
-                takes_value = False
-            elif option in known:
-                takes_value = self._option_string_actions[option].nargs != 0 and "=" not in word
+            if self._takes_value(word):
+                next(rest, None)
+            elif option in self.options:
+                continue
+            elif word == "--":
+                break
             elif word.startswith("-"):
-                raise unknown("option", option, known)
+                raise unknown("option", option, self.options)
             elif word in self.subcommands:
-                return self.subcommands[word].check_options(words[words.index(word) + 1 :])
-            elif self.get_default("takes_command") or self.subcommands:
-                return None
-        return None
+                return self.subcommands[word]._check_options(list(rest))
+            elif self.subcommands or self.get_default("takes_command"):
+                break
+        return self
+
+    def _explain(self, error: argparse.ArgumentError, words: Sequence[str]) -> NoReturn:
+        name = error.argument_name
+        if name == SUBCOMMAND:
+            raise unknown("command", next(word for word in words if word not in self.options), self.subcommands)
+        lack_values = [word for word, following in pairwise([*words, "--"]) if following.startswith("-")]
+        if self._takes_value(name) and name in lack_values:
+            self.error(f"{name} needs a value; one that begins with a dash is written {name}=VALUE")
+        self.error(str(error))

@@ -2,7 +2,7 @@
 
 import argparse
 
-from srdlab.cli.parser import Parser
+from srdlab.cli.parser import SUBCOMMAND, Parser
 
 EXAMPLES = {
     "": """
@@ -16,7 +16,7 @@ EXAMPLES = {
   srdlab run --name mine --accel 1 -- bash
 
 exit status: the program's (128 + a signal); 124 on timeout;
-  125 if srdlab fails or --strict objects; 2 for bad usage""",
+  125 if srdlab fails or --strict finds a warning; 2 for bad usage""",
     "pair": """
   srdlab pair -- fi_rdm_tagged_pingpong -p efa -v
   srdlab pair --fault mr-exhausted:node=0,size=2M..8M --trace nack.pcapng -- srdlab-transfer
@@ -105,13 +105,9 @@ def _add_run_options(parser: Parser) -> None:
     add("--fault", action="append", default=[], metavar="SPEC", help="KIND[:key=value,...]; see 'srdlab list faults'")
     add("--faults", action="append", default=[], metavar="FILE", help="a TOML file of faults, or a ready one's name")
     add("--seed", metavar="N", help="for random faults (a new one each run)")
-    add(
-        "--timeout",
-        metavar="SECONDS",
-        help="then explain the hang (as SIGUSR1 does), and exit with 124",
-    )
+    add("--timeout", metavar="SECONDS", help="then print the hang report (as SIGUSR1 does), and exit with 124")
     add("--trace", metavar="FILE", help="record packets, commands and faults as pcapng")
-    add("--trace-size", default="128M", metavar="SIZE", help="bound on that file (128M)")
+    add("--trace-size", default="128M", metavar="SIZE", help="the largest size of the trace (128M)")
     add("--report", metavar="FILE", help="write counters, packet counts, faults and misuse as JSON")
     add("--ssh-stand-in", action="store_true", help="make 'ssh srdlab-nodeN CMD' run CMD on node N")
     add("--name", help="lets 'srdlab ctl --name' find this run")
@@ -149,10 +145,10 @@ def _add_hunt(hunt: Parser) -> None:
     _add_provider(hunt)
     _add_libfabric(hunt)
     _add_env(hunt, by_node=False)
-    what = hunt.add_mutually_exclusive_group().add_argument
-    what("--seeds", metavar="N", help="try so many seeds (200; with --time, no limit)")
-    what("--seed", metavar="S", help="try that one")
-    what("--plan", metavar="FILE", help="play a stored plan as it is, or a known bug's; see 'srdlab list bugs'")
+    add_exclusive = hunt.exclusive_options()
+    add_exclusive("--seeds", metavar="N", help="try N seeds (200; with --time, no limit)")
+    add_exclusive("--seed", metavar="S", help="try only this seed")
+    add_exclusive("--plan", metavar="FILE", help="replay a stored plan, or a known bug's; see 'srdlab list bugs'")
     add("--first", metavar="S", help="the seed that --seeds starts from (0)")
     add("--time", metavar="SECONDS", help="start no more seeds after that long")
     add("--without", action="append", default=[], metavar="FEATURE[,...]", help="see 'srdlab list features'")
@@ -196,9 +192,10 @@ def build_parser() -> Parser:
         epilog="examples:" + EXAMPLES[""],
     )
     root.add_argument("--version", action="store_true", help="print srdlab's version")
-    group = root.add_subparsers(dest="subcommand", metavar="COMMAND")
+    group = root.add_subparsers(dest="subcommand", metavar=SUBCOMMAND)
 
     def subcommand(name: str, module: str, summary: str, command: str | None = None) -> Parser:
+        """`command` is the synopsis of a subcommand that runs a user's program."""
         epilog = "examples:" + EXAMPLES[name] if name in EXAMPLES else None
         usage = command and f"srdlab {name} {command}"
         parser = root.subcommands[name] = group.add_parser(
@@ -256,10 +253,10 @@ def build_parser() -> Parser:
     _add_bench(subcommand("bench", "bench", "measure the model and srd against their rivals, and against goals"))
 
     listing = subcommand("list", "listing", "list fault kinds, device profiles, packet types, scenarios, and more")
-    topics = ["faults", "devices", "packets", "scenarios", "features", "bugs", "flags"]
-    listing.add_argument("topic", nargs="?", choices=topics, metavar="TOPIC", help=" | ".join(topics))
+    categories = ["faults", "devices", "packets", "scenarios", "features", "bugs", "flags"]
+    listing.add_argument("category", nargs="?", choices=categories, metavar="CATEGORY", help=" | ".join(categories))
     listing.add_argument(
-        "device", nargs="?", metavar="PROFILE|FILE", help="after 'devices': show every value of this one"
+        "device", nargs="?", metavar="PROFILE|FILE", help="after 'devices': show every value of this profile"
     )
 
     doctor = subcommand("doctor", "doctor", "check that this machine can run the model, or that hosts are ready")
