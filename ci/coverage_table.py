@@ -1,8 +1,11 @@
 """coverage_table.py LCOV-FILE: the share of lines that ran in each file of sim/ and prov/, and those that did not."""
 
 import sys
+from collections.abc import Collection
 from itertools import groupby
 from pathlib import Path
+
+from srdlab.util import tables
 
 PARTS = ("sim", "prov")
 
@@ -25,19 +28,21 @@ def unreached(lines: dict[int, bool]) -> str:
     return " ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
-def row(name: object, lines: list[bool]) -> str:
-    return f"{name!s:32}{sum(lines):6} of{len(lines):6}{sum(lines) / len(lines):8.1%}"
+def row(name: object, lines: Collection[bool]) -> list[object]:
+    return [name, sum(lines), "of", len(lines), f"{sum(lines) / len(lines):.1%}"]
 
 
 def main() -> None:
     files, root = read(Path(sys.argv[1])), Path.cwd()
+    rows = []
     totals: dict[str, list[bool]] = {part: [] for part in PARTS}
     for part in PARTS:
         for path, lines in sorted(files.items()):
             if lines and path.is_relative_to(root / part) and path.parent.name != "test":
-                print(f"{row(path.relative_to(root), list(lines.values()))}  {unreached(lines)}".rstrip())
+                rows.append([*row(path.relative_to(root), lines.values()), unreached(lines)])
                 totals[part] += lines.values()
-    print("", *(row(f"{part}/", lines) for part, lines in totals.items()), sep="\n")
+    rows += [[], *(row(f"{part}/", lines) for part, lines in totals.items())]
+    print(tables.aligned(rows, ["left", "right", "left", "right", "right"]))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,24 @@ from typing import Any, NamedTuple
 
 from srdlab._verbs import ffi, lib
 
+__all__ = [
+    "DEFAULT_QKEY",
+    "LOCAL_WRITE",
+    "REMOTE_READ",
+    "REMOTE_WRITE",
+    "AddressHandle",
+    "Buffer",
+    "Card",
+    "Completion",
+    "CompletionQueue",
+    "MemoryRegion",
+    "Peer",
+    "QueuePair",
+    "Sge",
+    "allocate_pd",
+    "open_context",
+]
+
 LOCAL_WRITE: int = lib.IBV_ACCESS_LOCAL_WRITE
 REMOTE_READ: int = lib.IBV_ACCESS_REMOTE_READ
 REMOTE_WRITE: int = lib.IBV_ACCESS_REMOTE_WRITE
@@ -39,24 +57,28 @@ def _check(error: int) -> None:
         raise OSError(abs(error), os.strerror(abs(error)))
 
 
-def _made(pointer: Any) -> Any:
+def _check_pointer(pointer: Any) -> Any:
     _check(0 if pointer else ffi.errno)
     return pointer
 
 
-def _queried(query: Any, target: Any, struct: str) -> Any:
+def _efadv_query(query: Any, target: Any, struct: str) -> Any:
     result = ffi.new(f"struct {struct} *")
     _check(query(target, result, ffi.sizeof(result[0])))
     return result
 
 
-class Span(NamedTuple):
+class Sge(NamedTuple):
+    """As struct ibv_sge. With an rkey as its key, it names the remote side of an RDMA read or write."""
+
     address: int
     length: int
     key: int
 
 
 class Peer(NamedTuple):
+    """The destination of a work request."""
+
     ah: "AddressHandle"
     qpn: int
     qkey: int = DEFAULT_QKEY
@@ -65,7 +87,7 @@ class Peer(NamedTuple):
 @dataclass(frozen=True)
 class Completion:
     id: int
-    status: int  # the card's own
+    status: int  # vendor_err, and not an ibv_wc_status
     op: str
     length: int = 0
     immediate: int | None = None
@@ -76,21 +98,21 @@ class Completion:
 
 
 def open_context(which: int | str) -> Any:
-    """A device by its name, or by its place in the order of names."""
+    """Opens a device by its name, or by its index among the sorted names."""
     found = ffi.new("int *")
-    devices = _made(lib.ibv_get_device_list(found))
+    devices = _check_pointer(lib.ibv_get_device_list(found))
     try:
         by_name = dict(sorted((ffi.string(devices[i].name).decode(), devices[i]) for i in range(found[0])))
         name = which if isinstance(which, str) else dict(enumerate(by_name)).get(which)
         if name not in by_name:
             raise FileNotFoundError(f"there is no RDMA device {which}; libibverbs lists {', '.join(by_name) or 'none'}")
-        return _made(lib.ibv_open_device(by_name[name]))
+        return _check_pointer(lib.ibv_open_device(by_name[name]))
     finally:
         lib.ibv_free_device_list(devices)
 
 
 def allocate_pd(context: Any) -> Any:
-    return _made(lib.ibv_alloc_pd(context))
+    return _check_pointer(lib.ibv_alloc_pd(context))
 
 
 class Card:
@@ -106,14 +128,14 @@ class Card:
         _check(lib.ibv_query_port(self.context, 1, self.port))
         _check(lib.ibv_query_gid(self.context, 1, 0, gid))
         self.gid = bytes(gid.raw)
-        self.efa = _queried(lib.efadv_query_device, self.context, "efadv_device_attr")
+        self.efa = _efadv_query(lib.efadv_query_device, self.context, "efadv_device_attr")
         self.can_read = bool(self.efa.device_caps & lib.EFADV_DEVICE_ATTR_CAPS_RDMA_READ)
         self.can_write = bool(self.efa.device_caps & lib.EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE)
         self.can_write_unsolicited = bool(self.efa.device_caps & lib.EFADV_DEVICE_ATTR_CAPS_UNSOLICITED_WRITE_RECV)
         self.can_limit_rnr = bool(self.efa.device_caps & lib.EFADV_DEVICE_ATTR_CAPS_RNR_RETRY)
         self.full_access = LOCAL_WRITE | REMOTE_READ * self.can_read | REMOTE_WRITE * self.can_write
         self.pd = allocate_pd(self.context)
-        self.registered_memory: list[mmap.mmap] = []  # must stay mapped while requests may name it
+        self.registered_memory: list[mmap.mmap] = []  # must stay mapped while a work request may use it
 
     def free_pd(self) -> None:
         _check(lib.ibv_dealloc_pd(self.pd))
@@ -126,38 +148,40 @@ class AddressHandle:
     def __init__(self, card: Card, gid: bytes) -> None:
         attributes = ffi.new("struct ibv_ah_attr *", {"is_global": 1, "port_num": 1})
         ffi.memmove(attributes.grh.dgid.raw, gid, len(gid))
-        self.raw = _made(lib.ibv_create_ah(card.pd, attributes))
-        self.number: int = _queried(lib.efadv_query_ah, self.raw, "efadv_ah_attr").ahn
+        self.raw = _check_pointer(lib.ibv_create_ah(card.pd, attributes))
+        self.number: int = _efadv_query(lib.efadv_query_ah, self.raw, "efadv_ah_attr").ahn
 
     def destroy(self) -> None:
         _check(lib.ibv_destroy_ah(self.raw))
 
 
-class Region:
-    """Registered memory. With dmabuf, (descriptor, offset), address is only what requests call it by."""
+class MemoryRegion:
+    """An MR. If `dmabuf` gives a file descriptor and an offset, `address` is only the MR's IOVA."""
 
     def __init__(
         self, card: Card, address: int, length: int, access: int | None = None, dmabuf: tuple[int, int] | None = None
     ) -> None:
         access = card.full_access if access is None else access
         if dmabuf:
-            self.raw = _made(lib.ibv_reg_dmabuf_mr(card.pd, dmabuf[1], length, address, dmabuf[0], access))
+            self.raw = _check_pointer(lib.ibv_reg_dmabuf_mr(card.pd, dmabuf[1], length, address, dmabuf[0], access))
         else:
-            self.raw = _made(lib.ibv_reg_mr_iova2(card.pd, ffi.cast("void *", address), length, address, access))
-        self.local, self.remote = Span(address, length, self.raw.lkey), Span(address, length, self.raw.rkey)
+            self.raw = _check_pointer(
+                lib.ibv_reg_mr_iova2(card.pd, ffi.cast("void *", address), length, address, access)
+            )
+        self.local, self.remote = Sge(address, length, self.raw.lkey), Sge(address, length, self.raw.rkey)
 
-    def part(self, offset: int, length: int) -> Span:
-        return Span(self.local.address + offset, length, self.local.key)
+    def part(self, offset: int, length: int) -> Sge:
+        return Sge(self.local.address + offset, length, self.local.key)
 
     def interconnect_validity(self) -> int:
-        return int(_queried(lib.efadv_query_mr, self.raw, "efadv_mr_attr").ic_id_validity)
+        return int(_efadv_query(lib.efadv_query_mr, self.raw, "efadv_mr_attr").ic_id_validity)
 
     def deregister(self) -> None:
         _check(lib.ibv_dereg_mr(self.raw))
 
 
-class Buffer(Region):
-    """Registered host memory, of a size or with a content."""
+class Buffer(MemoryRegion):
+    """An MR over new host memory. `content` is its bytes, or its size."""
 
     def __init__(self, card: Card, content: int | bytes, access: int | None = None) -> None:
         self.memory = mmap.mmap(-1, content if isinstance(content, int) else len(content), mmap.MAP_PRIVATE)
@@ -173,12 +197,12 @@ class Buffer(Region):
 
 class CompletionQueue:
     def __init__(self, card: Card, entries: int = 1024, events: bool = False, source_gid: bool = True) -> None:
-        self._channel = _made(lib.ibv_create_comp_channel(card.context)) if events else ffi.NULL
+        self._channel = _check_pointer(lib.ibv_create_comp_channel(card.context)) if events else ffi.NULL
         self._source_gid, self._unsolicited = source_gid, card.can_write_unsolicited
         attributes = {"cqe": entries, "channel": self._channel, "wc_flags": lib.IBV_WC_STANDARD_FLAGS}
         efa = ffi.new("struct efadv_cq_init_attr *")
         efa.wc_flags = lib.EFADV_WC_EX_WITH_SGID * source_gid | lib.EFADV_WC_EX_WITH_IS_UNSOLICITED * self._unsolicited
-        self._ex = _made(
+        self._ex = _check_pointer(
             lib.efadv_create_cq(
                 card.context, ffi.new("struct ibv_cq_init_attr_ex *", attributes), efa, ffi.sizeof(efa[0])
             )
@@ -205,7 +229,7 @@ class CompletionQueue:
         )
 
     def poll(self, limit: int | None = None, before_end: Callable[[], None] | None = None) -> list[Completion]:
-        """What is there now. before_end is called when entries have been read, and the card not yet told so."""
+        """Does not block. `before_end` is called after the CQEs are read, and before ibv_end_poll()."""
         result = lib.ibv_start_poll(self._ex, ffi.new("struct ibv_poll_cq_attr *"))
         if result:
             _check(0 if result == errno.ENOENT else result)
@@ -242,7 +266,7 @@ class CompletionQueue:
 
 
 class QueuePair:
-    """SRD unless datagram, with a CQ of its own unless given one, and in RTS unless ready is false."""
+    """By default an SRD QP in RTS, with a CQ of its own. `datagram` makes it UD; `ready=False` leaves it in RESET."""
 
     def __init__(
         self,
@@ -267,11 +291,11 @@ class QueuePair:
         attributes.comp_mask = lib.IBV_QP_INIT_ATTR_PD | lib.IBV_QP_INIT_ATTR_SEND_OPS_FLAGS
         attributes.pd, attributes.send_ops_flags = card.pd, operations
         if datagram:
-            self.raw = _made(lib.ibv_create_qp_ex(card.context, attributes))
+            self.raw = _check_pointer(lib.ibv_create_qp_ex(card.context, attributes))
         else:
             efa = ffi.new("struct efadv_qp_init_attr *")
             efa.flags, efa.sl = lib.EFADV_QP_FLAGS_UNSOLICITED_WRITE_RECV * unsolicited, service_level
-            self.raw = _made(lib.efadv_create_qp_ex(card.context, attributes, efa, ffi.sizeof(efa[0])))
+            self.raw = _check_pointer(lib.efadv_create_qp_ex(card.context, attributes, efa, ffi.sizeof(efa[0])))
         self._ex = lib.ibv_qp_to_qp_ex(self.raw)
         self.number: int = self.raw.qp_num
         if ready:
@@ -293,21 +317,21 @@ class QueuePair:
 
     @property
     def state(self) -> str:
-        """As the card has it, which is not always what it was last told."""
+        """Queried from the card, which can change a QP's state without modify()."""
         number = self.query("qp_state")
         return next((name for name in STATES if getattr(lib, f"IBV_QPS_{name}") == number), str(number))
 
     def peer(self, other: "QueuePair") -> Peer:
         return Peer(AddressHandle(self.card, other.card.gid), other.number)
 
-    def recv(self, *spans: Span, id: int = 0) -> None:
-        buffers = ffi.new("struct ibv_sge[]", spans)
-        request = ffi.new("struct ibv_recv_wr *", {"wr_id": id, "sg_list": buffers, "num_sge": len(spans)})
-        _check(lib.ibv_post_recv(self.raw, request, ffi.new("struct ibv_recv_wr **")))
+    def recv(self, *sges: Sge, id: int = 0) -> None:
+        sg_list = ffi.new("struct ibv_sge[]", sges)
+        wr = ffi.new("struct ibv_recv_wr *", {"wr_id": id, "sg_list": sg_list, "num_sge": len(sges)})
+        _check(lib.ibv_post_recv(self.raw, wr, ffi.new("struct ibv_recv_wr **")))
 
     @contextmanager
     def batch(self) -> Iterator[None]:
-        """Requests made inside share one doorbell, rung at the end."""
+        """Work requests posted inside the block share one doorbell, which is rung at its end."""
         if self._in_batch:
             yield
             return
@@ -320,7 +344,7 @@ class QueuePair:
             error = lib.ibv_wr_complete(self._ex)
         _check(error)
 
-    def _post(self, peer: Peer, data: bytes | tuple[Span, ...], id: int, begin: Any, *arguments: int) -> None:
+    def _post(self, peer: Peer, data: bytes | tuple[Sge, ...], id: int, begin: Any, *arguments: int) -> None:
         with self.batch():
             self._ex.wr_id, self._ex.wr_flags = id, lib.IBV_SEND_SIGNALED
             begin(self._ex, *arguments)
@@ -331,15 +355,15 @@ class QueuePair:
             lib.ibv_wr_set_ud_addr(self._ex, peer.ah.raw, peer.qpn, peer.qkey)
 
     def send(
-        self, peer: Peer, *spans: Span, inline: bytes | None = None, immediate: int | None = None, id: int = 0
+        self, peer: Peer, *sges: Sge, inline: bytes | None = None, immediate: int | None = None, id: int = 0
     ) -> None:
         operation = (lib.ibv_wr_send,) if immediate is None else (lib.ibv_wr_send_imm, socket.htonl(immediate))
-        self._post(peer, spans if inline is None else inline, id, *operation)
+        self._post(peer, sges if inline is None else inline, id, *operation)
 
-    def read(self, peer: Peer, local: Span, remote: Span, id: int = 0) -> None:
+    def read(self, peer: Peer, local: Sge, remote: Sge, id: int = 0) -> None:
         self._post(peer, (local,), id, lib.ibv_wr_rdma_read, remote.key, remote.address)
 
-    def write(self, peer: Peer, local: Span, remote: Span, immediate: int | None = None, id: int = 0) -> None:
+    def write(self, peer: Peer, local: Sge, remote: Sge, immediate: int | None = None, id: int = 0) -> None:
         if immediate is None:
             self._post(peer, (local,), id, lib.ibv_wr_rdma_write, remote.key, remote.address)
         else:

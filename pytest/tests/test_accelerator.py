@@ -10,7 +10,7 @@ from functools import partial
 
 import pytest
 
-from srdlab.verbs import Region
+from srdlab.verbs import MemoryRegion
 from support import Link, fabric, fails_with, runtime
 
 pytestmark = pytest.mark.srdlab(nics=2, accel=2)
@@ -52,7 +52,7 @@ class DeviceBuffer:
         return fd.value
 
     def register(self, card, how):
-        return Region(card, self.address, SIZE, dmabuf=(self.dmabuf(), 0) if how == "dmabuf" else None)
+        return MemoryRegion(card, self.address, SIZE, dmabuf=(self.dmabuf(), 0) if how == "dmabuf" else None)
 
     def free(self):
         return self.runtime.cudaFree(self.pointer)
@@ -104,23 +104,23 @@ def test_dmabuf_offsets_and_wrong_descriptors():
     link, payload = Link.open(), os.urandom(SIZE)
     there, copy = DeviceBuffer(payload), link.source(16)
     fd, card = there.dmabuf(start=65536), link.receiver.card
-    region = Region(card, 0x5010, 16, dmabuf=(fd, 4096 + 0x10))
-    link.sender.read(link.peer, copy.local, region.remote)
+    mr = MemoryRegion(card, 0x5010, 16, dmabuf=(fd, 4096 + 0x10))
+    link.sender.read(link.peer, copy.local, mr.remote)
     assert (link.statuses(), bytes(copy)) == ([0], payload[65536 + 4096 + 0x10 :][:16])
     for error, length, descriptor in [("EINVAL", SIZE, fd), ("EINVAL", 16, 1), ("EBADF", 16, 999)]:
         with fails_with(error):
-            Region(card, 0, length, dmabuf=(descriptor, 0))
+            MemoryRegion(card, 0, length, dmabuf=(descriptor, 0))
 
 
 @inside
 @pytest.mark.parametrize(("how", "status"), [("pointer", 7), ("dmabuf", 0)])
 def test_freeing_revokes_a_pointers_keys_and_a_dmabuf_pins(how, status):
     link, there = Link.open(), DeviceBuffer()
-    region = there.register(link.receiver.card, how)
+    mr = there.register(link.receiver.card, how)
     there.free()
-    link.sender.read(link.peer, link.source(8).local, region.remote)
+    link.sender.read(link.peer, link.source(8).local, mr.remote)
     assert link.statuses() == [status]
-    region.deregister()
+    mr.deregister()
 
 
 @inside
@@ -163,16 +163,16 @@ def test_virtual_memory_lives_until_its_last_mapping_and_handle_go():
     assert [cuda("cuMemMap", place, size, 0, handle, 0) for place in places] == [0, 0, INVALID, INVALID]
     assert (cuda("cuMemSetAccess", first, 2 * size, None, 0), cuda("cuMemRelease", handle)) == (0, 0)
 
-    region, copy = Region(link.receiver.card, second, 5), link.source(5)
+    mr, copy = MemoryRegion(link.receiver.card, second, 5), link.source(5)
     assert cuda("cuMemcpyHtoD_v2", first, b"twins", 5) == 0
-    link.sender.read(link.peer, copy.local, region.remote)
+    link.sender.read(link.peer, copy.local, mr.remote)
     assert (link.statuses(), bytes(copy)) == ([0], b"twins")
     assert cuda("cuMemRetainAllocationHandle", byref(retained), second + 1) == 0
     assert (cuda("cuMemGetAllocationPropertiesFromHandle", read_back, retained), read_back.raw) == (0, on_device_1)
 
     assert (cuda("cuMemFree_v2", first), cuda("cuMemAddressFree", first, 2 * size)) == (INVALID, INVALID)
     assert [cuda("cuMemUnmap", first, 2 * size) for _ in range(2)] == [0, INVALID]
-    link.sender.read(link.peer, copy.local, region.remote)
+    link.sender.read(link.peer, copy.local, mr.remote)
     assert link.statuses() == [7]
     assert [cuda("cuMemRelease", retained) for _ in range(2)] == [0, INVALID]
     assert cuda("cuMemAddressFree", first, 2 * size) == 0

@@ -7,9 +7,9 @@ from xml.etree import ElementTree
 import pytest
 
 from srdlab.bench import callgrind, plot, table, trials
-from srdlab.bench.arena import EFA, NEWER, SRD, TCP, Arena
 from srdlab.bench.figures import Comparison, Row, Spread
 from srdlab.bench.measures import MEASURES
+from srdlab.bench.runner import EFA, NEWER, SRD, TCP, Runner
 from srdlab.util.errors import SrdlabError
 from support import ROOT, runtime, srdlab
 
@@ -20,8 +20,8 @@ needs_valgrind = pytest.mark.skipif(not shutil.which("valgrind"), reason="needs 
 
 
 @pytest.fixture
-def arena():
-    return Arena({"target": "model"})
+def runner():
+    return Runner({"target": "model"})
 
 
 def bench(tmp_path, *words, **options):
@@ -62,7 +62,7 @@ def test_verdict(comparison, word, lacking):
     assert (verdict.word, verdict.lacking) == (word, lacking)
 
 
-def test_contenders_take_turns_and_one_that_fails_drops_out(arena):
+def test_contenders_take_turns_and_one_that_fails_drops_out(runner):
     order = []
 
     def trial(contender):
@@ -71,18 +71,18 @@ def test_contenders_take_turns_and_one_that_fails_drops_out(arena):
             raise SrdlabError("it broke")
         return {"x": len(order)}
 
-    row = arena.heat([SRD, EFA, NEWER, TCP], trial, 3).row("x", "", "us")
+    row = runner.run([SRD, EFA, NEWER, TCP], trial, 3).row("x", "", "us")
     assert order == ["srd", "efa", "tcp", "tcp", "efa", "srd", "srd", "efa"]
     assert row.samples == {"srd": [1, 6, 7], "efa": [2, 5, 8]}
     assert row.absent == {"newer": "needs --newer-libfabric", "tcp": "failed: it broke"}
-    assert arena.failures == ["tcp"]
+    assert runner.failures == ["tcp"]
 
 
-def test_trial_that_bypasses_the_card_is_refused(arena):
-    with arena.lab(EFA, nodes=1) as lab:
+def test_trial_that_bypasses_the_card_is_refused(runner):
+    with runner.lab(EFA, nodes=1) as lab:
         lab.pair("fi_rdm_tagged_pingpong -p tcp -S 8 -I 1 -w 0")
         with pytest.raises(SrdlabError, match="the card carried only 0 bytes in 0 requests"):
-            trials.check_crossed(lab, 1, 8)
+            trials.check_traffic(lab, 1, 8)
 
 
 def test_libc_is_charged_to_its_caller():
@@ -148,18 +148,21 @@ def test_run_gives_a_table_and_a_record(tmp_path):
 
 
 @needs_valgrind
-def test_instructions_are_divided_among_their_owners(arena):
-    counts = trials.instructions(arena, SRD, "messages", 64, transfers=64)
+def test_instructions_are_divided_among_their_owners(runner):
+    counts = trials.instructions(runner, SRD, "messages", 64, transfers=64)
     assert all(counts[part] > 20 for part in callgrind.PARTS)
     assert counts["all"] == pytest.approx(counts["provider"] + counts["model"] + counts["rdma-core"])
 
 
-def test_fabtests_gives_a_time_for_each_size(arena):
-    assert trials.fabtests(arena, SRD, "fi_rdm_tagged_bw", trials.Batch((64, 4096), 8, window=4)).keys() == {64, 4096}
+def test_fabtests_gives_a_time_for_each_size(runner):
+    assert trials.fabtests(runner, SRD, "fi_rdm_tagged_bw", trials.Transfers((64, 4096), 8, window=4)).keys() == {
+        64,
+        4096,
+    }
 
 
-def test_all_to_all_reaches_every_rank(arena):
-    assert trials.all_to_all(arena, SRD, nodes=3, exchanges=2)["MiB"] > 0
+def test_all_to_all_reaches_every_rank(runner):
+    assert trials.all_to_all(runner, SRD, nodes=3, exchanges=2)["MiB"] > 0
 
 
 @pytest.mark.parametrize(

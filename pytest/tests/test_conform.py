@@ -10,7 +10,7 @@ import tomllib
 
 import pytest
 
-from srdlab.conform import compare, runner, survey
+from srdlab.conform import compare, results, runner
 from srdlab.conform.derive import derive
 from srdlab.conform.probe import Answer, Outcome, Skip
 from srdlab.conform.probes import PROBES, TOPICS
@@ -75,10 +75,10 @@ def assert_agreement(questions):
 
 
 def answered(**values):
-    """A survey with these answers and no others."""
+    """Results with these answers and no others."""
     answers = {probe.name: Answer(Outcome.SKIPPED, "not asked") for probe in PROBES}
     answers |= {name: Answer(Outcome.ANSWERED, value) for name, value in values.items()}
-    return survey.Survey({"name": "efa_0", "instance_type": 'odd "name"'}, answers)
+    return results.Results({"name": "efa_0", "instance_type": 'odd "name"'}, answers)
 
 
 def loaded(derived, folder):
@@ -88,7 +88,7 @@ def loaded(derived, folder):
 
 @pytest.mark.parametrize("name", profile.shipped_names())
 def test_a_shipped_profile_comes_back_without_disturbing_anyone(tmp_path, name):
-    card = survey.take({"target": "model", "device": name})
+    card = results.collect({"target": "model", "device": name})
     found, shipped = loaded(derive(card, on_hardware=False), tmp_path), profile.load(name)
     assert (untimed(found), found.instance_type) == (untimed(shipped), shipped.instance_type)
     assert [probe for probe, answer in card.answers.items() if answer.outcome is Outcome.FAILED] == []
@@ -117,7 +117,7 @@ def test_a_profile_unlike_any_shipped_one_comes_back(tmp_path):
 
 @pytest.fixture(scope="module")
 def healthy():
-    return survey.take({"target": "model", "set": ["rnr_delay=2ms"]}, disruptive=True)
+    return results.collect({"target": "model", "set": ["rnr_delay=2ms"]}, disruptive=True)
 
 
 def test_the_probes_find_what_the_fidelity_page_says(healthy):
@@ -169,7 +169,7 @@ def test_the_probes_find_what_the_fidelity_page_says(healthy):
 
 def test_a_card_that_behaves_otherwise_shows_in_the_table(healthy):
     faults = ["error:status=13,op=write-imm", "reorder:window=8,op=send,size=64", "kill:op=write"]
-    card = survey.take({"target": "model", "set": ["max_ah=77"], "faults": faults, "seed": 1})
+    card = results.collect({"target": "model", "set": ["max_ah=77"], "faults": faults, "seed": 1})
     rows = compare.rows(card, healthy)
     different = {row.probe.name for row in rows if row.verdict is compare.Verdict.DIFFERS}
     assert different >= {"max_ah", "refused_write", "reordering", "packets_for_write"}
@@ -232,17 +232,17 @@ def said(name, outcome, value):
 
 def test_a_run_that_is_cut_short_keeps_its_answers():
     lines = ["Welcome!", said("identity", "answered", '{"name": "efa_0"}'), said("mtu", "answered", 8928)]
-    found = survey.parse("\n".join([*lines, said("max_qp", "answered", 256)[:-3]]), 255)
+    found = results.parse("\n".join([*lines, said("max_qp", "answered", 256)[:-3]]), 255)
     assert found.answers["mtu"] == Answer(Outcome.ANSWERED, 8928)
     assert found.answers["max_qp"] == Answer(Outcome.FAILED, "the probes exited with 255 first")
     with pytest.raises(SrdlabError, match="exited with 1 before their first answer\nNo module named srdlab"):
-        survey.parse("No module named srdlab", 1)
+        results.parse("No module named srdlab", 1)
 
 
 def test_a_missing_card_is_named(lab):
     result = lab.run([sys.executable, "-m", runner.__name__, "--nic=3"])
     with pytest.raises(SrdlabError, match="there is no RDMA device 3; libibverbs lists rdmap"):
-        survey.parse(result.output, result.status)
+        results.parse(result.output, result.status)
 
 
 def test_the_probes_load_nothing_of_the_model():

@@ -7,7 +7,7 @@ import os
 import pytest
 
 from srdlab import verbs
-from srdlab.verbs import AddressHandle, Buffer, Card, CompletionQueue, QueuePair, Region
+from srdlab.verbs import AddressHandle, Buffer, Card, CompletionQueue, MemoryRegion, QueuePair
 from support import Link, fabric, fails_with
 
 pytestmark = pytest.mark.srdlab(nics=2)
@@ -131,12 +131,12 @@ def test_registration_needs_pinnable_memory(pages):
     buffer = Buffer(card, size)
     start, middle = buffer.local.address, ctypes.c_void_p(buffer.local.address + mmap.PAGESIZE)
     libc.mprotect(middle, mmap.PAGESIZE, mmap.PROT_READ)
-    Region(card, start, size, verbs.REMOTE_READ)
+    MemoryRegion(card, start, size, verbs.REMOTE_READ)
     with fails_with("EFAULT"):
-        Region(card, start, size, verbs.LOCAL_WRITE)
+        MemoryRegion(card, start, size, verbs.LOCAL_WRITE)
     libc.munmap(middle, mmap.PAGESIZE)
     with fails_with("EFAULT"):
-        Region(card, start, size, 0)
+        MemoryRegion(card, start, size, 0)
 
 
 @inside

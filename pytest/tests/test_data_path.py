@@ -65,7 +65,7 @@ def test_local_errors_leave_the_qp_working():
     gone.deregister()
     stale_ah = AddressHandle(link.sender.card, link.sender.card.gid)
     foreign_ah = AddressHandle(Card(0), link.receiver.card.gid)
-    for status, peer, span in [
+    for status, peer, sge in [
         (6, link.peer, good.local),
         (5, link.peer, good.part(MTU, 2)),
         (5, link.peer, good.part(-1, 2)),
@@ -78,8 +78,8 @@ def test_local_errors_leave_the_qp_working():
         (9, link.peer._replace(qkey=1), good.part(0, 8)),
         (0, link.peer, good.part(0, 8)),
     ]:
-        link.sender.send(peer, span)
-        assert link.statuses() == [status], (peer, span)
+        link.sender.send(peer, sge)
+        assert link.statuses() == [status], (peer, sge)
     assert len(link.receiver.cq.poll()) == 1
 
 

@@ -98,7 +98,7 @@ def test_strict_fails_on_misuse(tmp_path):
         from srdlab.verbs import *
         qp = QueuePair(Card(), rnr_retry=0)
         qp.send(qp.peer(qp), inline=b"")
-        qp.send(qp.peer(qp), Span(8, 8, 9))"""
+        qp.send(qp.peer(qp), Sge(8, 8, 9))"""
     done, report = reported(tmp_path, "run", "--strict", "--", sys.executable, "-c", code)
     assert done.returncode == 125
     assert (

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from srdlab.bench import trials
-from srdlab.bench.arena import NEWER, Arena
+from srdlab.bench.runner import NEWER, Runner
 from srdlab.scenarios.fabtests_cases import CASES, Case, run_case
 from support import MPI_SETTINGS, ROOT, SRDLAB, TESTS, mpi_command, reported, runtime, with_small_disk
 
@@ -32,8 +32,8 @@ def test_2_6_reading_the_ring_itself_is_not_taken_for_an_overflow(lab):
 
 def test_2_6_runs_the_engine_in_its_own_polls():
     """Callgrind counts the program's thread alone, in which nothing of the model would run without the hooks."""
-    arena = Arena({"target": "model"}, newer_libfabric=str(runtime("libfabric-2.6")))
-    assert trials.instructions(arena, NEWER, "messages", 64, 64)["model"] > 300
+    runner = Runner({"target": "model"}, newer_libfabric=str(runtime("libfabric-2.6")))
+    assert trials.instructions(runner, NEWER, "messages", 64, 64)["model"] > 300
 
 
 @pytest.mark.parametrize("newer_node", [0, 1])

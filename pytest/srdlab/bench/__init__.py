@@ -1,1 +1,1 @@
-"""srdlab bench: contenders that run in turn, and their figures beside the goals."""
+"""srdlab bench: runs providers in turn, and compares their figures with the goals."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 COUNTED_FUNCTION = "counted"  # in programs/workload.c
-# By how an object file's name begins. None works for whoever calls it; "???" is the vDSO.
+# Whom an object file's instructions are charged to, by the start of its name. None means its caller. "???" is the vDSO.
 OWNERS = {
     ("libsrdlab",): "model",
     ("libibverbs", "libefa"): "rdma-core",
@@ -17,7 +17,7 @@ PARTS = ("provider", "model", "rdma-core", "program")
 
 
 def command(output: Path) -> list[str]:
-    """Counts only the thread that is in that function, and writes the Nth call's counts to OUTPUT.N."""
+    """Counts only inside COUNTED_FUNCTION, on its thread, and writes the Nth call's counts to OUTPUT.N."""
     return [
         *("valgrind", "--quiet", "--tool=callgrind", "--vgdb=no", "--compress-strings=no", "--compress-pos=no"),
         *("--collect-atstart=no", f"--toggle-collect={COUNTED_FUNCTION}", f"--dump-after={COUNTED_FUNCTION}"),
@@ -31,7 +31,7 @@ def _owner(object_file: str) -> str | None:
 
 
 def by_owner(lines: Iterable[str]) -> Counter[str]:
-    """Each has its own instructions and those of its calls into libc, less what libc calls back."""
+    """Charges each owner its own instructions and those of its calls into libc, less libc's callbacks."""
     counts = Counter[str]()
     owner = callee = None
     is_call = False
@@ -47,7 +47,7 @@ def by_owner(lines: Iterable[str]) -> Counter[str]:
             cost = int([*line.split(), "0"][1])
             if owner and not (is_call and callee):
                 counts[owner] += cost
-            elif is_call and not owner and callee and callee != "program":  # which libc calls only as main()
+            elif is_call and not owner and callee and callee != "program":  # libc enters the program only at main()
                 counts[callee] -= cost
             callee, is_call = owner, False
     return counts

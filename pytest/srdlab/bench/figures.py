@@ -21,7 +21,7 @@ class Spread:
 
 @dataclass(frozen=True)
 class Comparison:
-    """The subject as a multiple of the best of its rivals or, if it has none, by itself. It need not have a goal."""
+    """The ratio of the subject to its best rival or, without rivals, the subject's own value. A goal is optional."""
 
     subject: str
     rivals: tuple[str, ...] = ()
@@ -37,9 +37,9 @@ class Comparison:
 @dataclass(frozen=True)
 class Verdict:
     comparison: Comparison
-    lacking: tuple[str, ...]  # its contenders that have no samples
-    rival: str | None = None  # the best
-    value: Spread | None = None  # None if it could not be made
+    lacking: tuple[str, ...]  # the comparison's contenders that have no samples
+    rival: str | None = None  # the rival with the best median
+    value: Spread | None = None  # None if there are no samples to compare
 
     @property
     def met(self) -> bool | None:
@@ -62,7 +62,7 @@ class Row:
     absent: dict[str, str] = field(default_factory=dict)  # why each other contender has no samples
 
     def judge(self, comparison: Comparison) -> Verdict:
-        """A ratio is taken within each round, so that a slow spell of the machine falls on both of its sides."""
+        """A ratio is taken within each round, so that a slow spell of the machine affects both of its terms."""
         lacking = tuple(name for name in (comparison.subject, *comparison.rivals) if name not in self.samples)
         rivals = [name for name in comparison.rivals if name not in lacking]
         if comparison.subject in lacking or (comparison.rivals and not rivals):

@@ -10,7 +10,7 @@ from srdlab.util.values import show_size
 
 WIDTH, PANEL_HEIGHT, CAPTION_HEIGHT = 860, 300, 30
 LEFT, RIGHT, TOP, BOTTOM = 70, 740, 40, 260
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7")  # apart for the colour-blind too
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7")  # distinct also to colour-blind readers
 STYLE = "text { font: 12px sans-serif } .title { font-weight: bold } .grid { stroke: #ddd }"
 
 
@@ -51,7 +51,7 @@ def _panel(panel: Element, title: str, rows: Sequence[Row]) -> None:
 
 
 def as_svg(sweeps: Mapping[str, Sequence[Row]], caption: str) -> str:
-    """A panel for each title. A line is the median, and its band reaches from the least to the most."""
+    """A panel for each title. A line is the median, and its band reaches from the minimum to the maximum."""
     height = PANEL_HEIGHT * len(sweeps) + CAPTION_HEIGHT
     svg = Element("svg", xmlns="http://www.w3.org/2000/svg", width=str(WIDTH), height=str(height))
     SubElement(svg, "style").text = STYLE

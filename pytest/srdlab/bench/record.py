@@ -15,7 +15,7 @@ FORMAT_VERSION = 1
 
 
 def describe_machine() -> dict[str, object]:
-    """The one that this is called on."""
+    """Describes the calling machine. With --hosts, it is called on each host."""
     models = re.findall(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(errors="replace"), re.MULTILINE)
     return {
         "cpu": models[0] if models else platform.machine(),

@@ -1,9 +1,12 @@
 """A measure's rows, as text and as Markdown."""
 
+import textwrap
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
 
 from srdlab.bench.figures import Comparison, Row, Spread, Verdict
+from srdlab.util import tables
 
 
 def number(value: float) -> str:
@@ -28,14 +31,11 @@ def _verdict(verdict: Verdict) -> list[str]:
     return [name, *(_spread(verdict.value) if verdict.value else ["", ""]), _goal(comparison), word, lacking]
 
 
-def _aligned(lines: Sequence[Sequence[str]], indent: int) -> Iterator[str]:
-    """Columns of figures go to the right."""
-    columns = [[line[at] for line in lines if at < len(line)] for at in range(max(map(len, lines), default=0))]
-    widths = [max(map(len, column)) for column in columns]
-    right = [any(cell[:1].isdigit() for cell in column) for column in columns]
-    for line in lines:
-        cells = (cell.rjust(widths[at]) if right[at] else cell.ljust(widths[at]) for at, cell in enumerate(line))
-        yield (" " * indent + "  ".join(cells)).rstrip()
+def _aligned(lines: Sequence[Sequence[str]], indent: int) -> list[str]:
+    """Columns of figures are aligned to the right."""
+    columns = zip_longest(*lines, fillvalue="")
+    alignments = ["right" if any(cell[:1].isdigit() for cell in column) else "left" for column in columns]
+    return textwrap.indent(tables.aligned(lines, alignments), " " * indent).splitlines()
 
 
 def _row(row: Row) -> Iterator[str]:
@@ -45,7 +45,7 @@ def _row(row: Row) -> Iterator[str]:
     yield from _aligned([*figures, *map(_verdict, row.verdicts)], 4)
 
 
-def _sweep(rows: Sequence[Row]) -> Iterator[str]:
+def _sweep(rows: Sequence[Row]) -> list[str]:
     lines = [[rows[0].unit, *(cell for name in rows[0].samples for cell in (name, ""))]]
     for row in rows:
         cells = [cell for samples in row.samples.values() for cell in _spread(Spread.of(samples))]
@@ -54,7 +54,7 @@ def _sweep(rows: Sequence[Row]) -> Iterator[str]:
 
 
 def as_text(rows: Sequence[Row]) -> str:
-    lines = list(_sweep(rows)) if rows and rows[0].size else [line for row in rows for line in _row(row)]
+    lines = _sweep(rows) if rows and rows[0].size else [line for row in rows for line in _row(row)]
     absent = dict.fromkeys(entry for row in rows for entry in row.absent.items())
     return "\n".join([*lines, *(f"  {name} {why}" for name, why in absent)])
 
@@ -67,7 +67,7 @@ def _markdown_cells(row: Row, verdict: Verdict) -> list[str]:
 
 
 def _worst_of(sweep: Sequence[Row]) -> tuple[str, Row]:
-    """A sweep's goal holds at every size, so its lowest ratio stands for it."""
+    """A sweep's goal applies at every size, so the size with the lowest ratio represents the sweep."""
     judged = [(verdict.value.median, row) for row in sweep for verdict in row.verdicts if verdict.value]
     if not judged:
         return "every size", sweep[0]
@@ -85,6 +85,6 @@ def as_markdown(measures: Mapping[str, Sequence[Row]]) -> str:
     return "".join(f"| {' | '.join(cell.strip() for cell in line)} |\n" for line in lines)
 
 
-def tally(rows: Sequence[Row]) -> str:
+def goal_summary(rows: Sequence[Row]) -> str:
     words = Counter(verdict.word for row in rows for verdict in row.verdicts if _goal(verdict.comparison))
     return f"goals: {words['met']} met, {words['missed']} missed, {words['skipped']} skipped"

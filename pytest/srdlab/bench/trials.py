@@ -1,4 +1,4 @@
-"""One run of one contender. Each shows by the card's counters that its messages crossed the card."""
+"""Trials: one run of one contender. Each checks the card's counters, to prove that its messages used the card."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from srdlab.bench import callgrind
-from srdlab.bench.arena import Arena, Contender, Figures
+from srdlab.bench.runner import Contender, Figures, Runner
 from srdlab.lab import Lab, Result
 from srdlab.util import installation
 from srdlab.util.errors import EXIT_TIMEOUT, SrdlabError, Unavailable, last_line
@@ -20,14 +20,14 @@ from srdlab.util.errors import EXIT_TIMEOUT, SrdlabError, Unavailable, last_line
 WORKLOAD = "srdlab-workload"
 TIMEOUT_SECONDS = 120
 EXIT_NOT_FOUND = 127
-# Two endpoints of one process would otherwise leave the card alone.
+# Two endpoints of one process would otherwise bypass the card through shm.
 NO_SHM = {"FI_EFA_ENABLE_SHM_TRANSFER": "0", "FI_SRD_ENABLE_SHM_TRANSFER": "0"}
 KINDS_OF_REQUEST = ("send", "rdma_read", "rdma_write")
 
 
 @dataclass(frozen=True)
-class Batch:
-    """Sizes that one run of a fabtests program goes through."""
+class Transfers:
+    """What one run of a fabtests program transfers: so many iterations of each size."""
 
     sizes: tuple[int, ...]
     iterations: int
@@ -47,7 +47,7 @@ def _checked(program: str, result: Result) -> Result:
     return result
 
 
-def check_crossed(lab: Lab, transfers: int, payload_bytes: int) -> None:
+def check_traffic(lab: Lab, transfers: int, payload_bytes: int) -> None:
     counters = [lab.counters(node) for node in range(lab.testbed.nodes)]
     requests, carried = (
         sum(node.get(f"{kind}_{what}", 0) for node in counters for kind in KINDS_OF_REQUEST)
@@ -70,62 +70,66 @@ def fabtests_times(output: str, sizes: Sequence[int]) -> dict[int, float]:
 
 
 def _without_sleep(contender: Contender) -> Contender:
-    if {" ", ":"} & set(str(installation.NO_SLEEP)):  # which LD_PRELOAD cannot hold, so the trial just takes longer
+    if {" ", ":"} & set(str(installation.NO_SLEEP)):  # LD_PRELOAD splits paths at these, so let the client sleep
         return contender
     return contender.with_env({"LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')}:{installation.NO_SLEEP}"})
 
 
-def fabtests(arena: Arena, contender: Contender, program: str, batch: Batch, apart: bool = True) -> dict[int, float]:
-    words = [*program.split(), "-m", "-p", contender.provider, "-S", "l:" + ",".join(map(str, batch.sizes))]
-    words += ["-I", str(batch.iterations), "-w", str(batch.warm_up), "-W", str(batch.window)]
-    words += ["-f", contender.provider] * contender.uses_card  # and not its direct path
-    words += map(str, contender.words)
-    server, client = ([*pin, *words] for pin in arena.pins(apart))
-    contender = _without_sleep(contender) if arena.on_model else contender
-    # shm works only within a node, and the card is left alone there.
-    with arena.lab(contender, nodes=2 if contender.uses_card else 1) as lab:
+def fabtests(
+    runner: Runner, contender: Contender, program: str, transfers: Transfers, separate_cores: bool = True
+) -> dict[int, float]:
+    args = [*program.split(), "-m", "-p", contender.provider, "-S", "l:" + ",".join(map(str, transfers.sizes))]
+    args += ["-I", str(transfers.iterations), "-w", str(transfers.warm_up), "-W", str(transfers.window)]
+    args += ["-f", contender.provider] * contender.uses_card  # the fabric, so that the direct path is not chosen
+    args += map(str, contender.args)
+    server, client = ([*taskset, *args] for taskset in runner.taskset_prefixes(separate_cores))
+    contender = _without_sleep(contender) if runner.on_model else contender
+    # shm works only within a node, and does not use the card.
+    with runner.lab(contender, nodes=2 if contender.uses_card else 1) as lab:
         result = lab.pair(server, client, TIMEOUT_SECONDS, check=False)
         if contender.provider == "shm" and result.status and "fi_getinfo" in result.output:
             raise Unavailable("is not offered by libfabric here; see 'srdlab doctor'")
-        _checked(words[0], result)
+        _checked(args[0], result)
         if contender.uses_card:
-            check_crossed(lab, batch.iterations * len(batch.sizes), batch.iterations * sum(batch.sizes))
-    return fabtests_times(result.outputs[1], batch.sizes)
+            check_traffic(lab, transfers.iterations * len(transfers.sizes), transfers.iterations * sum(transfers.sizes))
+    return fabtests_times(result.outputs[1], transfers.sizes)
 
 
 def _figures(output: str) -> dict[str, float]:
     return {name: float(value) for name, value in re.findall(r"^figure (\w+) (\S+)$", output, re.MULTILINE)}
 
 
-def _workload(contender: Contender, *words: object) -> list[str]:
-    return [WORKLOAD, "-p", contender.provider, *map(str, (*contender.words, *words))]
+def _workload(contender: Contender, *args: object) -> list[str]:
+    return [WORKLOAD, "-p", contender.provider, *map(str, (*contender.args, *args))]
 
 
-def libfabric_version(arena: Arena, contender: Contender) -> str:
-    with arena.lab(contender) as lab:
+def libfabric_version(runner: Runner, contender: Contender) -> str:
+    with runner.lab(contender) as lab:
         result = _checked(WORKLOAD, lab.run([WORKLOAD, "version"], check=False))
     return "{major:.0f}.{minor:.0f}".format(**_figures(result.output))
 
 
-def alone(arena: Arena, contender: Contender, *words: object, transfers: int, under: Sequence[str] = ()) -> Figures:
-    """A workload of one process."""
-    with arena.lab(contender.with_env(NO_SHM)) as lab:
-        result = lab.run([*under, *_workload(contender, *words)], timeout=TIMEOUT_SECONDS, check=False)
+def single_process(
+    runner: Runner, contender: Contender, *args: object, transfers: int, under: Sequence[str] = ()
+) -> Figures:
+    """Runs srdlab-workload with all its endpoints in one process, under another program if one is given."""
+    with runner.lab(contender.with_env(NO_SHM)) as lab:
+        result = lab.run([*under, *_workload(contender, *args)], timeout=TIMEOUT_SECONDS, check=False)
         _checked(WORKLOAD, result)
-        check_crossed(lab, transfers, 8 * transfers)
+        check_traffic(lab, transfers, 8 * transfers)
     return _figures(result.output)
 
 
-def instructions(arena: Arena, contender: Contender, workload: str, iterations: int, transfers: int) -> Figures:
-    """For each iteration, by owner and in all."""
-    if not arena.on_model:
+def instructions(runner: Runner, contender: Contender, workload: str, iterations: int, transfers: int) -> Figures:
+    """Instructions for one iteration: by callgrind.PARTS, and as "all" their sum without the program's."""
+    if not runner.on_model:
         raise Unavailable("is counted only on the model")
     if not shutil.which("valgrind"):
         raise Unavailable("needs valgrind")
     with tempfile.TemporaryDirectory(prefix="srdlab-bench-") as folder:
         output = Path(folder, "callgrind")
-        words = "-s", "-n", iterations, workload
-        figures = alone(arena, contender, *words, transfers=transfers, under=callgrind.command(output))
+        args = "-s", "-n", iterations, workload
+        figures = single_process(runner, contender, *args, transfers=transfers, under=callgrind.command(output))
         counts: dict[str, float] = {**dict.fromkeys(callgrind.PARTS, 0), **callgrind.read(output, 1)}
         if figures.get("empty_polls"):
             for part, count in callgrind.read(output, 2).items():
@@ -136,21 +140,21 @@ def instructions(arena: Arena, contender: Contender, workload: str, iterations: 
     return {**each, "all": sum(each.values()) - each["program"]}
 
 
-def startup(arena: Arena, contender: Contender) -> Figures:
-    pins = arena.pins()
-    server, client = ([*pins[rank], *_workload(contender, "-r", rank, "startup")] for rank in (0, 1))
-    with arena.lab(contender) as lab:
+def startup(runner: Runner, contender: Contender) -> Figures:
+    tasksets = runner.taskset_prefixes()
+    server, client = ([*tasksets[rank], *_workload(contender, "-r", rank, "startup")] for rank in (0, 1))
+    with runner.lab(contender) as lab:
         place = ["{server}", "{port}"]
         result = _checked(WORKLOAD, lab.pair([*server, *place], [*client, *place], TIMEOUT_SECONDS, check=False))
-        check_crossed(lab, 1, 8)
+        check_traffic(lab, 1, 8)
     figures = _figures(result.outputs[1])
     return {"ms": figures["ns"] / 1e6, "getinfo_ms": figures["getinfo_ns"] / 1e6, "MiB": figures["bytes"] / 2**20}
 
 
-def all_to_all(arena: Arena, contender: Contender, nodes: int, exchanges: int) -> Figures:
-    cores = ",".join(pin[-1] for pin in arena.pins())
+def all_to_all(runner: Runner, contender: Contender, nodes: int, exchanges: int) -> Figures:
+    cores = ",".join(taskset[-1] for taskset in runner.taskset_prefixes())
     started = time.monotonic()
-    with arena.lab(contender, nodes) as lab, tempfile.TemporaryFile("a+b") as log:
+    with runner.lab(contender, nodes) as lab, tempfile.TemporaryFile("a+b") as log:
         address, port = lab.testbed.server_address()
         processes = []
         for rank in range(nodes):
@@ -163,7 +167,7 @@ def all_to_all(arena: Arena, contender: Contender, nodes: int, exchanges: int) -
         log.seek(0)
         output = _checked(WORKLOAD, Result(outcome.status, [], [log.read().decode(errors="replace")], None)).output
         messages = exchanges * nodes * (nodes - 1)
-        check_crossed(lab, messages, 8 * messages)
+        check_traffic(lab, messages, 8 * messages)
     ranks = [_figures(line) for line in output.splitlines()]
     return {
         "s": time.monotonic() - started,
@@ -176,5 +180,7 @@ def launch() -> Figures:
     started = time.monotonic()
     done = subprocess.run([sys.executable, "-P", "-m", "srdlab", "run", "--", "true"], capture_output=True)
     if done.returncode:
-        raise SrdlabError(f"it exited with {done.returncode}: {last_line(done.stderr.decode(errors='replace'))}")
+        raise SrdlabError(
+            f"srdlab run exited with {done.returncode}: {last_line(done.stderr.decode(errors='replace'))}"
+        )
     return {"s": time.monotonic() - started}

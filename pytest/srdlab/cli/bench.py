@@ -8,47 +8,47 @@ from pathlib import Path
 from tqdm import tqdm
 
 from srdlab.bench import plot, table, trials
-from srdlab.bench.arena import CONTENDERS, EFA, NEWER, Arena
 from srdlab.bench.measures import MEASURES, Measure
 from srdlab.bench.record import Record, describe_machine
+from srdlab.bench.runner import CONTENDERS, EFA, NEWER, Runner
 from srdlab.cli.output import output_path, refuse_overlap, write_json, write_output
 from srdlab.cli.targets import lab_options
 from srdlab.spec.config import libfabric_in
 from srdlab.targets import factory
-from srdlab.util import values
+from srdlab.util import tables, values
 from srdlab.util.errors import EXIT_FAILURE, SrdlabError, UsageError, located, say
 
 CAVEAT = "These are host costs on a model, and no prediction for EFA hardware."
 MAX_ROUNDS = 1000
 
 
-def _arena(arguments: Namespace) -> Arena:
-    arena = Arena(
+def _runner(arguments: Namespace) -> Runner:
+    runner = Runner(
         {**lab_options(arguments), "libfabric": arguments.libfabric}, arguments.env, arguments.newer_libfabric
     )
     if arguments.hosts and arguments.hosts.count(",") != 1:
         raise UsageError(f"the benchmarks need two hosts, as in --hosts gpu-1,gpu-2, and not '{arguments.hosts}'")
     if arguments.rounds is not None:
         with located("--rounds"):
-            arena.rounds = values.integer(arguments.rounds, 1, MAX_ROUNDS)
+            runner.rounds = values.integer(arguments.rounds, 1, MAX_ROUNDS)
     if arguments.contenders is not None:
         chosen = {values.choice("contender", name, CONTENDERS).name for name in arguments.contenders.split(",")}
-        arena.left_out = CONTENDERS.keys() - chosen
-    if arena.on_model and arena.newer_libfabric:
+        runner.excluded = CONTENDERS.keys() - chosen
+    if runner.on_model and runner.newer_libfabric:
         try:
-            libfabric_in(arena.newer_libfabric)
+            libfabric_in(runner.newer_libfabric)
         except UsageError as error:
             raise UsageError(str(error).replace("--libfabric", "--newer-libfabric", 1)) from None
-    return arena
+    return runner
 
 
-def _begin(arena: Arena, words: list[str]) -> Record:
-    """Whatever is wrong with a host or a libfabric shows here, before any measure."""
-    machines = [{"host": host.name, **host.call(describe_machine)} for host in factory.hosts(arena.options)]
+def _begin(runner: Runner, words: list[str]) -> Record:
+    """Describes the machines and each libfabric, and so fails on a bad host or build before any measure runs."""
+    machines = [{"host": host.name, **host.call(describe_machine)} for host in factory.hosts(runner.options)]
     machines = machines or [describe_machine()]
-    builds = (EFA, NEWER) if arena.newer_libfabric else (EFA,)
-    versions = {each.name: trials.libfabric_version(arena, each) for each in builds}
-    return Record(["srdlab", *words], str(arena.options["target"]), machines, versions)
+    builds = (EFA, NEWER) if runner.newer_libfabric else (EFA,)
+    versions = {each.name: trials.libfabric_version(runner, each) for each in builds}
+    return Record(["srdlab", *words], str(runner.options["target"]), machines, versions)
 
 
 def _heading(record: Record) -> list[str]:
@@ -59,16 +59,16 @@ def _heading(record: Record) -> list[str]:
     return ["; ".join([*machines, versions]), *[CAVEAT] * (record.target == "model")]
 
 
-def _take(measure: Measure, arena: Arena, record: Record) -> None:
+def _run_measure(measure: Measure, runner: Runner, record: Record) -> None:
     print(f"\n{measure.name}: {measure.summary}", flush=True)
-    if measure.needs_model and not arena.on_model:
+    if measure.needs_model and not runner.on_model:
         record.skipped[measure.name] = "needs the model"
         print("  skipped: needs the model")
         return
     rows = record.measures[measure.name] = []
     with tqdm(bar_format="  {elapsed} {desc}", leave=False, disable=None) as progress:
-        arena.on_trial = progress.set_description_str
-        for row in measure.take(arena):
+        runner.on_trial = progress.set_description_str
+        for row in measure.run(runner):
             rows.append(row)
     print(table.as_text(rows), flush=True)
 
@@ -89,22 +89,23 @@ def _write(record: Record, json_path: Path | None, markdown_path: Path | None, p
 
 def main(arguments: Namespace) -> int:
     if arguments.list:
-        for each in MEASURES.values():
-            print(f"{each.name:16}{each.summary}{' (model only)' * each.needs_model}")
+        print(
+            tables.aligned((each.name, each.summary + " (model only)" * each.needs_model) for each in MEASURES.values())
+        )
         return 0
     measures = list(dict.fromkeys(values.choice("measure", name, MEASURES) for name in arguments.names or MEASURES))
     outputs = [output_path(f"--{name}", getattr(arguments, name)) for name in ("json", "markdown", "plot")]
     refuse_overlap(outputs, [arguments.device or ""])
     if arguments.plot and not any(each.name.startswith("sweep") for each in measures):
         raise UsageError("--plot needs a sweep among the measures, such as sweep-messages")
-    arena = _arena(arguments)
-    record = _begin(arena, arguments.words)
+    runner = _runner(arguments)
+    record = _begin(runner, arguments.words)
 
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     print(*_heading(record), sep="\n")
     try:
         for measure in measures:
-            _take(measure, arena, record)
+            _run_measure(measure, runner, record)
     except BaseException as error:
         record.cut_short = str(error) if isinstance(error, SrdlabError) else "interrupted"
         raise
@@ -112,9 +113,9 @@ def main(arguments: Namespace) -> int:
         _write(record, *outputs)
 
     rows = [row for rows in record.measures.values() for row in rows]
-    print(f"\n{table.tally(rows)}")
-    if arena.failures:
-        raise SrdlabError(f"{' and '.join(dict.fromkeys(arena.failures))} failed; see above")
+    print(f"\n{table.goal_summary(rows)}")
+    if runner.failures:
+        raise SrdlabError(f"{' and '.join(dict.fromkeys(runner.failures))} failed; see above")
     if not any(row.samples for row in rows):
         say("everything was skipped, so nothing has been measured")
         return EXIT_FAILURE

@@ -9,7 +9,7 @@ from typing import Any
 from srdlab._control import lib
 from srdlab.cli.output import output_path, refuse_overlap, write_json, write_output
 from srdlab.cli.targets import lab_options
-from srdlab.conform import compare, survey
+from srdlab.conform import compare, results
 from srdlab.conform.derive import Derived, derive
 from srdlab.targets import factory
 from srdlab.util import values
@@ -24,11 +24,11 @@ def _outputs(arguments: Namespace) -> tuple[Path | None, Path | None]:
     return outputs
 
 
-def _survey_model(derived: Derived, disruptive: bool) -> survey.Survey:
+def _probe_model(derived: Derived, disruptive: bool) -> results.Results:
     with tempfile.TemporaryDirectory(prefix="srdlab-conform-") as folder:
         path = Path(folder, "card.toml")
         write_output("profile", path, derived.text)
-        return survey.take({"target": "model", "device": path}, disruptive=disruptive)
+        return results.collect({"target": "model", "device": path}, disruptive=disruptive)
 
 
 def _report(derived: Derived, rows: list[compare.Row], disruptive: bool, cut_short: str | None) -> dict[str, Any]:
@@ -63,17 +63,17 @@ def main(arguments: Namespace) -> int:
         nic = values.integer(arguments.nic, high=values.U64_MAX if on_hardware else lib.SRDLAB_MAX_NICS - 1)
     profile_path, report_path = _outputs(arguments)
 
-    card = survey.take(options, nic, arguments.disruptive)
+    card = results.collect(options, nic, arguments.disruptive)
     derived = derive(card, on_hardware)
     if not on_hardware:
         say("the card under test is the model's own, so this says nothing about hardware; see --hosts")
-    # Before the model runs, so that nothing which goes wrong there costs the card's answers.
+    # Save the profile first, so that a failure of the model cannot lose the card's answers.
     if profile_path:
         write_output("profile", profile_path, derived.text)
     else:
         print(derived.text)
 
-    rows = compare.rows(card, _survey_model(derived, arguments.disruptive))
+    rows = compare.rows(card, _probe_model(derived, arguments.disruptive))
     if report_path:
         write_json("report", report_path, _report(derived, rows, arguments.disruptive, card.cut_short))
     print(compare.table(rows), flush=True)

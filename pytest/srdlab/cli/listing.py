@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from srdlab.hunt import draw, known
 from srdlab.scenarios import groups
 from srdlab.spec import faults, profile, protocol
-from srdlab.util import installation
+from srdlab.util import installation, tables
 from srdlab.util.errors import UsageError
 
 GRAMMAR = """\
@@ -18,20 +18,20 @@ A fault is KIND[:key=value,...].
 
 
 def _table(rows: Iterable[Sequence[object]]) -> None:
-    cells = [[str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    print(tables.aligned(rows))
 
 
 def _paragraph(title: str, words: Iterable[str]) -> None:
     print(textwrap.fill(f"{title}: {', '.join(words)}", 110, subsequent_indent="  ", break_on_hyphens=False))
 
 
+def _describe_fault(kind: faults.Kind) -> str:
+    own_keys = f"    (own keys: {', '.join(kind.parameters)})" if kind.parameters else ""
+    return f"{kind.effect}\n  {kind.example}{own_keys}"
+
+
 def _faults() -> None:
-    for name, kind in faults.KINDS.items():
-        print(f"{name:14}{kind.effect}")
-        print(f"{'':14}  {kind.example}" + (f"    (own keys: {', '.join(kind.parameters)})" if kind.parameters else ""))
+    _table((name, _describe_fault(kind)) for name, kind in faults.KINDS.items())
     print(f"\n{GRAMMAR}\n")
     _paragraph("Verbs for fail", faults.verb_names())
     _paragraph("Statuses for error", (f"{name}={number}" for number, name in protocol.STATUSES.items()))
@@ -79,7 +79,7 @@ def _bugs() -> None:
 
 
 def _flags() -> None:
-    """For a compiler. The run path is of the kind that gives way to --libfabric."""
+    """Compiler flags. The run path is a DT_RUNPATH, which LD_LIBRARY_PATH, and so --libfabric, overrides."""
     prefixes = installation.stack_prefixes()
     includes = [f"-I{prefix / 'include'}" for prefix in prefixes if (prefix / "include").is_dir()]
     folders = [folder for prefix in prefixes for name in ("lib", "lib64") if (folder := prefix / name).is_dir()]

@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
-from itertools import groupby, zip_longest
+from itertools import groupby
 
 from srdlab.conform.probe import Answer, Outcome, Probe, times_agree
 from srdlab.conform.probes import TOPICS
-from srdlab.conform.survey import Survey
+from srdlab.conform.results import Results
 from srdlab.spec import profile, protocol
+from srdlab.util import tables
 
 WIDEST_CELL = 36
 
@@ -62,7 +63,7 @@ class Row:
         return profile.show(self.probe.name, answer.value) if self.probe.name in profile.KEYS else str(answer.value)
 
 
-def rows(card: Survey, model: Survey) -> list[Row]:
+def rows(card: Results, model: Results) -> list[Row]:
     return [
         Row(topic.title, probe, card.answers[probe.name], model.answers[probe.name])
         for topic in TOPICS
@@ -78,19 +79,12 @@ def _status_legend(text: str) -> Iterator[str]:
 
 
 def table(all_rows: list[Row]) -> str:
-    question_width = max(len(row.probe.question) for row in all_rows)
-    card_width = min(WIDEST_CELL, max(len(row.shown(row.card)) for row in all_rows))
-
-    def line(mark: str, question: str, card: str, model: str) -> str:
-        return f"{mark:2}{question:{question_width}}  {card:{card_width}}  {model}".rstrip()
-
-    lines = [line("", "question", "card", "model")]
+    lines = [["  question", "card", "model"]]
     for title, topic_rows in groupby(all_rows, lambda row: row.topic):
-        lines += ["", title]
+        lines += [[""], [title]]
         for row in topic_rows:
-            answers = (textwrap.wrap(row.shown(answer), WIDEST_CELL) for answer in (row.card, row.model))
-            cells = zip_longest([MARKS[row.verdict]], [row.probe.question], *answers, fillvalue="")
-            lines += [line(*each) for each in cells]
+            answers = (textwrap.fill(row.shown(answer), WIDEST_CELL) for answer in (row.card, row.model))
+            lines.append([f"{MARKS[row.verdict]} {row.probe.question}", *answers])
 
     counts = Counter(row.verdict for row in all_rows)
     summary = ", ".join(
@@ -99,4 +93,4 @@ def table(all_rows: list[Row]) -> str:
         if counts[verdict] or verdict is Verdict.DIFFERS
     )
     legend = _status_legend(" ".join(row.shown(answer) for row in all_rows for answer in (row.card, row.model)))
-    return "\n".join([*lines, "", *legend, f"{len(all_rows)} questions: {summary}"])
+    return "\n".join([tables.aligned(lines), "", *legend, f"{len(all_rows)} questions: {summary}"])

@@ -1,11 +1,13 @@
-"""From a card's answers to a profile, in which no value claims to be measured that was not."""
+"""Makes a profile from a card's answers. Only a value that hardware gave is written as observed."""
 
-import json
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import tomlkit
+from tomlkit.items import Table
+
 from srdlab.conform.probe import Answer, Outcome, times_agree
-from srdlab.conform.survey import Survey
+from srdlab.conform.results import Results
 from srdlab.spec import profile
 from srdlab.util.errors import UsageError
 
@@ -32,36 +34,35 @@ class Derived:
         top = {"description": f"srdlab conform on {subject} {self.identity['name']}{driver}", "base": self.base}
         if self.identity.get("instance_type"):
             top["instance_type"] = self.identity["instance_type"]
-        head = [f"version = {profile.FORMAT_VERSION}", *(f"{key} = {_quoted(text)}" for key, text in top.items())]
+        document = tomlkit.document().add("version", tomlkit.item(profile.FORMAT_VERSION))
+        document.update({key: "".join(filter(str.isprintable, text)) for key, text in top.items()})
 
-        measured = [_line(key, entry) for key, entry in self.entries.items() if entry.measured]
-        others = [_line(key, entry) for key, entry in self.entries.items() if not entry.measured]
-        not_measured = f"# Not measured: these are {self.base}'s."
+        assumed = tomlkit.table()
         if self.on_hardware:
-            tables = [["[observed]", *measured], ["[assumed]", not_measured, *others]]
+            document["observed"] = self._add_entries(tomlkit.table(), measured=True)
         else:
-            tables = [
-                ["[assumed]", "# Read from the model, and not from hardware.", *measured],
-                [not_measured, *others],
-            ]
-        return "\n\n".join("\n".join(lines) for lines in (head, *tables)) + "\n"
+            assumed.add(tomlkit.comment("Read from the model, and not from hardware."))
+            self._add_entries(assumed, measured=True).add(tomlkit.nl())
+        assumed.add(tomlkit.comment(f"Not measured: these are {self.base}'s."))
+        document["assumed"] = self._add_entries(assumed, measured=False)
+        return document.as_string()
+
+    def _add_entries(self, table: Table, measured: bool) -> Table:
+        for key, entry in self.entries.items():
+            if entry.measured == measured:
+                shown = profile.show(key, entry.value)
+                item = tomlkit.string(shown) if profile.is_time(key) else tomlkit.value(shown)
+                if entry.remark:
+                    item.comment(" ".join(entry.remark.split())).trivia.comment_ws = "  "
+                table.add(key, item)
+        return table
 
 
-def _quoted(text: str) -> str:
-    return json.dumps("".join(filter(str.isprintable, text)), ensure_ascii=False)
-
-
-def _line(key: str, entry: Entry) -> str:
-    shown = profile.show(key, entry.value)
-    remark = f"  # {' '.join(entry.remark.split())}" if entry.remark else ""
-    return f"{key} = {_quoted(shown) if profile.is_time(key) else shown}{remark}"
-
-
-def _nearest_shipped(survey: Survey) -> profile.Profile:
-    """Of the same generation if there is one, and then with the fewest other values that differ."""
+def _nearest_shipped(results: Results) -> profile.Profile:
+    """The shipped profile of the nearest generation; among those, the one that differs in the fewest values."""
     exact = {
         key: answer.value
-        for key, answer in survey.answers.items()
+        for key, answer in results.answers.items()
         if key in profile.KEYS and not profile.is_time(key) and answer.outcome is Outcome.ANSWERED
     }
 
@@ -84,13 +85,13 @@ def _entry(key: str, answer: Answer, base: profile.Profile) -> Entry:
         return Entry(inherited, False, f"the card has {shown}, which the model cannot take")
     if not profile.is_time(key):
         return Entry(answer.value, True)
-    # Otherwise two runs on one card would never give the same profile.
+    # Keep the base's time if it is within the noise, or two runs on one card would never give the same profile.
     if times_agree(answer.value, inherited):
         return Entry(inherited, False, "the timing does not contradict it")
     return Entry(answer.value, True, "an estimate, from timing")
 
 
-def derive(survey: Survey, on_hardware: bool) -> Derived:
-    base = _nearest_shipped(survey)
-    entries = {key: _entry(key, survey.answers.get(key, NO_PROBE), base) for key in profile.KEYS}
-    return Derived(base.name, survey.identity, on_hardware, entries)
+def derive(results: Results, on_hardware: bool) -> Derived:
+    base = _nearest_shipped(results)
+    entries = {key: _entry(key, results.answers.get(key, NO_PROBE), base) for key in profile.KEYS}
+    return Derived(base.name, results.identity, on_hardware, entries)

@@ -1,4 +1,4 @@
-"""What a probe is, and what comes of running one."""
+"""What a probe is, and what running one returns."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,23 +17,23 @@ TIMING_TOLERANCE = 1.5
 
 class Outcome(StrEnum):
     ANSWERED = "answered"
-    SKIPPED = "skipped"  # the question could not be put
-    FAILED = "failed"  # it was put, and the probe crashed, hung, or met an error that it did not expect
+    SKIPPED = "skipped"  # the question could not be asked
+    FAILED = "failed"  # the probe crashed, hung, or met an unexpected error
 
 
 @dataclass(frozen=True)
 class Answer:
     outcome: Outcome
-    value: Value  # unless answered, the reason
+    value: Value  # the answer, or the reason that there is none
 
 
 class Skip(Exception):
-    """The question cannot be put to this card, or not now. The message says what is missing."""
+    """The probe cannot run on this card, or not now. The message says what is missing."""
 
 
 @dataclass(frozen=True)
 class Probe:
-    name: str  # a profile key, if that is what it measures
+    name: str  # the profile key, for a probe that measures one
     question: str
     ask: Ask
     disruptive: bool = False  # could disturb other users of the card or its host

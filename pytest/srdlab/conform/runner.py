@@ -14,10 +14,10 @@ from pathlib import Path
 
 from srdlab.conform.probe import TIMEOUT_SECONDS, Answer, Outcome, Probe, Skip, Value
 from srdlab.conform.probes import PROBES
-from srdlab.conform.rig import error_name
+from srdlab.conform.resources import error_name
 from srdlab.verbs import Card
 
-# Tells answers from whatever libraries and login scripts print.
+# Begins each answer, to tell it from the output of libraries and login scripts.
 MARK = "srdlab-conform: "
 IDENTITY = "identity"
 IDENTITY_FILES = {
@@ -42,7 +42,7 @@ def _answer(ask: Callable[[], Value], pipe: Connection) -> None:
 
 
 def isolated(ask: Callable[[], Value], timeout: float) -> Answer:
-    """The child's end gives back all that it took from the card, whatever state that was left in."""
+    """Runs a probe in a child process, whose exit frees all of the probe's verbs objects, even after a crash."""
     forking = multiprocessing.get_context("fork")
     ours, theirs = forking.Pipe(duplex=False)
     child = forking.Process(target=_answer, args=(ask, theirs), daemon=True)
@@ -77,7 +77,7 @@ def _run(probe: Probe, nic: int, disruptive: bool) -> Answer:
     return isolated(lambda: probe.ask(Card(nic)), probe.timeout)
 
 
-def _tell(name: str, answer: Answer) -> None:
+def _print_answer(name: str, answer: Answer) -> None:
     sys.stdout.write(f"{MARK}{json.dumps({'name': name, **asdict(answer)})}\n")
     sys.stdout.flush()
 
@@ -89,10 +89,10 @@ def main() -> None:
     arguments = parser.parse_args()
 
     identity = isolated(lambda: _identity(arguments.nic), TIMEOUT_SECONDS)
-    _tell(IDENTITY, identity)
+    _print_answer(IDENTITY, identity)
     if identity.outcome is Outcome.ANSWERED:
         for probe in PROBES:
-            _tell(probe.name, _run(probe, arguments.nic, arguments.disruptive))
+            _print_answer(probe.name, _run(probe, arguments.nic, arguments.disruptive))
 
 
 if __name__ == "__main__":

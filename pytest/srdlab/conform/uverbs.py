@@ -1,6 +1,6 @@
 """Verbs commands sent straight to the kernel driver, for what libefa learns from it and does not pass on.
 
-They are the commands that libefa sends, in the same envelope. Nothing is mapped, so no queue made here can be used.
+The commands and their ioctl encoding are libefa's. No ring is mapped, so a queue that is created here cannot be used.
 """
 
 import ctypes
@@ -18,7 +18,7 @@ OBJECT_DEVICE, METHOD_INVOKE_WRITE, DRIVER_EFA = 0, 0, 17
 CORE_IN, CORE_OUT, WRITE_COMMAND, DRIVER_IN, DRIVER_OUT = 0, 1, 2, 0x1000, 0x1001
 MANDATORY = 1
 INLINE_BYTES = 8
-KNOWS_TX_BATCH_AND_MIN_SQ_WR = 3
+COMP_TX_BATCH_AND_MIN_SQ_WR = 3
 QP_TYPE_DRIVER, NO_CHANNEL = 0xFF, -1
 WQE_SIZE, RX_DESCRIPTOR_SIZE, CQE_SIZE = 64, 16, 32
 
@@ -32,14 +32,16 @@ class Command(IntEnum):
 
 
 class Capability(IntFlag):
-    """As the kernel numbers them, which is not how efadv does."""
+    """The kernel's EFA_QUERY_DEVICE_CAPS_* bits, which differ from efadv's."""
 
     CQ_NOTIFICATIONS = 1 << 2
     IN_ORDER_128 = 1 << 4
     WIDE_REQUEST_IDS = 1 << 9
 
 
-class Geometry(NamedTuple):
+class ContextResponse(NamedTuple):
+    """From the driver's struct efa_ibv_alloc_ucontext_resp."""
+
     sub_cqs: int
     inline_size: int
     max_llq_size: int
@@ -49,12 +51,12 @@ class Geometry(NamedTuple):
 
 
 class Context:
-    """Lasts until the process ends, as do its objects."""
+    """A device context. Neither it nor its objects are freed before the process exits."""
 
     def __init__(self, card: Card) -> None:
         self._fd = os.open(f"/dev/infiniband/{card.uverbs_name}", os.O_RDWR)
-        handshake = struct.pack("=I4x", KNOWS_TX_BATCH_AND_MIN_SQ_WR)
-        self.geometry = Geometry(*self._call(Command.GET_CONTEXT, bytes(8), "8x", handshake, "8xHHIHHH2x"))
+        efa_request = struct.pack("=I4x", COMP_TX_BATCH_AND_MIN_SQ_WR)
+        self.response = ContextResponse(*self._call(Command.GET_CONTEXT, bytes(8), "8x", efa_request, "8xHHIHHH2x"))
 
     def _call(
         self, command: Command, request: bytes, reply_format: str, efa_request: bytes, efa_reply_format: str
@@ -84,7 +86,7 @@ class Context:
 
     def create_cq(self, entries: int) -> int:
         request = struct.pack("=16xIIi4x", entries, 0, NO_CHANNEL)
-        efa_request = struct.pack("=4xIH6x", CQE_SIZE, self.geometry.sub_cqs)
+        efa_request = struct.pack("=4xIH6x", CQE_SIZE, self.response.sub_cqs)
         (handle,) = self._call(Command.CREATE_CQ, request, "I4x", efa_request, "40x")
         return handle
 

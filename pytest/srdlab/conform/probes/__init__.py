@@ -1,4 +1,4 @@
-"""The questions, a topic to a file. A probe is given a newly opened card, in a process that ends after it."""
+"""The probes, one topic in each file. Each probe gets a newly opened card, in a process of its own."""
 
 from srdlab.conform.probes import (
     arguments,

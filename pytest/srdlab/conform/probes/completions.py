@@ -4,17 +4,17 @@ import select
 
 from srdlab.conform import uverbs
 from srdlab.conform.probe import Skip, Topic
-from srdlab.conform.rig import (
-    PATIENCE_SECONDS,
+from srdlab.conform.resources import (
+    CQE_TIMEOUT_SECONDS,
     QUIET_SECONDS,
-    Loop,
+    Loopback,
     completion_queue,
-    need,
+    describe_statuses,
     queue_depth,
     queue_pair,
+    require,
     settle,
-    settled,
-    tally,
+    settle_and_poll,
 )
 from srdlab.verbs import Card, CompletionQueue
 
@@ -28,72 +28,72 @@ ASSIGNED_QPS = 3
 def cq_overflow(card: Card) -> str:
     cq = completion_queue(card, SMALL_CQ)
     messages = cq.entries + EXCESS
-    need(queue_depth(card) >= messages, f"a queue of {messages} requests")
-    loop = Loop(card, receiver=queue_pair(card, cq))
-    loop.post_receives(messages)
-    endings = {loop.send() for _ in range(messages)}
+    require(queue_depth(card) >= messages, f"a queue of {messages} requests")
+    loopback = Loopback(card, receiver=queue_pair(card, cq))
+    loopback.post_receives(messages)
+    statuses = {loopback.send() for _ in range(messages)}
 
-    read = [arrival.id for arrival in settled(cq)]
+    read = [arrival.id for arrival in settle_and_poll(cq)]
     if read == list(range(cq.entries)):
         kept = "the oldest are kept"
     elif read == list(range(messages)):
         kept = "all are kept"
     else:
-        # An entry of the next lap has the other phase, so the reader stops at it.
+        # A CQE that was written after the ring wrapped has the other phase bit, so polling stops there.
         kept = f"reads {read}" if read else "nothing is readable"
-    return f"{', '.join(sorted(endings))}; {kept}"
+    return f"{', '.join(sorted(statuses))}; {kept}"
 
 
-def _with_channel(card: Card) -> tuple[Loop, CompletionQueue]:
-    need(uverbs.Capability.CQ_NOTIFICATIONS in uverbs.Context(card).capabilities(), "completion channels")
+def _with_channel(card: Card) -> tuple[Loopback, CompletionQueue]:
+    require(uverbs.Capability.CQ_NOTIFICATIONS in uverbs.Context(card).capabilities(), "completion channels")
     cq = completion_queue(card, events=True)
-    return Loop(card, receiver=queue_pair(card, cq)), cq
+    return Loopback(card, receiver=queue_pair(card, cq)), cq
 
 
 def _has_event(cq: CompletionQueue, seconds: float = QUIET_SECONDS) -> bool:
     return bool(select.select([cq], [], [], seconds)[0])
 
 
-def _deliver_and_settle(loop: Loop) -> None:
-    loop.deliver()
+def _deliver_and_settle(loopback: Loopback) -> None:
+    loopback.deliver()
     settle()
-    # A command makes a round trip to the card, behind the completion.
-    loop.receiver.query("qp_state")
+    # A control command is a round trip to the card, which gives the CQE time to be written.
+    loopback.receiver.query("qp_state")
 
 
 @topic.probe("arming with an entry pending gives an event")
 def arming_sees_pending(card: Card) -> bool:
-    loop, cq = _with_channel(card)
-    _deliver_and_settle(loop)
+    loopback, cq = _with_channel(card)
+    _deliver_and_settle(loopback)
     cq.arm()
     return _has_event(cq)
 
 
 @topic.probe("a doorbell without the arm bit disarms")
 def polling_disarms(card: Card) -> bool:
-    loop, cq = _with_channel(card)
-    _deliver_and_settle(loop)
-    # The end of a fruitful poll rings such a doorbell.
+    loopback, cq = _with_channel(card)
+    _deliver_and_settle(loopback)
+    # After a poll that read a CQE, ibv_end_poll() rings the doorbell without the arm bit.
     if not cq.poll(before_end=cq.arm):
         raise RuntimeError("a delivered message has no completion")
     if _has_event(cq):
         raise Skip("arming gave an event with no entry pending")
-    _deliver_and_settle(loop)
+    _deliver_and_settle(loopback)
     return not _has_event(cq)
 
 
 @topic.probe("arming with a stale event count works")
 def stale_arming_works(card: Card) -> bool:
-    loop, cq = _with_channel(card)
+    loopback, cq = _with_channel(card)
     cq.arm()
-    loop.deliver()
-    if not _has_event(cq, PATIENCE_SECONDS):
+    loopback.deliver()
+    if not _has_event(cq, CQE_TIMEOUT_SECONDS):
         raise RuntimeError("an armed CQ gave no event")
-    if arrivals := [arrival for arrival in cq.wait(timeout=PATIENCE_SECONDS) if arrival.status]:
-        raise RuntimeError(f"a valid receive ended with {tally(arrivals)}")
-    # libefa counts an event when it is taken, so this doorbell repeats the last count.
+    if arrivals := [arrival for arrival in cq.wait(timeout=CQE_TIMEOUT_SECONDS) if arrival.status]:
+        raise RuntimeError(f"a valid receive ended with {describe_statuses(arrivals)}")
+    # libefa counts an event only in ibv_get_cq_event(), so this doorbell carries the previous count.
     cq.arm()
-    _deliver_and_settle(loop)
+    _deliver_and_settle(loopback)
     cq.take_event()
     return _has_event(cq)
 
@@ -102,5 +102,5 @@ def stale_arming_works(card: Card) -> bool:
 def sub_cq_assignment(card: Card) -> str:
     context = uverbs.Context(card)
     pd, cq = context.allocate_pd(), context.create_cq(completion_queue(card).entries)
-    depth = 1 << (max(min(SMALL_CQ, queue_depth(card)), context.geometry.min_sq_wr) - 1).bit_length()
+    depth = 1 << (max(min(SMALL_CQ, queue_depth(card)), context.response.min_sq_wr) - 1).bit_length()
     return " ".join("{}/{}".format(*context.create_qp(pd, cq, depth)) for _ in range(ASSIGNED_QPS))

@@ -1,7 +1,7 @@
 """How numbers and keys are handed out. Another user who makes objects at the same moment can change the answers."""
 
 from srdlab.conform.probe import Topic
-from srdlab.conform.rig import MESSAGE_SIZE, completion_queue, error_name, queue_pair, second_pd
+from srdlab.conform.resources import MESSAGE_SIZE, completion_queue, error_name, queue_pair, second_pd
 from srdlab.verbs import AddressHandle, Buffer, Card
 
 topic = Topic("Numbering")

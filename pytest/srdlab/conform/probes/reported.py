@@ -4,7 +4,7 @@ from operator import attrgetter
 
 from srdlab.conform import uverbs
 from srdlab.conform.probe import Ask, Topic
-from srdlab.conform.rig import port_folder
+from srdlab.conform.resources import port_folder
 from srdlab.conform.uverbs import Capability
 from srdlab.spec import profile
 from srdlab.verbs import Card
@@ -16,8 +16,8 @@ def _link_gbps(card: Card) -> int:
     return int(float((port_folder(card) / "rate").read_text().split()[0]))
 
 
-def _geometry(field: str) -> Ask:
-    return lambda card: int(getattr(uverbs.Context(card).geometry, field))
+def _context_field(field: str) -> Ask:
+    return lambda card: int(getattr(uverbs.Context(card).response, field))
 
 
 def _offers(capability: Capability) -> Ask:
@@ -28,7 +28,7 @@ SOURCES: dict[str, Ask] = {
     "device_id": attrgetter("attributes.vendor_part_id"),
     "link_gbps": _link_gbps,
     "comp_vectors": attrgetter("context.num_comp_vectors"),
-    "sub_cqs": _geometry("sub_cqs"),
+    "sub_cqs": _context_field("sub_cqs"),
     "max_pd": attrgetter("attributes.max_pd"),
     "max_ah": attrgetter("attributes.max_ah"),
     "max_qp": attrgetter("attributes.max_qp"),
@@ -40,11 +40,11 @@ SOURCES: dict[str, Ask] = {
     "max_rq_wr": attrgetter("efa.max_rq_wr"),
     "max_sq_sge": attrgetter("efa.max_sq_sge"),
     "max_rq_sge": attrgetter("efa.max_rq_sge"),
-    "max_llq_size": _geometry("max_llq_size"),
-    "max_tx_batch": _geometry("max_tx_batch"),
-    "min_sq_wr": _geometry("min_sq_wr"),
+    "max_llq_size": _context_field("max_llq_size"),
+    "max_tx_batch": _context_field("max_tx_batch"),
+    "min_sq_wr": _context_field("min_sq_wr"),
     "inline_size": attrgetter("efa.inline_buf_size"),
-    "inline_size_ex": _geometry("inline_size_ex"),
+    "inline_size_ex": _context_field("inline_size_ex"),
     "mtu": attrgetter("port.max_msg_sz"),
     "max_rdma_size": attrgetter("efa.max_rdma_size"),
     "rdma_read": attrgetter("can_read"),

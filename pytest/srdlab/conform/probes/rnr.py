@@ -3,32 +3,40 @@
 import time
 
 from srdlab.conform.probe import Skip, Topic
-from srdlab.conform.rig import PATIENCE_SECONDS, Loop, counted, need, queue_pair, settled, tally
+from srdlab.conform.resources import (
+    CQE_TIMEOUT_SECONDS,
+    Loopback,
+    counter_delta,
+    describe_statuses,
+    queue_pair,
+    require,
+    settle_and_poll,
+)
 from srdlab.verbs import Card
 
 topic = Topic("Receiver not ready")
 
 STATUS_RNR = 10
-MOST_RETRIES = 6
-FEWEST_SAMPLES, SAMPLING_NS = 5, 50_000_000
+MAX_RETRIES = 6
+MIN_SAMPLES, SAMPLING_NS = 5, 50_000_000
 SIGNIFICANT_DIGITS = 2
 
 
-def _retrying(card: Card, retries: int) -> Loop:
-    need(card.can_limit_rnr, "the RNR retry capability")
-    return Loop(card, sender=queue_pair(card, rnr_retry=retries))
+def _retrying(card: Card, retries: int) -> Loopback:
+    require(card.can_limit_rnr, "the RNR retry capability")
+    return Loopback(card, sender=queue_pair(card, rnr_retry=retries))
 
 
-def _time_to_give_up_ns(loop: Loop) -> int:
-    """The least of several, since the host can only add to it."""
+def _time_to_give_up_ns(loopback: Loopback) -> int:
+    """The minimum of several samples, since noise on the host can only lengthen one."""
     samples: list[int] = []
-    while len(samples) < FEWEST_SAMPLES or sum(samples) < SAMPLING_NS:
+    while len(samples) < MIN_SAMPLES or sum(samples) < SAMPLING_NS:
         start_ns = time.perf_counter_ns()
-        loop.sender.send(loop.peer, loop.message.local)
-        (completion,) = loop.sender.cq.wait(timeout=PATIENCE_SECONDS)
+        loopback.sender.send(loopback.peer, loopback.message.local)
+        (completion,) = loopback.sender.cq.wait(timeout=CQE_TIMEOUT_SECONDS)
         samples.append(time.perf_counter_ns() - start_ns)
         if completion.status != STATUS_RNR:
-            raise RuntimeError(f"a send without a receive ended with {tally([completion])}")
+            raise RuntimeError(f"a send without a receive ended with {describe_statuses([completion])}")
     return min(samples)
 
 
@@ -44,21 +52,21 @@ def rnr_delay(card: Card) -> int:
     return _time_in_retries_ns(card, 1)
 
 
-@topic.probe(f"time for {MOST_RETRIES} retries", timing=True)
+@topic.probe(f"time for {MAX_RETRIES} retries", timing=True)
 def time_for_all_retries(card: Card) -> int:
-    return _time_in_retries_ns(card, MOST_RETRIES)
+    return _time_in_retries_ns(card, MAX_RETRIES)
 
 
 @topic.probe("retrans_pkts for 2 retries")
 def retries_counted(card: Card) -> int:
-    return counted(card, "retrans_pkts", _retrying(card, 2).send)
+    return counter_delta(card, "retrans_pkts", _retrying(card, 2).send)
 
 
 @topic.probe("a retrying send holds up one to another QP")
 def retry_holds_up_others(card: Card) -> bool:
-    unready = Loop(card, sender=queue_pair(card, rnr_retry=None))
-    ready = Loop(card, sender=unready.sender)
+    unready = Loopback(card, sender=queue_pair(card, rnr_retry=None))
+    ready = Loopback(card, sender=unready.sender)
     ready.post_receives()
-    for loop in (unready, ready):
-        loop.sender.send(loop.peer, loop.message.local)
-    return not settled(ready.receiver.cq)
+    for loopback in (unready, ready):
+        loopback.sender.send(loopback.peer, loopback.message.local)
+    return not settle_and_poll(ready.receiver.cq)

@@ -5,48 +5,48 @@ from collections.abc import Callable
 from functools import partial
 
 from srdlab.conform.probe import Topic
-from srdlab.conform.rig import Loop, completion_queue, queue_pair, settle, settled, tally
+from srdlab.conform.resources import Loopback, completion_queue, describe_statuses, queue_pair, settle, settle_and_poll
 from srdlab.verbs import Card, CompletionQueue, QueuePair
 
 topic = Topic("Pending requests")
 
 PENDING = 2
-# libefa passes over a sub-CQ that no queue uses. Two QPs have four queues.
-BYSTANDERS = 2
+# libefa does not poll a sub-CQ that no queue uses. Two more QPs keep up to four sub-CQs in use.
+OTHER_QPS = 2
 
 
 def _with_receives(card: Card, cq: CompletionQueue) -> QueuePair:
-    loop = Loop(card, receiver=queue_pair(card, cq))
-    loop.post_receives(PENDING)
-    return loop.receiver
+    loopback = Loopback(card, receiver=queue_pair(card, cq))
+    loopback.post_receives(PENDING)
+    return loopback.receiver
 
 
 def _with_sends(card: Card, cq: CompletionQueue) -> QueuePair:
-    """They stay pending since the target has no receive, and a QP that was told no RNR limit retries for ever."""
-    loop = Loop(card, sender=queue_pair(card, cq, rnr_retry=None))
+    """The sends stay pending: the target has no receive, and a QP whose rnr_retry was never set retries for ever."""
+    loopback = Loopback(card, sender=queue_pair(card, cq, rnr_retry=None))
     for _ in range(PENDING):
-        loop.sender.send(loop.peer, loop.message.local)
-    if early := settled(cq):
-        raise RuntimeError(f"the sends did not stay pending: {tally(early)}")
-    return loop.sender
+        loopback.sender.send(loopback.peer, loopback.message.local)
+    if early := settle_and_poll(cq):
+        raise RuntimeError(f"the sends did not stay pending: {describe_statuses(early)}")
+    return loopback.sender
 
 
 def _move_to_error(prepare: Callable[[Card, CompletionQueue], QueuePair], card: Card) -> str:
     cq = completion_queue(card)
     prepare(card, cq).modify("ERR")
-    return tally(settled(cq))
+    return describe_statuses(settle_and_poll(cq))
 
 
 def _destroy(prepare: Callable[[Card, CompletionQueue], QueuePair], card: Card) -> str:
     cq = completion_queue(card)
-    for _ in range(BYSTANDERS):
+    for _ in range(OTHER_QPS):
         queue_pair(card, cq)
     prepare(card, cq).destroy()
     settle()
     try:
-        return tally(cq.poll())
+        return describe_statuses(cq.poll())
     except OSError as error:
-        # That is all that libefa shows of an entry whose QP is gone.
+        # libefa reports a CQE of a destroyed QP only as EINVAL.
         if error.errno != errno.EINVAL:
             raise
         return "CQEs are written"

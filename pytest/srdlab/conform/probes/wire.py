@@ -1,7 +1,7 @@
 """Order and packet counts. The loopback has one path where the network has many, so it may well reorder less."""
 
 from srdlab.conform.probe import Topic
-from srdlab.conform.rig import Loop, counted, need, queue_depth, succeed
+from srdlab.conform.resources import Loopback, counter_delta, expect_success, queue_depth, require
 from srdlab.verbs import Buffer, Card
 
 topic = Topic("Order and packets")
@@ -22,41 +22,41 @@ def _share_overtaken(bursts: list[list[int]]) -> str:
 
 @topic.probe("sends that are overtaken")
 def reordering(card: Card) -> str:
-    loop, depth = Loop(card), queue_depth(card)
+    loopback, depth = Loopback(card), queue_depth(card)
     arrivals, completions = [], []
     for _ in range(BURSTS):
-        loop.post_receives(depth)
-        with loop.sender.batch():
+        loopback.post_receives(depth)
+        with loopback.sender.batch():
             for number in range(depth):
-                loop.sender.send(loop.peer, loop.message.local, immediate=number, id=number)
-        completions.append([completion.id for completion in succeed(loop.sender, depth)])
-        arrivals.append([arrival.immediate or 0 for arrival in succeed(loop.receiver, depth)])
+                loopback.sender.send(loopback.peer, loopback.message.local, immediate=number, id=number)
+        completions.append([completion.id for completion in expect_success(loopback.sender, depth)])
+        arrivals.append([arrival.immediate or 0 for arrival in expect_success(loopback.receiver, depth)])
     return f"arriving: {_share_overtaken(arrivals)}; completing: {_share_overtaken(completions)}"
 
 
 @topic.probe(f"tx_pkts for {SENDS} sends")
 def packets_for_sends(card: Card) -> int:
-    """The card is both ends, so acknowledgements would show."""
-    loop = Loop(card)
+    """The card is both ends, so a result above SENDS means that tx_pkts counts acknowledgements too."""
+    loopback = Loopback(card)
 
     def send_all() -> None:
         for _ in range(SENDS):
-            loop.deliver()
-            succeed(loop.receiver)
+            loopback.deliver()
+            expect_success(loopback.receiver)
 
-    return counted(card, "tx_pkts", send_all)
+    return counter_delta(card, "tx_pkts", send_all)
 
 
 def _packets_for_rdma(card: Card, write: bool) -> int:
-    need(card.can_write if write else card.can_read, "RDMA write" if write else "RDMA read")
-    need(card.efa.max_rdma_size >= RDMA_SIZE, f"RDMA of {RDMA_SIZE} bytes")
-    loop, local, remote = Loop(card), Buffer(card, RDMA_SIZE), Buffer(card, RDMA_SIZE)
+    require(card.can_write if write else card.can_read, "RDMA write" if write else "RDMA read")
+    require(card.efa.max_rdma_size >= RDMA_SIZE, f"RDMA of {RDMA_SIZE} bytes")
+    loopback, local, remote = Loopback(card), Buffer(card, RDMA_SIZE), Buffer(card, RDMA_SIZE)
 
     def transfer() -> None:
-        (loop.sender.write if write else loop.sender.read)(loop.peer, local.local, remote.remote)
-        succeed(loop.sender)
+        (loopback.sender.write if write else loopback.sender.read)(loopback.peer, local.local, remote.remote)
+        expect_success(loopback.sender)
 
-    return counted(card, "tx_pkts", transfer)
+    return counter_delta(card, "tx_pkts", transfer)
 
 
 @topic.probe("tx_pkts for a read of 64 KiB")

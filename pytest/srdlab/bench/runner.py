@@ -1,4 +1,4 @@
-"""Where contenders run, in interleaved rounds."""
+"""Runs the contenders' trials, in interleaved rounds."""
 
 import os
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
@@ -11,24 +11,26 @@ from srdlab.lab import Lab
 from srdlab.targets.testbed import HostLost
 from srdlab.util.errors import SrdlabError, Unavailable, UsageError
 
-Figures = Mapping[Any, float]  # what one trial found
+Figures = Mapping[Any, float]  # what one trial measured, by name or by message size
 
 
 @dataclass(frozen=True)
 class Contender:
+    """A provider in one configuration."""
+
     name: str
     provider: str
-    on_newer: bool = False  # the second libfabric
+    on_newer: bool = False  # loads the build of --newer-libfabric
     env: Mapping[str, str] = field(default_factory=dict)
-    options: Mapping[str, object] = field(default_factory=dict)  # of its lab
-    words: tuple[object, ...] = ()  # for its program
+    options: Mapping[str, object] = field(default_factory=dict)  # for its Lab
+    args: tuple[object, ...] = ()  # for the program that it runs
 
     @property
     def uses_card(self) -> bool:
         return self.provider in ("efa", "srd")
 
-    def variant(self, what: str, *words: object, **options: object) -> Self:
-        return replace(self, name=f"{self.name}, {what}", options=options, words=words)
+    def variant(self, what: str, *args: object, **options: object) -> Self:
+        return replace(self, name=f"{self.name}, {what}", options=options, args=args)
 
     def with_env(self, env: Mapping[str, str]) -> Self:
         return replace(self, env={**self.env, **env})
@@ -42,11 +44,11 @@ CONTENDERS = {each.name: each for each in (SRD, EFA, NEWER, NEWER_LIBEFA, TCP, S
 
 
 @dataclass
-class Heat:
-    """What some contenders' trials found, round by round."""
+class Results:
+    """The figures of each contender, round by round."""
 
     trials: dict[str, list[Figures]] = field(default_factory=dict)
-    absent: dict[str, str] = field(default_factory=dict)
+    absent: dict[str, str] = field(default_factory=dict)  # why each other contender has no figures
 
     def row(self, key: Hashable, what: str, unit: str, *comparisons: Comparison, size: int | None = None) -> Row:
         samples = {name: [figures[key] for figures in rounds] for name, rounds in self.trials.items()}
@@ -54,12 +56,12 @@ class Heat:
 
 
 @dataclass
-class Arena:
-    options: Mapping[str, object]  # of every lab
+class Runner:
+    options: Mapping[str, object]  # for every Lab
     env: Sequence[str] = ()
     newer_libfabric: str | None = None
     rounds: int | None = None  # instead of each measure's own number
-    left_out: Collection[str] = ()
+    excluded: Collection[str] = ()
     failures: list[str] = field(default_factory=list)
     on_trial: Callable[[str], None] = lambda _: None
 
@@ -67,14 +69,14 @@ class Arena:
     def on_model(self) -> bool:
         return self.options["target"] == "model"
 
-    def pins(self, apart: bool = True) -> list[list[str]]:
-        """Prefixes for a server and a client. Hosts have their cores to themselves."""
+    def taskset_prefixes(self, separate_cores: bool = True) -> list[list[str]]:
+        """Command prefixes that pin a server and a client. On hardware each has a host to itself, and is not pinned."""
         if not self.on_model:
             return [[], []]
         cores = sorted(os.sched_getaffinity(0))
-        if apart and len(cores) < 2:
+        if separate_cores and len(cores) < 2:
             raise Unavailable("needs two cores")
-        return [["taskset", "-c", str(core)] for core in (cores[0], cores[-1 if apart else 0])]
+        return [["taskset", "-c", str(core)] for core in (cores[0], cores[-1 if separate_cores else 0])]
 
     @contextmanager
     def lab(self, contender: Contender, nodes: int = 2) -> Iterator[Lab]:
@@ -85,31 +87,36 @@ class Arena:
         with closing(Lab(**options, common_env=self.env, env=contender.env)) as lab:
             yield lab
 
-    def _check_entry(self, contender: Contender) -> None:
-        if contender.name.partition(",")[0] in self.left_out:
+    def _check_available(self, contender: Contender) -> None:
+        if contender.name.partition(",")[0] in self.excluded:
             raise Unavailable("is not among --contenders")
         if contender.on_newer and not self.newer_libfabric:
             raise Unavailable("needs --newer-libfabric")
 
-    def heat(self, contenders: Sequence[Contender], trial: Callable[[Contender], Figures], rounds: int | None) -> Heat:
-        """Without a number of rounds there is just one, as for a count. Who fails drops out, and the rest go on."""
-        heat = Heat({contender.name: [] for contender in contenders})
+    def run(
+        self, contenders: Sequence[Contender], trial: Callable[[Contender], Figures], rounds: int | None
+    ) -> Results:
+        """Runs a trial of each contender in each round. A contender that fails drops out, and the others go on.
+
+        `rounds` is None for an exact count, which is taken once whatever --rounds says.
+        """
+        results = Results({contender.name: [] for contender in contenders})
         total = (self.rounds or rounds) if rounds else 1
         for number in range(total):
-            # Nobody always runs in the wake of the same other.
+            # Reverse every other round, so that no contender always follows the same one.
             for contender in reversed(contenders) if number % 2 else contenders:
-                if contender.name in heat.absent:
+                if contender.name in results.absent:
                     continue
                 try:
-                    self._check_entry(contender)
+                    self._check_available(contender)
                     self.on_trial(f"round {number + 1} of {total}: {contender.name}")
-                    heat.trials[contender.name].append(trial(contender))
+                    results.trials[contender.name].append(trial(contender))
                 except (HostLost, UsageError):
                     raise
                 except SrdlabError as error:
-                    del heat.trials[contender.name]
-                    heat.absent[contender.name] = str(error)
+                    del results.trials[contender.name]
+                    results.absent[contender.name] = str(error)
                     if not isinstance(error, Unavailable):
-                        heat.absent[contender.name] = f"failed: {error}"
+                        results.absent[contender.name] = f"failed: {error}"
                         self.failures.append(contender.name)
-        return heat
+        return results

@@ -1,4 +1,4 @@
-"""What the probes build with. All traffic is between QPs of the probe's own, through the card's loopback."""
+"""Verbs resources and helpers for the probes. All traffic is between a probe's own QPs, on the card's loopback."""
 
 import ctypes
 import errno
@@ -11,19 +11,19 @@ from pathlib import Path
 from typing import Any
 
 from srdlab.conform.probe import Skip
-from srdlab.verbs import Buffer, Card, Completion, CompletionQueue, Peer, QueuePair, Span
+from srdlab.verbs import Buffer, Card, Completion, CompletionQueue, Peer, QueuePair, Sge
 
-# What has not happened by then is taken never to happen. A round trip is a thousand times shorter.
+# How long to wait before concluding that no CQE or event will come: about a thousand round trips.
 QUIET_SECONDS = 0.02
-# For a completion that must come, but perhaps only once the transport has given up.
-PATIENCE_SECONDS = 25.0
+# How long to wait for a CQE that must come, perhaps only after the transport has timed out.
+CQE_TIMEOUT_SECONDS = 25.0
 MESSAGE_SIZE = 64
-DEEPEST_QUEUE = 64
+MAX_QUEUE_DEPTH = 64
 ALIAS_SIZE = 256 * 2**20
 MAP_FIXED, PROT_NONE = 0x10, 0
 
 
-def need(present: object, what: str) -> None:
+def require(present: object, what: str) -> None:
     if not present:
         raise Skip(f"needs {what}")
 
@@ -33,22 +33,22 @@ def second_pd(card: Card) -> Card:
 
 
 def queue_depth(card: Card) -> int:
-    return int(min(DEEPEST_QUEUE, card.attributes.max_qp_wr, card.efa.max_rq_wr // card.efa.max_rq_sge))
+    return int(min(MAX_QUEUE_DEPTH, card.attributes.max_qp_wr, card.efa.max_rq_wr // card.efa.max_rq_sge))
 
 
-def completion_queue(card: Card, entries: int = 4 * DEEPEST_QUEUE, events: bool = False) -> CompletionQueue:
+def completion_queue(card: Card, entries: int = 4 * MAX_QUEUE_DEPTH, events: bool = False) -> CompletionQueue:
     return CompletionQueue(card, min(entries, card.attributes.max_cqe), events, source_gid=False)
 
 
 def queue_pair(card: Card, cq: CompletionQueue | None = None, **options: Any) -> QueuePair:
-    """Unless told otherwise it does not retry after RNR, so that a missing receive is an answer and not a hang."""
+    """By default the QP has rnr_retry 0, so that a missing receive gives a CQE and not a hang."""
     if card.can_limit_rnr and not options.get("datagram"):
         options.setdefault("rnr_retry", 0)
     return QueuePair(card, cq or completion_queue(card), queue_depth(card), **options)
 
 
-class Loop:
-    """A sender and a receiver. Those not given are SRD QPs in the card's PD."""
+class Loopback:
+    """A sender and a receiver. By default each is a new SRD QP in the card's PD."""
 
     def __init__(self, card: Card, sender: QueuePair | None = None, receiver: QueuePair | None = None) -> None:
         self.sender, self.receiver = sender or queue_pair(card), receiver or queue_pair(card)
@@ -60,45 +60,49 @@ class Loop:
         for index in range(number):
             self.receiver.recv(self.inbox.local, id=index)
 
-    def send(self, span: Span | None = None, peer: Peer | None = None) -> str:
-        """Sends one message, and words how it ended."""
-        self.sender.send(peer or self.peer, span or self.message.local)
-        return ending(self.sender)
+    def send(self, sge: Sge | None = None, peer: Peer | None = None) -> str:
+        """Sends one message, and describes the status of its CQE."""
+        self.sender.send(peer or self.peer, sge or self.message.local)
+        return wait_for_status(self.sender)
+
+    def receiver_statuses(self) -> str:
+        return describe_statuses(settle_and_poll(self.receiver.cq))
 
     def deliver(self) -> None:
         """Sends a message that must arrive, and leaves its completion in the receiver's CQ."""
         self.post_receives()
         self.sender.send(self.peer, self.message.local)
-        succeed(self.sender)
+        expect_success(self.sender)
 
 
-def with_foreign_key(buffer: Buffer, card: Card) -> Span:
-    """The buffer under the key of another region. An invented key might be some other user's."""
+def with_foreign_key(buffer: Buffer, card: Card) -> Sge:
+    """An SGE for the buffer with the lkey of another MR of ours. A made-up key might belong to another user."""
     return buffer.local._replace(key=Buffer(card, MESSAGE_SIZE).local.key)
 
 
-def worded(status: int) -> str:
+def _describe_status(status: int) -> str:
     return f"status {status}" if status else "success"
 
 
-def tally(completions: Iterable[Completion]) -> str:
+def describe_statuses(completions: Iterable[Completion]) -> str:
+    """Such as "success, status 1 x2"."""
     counts = Counter(completion.status for completion in completions)
-    words = [worded(status) + f" x{count}" * (count > 1) for status, count in sorted(counts.items())]
+    words = [_describe_status(status) + f" x{count}" * (count > 1) for status, count in sorted(counts.items())]
     return ", ".join(words) or "no CQE"
 
 
-def ending(qp: QueuePair) -> str:
+def wait_for_status(qp: QueuePair) -> str:
     try:
-        return tally(qp.cq.wait(timeout=PATIENCE_SECONDS))
+        return describe_statuses(qp.cq.wait(timeout=CQE_TIMEOUT_SECONDS))
     except TimeoutError:
-        return f"no CQE in {PATIENCE_SECONDS:g} s"
+        return f"no CQE in {CQE_TIMEOUT_SECONDS:g} s"
 
 
-def succeed(qp: QueuePair, number: int = 1) -> list[Completion]:
-    """For the steps on the way to a question."""
-    completions = qp.cq.wait(number, PATIENCE_SECONDS)
+def expect_success(qp: QueuePair, number: int = 1) -> list[Completion]:
+    """Waits for the CQEs of a probe's preparatory requests, and fails the probe if one has an error."""
+    completions = qp.cq.wait(number, CQE_TIMEOUT_SECONDS)
     if any(completion.status for completion in completions):
-        raise RuntimeError(f"a valid request ended with {tally(completions)}")
+        raise RuntimeError(f"a valid request ended with {describe_statuses(completions)}")
     return completions
 
 
@@ -106,7 +110,7 @@ def settle() -> None:
     time.sleep(QUIET_SECONDS)
 
 
-def settled(cq: CompletionQueue) -> list[Completion]:
+def settle_and_poll(cq: CompletionQueue) -> list[Completion]:
     settle()
     return cq.poll()
 
@@ -116,7 +120,8 @@ def error_name(error: OSError) -> str:
     return {**errno.errorcode, errno.EOPNOTSUPP: "EOPNOTSUPP"}.get(error.errno or 0, str(error))
 
 
-def verdict(command: Callable[[], object]) -> str:
+def attempt(command: Callable[[], object]) -> str:
+    """Returns "accepted", or the name of the errno with which the command fails."""
     try:
         command()
     except OSError as error:
@@ -128,10 +133,10 @@ def port_folder(card: Card) -> Path:
     return Path("/sys/class/infiniband", card.name, "ports/1")
 
 
-def counted(card: Card, counter: str, action: Callable[[], object]) -> int:
-    """By how much the action moves a counter, which is the whole card's and so must be still before and after."""
+def counter_delta(card: Card, counter: str, action: Callable[[], object]) -> int:
+    """How much the action adds to a counter. Counters are shared, so the probe is skipped unless the card is idle."""
     folder = port_folder(card) / "hw_counters"
-    need((folder / counter).exists(), f"the counter {counter}")
+    require((folder / counter).exists(), f"the counter {counter}")
     # The kernel serves a cached value for this long.
     lifespan_seconds = int((folder / "lifespan").read_text()) / 1000
 
@@ -141,7 +146,7 @@ def counted(card: Card, counter: str, action: Callable[[], object]) -> int:
 
     def read_at_rest() -> int:
         value = read()
-        need(read() == value, f"an idle card: {counter} moves by itself")
+        require(read() == value, f"an idle card: {counter} moves by itself")
         return value
 
     before = read_at_rest()
@@ -149,8 +154,8 @@ def counted(card: Card, counter: str, action: Callable[[], object]) -> int:
     return read_at_rest() - before
 
 
-def vast_memory(length: int) -> int:
-    """The address of a range of any length that takes 256 MiB at most: it maps the same pages over and over."""
+def aliased_memory(length: int) -> int:
+    """Maps the same 256 MiB over and over into a range of any length, and returns its address."""
     libc = ctypes.CDLL(None, use_errno=True)
     libc.mmap.restype = ctypes.c_long
     libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]

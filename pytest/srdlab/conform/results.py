@@ -17,39 +17,39 @@ LAST_LINES = 10
 
 
 @dataclass(frozen=True)
-class Survey:
-    identity: dict[str, str]  # the card's name; the instance type and the driver's version, where the host tells them
+class Results:
+    identity: dict[str, str]  # the card's name; the instance type and the driver's version, if sysfs has them
     answers: dict[str, Answer]  # one for each probe
-    cut_short: str | None = None  # by the loss of the host
+    cut_short: str | None = None  # why the host was lost, if it was
 
 
-def parse(output: str, status: int, loss: HostLost | None = None) -> Survey:
-    """A run that was cut short keeps the answers that it gave."""
-    answers, chatter = {}, []
+def parse(output: str, status: int, loss: HostLost | None = None) -> Results:
+    """Reads the runner's output. If the runner ended early, the answers that it gave until then are kept."""
+    answers, other_output = {}, []
     for line in output.splitlines():
         try:
             record = json.loads(line.partition(runner.MARK)[2])
             answers[record["name"]] = Answer(Outcome(record["outcome"]), record["value"])
         except ValueError:
-            chatter.append(line)
+            other_output.append(line)
 
     ending = "timed out" if status == EXIT_TIMEOUT else f"exited with {status}"
     identity = answers.pop(runner.IDENTITY, None)
     if identity is None and loss:
         raise loss
     if identity is None:
-        raise SrdlabError("\n".join([f"the probes {ending} before their first answer", *chatter[-LAST_LINES:]]))
+        raise SrdlabError("\n".join([f"the probes {ending} before their first answer", *other_output[-LAST_LINES:]]))
     if identity.outcome is not Outcome.ANSWERED:
         raise SrdlabError(f"cannot open the card as an EFA device: {identity.value}")
     missing = Answer(Outcome.FAILED, f"the probes {ending} first" if status else "the host's srdlab lacks this probe")
     if loss:
         missing = Answer(Outcome.SKIPPED, "the host was lost first")
     answers = {probe.name: answers.get(probe.name, missing) for probe in PROBES}
-    return Survey(json.loads(str(identity.value)), answers, str(loss) if loss else None)
+    return Results(json.loads(str(identity.value)), answers, str(loss) if loss else None)
 
 
-def take(options: Mapping[str, object], nic: int = 0, disruptive: bool = False) -> Survey:
-    """The options are a Lab's."""
+def collect(options: Mapping[str, object], nic: int = 0, disruptive: bool = False) -> Results:
+    """Runs the probes in a lab that is made with these options."""
     timeout = TIMEOUT_SECONDS + sum(probe.timeout for probe in PROBES if disruptive or not probe.disruptive)
     # On hardware, nothing may stand between the probes and the card.
     for_target = {"nics": nic + 1} if options["target"] == "model" else {"tap": False}
