@@ -16,7 +16,7 @@ $(OUT)/libno-sleep.so: build/pytest/programs/no_sleep.o
 	$(call say,LD)
 	@$(LINK) -shared -o $@ $^
 
-# A run preloads the library, so the actor needs no path to it.
+# A run preloads the scheduler's library, so the workload driver needs no run path to it.
 $(OUT)/bin/srdlab-hunt-driver: $(call objects,pytest/hunt_driver/*.c) $(OUT)/libsrdlab-scheduler.so
 	$(call say,LD)
 	@$(LINK) $(STACK_LIBRARIES) -Wl,--enable-new-dtags -o $@ $^ -ldl

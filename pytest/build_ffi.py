@@ -1,4 +1,4 @@
-"""The cffi modules: _control for the model's control API and hunt's board, _verbs, and _fabric for libfabric."""
+"""The cffi modules: _control (the model's control API and the hunt's shared state), _verbs and _fabric."""
 
 import os
 import re

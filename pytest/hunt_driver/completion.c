@@ -1,39 +1,39 @@
-/* Reading the CQ. Memory is looked at the moment that an entry says it is ready. */
+/* Reading the CQ. An operation's data is checked as soon as its entry is read, to catch early completions. */
 #include <string.h>
 
 #include "driver.h"
 
-/* Less than any provider has to say, as a program may offer. */
-#define ERROR_TEXT_SIZE 16
+/* Shorter than any provider's error text, to catch a provider that ignores err_data_size. */
+#define ERR_DATA_SIZE 16
 
-static struct hunt_sight look_at_outcome(uint16_t index, const struct fi_cq_err_entry *entry)
+static struct hunt_data_check check_completed_data(uint16_t index, const struct fi_cq_err_entry *entry)
 {
-	const struct hunt_step *step = &board->steps[index];
-	const struct operation *operation = &operations[index];
-	struct buffer target;
+	const struct hunt_step *step = &hunt_shared->steps[index];
+	const struct hunt_op *op = &hunt_ops[index];
+	struct hunt_buffer target;
 
-	if (step->action == HUNT_RECV)
-		return buffer_look(&operation->local, self, entry->err ? 1 : entry->len);
-	if (step->action == HUNT_READ)
-		return buffer_look(&operation->local, self, SIZE_MAX);
-	if (operation->result.start)
-		return buffer_look(&operation->result, self, SIZE_MAX);
+	if (step->action == HUNT_ACTION_RECV)
+		return hunt_buffer_check_data(&op->local, hunt_self, entry->err ? 1 : entry->len);
+	if (step->action == HUNT_ACTION_READ)
+		return hunt_buffer_check_data(&op->local, hunt_self, SIZE_MAX);
+	if (op->result.start)
+		return hunt_buffer_check_data(&op->result, hunt_self, SIZE_MAX);
 	if (!is_rma(step) || !step->delivery)
-		return (struct hunt_sight){ .content = HUNT_UNSEEN, .step = HUNT_NONE };
-	target = buffer_at(board->targets[index].address, step->size, step->far_pieces, unit_of(step));
-	return buffer_look(&target, step->peer, SIZE_MAX);
+		return (struct hunt_data_check){ .content = HUNT_CONTENT_UNCHECKED, .step = HUNT_NONE };
+	target = hunt_buffer_at(hunt_shared->targets[index].address, step->size, step->far_pieces, unit_of(step));
+	return hunt_buffer_check_data(&target, step->peer, SIZE_MAX);
 }
 
-static void take(const struct fi_cq_err_entry *entry, fi_addr_t source)
+static void handle_entry(const struct fi_cq_err_entry *entry, fi_addr_t source)
 {
-	const uintptr_t offset = (uintptr_t)entry->op_context - (uintptr_t)operations;
-	const uint64_t index = offset / sizeof(*operations), written = entry->data - HUNT_DATA_BASE;
+	const uintptr_t offset = (uintptr_t)entry->op_context - (uintptr_t)hunt_ops;
+	const uint64_t index = offset / sizeof(*hunt_ops), write_index = entry->data - HUNT_DATA_BASE;
 	struct hunt_event event = {
-		.kind = HUNT_FOREIGN,
+		.kind = HUNT_EVENT_BAD_CONTEXT,
 		.step = HUNT_NONE,
-		.source = contact_at(source),
+		.source = hunt_av_find_node(source),
 		.error = entry->err,
-		.provider_error = entry->prov_errno,
+		.prov_errno = entry->prov_errno,
 		.flags = entry->flags,
 		.length = entry->len,
 		.tag = entry->tag,
@@ -41,56 +41,56 @@ static void take(const struct fi_cq_err_entry *entry, fi_addr_t source)
 	};
 
 	if (!entry->op_context || entry->flags & FI_REMOTE_WRITE) {
-		event.kind = HUNT_NOTIFIED;
-		if (written < board->step_count && operations[written].target.start) {
-			event.step = written;
-			event.sight = buffer_look(&operations[written].target, self, SIZE_MAX);
+		event.kind = HUNT_EVENT_REMOTE_CQE;
+		if (write_index < hunt_shared->step_count && hunt_ops[write_index].target.start) {
+			event.step = write_index;
+			event.check = hunt_buffer_check_data(&hunt_ops[write_index].target, hunt_self, SIZE_MAX);
 		}
-	} else if (index < board->step_count && !(offset % sizeof(*operations)) && operations[index].local.start) {
-		event.kind = HUNT_ENDED;
+	} else if (index < hunt_shared->step_count && !(offset % sizeof(*hunt_ops)) && hunt_ops[index].local.start) {
+		event.kind = HUNT_EVENT_COMPLETED;
 		event.step = index;
-		event.sight = look_at_outcome(index, entry);
+		event.check = check_completed_data(index, entry);
 	}
-	record(event);
-	if (event.kind != HUNT_ENDED || !operations[index].open)
+	hunt_record(event);
+	if (event.kind != HUNT_EVENT_COMPLETED || !hunt_ops[index].outstanding)
 		return;
-	if (board->steps[index].action == HUNT_RECV && entry->err != FI_ECANCELED)
-		board->nodes[self].unreceived--;
-	operation_end(index, !entry->err);
+	if (hunt_shared->steps[index].action == HUNT_ACTION_RECV && entry->err != FI_ECANCELED)
+		hunt_shared->nodes[hunt_self].unreceived--;
+	hunt_op_release(index, !entry->err);
 }
 
-static void take_error(void)
+static void read_error_entry(void)
 {
 	static char text[4096];
-	struct fi_cq_err_entry entry = { .err_data = text, .err_data_size = ERROR_TEXT_SIZE };
+	struct fi_cq_err_entry entry = { .err_data = text, .err_data_size = ERR_DATA_SIZE };
 
-	if (CALL(fi_cq_readerr, own.cq, &entry, 0) != 1)
-		give_up(HUNT_FAILED, FI_EAVAIL);
-	if (text[ERROR_TEXT_SIZE])
-		record((struct hunt_event){ .kind = HUNT_ERROR_TEXT, .step = HUNT_NONE });
+	if (CALL(fi_cq_readerr, hunt_res.cq, &entry, 0) != 1)
+		hunt_fail(HUNT_EVENT_CALL_FAILED, FI_EAVAIL);
+	if (text[ERR_DATA_SIZE])
+		hunt_record((struct hunt_event){ .kind = HUNT_EVENT_ERR_DATA_OVERRUN, .step = HUNT_NONE });
 	memset(text, 0, sizeof(text));
-	take(&entry, FI_ADDR_NOTAVAIL);
+	handle_entry(&entry, FI_ADDR_NOTAVAIL);
 }
 
-void completions_read(void)
+void hunt_cq_drain(void)
 {
 	for (;;) {
 		struct fi_cq_tagged_entry entry = { 0 };
 		fi_addr_t source = FI_ADDR_NOTAVAIL;
-		const ssize_t result = CALL(fi_cq_readfrom, own.cq, &entry, 1, &source);
+		const ssize_t result = CALL(fi_cq_readfrom, hunt_res.cq, &entry, 1, &source);
 
 		if (result == -FI_EAGAIN)
 			return;
 		if (result == -FI_EAVAIL)
-			take_error();
+			read_error_entry();
 		else if (result == 1)
-			take(&(struct fi_cq_err_entry){ .op_context = entry.op_context,
-							.flags = entry.flags,
-							.len = entry.len,
-							.data = entry.data,
-							.tag = entry.tag },
-			     source);
+			handle_entry(&(struct fi_cq_err_entry){ .op_context = entry.op_context,
+								.flags = entry.flags,
+								.len = entry.len,
+								.data = entry.data,
+								.tag = entry.tag },
+				     source);
 		else
-			give_up(HUNT_FAILED, (int)-result);
+			hunt_fail(HUNT_EVENT_CALL_FAILED, (int)-result);
 	}
 }

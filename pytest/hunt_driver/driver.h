@@ -1,7 +1,9 @@
-/* srdlab-hunt-driver: one node of a hunt. It does its steps of the board's script, writes down what it sees, and judges
- * nothing. */
-#ifndef ACTOR_ACTOR_H
-#define ACTOR_ACTOR_H
+/*
+ * srdlab-hunt-driver, the workload driver: one process on each node of a hunt. It runs the node's steps and records
+ * events in the shared state. Judging the events is left to the checker, in srdlab/hunt/checker.py.
+ */
+#ifndef HUNT_DRIVER_DRIVER_H
+#define HUNT_DRIVER_DRIVER_H
 
 #include <rdma/fabric.h>
 #include <rdma/fi_domain.h>
@@ -9,46 +11,46 @@
 #include <stdio.h>
 #include <sys/param.h>
 
-#include "shared_state.h"
 #include "scheduler/scheduler.h"
+#include "shared_state.h"
 
 #define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
 
-extern struct hunt_board *board;
-extern uint16_t self;
+extern struct hunt_shared_state *hunt_shared;
+extern uint16_t hunt_self; /* this node's number */
 
 /* main.c */
 
-/* The fields that every event has are filled in. The run is then no longer quiet. */
-void record(struct hunt_event event);
-/* Records it, under the name of the latest call, and ends the process. */
-__attribute__((noreturn)) void give_up(enum hunt_event_kind kind, int error);
-/* Reads completions, and passes the turn. */
-void progress(void);
-/* Whether nothing has happened for so long, with no fault in force, that nothing more will. */
-bool is_stuck(void);
+/* Appends an event to the log, with this node and the current phase. An event counts as progress. */
+void hunt_record(struct hunt_event event);
+/* Records an event that names the latest libfabric call, and ends the process. */
+__attribute__((noreturn)) void hunt_fail(enum hunt_event_kind kind, int error);
+/* Reads the CQ, and yields to the scheduler. */
+void hunt_progress(void);
+/* Whether the run is quiet although its faults are healed, so that waiting longer is pointless. */
+bool hunt_is_stuck(void);
 
-/* Every call into libfabric goes through one of these, so that a crash or a spin can be put down to it. */
-#define CALL(function, ...) (call_begin(#function), call_end(function(__VA_ARGS__)))
-#define MUST(function, ...) (call_begin(#function), call_must_succeed(function(__VA_ARGS__)))
-void call_begin(const char *name);
-ssize_t call_end(ssize_t result);
-void call_must_succeed(ssize_t result);
+/* Every libfabric call goes through one of these, so that a finding can name the call that crashed or hung. */
+#define CALL(function, ...) (hunt_call_begin(#function), hunt_call_end(function(__VA_ARGS__)))
+#define MUST(function, ...) (hunt_call_begin(#function), hunt_call_end_or_fail(function(__VA_ARGS__)))
+void hunt_call_begin(const char *name);
+ssize_t hunt_call_end(ssize_t result);
+void hunt_call_end_or_fail(ssize_t result);
 
 /* crash.c */
 
-void crashes_report(void);
-/* It ends the process, with SIGPROF, if that uses much CPU time before the next call. */
-void spin_timer_restart(void);
+void hunt_crash_handler_install(void);
+/* SIGPROF ends the process if it uses SPIN_SECONDS of CPU time before the next restart. */
+void hunt_spin_timer_restart(void);
 
-/* link.c */
+/* resources.c */
 
-struct contact {
+struct hunt_av_entry {
 	fi_addr_t address;
-	uint32_t life; /* of the node, when its address was inserted; 0 if it is not */
+	uint32_t ep_generation; /* of the peer's endpoint that has this address; 0 while no address is inserted */
 };
 
-extern struct link {
+extern struct hunt_resources {
 	struct fi_info *info;
 	struct fid_fabric *fabric;
 	struct fid_domain *domain;
@@ -57,79 +59,88 @@ extern struct link {
 	struct fid_cq *cq;
 	struct fid_cntr *counters[4];
 	struct fid_ep *ep;
-	struct contact contacts[HUNT_MAX_NODES];
-} own;
+	struct hunt_av_entry av_entries[HUNT_MAX_NODES];
+} hunt_res;
 
-void libfabric_load(void);
-void domain_open(void);
-void domain_close(void);
-void endpoint_open(void);
-void endpoint_close(void);
-void counters_record(void);
-/* Inserts the address of its present endpoint. An earlier one's stays, since it may be in use. */
-void contact_meet(uint16_t node);
-void contact_forget(uint16_t node);
-uint16_t contact_at(fi_addr_t address);
+void hunt_libfabric_load(void);
+void hunt_domain_open(void);
+void hunt_domain_close(void);
+void hunt_ep_open(void);
+void hunt_ep_close(void);
+void hunt_counters_record(void);
+/* Inserts the address of a node's current endpoint. An older address stays in the AV, since it may be in use. */
+void hunt_av_insert(uint16_t node);
+void hunt_av_remove(uint16_t node);
+/* Returns HUNT_NONE for an address that is no node's current AV entry. */
+uint16_t hunt_av_find_node(fi_addr_t address);
 
 /* buffer.c */
 
-/* In pieces, with guards around each. */
-struct buffer {
+/* One range of memory: guard, iov[0], guard, iov[1], ..., guard. */
+struct hunt_buffer {
 	uint8_t *start;
-	size_t size, span, count;
-	struct iovec pieces[HUNT_MAX_PIECES];
+	size_t size;	   /* of the data */
+	size_t total_size; /* with the guards */
+	size_t iov_count;
+	struct iovec iov[HUNT_MAX_IOV];
 	struct fid_mr *mr;
-	bool reused;
+	bool poisoned;
 };
 
-/* It is blank. Its pieces are multiples of the unit. */
-struct buffer buffer_new(size_t size, size_t count, size_t unit);
-struct buffer buffer_at(uint64_t address, size_t size, size_t count, size_t unit);
-void buffer_fill(const struct buffer *buffer, uint16_t step);
-/* False if the provider refuses. */
-bool buffer_register(struct buffer *buffer, uint64_t access);
-void buffer_deregister(struct buffer *buffer);
-/* At so many of its bytes, on any node. */
-struct hunt_sight buffer_look(const struct buffer *buffer, uint16_t node, size_t length);
-/* Overwrites it, as a program may once it has it back. */
-void buffer_reuse(struct buffer *buffer);
-/* Records any write beside it, or since it was reused. */
-void buffer_audit(const struct buffer *buffer, uint16_t step);
+/* The data starts as zeros. Each iov's length is a multiple of unit. */
+struct hunt_buffer hunt_buffer_alloc(size_t size, size_t iov_count, size_t unit);
+/* Describes a buffer that any node has allocated with these arguments, and touches no memory. */
+struct hunt_buffer hunt_buffer_at(uint64_t address, size_t size, size_t iov_count, size_t unit);
+void hunt_buffer_fill(const struct hunt_buffer *buffer, uint16_t step);
+/* Returns false if the provider refuses. */
+bool hunt_buffer_register(struct hunt_buffer *buffer, uint64_t access);
+void hunt_buffer_deregister(struct hunt_buffer *buffer);
+/* Says which payload is in the first length bytes of a buffer on that node. */
+struct hunt_data_check hunt_buffer_check_data(const struct hunt_buffer *buffer, uint16_t node, size_t length);
+/* Overwrites the data, as an application may once the provider has given the buffer back. */
+void hunt_buffer_poison(struct hunt_buffer *buffer);
+/* Records an event if a guard, or the poison, has been overwritten. */
+void hunt_buffer_check_guards(const struct hunt_buffer *buffer, uint16_t step);
 
 /* operation.c */
 
-struct operation {
+struct hunt_op {
 	struct fi_context2 context;
-	struct buffer local, result, compared, target; /* the last on the far node alone */
-	bool open;
+	struct hunt_buffer local, result, compare; /* on the initiator */
+	struct hunt_buffer target;		   /* on the peer of an RMA or atomic operation */
+	bool outstanding;
 };
 
-extern struct operation operations[HUNT_MAX_STEPS];
+/* Indexed like the steps. */
+extern struct hunt_op hunt_ops[HUNT_MAX_STEPS];
 
+/* Atomics count as RMA here. */
 static inline bool is_rma(const struct hunt_step *step)
 {
-	return step->action >= HUNT_WRITE && step->action <= HUNT_SWAP;
+	return step->action >= HUNT_ACTION_WRITE && step->action <= HUNT_ACTION_SWAP;
 }
 
 static inline size_t unit_of(const struct hunt_step *step)
 {
-	return step->action >= HUNT_ADD && step->action <= HUNT_SWAP ? sizeof(uint64_t) : 1;
+	return step->action >= HUNT_ACTION_ADD && step->action <= HUNT_ACTION_SWAP ? sizeof(uint64_t) : 1;
 }
 
-/* Gives up pieces and FI_INJECT in this node's steps, where they are beyond what its provider has offered. */
-void steps_keep_to_limits(void);
-/* The memory that other nodes' steps aim at. */
-void targets_offer(void);
-void operation_post(uint16_t index, bool more);
-void operation_cancel(uint16_t index);
-void operation_close_mr(uint16_t index);
-void operation_end(uint16_t index, bool succeeded);
-/* Once their endpoint is closed. */
-void operations_drop(void);
-void operations_audit(void);
+/* Lowers iov counts and drops FI_INJECT in this node's steps, where they exceed the provider's limits. */
+void hunt_steps_clamp_to_provider(void);
+/* Allocates and registers the memory that other nodes' RMA steps address, and publishes its keys. */
+void hunt_targets_register(void);
+void hunt_op_post(uint16_t index, bool more);
+void hunt_op_cancel(uint16_t index);
+void hunt_op_close_mr(uint16_t index);
+/* Takes an operation's buffers back from the provider. */
+void hunt_op_release(uint16_t index, bool succeeded);
+/* Releases the operations that were outstanding when their endpoint was closed. */
+void hunt_ops_discard(void);
+/* At the end of the run: records the data in each target buffer, and any stray write. */
+void hunt_ops_check_memory(void);
 
 /* completion.c */
 
-void completions_read(void);
+void hunt_cq_drain(void);
 
 #endif

@@ -1,4 +1,4 @@
-/* srdlab-hunt-driver BOARD: the script's steps, and the phases that follow them. BOARD is a descriptor. */
+/* srdlab-hunt-driver FD: runs this node's steps, phase by phase. FD is the descriptor of the shared state. */
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,88 +8,90 @@
 #include "driver.h"
 
 #define NS_PER_MS 1000000ULL
-/* Longer than any timer of a provider or the card; and, for a loop that keeps the wire busy, so many turns. */
+/* A run is quiet after this long without progress, which is longer than any timer of a provider or the card. */
 #define QUIET_NS (20000 * NS_PER_MS)
-#define QUIET_TURNS 10000
-#define TRICKLE_BYTES 4096
-#define PATIENCE_NS (20 * NS_PER_MS)
+/* A loop that keeps the wire busy stops time from leaping, so this many yields without progress are quiet too. */
+#define QUIET_YIELDS 10000
+/* Less traffic than this may be only probes and handshakes. */
+#define MIN_PROGRESS_BYTES 4096
+#define DEFAULT_WAIT_NS (20 * NS_PER_MS)
 
-struct hunt_board *board;
-uint16_t self;
+struct hunt_shared_state *hunt_shared;
+uint16_t hunt_self;
 static struct srdlab_fabric *fabric;
-static char latest_call[sizeof(board->nodes->call)];
+static char latest_call[sizeof(hunt_shared->nodes->call)];
 
-static void break_quiet(void)
+static void note_progress(void)
 {
-	board->quiet_since_ns = srdlab_sched_now_ns();
-	board->quiet_turns = 0;
+	hunt_shared->quiet_since_ns = srdlab_sched_now_ns();
+	hunt_shared->quiet_yields = 0;
 	srdlab_sched_note_progress();
 }
 
-void record(struct hunt_event event)
+void hunt_record(struct hunt_event event)
 {
-	/* Only a provider that repeats itself without end fills the board, and the checker has then seen enough. */
-	if (board->event_count == HUNT_MAX_EVENTS)
+	/* Only a provider that repeats completions without end fills the log, and the checker reports that. */
+	if (hunt_shared->event_count == HUNT_MAX_EVENTS)
 		_exit(0);
-	event.node = self;
-	event.phase = board->phase;
-	board->events[board->event_count++] = event;
-	break_quiet();
+	event.node = hunt_self;
+	event.phase = hunt_shared->phase;
+	hunt_shared->events[hunt_shared->event_count++] = event;
+	note_progress();
 }
 
-void give_up(enum hunt_event_kind kind, int error)
+void hunt_fail(enum hunt_event_kind kind, int error)
 {
 	struct hunt_event event = { .kind = kind, .step = HUNT_NONE, .error = error };
 
 	memcpy(event.call, latest_call, sizeof(event.call));
-	record(event);
+	hunt_record(event);
 	_exit(0);
 }
 
-void call_begin(const char *name)
+void hunt_call_begin(const char *name)
 {
 	strncpy(latest_call, name, sizeof(latest_call) - 1);
-	memcpy(board->nodes[self].call, latest_call, sizeof(latest_call));
+	memcpy(hunt_shared->nodes[hunt_self].call, latest_call, sizeof(latest_call));
 }
 
-ssize_t call_end(ssize_t result)
+ssize_t hunt_call_end(ssize_t result)
 {
-	board->nodes[self].call[0] = '\0';
+	hunt_shared->nodes[hunt_self].call[0] = '\0';
 	return result;
 }
 
-void call_must_succeed(ssize_t result)
+void hunt_call_end_or_fail(ssize_t result)
 {
-	if (call_end(result) < 0)
-		give_up(HUNT_FAILED, (int)-result);
+	if (hunt_call_end(result) < 0)
+		hunt_fail(HUNT_EVENT_CALL_FAILED, (int)-result);
 }
 
-/* Whether the cards have carried more, since this last held, than probes and handshakes would add up to. */
+/* Whether the cards have delivered MIN_PROGRESS_BYTES since the last call that returned true. */
 static bool data_has_moved(void)
 {
 	const uint64_t bytes = srdlab_sched_bytes_delivered();
 
-	if (bytes - board->bytes_seen < TRICKLE_BYTES)
+	if (bytes - hunt_shared->bytes_seen < MIN_PROGRESS_BYTES)
 		return false;
-	board->bytes_seen = bytes;
+	hunt_shared->bytes_seen = bytes;
 	return true;
 }
 
-static bool is_quiet(uint64_t spans)
+static bool is_quiet(uint64_t periods)
 {
-	return srdlab_sched_now_ns() - board->quiet_since_ns > spans * QUIET_NS ||
-	       board->quiet_turns > spans * QUIET_TURNS;
+	return srdlab_sched_now_ns() - hunt_shared->quiet_since_ns > periods * QUIET_NS ||
+	       hunt_shared->quiet_yields > periods * QUIET_YIELDS;
 }
 
-bool is_stuck(void)
+bool hunt_is_stuck(void)
 {
-	return board->phase > HUNT_FAULTY && is_quiet(1);
+	return hunt_shared->phase > HUNT_PHASE_FAULTY && is_quiet(1);
 }
 
 static bool steps_are_left(void)
 {
-	for (uint32_t node = 0; node < board->node_count; node++)
-		if (board->nodes[node].has_steps && srdlab_sched_node_alive(node))
+	for (uint32_t node = 0; node < hunt_shared->node_count; node++)
+		if (hunt_shared->nodes[node].has_steps && srdlab_sched_node_alive(node))
 			return true;
 	return false;
 }
@@ -98,212 +100,216 @@ static void enter_next_phase(void)
 {
 	for (int id = 1; srdlab_fault_get(fabric, id, &(struct srdlab_fault_state){ 0 }) == 0; id++)
 		srdlab_fault_remove(fabric, id);
-	board->phase++;
-	for (uint32_t node = 0; node < board->node_count; node++)
-		board->nodes[node].has_steps |= board->phase > HUNT_HEALED;
-	break_quiet();
+	hunt_shared->phase++;
+	for (uint32_t node = 0; node < hunt_shared->node_count; node++)
+		hunt_shared->nodes[node].has_steps |= hunt_shared->phase > HUNT_PHASE_HEALED;
+	note_progress();
 }
 
-static void on_turn(void)
+static void on_scheduled(void)
 {
 	static uint64_t polls_inside;
 
-	spin_timer_restart();
-	board->quiet_turns++;
+	hunt_spin_timer_restart();
+	hunt_shared->quiet_yields++;
 	if (data_has_moved())
-		break_quiet();
-	polls_inside = board->nodes[self].call[0] ? polls_inside + 1 : 0;
-	if (board->phase > HUNT_FAULTY && is_quiet(2) && polls_inside > 16)
-		give_up(HUNT_SPUN, 0);
-	if (board->phase < HUNT_CLOSING && is_quiet(1) && (board->phase == HUNT_FAULTY || !steps_are_left()))
+		note_progress();
+	polls_inside = hunt_shared->nodes[hunt_self].call[0] ? polls_inside + 1 : 0;
+	if (hunt_shared->phase > HUNT_PHASE_FAULTY && is_quiet(2) && polls_inside > 16)
+		hunt_fail(HUNT_EVENT_CALL_HUNG, 0);
+	if (hunt_shared->phase < HUNT_PHASE_CLOSING && is_quiet(1) &&
+	    (hunt_shared->phase == HUNT_PHASE_FAULTY || !steps_are_left()))
 		enter_next_phase();
 }
 
-/* Keeps a receive posted for any message, tagged or not, unless the last one was refused. */
-static void sweep(bool tagged)
+/* Posts a receive for any message once the previous one has completed. After a refusal, posts no more. */
+static void keep_wildcard_recv_posted(bool tagged)
 {
 	static uint16_t latest[2];
-	static uint32_t life[2];
-	const uint32_t own_life = board->nodes[self].life;
+	static uint32_t posted_on[2]; /* the endpoint's generation */
+	const uint32_t ep_generation = hunt_shared->nodes[hunt_self].ep_generation;
 
-	if (life[tagged] == own_life && (operations[latest[tagged]].open || !operations[latest[tagged]].local.reused))
+	if (posted_on[tagged] == ep_generation &&
+	    (hunt_ops[latest[tagged]].outstanding || !hunt_ops[latest[tagged]].local.poisoned))
 		return;
-	if (board->step_count == HUNT_MAX_STEPS)
+	if (hunt_shared->step_count == HUNT_MAX_STEPS)
 		return;
-	life[tagged] = own_life;
-	latest[tagged] = board->step_count++;
-	board->steps[latest[tagged]] = (struct hunt_step){
-		.action = HUNT_RECV,
-		.node = self,
+	posted_on[tagged] = ep_generation;
+	latest[tagged] = hunt_shared->step_count++;
+	hunt_shared->steps[latest[tagged]] = (struct hunt_step){
+		.action = HUNT_ACTION_RECV,
+		.node = hunt_self,
 		.peer = HUNT_NONE,
-		.size = board->largest_message,
+		.size = hunt_shared->largest_message,
 		.pieces = 1,
 		.tagged = tagged,
 		.ignore = tagged ? UINT64_MAX : 0,
 	};
-	operation_post(latest[tagged], false);
+	hunt_op_post(latest[tagged], false);
 }
 
-void progress(void)
+void hunt_progress(void)
 {
-	completions_read();
-	if (board->phase == HUNT_HEALED || board->phase == HUNT_FAREWELL) {
-		sweep(false);
-		if (!board->direct)
-			sweep(true);
+	hunt_cq_drain();
+	if (hunt_shared->phase == HUNT_PHASE_HEALED || hunt_shared->phase == HUNT_PHASE_PINGING) {
+		keep_wildcard_recv_posted(false);
+		if (!hunt_shared->direct)
+			keep_wildcard_recv_posted(true);
 	}
 	srdlab_sched_yield();
 }
 
-static bool is_calm_with(uint16_t peer)
+static bool is_idle_with(uint16_t peer)
 {
-	const struct hunt_node *here = &board->nodes[self], *there = &board->nodes[peer];
+	const struct hunt_node *ours = &hunt_shared->nodes[hunt_self], *theirs = &hunt_shared->nodes[peer];
 
-	return !here->open_with[peer] && !there->open_with[self] && !here->unreceived && !there->unreceived;
+	return !ours->outstanding_with[peer] && !theirs->outstanding_with[hunt_self] && !ours->unreceived &&
+	       !theirs->unreceived;
 }
 
 static bool is_postable(const struct hunt_step *step)
 {
-	return step->action <= HUNT_RECV && (step->peer == HUNT_NONE || own.contacts[step->peer].life);
+	return step->action <= HUNT_ACTION_RECV &&
+	       (step->peer == HUNT_NONE || hunt_res.av_entries[step->peer].ep_generation);
 }
 
-/* FI_MORE is a promise, which only the node's very next step can keep. */
-static bool another_follows(uint16_t index)
+/* FI_MORE promises another post to the same queue, so the node's very next step must be such a post. */
+static bool next_step_continues_batch(uint16_t index)
 {
-	const struct hunt_step *step = &board->steps[index], *next = step + 1;
+	const struct hunt_step *step = &hunt_shared->steps[index], *next = step + 1;
 
-	while (next < board->steps + board->step_count && next->node != self)
+	while (next < hunt_shared->steps + hunt_shared->step_count && next->node != hunt_self)
 		next++;
-	return next < board->steps + board->step_count && next->phase == step->phase && is_postable(next) &&
-	       (next->action == HUNT_RECV) == (step->action == HUNT_RECV);
+	return next < hunt_shared->steps + hunt_shared->step_count && next->phase == step->phase && is_postable(next) &&
+	       (next->action == HUNT_ACTION_RECV) == (step->action == HUNT_ACTION_RECV);
 }
 
-static void meet_everyone(void)
+static void insert_all_peers(void)
 {
-	for (uint32_t node = 0; node < board->node_count; node++)
-		if (node != self)
-			contact_meet(node);
+	for (uint32_t node = 0; node < hunt_shared->node_count; node++)
+		if (node != hunt_self)
+			hunt_av_insert(node);
 }
 
-/* Makes progress until there is something to do. False if the step is to be left out. */
+/* Does the waiting that a step asks for. Returns whether anything is left for perform() to do. */
 static bool prepare(const struct hunt_step *step)
 {
-	const uint64_t end_ns = srdlab_sched_now_ns() + (step->time_ns ?: PATIENCE_NS);
+	const uint64_t end_ns = srdlab_sched_now_ns() + (step->time_ns ?: DEFAULT_WAIT_NS);
 
 	switch (step->action) {
-	case HUNT_WAIT:
-	case HUNT_POLL:
-		while (srdlab_sched_now_ns() < end_ns && (step->action == HUNT_POLL || operations[step->subject].open))
-			progress();
+	case HUNT_ACTION_WAIT:
+	case HUNT_ACTION_POLL:
+		while (srdlab_sched_now_ns() < end_ns &&
+		       (step->action == HUNT_ACTION_POLL || hunt_ops[step->of_index].outstanding))
+			hunt_progress();
 		return false;
-	case HUNT_SLEEP:
+	case HUNT_ACTION_SLEEP:
 		while (srdlab_sched_now_ns() < end_ns)
 			srdlab_sched_yield();
 		return false;
-	case HUNT_FORGET:
-		while (srdlab_sched_now_ns() < end_ns && !step->reckless && !is_calm_with(step->peer))
-			progress();
-		return own.contacts[step->peer].life && (step->reckless || is_calm_with(step->peer));
-	case HUNT_MEET:
-		return own.contacts[step->peer].life != board->nodes[step->peer].life;
-	case HUNT_CLOSE_MR:
-		return operations[step->subject].local.mr || operations[step->subject].target.mr;
-	case HUNT_FAULT:
-		return board->phase == HUNT_FAULTY;
+	case HUNT_ACTION_FORGET:
+		while (srdlab_sched_now_ns() < end_ns && !step->reckless && !is_idle_with(step->peer))
+			hunt_progress();
+		return hunt_res.av_entries[step->peer].ep_generation && (step->reckless || is_idle_with(step->peer));
+	case HUNT_ACTION_MEET:
+		return hunt_res.av_entries[step->peer].ep_generation != hunt_shared->nodes[step->peer].ep_generation;
+	case HUNT_ACTION_CLOSE_MR:
+		return hunt_ops[step->of_index].local.mr || hunt_ops[step->of_index].target.mr;
+	case HUNT_ACTION_FAULT:
+		return hunt_shared->phase == HUNT_PHASE_FAULTY;
 	default:
-		return step->action > HUNT_RECV || is_postable(step);
+		return step->action > HUNT_ACTION_RECV || is_postable(step);
 	}
 }
 
 static void perform(uint16_t index)
 {
-	const struct hunt_step *step = &board->steps[index];
+	const struct hunt_step *step = &hunt_shared->steps[index];
 
-	if (step->action <= HUNT_RECV) {
-		operation_post(index, step->more && another_follows(index));
+	if (step->action <= HUNT_ACTION_RECV) {
+		hunt_op_post(index, step->more && next_step_continues_batch(index));
 		return;
 	}
-	record((struct hunt_event){ .kind = HUNT_BEGAN, .step = index });
+	hunt_record((struct hunt_event){ .kind = HUNT_EVENT_STARTED, .step = index });
 	switch (step->action) {
-	case HUNT_CANCEL:
-		return operation_cancel(step->subject);
-	case HUNT_FAULT:
+	case HUNT_ACTION_CANCEL:
+		return hunt_op_cancel(step->of_index);
+	case HUNT_ACTION_FAULT:
 		srdlab_fault_add(fabric, &step->fault);
 		return;
-	case HUNT_RELEASE:
+	case HUNT_ACTION_RELEASE:
 		return srdlab_fault_release(fabric);
-	case HUNT_FORGET:
-		return contact_forget(step->peer);
-	case HUNT_MEET:
-		return contact_meet(step->peer);
-	case HUNT_CLOSE_MR:
-		return operation_close_mr(step->subject);
-	case HUNT_REOPEN:
-		endpoint_close();
-		operations_drop();
-		endpoint_open();
-		return meet_everyone();
+	case HUNT_ACTION_FORGET:
+		return hunt_av_remove(step->peer);
+	case HUNT_ACTION_MEET:
+		return hunt_av_insert(step->peer);
+	case HUNT_ACTION_CLOSE_MR:
+		return hunt_op_close_mr(step->of_index);
+	case HUNT_ACTION_REOPEN:
+		hunt_ep_close();
+		hunt_ops_discard();
+		hunt_ep_open();
+		return insert_all_peers();
 	default:
 		raise(SIGKILL);
 	}
 }
 
-static void play(enum hunt_phase phase, uint32_t scripted)
+static void run_phase(enum hunt_phase phase, uint32_t planned)
 {
-	while (board->phase < phase)
-		progress();
-	for (uint32_t index = 0; index < scripted; index++) {
-		if (board->steps[index].node != self || board->steps[index].phase != phase)
+	while (hunt_shared->phase < phase)
+		hunt_progress();
+	for (uint32_t index = 0; index < planned; index++) {
+		if (hunt_shared->steps[index].node != hunt_self || hunt_shared->steps[index].phase != phase)
 			continue;
-		break_quiet();
-		if (prepare(&board->steps[index])) {
+		note_progress();
+		if (prepare(&hunt_shared->steps[index])) {
 			perform(index);
 			srdlab_sched_yield();
 		}
 	}
-	for (uint32_t index = 0; phase == HUNT_TIDYING && index < board->step_count; index++)
-		if (board->steps[index].action == HUNT_RECV)
-			operation_cancel(index);
-	board->nodes[self].has_steps = false;
+	for (uint32_t index = 0; phase == HUNT_PHASE_CANCELLING && index < hunt_shared->step_count; index++)
+		if (hunt_shared->steps[index].action == HUNT_ACTION_RECV)
+			hunt_op_cancel(index);
+	hunt_shared->nodes[hunt_self].has_steps = false;
 }
 
 static void record_leak(const char *what, uint32_t count)
 {
-	struct hunt_event event = { .kind = HUNT_LEAKED, .step = HUNT_NONE, .length = count };
+	struct hunt_event event = { .kind = HUNT_EVENT_LEAK, .step = HUNT_NONE, .length = count };
 
 	snprintf(event.call, sizeof(event.call), "%s", what);
 	if (count)
-		record(event);
+		hunt_record(event);
 }
 
 static void close_everything(void)
 {
 	struct srdlab_object_counts left;
 
-	counters_record();
-	endpoint_close();
-	operations_drop();
-	operations_audit();
-	/* Closing the domain may close the card, which would hide these. Only a cache of regions may last until then.
-	 */
+	hunt_counters_record();
+	hunt_ep_close();
+	hunt_ops_discard();
+	hunt_ops_check_memory();
+	/* Closing the domain may close the card and hide leaks. Only cached MRs may last until the domain closes. */
 	left = srdlab_sched_count_objects();
 	record_leak("an address handle", left.ahs);
 	record_leak("a completion queue", left.cqs);
 	record_leak("a queue pair", left.qps);
-	domain_close();
+	hunt_domain_close();
 	record_leak("a memory region", srdlab_sched_count_objects().mrs);
-	record((struct hunt_event){ .kind = HUNT_FINISHED, .step = HUNT_NONE });
+	hunt_record((struct hunt_event){ .kind = HUNT_EVENT_FINISHED, .step = HUNT_NONE });
 }
 
-/* Waits for the others to get as far. If one never will, there is no run. */
-static void reach(enum hunt_readiness readiness)
+/* Waits until every node has set up as much. Exits if a node dies first, since the plan cannot run. */
+static void setup_barrier(enum hunt_setup setup)
 {
-	board->nodes[self].readiness = readiness;
-	for (uint32_t node = 0; node < board->node_count; node++) {
-		while (board->nodes[node].readiness < readiness) {
+	hunt_shared->nodes[hunt_self].setup = setup;
+	for (uint32_t node = 0; node < hunt_shared->node_count; node++) {
+		while (hunt_shared->nodes[node].setup < setup) {
 			if (!srdlab_sched_node_alive(node))
 				_exit(0);
-			break_quiet();
+			note_progress();
 			srdlab_sched_yield();
 		}
 	}
@@ -312,37 +318,37 @@ static void reach(enum hunt_readiness readiness)
 int main(int argc, char **argv)
 {
 	const char *node = getenv("SRDLAB_NODE");
-	uint32_t scripted;
+	uint32_t planned;
 
-	board = argc == 2 && node ? mmap(NULL, sizeof(*board), PROT_READ | PROT_WRITE, MAP_SHARED,
-					 (int)strtol(argv[1], NULL, 10), 0) :
-				    MAP_FAILED;
-	if (board == MAP_FAILED) {
+	hunt_shared = argc == 2 && node ? mmap(NULL, sizeof(*hunt_shared), PROT_READ | PROT_WRITE, MAP_SHARED,
+					       (int)strtol(argv[1], NULL, 10), 0) :
+					  MAP_FAILED;
+	if (hunt_shared == MAP_FAILED) {
 		fputs("srdlab-hunt-driver: this is a part of `srdlab hunt`\n", stderr);
 		return 2;
 	}
-	self = strtoul(node, NULL, 10);
-	scripted = board->step_count;
-	crashes_report();
-	libfabric_load();
-	fabric = srdlab_sched_join(on_turn);
+	hunt_self = strtoul(node, NULL, 10);
+	planned = hunt_shared->step_count;
+	hunt_crash_handler_install();
+	hunt_libfabric_load();
+	fabric = srdlab_sched_join(on_scheduled);
 	if (!fabric) {
 		perror("srdlab-hunt-driver: cannot join the run");
 		return 1;
 	}
 
-	domain_open();
-	steps_keep_to_limits();
-	reach(HUNT_HAS_DOMAIN);
-	targets_offer();
-	endpoint_open();
-	reach(HUNT_HAS_ENDPOINT);
-	meet_everyone();
+	hunt_domain_open();
+	hunt_steps_clamp_to_provider();
+	setup_barrier(HUNT_SETUP_DOMAIN);
+	hunt_targets_register();
+	hunt_ep_open();
+	setup_barrier(HUNT_SETUP_ENDPOINT);
+	insert_all_peers();
 
-	play(HUNT_FAULTY, scripted);
-	for (enum hunt_phase phase = HUNT_FAREWELL; phase <= HUNT_CLOSING; phase++)
-		play(phase, scripted);
+	run_phase(HUNT_PHASE_FAULTY, planned);
+	for (enum hunt_phase phase = HUNT_PHASE_PINGING; phase <= HUNT_PHASE_CLOSING; phase++)
+		run_phase(phase, planned);
 	close_everything();
-	/* Destructors would run with no turn to take. */
+	/* exit() would run the libraries' destructors outside the scheduler's control. */
 	_exit(0);
 }

@@ -1,6 +1,6 @@
 /*
- * Posting operations, and taking their memory back. Every operation moves its own payload into blank memory, so an
- * atomic that is applied twice shows too. A fetching one gets blanks back, over a copy of the payload.
+ * Posting operations, and releasing their buffers. Every operation moves its own payload into zeroed memory, so an
+ * atomic that is applied twice leaves wrong data. A fetching atomic must overwrite its result buffer with zeros.
  */
 #include <rdma/fi_atomic.h>
 #include <rdma/fi_rma.h>
@@ -8,228 +8,262 @@
 
 #include "driver.h"
 
-struct operation operations[HUNT_MAX_STEPS];
+struct hunt_op hunt_ops[HUNT_MAX_STEPS];
 
-void steps_keep_to_limits(void)
+void hunt_steps_clamp_to_provider(void)
 {
-	const struct fi_tx_attr *tx = own.info->tx_attr;
+	const struct fi_tx_attr *tx = hunt_res.info->tx_attr;
 
-	for (struct hunt_step *step = board->steps; step < board->steps + board->step_count; step++) {
-		if (step->node != self)
+	for (struct hunt_step *step = hunt_shared->steps; step < hunt_shared->steps + hunt_shared->step_count; step++) {
+		if (step->node != hunt_self)
 			continue;
-		step->pieces =
-			MIN(step->pieces, step->action == HUNT_RECV ? own.info->rx_attr->iov_limit : tx->iov_limit);
+		step->pieces = MIN(step->pieces, step->action == HUNT_ACTION_RECV ? hunt_res.info->rx_attr->iov_limit :
+										    tx->iov_limit);
 		step->far_pieces = MIN(step->far_pieces, MAX(tx->rma_iov_limit, 1));
 		step->inject &= step->size <= tx->inject_size;
 	}
 }
 
-void targets_offer(void)
+void hunt_targets_register(void)
 {
-	for (uint32_t index = 0; index < board->step_count; index++) {
-		const struct hunt_step *step = &board->steps[index];
-		struct buffer *target = &operations[index].target;
+	for (uint32_t index = 0; index < hunt_shared->step_count; index++) {
+		const struct hunt_step *step = &hunt_shared->steps[index];
+		struct hunt_buffer *target = &hunt_ops[index].target;
 
-		if (!is_rma(step) || step->peer != self)
+		if (!is_rma(step) || step->peer != hunt_self)
 			continue;
-		*target = buffer_new(step->size, step->far_pieces, unit_of(step));
-		if (step->action == HUNT_READ)
-			buffer_fill(target, index);
-		if (!buffer_register(target, FI_REMOTE_READ | FI_REMOTE_WRITE))
-			give_up(HUNT_FAILED, FI_ENOMEM);
-		board->targets[index] = (struct hunt_target){ (uintptr_t)target->start, fi_mr_key(target->mr) };
+		*target = hunt_buffer_alloc(step->size, step->far_pieces, unit_of(step));
+		if (step->action == HUNT_ACTION_READ)
+			hunt_buffer_fill(target, index);
+		if (!hunt_buffer_register(target, FI_REMOTE_READ | FI_REMOTE_WRITE))
+			hunt_fail(HUNT_EVENT_CALL_FAILED, FI_ENOMEM);
+		hunt_shared->targets[index] = (struct hunt_target){ (uintptr_t)target->start, fi_mr_key(target->mr) };
 	}
 }
 
-/* A buffer, as the calls take it. */
-struct vector {
-	void *descriptors[HUNT_MAX_PIECES];
-	struct fi_ioc elements[HUNT_MAX_PIECES];
+/* What libfabric's calls need beside a buffer's iov: MR descriptors, and for atomics lengths in words. */
+struct iov_args {
+	void *desc[HUNT_MAX_IOV];
+	struct fi_ioc ioc[HUNT_MAX_IOV];
 };
 
-static struct vector vector_of(const struct buffer *buffer)
+static struct iov_args iov_args_of(const struct hunt_buffer *buffer)
 {
-	struct vector vector = { 0 };
+	struct iov_args args = { 0 };
 
-	for (size_t i = 0; i < buffer->count; i++) {
-		vector.descriptors[i] = buffer->mr ? fi_mr_desc(buffer->mr) : NULL;
-		vector.elements[i] =
-			(struct fi_ioc){ buffer->pieces[i].iov_base, buffer->pieces[i].iov_len / sizeof(uint64_t) };
+	for (size_t i = 0; i < buffer->iov_count; i++) {
+		args.desc[i] = buffer->mr ? fi_mr_desc(buffer->mr) : NULL;
+		args.ioc[i] = (struct fi_ioc){ buffer->iov[i].iov_base, buffer->iov[i].iov_len / sizeof(uint64_t) };
 	}
-	return vector;
+	return args;
 }
 
 static ssize_t post_message(uint16_t index, fi_addr_t peer, uint64_t flags)
 {
-	const struct hunt_step *step = &board->steps[index];
-	struct operation *operation = &operations[index];
-	const struct buffer *local = &operation->local;
-	struct vector vector = vector_of(local);
-	const struct fi_msg plain = { local->pieces, vector.descriptors, local->count,
-				      peer,	     operation,		 HUNT_DATA_BASE + index };
-	const struct fi_msg_tagged tagged = { local->pieces, vector.descriptors, local->count, peer,
-					      step->tag,     step->ignore,	 operation,    HUNT_DATA_BASE + index };
+	const struct hunt_step *step = &hunt_shared->steps[index];
+	struct hunt_op *op = &hunt_ops[index];
+	const struct hunt_buffer *local = &op->local;
+	struct iov_args args = iov_args_of(local);
+	const struct fi_msg plain = {
+		.msg_iov = local->iov,
+		.desc = args.desc,
+		.iov_count = local->iov_count,
+		.addr = peer,
+		.context = op,
+		.data = HUNT_DATA_BASE + index,
+	};
+	const struct fi_msg_tagged tagged = {
+		.msg_iov = local->iov,
+		.desc = args.desc,
+		.iov_count = local->iov_count,
+		.addr = peer,
+		.tag = step->tag,
+		.ignore = step->ignore,
+		.context = op,
+		.data = HUNT_DATA_BASE + index,
+	};
 
-	if (step->action == HUNT_SEND)
-		return step->tagged ? CALL(fi_tsendmsg, own.ep, &tagged, flags) :
-				      CALL(fi_sendmsg, own.ep, &plain, flags);
-	return step->tagged ? CALL(fi_trecvmsg, own.ep, &tagged, flags) : CALL(fi_recvmsg, own.ep, &plain, flags);
+	if (step->action == HUNT_ACTION_SEND)
+		return step->tagged ? CALL(fi_tsendmsg, hunt_res.ep, &tagged, flags) :
+				      CALL(fi_sendmsg, hunt_res.ep, &plain, flags);
+	return step->tagged ? CALL(fi_trecvmsg, hunt_res.ep, &tagged, flags) :
+			      CALL(fi_recvmsg, hunt_res.ep, &plain, flags);
 }
 
 static ssize_t post_atomic(uint16_t index, const struct fi_msg_rma *rma, uint64_t flags)
 {
-	struct operation *operation = &operations[index];
-	struct vector local = vector_of(&operation->local), result = vector_of(&operation->result),
-		      compared = vector_of(&operation->compared);
-	struct fi_rma_ioc far[HUNT_MAX_PIECES];
-	struct fi_msg_atomic message = { local.elements,     local.descriptors, rma->iov_count, rma->addr, far,
-					 rma->rma_iov_count, FI_UINT64,		FI_SUM,		operation, 0 };
+	struct hunt_op *op = &hunt_ops[index];
+	struct iov_args local = iov_args_of(&op->local), result = iov_args_of(&op->result),
+			compare = iov_args_of(&op->compare);
+	struct fi_rma_ioc rma_iov[HUNT_MAX_IOV];
+	struct fi_msg_atomic message = {
+		.msg_iov = local.ioc,
+		.desc = local.desc,
+		.iov_count = rma->iov_count,
+		.addr = rma->addr,
+		.rma_iov = rma_iov,
+		.rma_iov_count = rma->rma_iov_count,
+		.datatype = FI_UINT64,
+		.op = FI_SUM,
+		.context = op,
+	};
 
 	for (size_t i = 0; i < rma->rma_iov_count; i++)
-		far[i] = (struct fi_rma_ioc){ rma->rma_iov[i].addr, rma->rma_iov[i].len / sizeof(uint64_t),
-					      rma->rma_iov[i].key };
-	if (board->steps[index].action == HUNT_ADD)
-		return CALL(fi_atomicmsg, own.ep, &message, flags);
-	if (board->steps[index].action == HUNT_FETCH)
-		return CALL(fi_fetch_atomicmsg, own.ep, &message, result.elements, result.descriptors, 1, flags);
+		rma_iov[i] = (struct fi_rma_ioc){ rma->rma_iov[i].addr, rma->rma_iov[i].len / sizeof(uint64_t),
+						  rma->rma_iov[i].key };
+	if (hunt_shared->steps[index].action == HUNT_ACTION_ADD)
+		return CALL(fi_atomicmsg, hunt_res.ep, &message, flags);
+	if (hunt_shared->steps[index].action == HUNT_ACTION_FETCH)
+		return CALL(fi_fetch_atomicmsg, hunt_res.ep, &message, result.ioc, result.desc, 1, flags);
 	message.op = FI_CSWAP;
-	return CALL(fi_compare_atomicmsg, own.ep, &message, compared.elements, compared.descriptors, 1, result.elements,
-		    result.descriptors, 1, flags);
+	return CALL(fi_compare_atomicmsg, hunt_res.ep, &message, compare.ioc, compare.desc, 1, result.ioc, result.desc,
+		    1, flags);
 }
 
 static ssize_t post_rma(uint16_t index, fi_addr_t peer, uint64_t flags)
 {
-	const struct hunt_step *step = &board->steps[index];
-	const struct buffer *local = &operations[index].local;
-	const struct buffer target =
-		buffer_at(board->targets[index].address, step->size, step->far_pieces, unit_of(step));
-	struct vector vector = vector_of(local);
-	struct fi_rma_iov far[HUNT_MAX_PIECES];
-	const struct fi_msg_rma message = { local->pieces, vector.descriptors, local->count,	      peer, far,
-					    target.count,  &operations[index], HUNT_DATA_BASE + index };
+	const struct hunt_step *step = &hunt_shared->steps[index];
+	const struct hunt_buffer *local = &hunt_ops[index].local;
+	const struct hunt_buffer target =
+		hunt_buffer_at(hunt_shared->targets[index].address, step->size, step->far_pieces, unit_of(step));
+	struct iov_args args = iov_args_of(local);
+	struct fi_rma_iov rma_iov[HUNT_MAX_IOV];
+	const struct fi_msg_rma message = {
+		.msg_iov = local->iov,
+		.desc = args.desc,
+		.iov_count = local->iov_count,
+		.addr = peer,
+		.rma_iov = rma_iov,
+		.rma_iov_count = target.iov_count,
+		.context = &hunt_ops[index],
+		.data = HUNT_DATA_BASE + index,
+	};
 
-	for (size_t i = 0; i < target.count; i++)
-		far[i] = (struct fi_rma_iov){ (uintptr_t)target.pieces[i].iov_base, target.pieces[i].iov_len,
-					      board->targets[index].key };
-	if (step->action == HUNT_WRITE)
-		return CALL(fi_writemsg, own.ep, &message, flags);
-	return step->action == HUNT_READ ? CALL(fi_readmsg, own.ep, &message, flags) :
-					   post_atomic(index, &message, flags);
+	for (size_t i = 0; i < target.iov_count; i++)
+		rma_iov[i] = (struct fi_rma_iov){ (uintptr_t)target.iov[i].iov_base, target.iov[i].iov_len,
+						  hunt_shared->targets[index].key };
+	if (step->action == HUNT_ACTION_WRITE)
+		return CALL(fi_writemsg, hunt_res.ep, &message, flags);
+	return step->action == HUNT_ACTION_READ ? CALL(fi_readmsg, hunt_res.ep, &message, flags) :
+						  post_atomic(index, &message, flags);
 }
 
-static void make_buffers(uint16_t index)
+static void alloc_buffers(uint16_t index)
 {
-	const struct hunt_step *step = &board->steps[index];
-	struct operation *operation = &operations[index];
+	const struct hunt_step *step = &hunt_shared->steps[index];
+	struct hunt_op *op = &hunt_ops[index];
 
-	operation->local = buffer_new(step->size, step->pieces, unit_of(step));
-	if (step->action != HUNT_RECV && step->action != HUNT_READ)
-		buffer_fill(&operation->local, index);
-	if (step->registered || board->direct)
-		buffer_register(&operation->local, is_rma(step) ? FI_READ | FI_WRITE : FI_SEND | FI_RECV);
-	if (board->direct && !operation->local.mr)
-		give_up(HUNT_FAILED, FI_ENOMEM);
-	if (step->action == HUNT_FETCH || step->action == HUNT_SWAP) {
-		operation->result = buffer_new(step->size, 1, unit_of(step));
-		operation->compared = buffer_new(step->size, 1, unit_of(step));
-		buffer_fill(&operation->result, index);
+	op->local = hunt_buffer_alloc(step->size, step->pieces, unit_of(step));
+	if (step->action != HUNT_ACTION_RECV && step->action != HUNT_ACTION_READ)
+		hunt_buffer_fill(&op->local, index);
+	if (step->registered || hunt_shared->direct)
+		hunt_buffer_register(&op->local, is_rma(step) ? FI_READ | FI_WRITE : FI_SEND | FI_RECV);
+	if (hunt_shared->direct && !op->local.mr)
+		hunt_fail(HUNT_EVENT_CALL_FAILED, FI_ENOMEM);
+	if (step->action == HUNT_ACTION_FETCH || step->action == HUNT_ACTION_SWAP) {
+		op->result = hunt_buffer_alloc(step->size, 1, unit_of(step));
+		op->compare = hunt_buffer_alloc(step->size, 1, unit_of(step));
+		hunt_buffer_fill(&op->result, index);
 	}
 }
 
-static void set_open(uint16_t index, bool open)
+static void set_outstanding(uint16_t index, bool outstanding)
 {
-	const struct hunt_step *step = &board->steps[index];
+	const struct hunt_step *step = &hunt_shared->steps[index];
 
-	operations[index].open = open;
+	hunt_ops[index].outstanding = outstanding;
 	if (step->peer != HUNT_NONE)
-		board->nodes[self].open_with[step->peer] += open ? 1 : -1;
+		hunt_shared->nodes[hunt_self].outstanding_with[step->peer] += outstanding ? 1 : -1;
 }
 
-void operation_post(uint16_t index, bool more)
+void hunt_op_post(uint16_t index, bool more)
 {
-	const struct hunt_step *step = &board->steps[index];
-	const fi_addr_t peer = step->peer == HUNT_NONE ? FI_ADDR_UNSPEC : own.contacts[step->peer].address;
+	const struct hunt_step *step = &hunt_shared->steps[index];
+	const fi_addr_t peer = step->peer == HUNT_NONE ? FI_ADDR_UNSPEC : hunt_res.av_entries[step->peer].address;
 	const uint64_t flags = FI_COMPLETION | (more ? FI_MORE : 0) | (step->delivery ? FI_DELIVERY_COMPLETE : 0) |
 			       (step->data ? FI_REMOTE_CQ_DATA : 0) | (step->inject ? FI_INJECT : 0);
 	ssize_t result;
 
-	make_buffers(index);
-	record((struct hunt_event){ .kind = HUNT_BEGAN, .step = index, .flags = flags });
-	set_open(index, true);
-	if (step->action == HUNT_SEND)
-		board->nodes[step->peer].unreceived++;
-	/* A receive queue may well stay full, and a retry would blur the order in which receives were posted. */
+	alloc_buffers(index);
+	hunt_record((struct hunt_event){ .kind = HUNT_EVENT_STARTED, .step = index, .flags = flags });
+	set_outstanding(index, true);
+	if (step->action == HUNT_ACTION_SEND)
+		hunt_shared->nodes[step->peer].unreceived++;
+	/* A receive is not retried: its queue may stay full, and the checker must know the order of posting. */
 	while ((result = (is_rma(step) ? post_rma : post_message)(index, peer, flags)) == -FI_EAGAIN &&
-	       step->action != HUNT_RECV && !is_stuck()) {
-		board->retries++;
-		progress();
+	       step->action != HUNT_ACTION_RECV && !hunt_is_stuck()) {
+		hunt_shared->retries++;
+		hunt_progress();
 	}
 	if (result) {
-		record((struct hunt_event){ .kind = HUNT_REFUSED, .step = index, .error = (int)-result });
-		set_open(index, false);
-		buffer_deregister(&operations[index].local);
+		hunt_record((struct hunt_event){ .kind = HUNT_EVENT_REFUSED, .step = index, .error = (int)-result });
+		set_outstanding(index, false);
+		hunt_buffer_deregister(&hunt_ops[index].local);
 	} else if (step->inject) {
-		buffer_reuse(&operations[index].local);
+		hunt_buffer_poison(&hunt_ops[index].local);
 	}
 }
 
-void operation_cancel(uint16_t index)
+void hunt_op_cancel(uint16_t index)
 {
-	/* The direct path's receives belong to the card. */
-	if (operations[index].open && !board->direct)
-		CALL(fi_cancel, &own.ep->fid, &operations[index]);
+	/* The direct path posts receives to the card, which cannot cancel them. */
+	if (hunt_ops[index].outstanding && !hunt_shared->direct)
+		CALL(fi_cancel, &hunt_res.ep->fid, &hunt_ops[index]);
 }
 
-void operation_close_mr(uint16_t index)
+void hunt_op_close_mr(uint16_t index)
 {
-	struct operation *operation = &operations[index];
+	struct hunt_op *op = &hunt_ops[index];
 
-	buffer_deregister(&operation->local);
-	if (operation->target.mr) {
-		buffer_deregister(&operation->target);
-		buffer_reuse(&operation->target);
+	hunt_buffer_deregister(&op->local);
+	if (op->target.mr) {
+		hunt_buffer_deregister(&op->target);
+		hunt_buffer_poison(&op->target);
 	}
 }
 
-void operation_end(uint16_t index, bool succeeded)
+void hunt_op_release(uint16_t index, bool succeeded)
 {
-	const bool is_source = board->steps[index].action != HUNT_RECV && board->steps[index].action != HUNT_READ;
-	struct operation *operation = &operations[index];
+	const bool is_source = hunt_shared->steps[index].action != HUNT_ACTION_RECV &&
+			       hunt_shared->steps[index].action != HUNT_ACTION_READ;
+	struct hunt_op *op = &hunt_ops[index];
 
-	set_open(index, false);
-	buffer_deregister(&operation->local);
-	if (is_source && operation->local.size && !operation->local.reused &&
-	    buffer_look(&operation->local, self, SIZE_MAX).content != HUNT_INTACT)
-		record((struct hunt_event){ .kind = HUNT_SOURCE_CHANGED, .step = index });
-	/* A peer that has not heard of a failure may still read the source, and must not be given something else. */
+	set_outstanding(index, false);
+	hunt_buffer_deregister(&op->local);
+	if (is_source && op->local.size && !op->local.poisoned &&
+	    hunt_buffer_check_data(&op->local, hunt_self, SIZE_MAX).content != HUNT_CONTENT_INTACT)
+		hunt_record((struct hunt_event){ .kind = HUNT_EVENT_SOURCE_CHANGED, .step = index });
+	/* After a failure the peer may still read the source, so the source keeps its payload. */
 	if (succeeded || !is_source)
-		buffer_reuse(&operation->local);
-	buffer_reuse(&operation->result);
+		hunt_buffer_poison(&op->local);
+	hunt_buffer_poison(&op->result);
 }
 
-void operations_drop(void)
+void hunt_ops_discard(void)
 {
-	for (uint32_t index = 0; index < board->step_count; index++) {
-		if (operations[index].open) {
-			record((struct hunt_event){ .kind = HUNT_DROPPED, .step = index });
-			operation_end(index, false);
+	for (uint32_t index = 0; index < hunt_shared->step_count; index++) {
+		if (hunt_ops[index].outstanding) {
+			hunt_record((struct hunt_event){ .kind = HUNT_EVENT_DISCARDED, .step = index });
+			hunt_op_release(index, false);
 		}
 	}
 }
 
-void operations_audit(void)
+void hunt_ops_check_memory(void)
 {
-	for (uint32_t index = 0; index < board->step_count; index++) {
-		struct operation *operation = &operations[index];
+	for (uint32_t index = 0; index < hunt_shared->step_count; index++) {
+		struct hunt_op *op = &hunt_ops[index];
 
-		if (operation->target.mr)
-			record((struct hunt_event){ .kind = HUNT_TARGET,
-						    .step = index,
-						    .sight = buffer_look(&operation->target, self, SIZE_MAX) });
-		buffer_deregister(&operation->target);
-		buffer_audit(&operation->local, index);
-		buffer_audit(&operation->result, index);
-		buffer_audit(&operation->compared, index);
-		buffer_audit(&operation->target, index);
+		if (op->target.mr)
+			hunt_record((struct hunt_event){
+				.kind = HUNT_EVENT_TARGET_DATA,
+				.step = index,
+				.check = hunt_buffer_check_data(&op->target, hunt_self, SIZE_MAX),
+			});
+		hunt_buffer_deregister(&op->target);
+		hunt_buffer_check_guards(&op->local, index);
+		hunt_buffer_check_guards(&op->result, index);
+		hunt_buffer_check_guards(&op->compare, index);
+		hunt_buffer_check_guards(&op->target, index);
 	}
 }

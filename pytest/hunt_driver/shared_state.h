@@ -1,86 +1,89 @@
 /*
- * The board: memory that `srdlab hunt` shares with the actors of one run. It holds their script, and what they saw.
- * Only the actor with the turn touches it, so the events are in the order in which they happened. Python reads this
- * file.
+ * The memory that `srdlab hunt` shares with the workload drivers of one run: their steps, and the log of events. Only
+ * one driver is scheduled at a time, so the log is in the order of occurrence. Python reads this file through cffi.
  */
-#ifndef ACTOR_BOARD_H
-#define ACTOR_BOARD_H
+#ifndef HUNT_DRIVER_SHARED_STATE_H
+#define HUNT_DRIVER_SHARED_STATE_H
 
 #include <srdlab.h>
 
 #define HUNT_MAX_NODES 4
-#define HUNT_MAX_SCRIPTED 250 /* a payload's first byte names its step */
-#define HUNT_MAX_STEPS 1024   /* with the receives that actors add */
+#define HUNT_MAX_PLANNED 250 /* steps that Python writes; a payload's first byte must be able to name each */
+#define HUNT_MAX_STEPS 1024  /* with the wildcard receives that the drivers add */
 #define HUNT_MAX_EVENTS 8192
-#define HUNT_MAX_PIECES 4
-#define HUNT_MAX_FRAMES 2048 /* bytes */
-#define HUNT_NONE 0xffff
+#define HUNT_MAX_IOV 4
+#define HUNT_PROVIDER_NAME_SIZE 64
+#define HUNT_BACKTRACE_SIZE 2048
+#define HUNT_NONE 0xffff	  /* in place of a node's number or a step's index */
 #define HUNT_DATA_BASE 0xda7a0000 /* remote CQ data is this plus the step's index */
 
-/* srdlab/hunt/plan.py explains these, and a step's fields. */
+/* A plan names these in lower case, and docs/hunt.md explains them. The driver tests for the commented ranges. */
 enum hunt_action {
-	HUNT_SEND,
-	HUNT_WRITE,
-	HUNT_READ,
-	HUNT_ADD,
-	HUNT_FETCH,
-	HUNT_SWAP,
-	HUNT_RECV,
-	HUNT_CANCEL,
-	HUNT_WAIT,
-	HUNT_POLL,
-	HUNT_SLEEP,
-	HUNT_FAULT,
-	HUNT_RELEASE,
-	HUNT_FORGET,
-	HUNT_MEET,
-	HUNT_CLOSE_MR,
-	HUNT_REOPEN,
-	HUNT_DIE,
+	HUNT_ACTION_SEND,
+	HUNT_ACTION_WRITE, /* RMA, up to SWAP */
+	HUNT_ACTION_READ,
+	HUNT_ACTION_ADD, /* atomics, up to SWAP */
+	HUNT_ACTION_FETCH,
+	HUNT_ACTION_SWAP,
+	HUNT_ACTION_RECV, /* the last action that posts an operation */
+	HUNT_ACTION_CANCEL,
+	HUNT_ACTION_WAIT,
+	HUNT_ACTION_POLL,
+	HUNT_ACTION_SLEEP,
+	HUNT_ACTION_FAULT,
+	HUNT_ACTION_RELEASE,
+	HUNT_ACTION_FORGET,
+	HUNT_ACTION_MEET,
+	HUNT_ACTION_CLOSE_MR,
+	HUNT_ACTION_REOPEN,
+	HUNT_ACTION_DIE,
 };
 
-/* Each ends when the run has been quiet for long. */
+/* A phase ends when the run is quiet: main.c says how long without progress that takes. */
 enum hunt_phase {
-	HUNT_FAULTY,
-	HUNT_HEALED,   /* no fault is left, and every message finds a receive */
-	HUNT_FAREWELL, /* the steps that show who can still reach whom */
-	HUNT_TIDYING,  /* receives that are left are cancelled */
-	HUNT_CLOSING,
+	HUNT_PHASE_FAULTY,     /* the plan's steps run under its faults */
+	HUNT_PHASE_HEALED,     /* the faults are removed, and wildcard receives take the messages that are left */
+	HUNT_PHASE_PINGING,    /* each node sends to each other node, to show that it still can */
+	HUNT_PHASE_CANCELLING, /* the receives that are left are cancelled */
+	HUNT_PHASE_CLOSING,
 };
 
+/* A field with the name of a plan's key holds that key's value. */
 struct hunt_step {
 	enum hunt_action action;
-	enum hunt_phase phase; /* the earliest */
-	uint16_t node, peer, subject, pieces, far_pieces;
+	enum hunt_phase phase; /* the step does not run before this phase */
+	uint16_t node, peer;
+	uint16_t of_index;	     /* the step whose operation is waited for, is cancelled or loses its MR */
+	uint16_t pieces, far_pieces; /* the iov count and the RMA iov count */
 	uint64_t size, tag, ignore, time_ns;
 	bool tagged, registered, delivery, more, data, inject, reckless;
 	struct srdlab_fault fault;
 };
 
 enum hunt_event_kind {
-	HUNT_BEGAN,	     /* the step is about to take effect */
-	HUNT_REFUSED,	     /* its call returned the error */
-	HUNT_ENDED,	     /* a completion, or an error entry */
-	HUNT_NOTIFIED,	     /* an entry with no context, as for a peer's write with data */
-	HUNT_FOREIGN,	     /* an entry with a context that was never given */
-	HUNT_DROPPED,	     /* its endpoint was closed under it */
-	HUNT_TARGET,	     /* the step's memory on the far node, at the end */
-	HUNT_COUNTED,	     /* a counter's flags, and its value as the length */
-	HUNT_OVERRUN,	     /* a write beside the step's buffer */
-	HUNT_LATE_WRITE,     /* one to its buffer, after that was given back */
-	HUNT_SOURCE_CHANGED, /* one to a buffer that was only to be read */
-	HUNT_ERROR_TEXT,     /* one beyond the room for an error's text */
-	HUNT_LEAKED,	     /* the call names what, and the length how many */
-	HUNT_FAILED,	     /* a call that has no reason to */
-	HUNT_SPUN,	     /* a call that did not return */
-	HUNT_FINISHED,
+	HUNT_EVENT_STARTED,	     /* a step is about to take effect */
+	HUNT_EVENT_REFUSED,	     /* the call that posts an operation returned an error */
+	HUNT_EVENT_COMPLETED,	     /* an operation's CQ entry, or its error entry */
+	HUNT_EVENT_REMOTE_CQE,	     /* a CQ entry of no local operation, as for a peer's write with data */
+	HUNT_EVENT_BAD_CONTEXT,	     /* a CQ entry with a context that was never posted */
+	HUNT_EVENT_DISCARDED,	     /* an operation was outstanding when its endpoint was closed */
+	HUNT_EVENT_TARGET_DATA,	     /* what an RMA step's target buffer holds at the end of the run */
+	HUNT_EVENT_COUNTER,	     /* flags says which counter, and length is its final value */
+	HUNT_EVENT_OVERRUN,	     /* a guard of a step's buffer was overwritten */
+	HUNT_EVENT_LATE_WRITE,	     /* a buffer was written after the provider gave it back */
+	HUNT_EVENT_SOURCE_CHANGED,   /* a buffer that the provider may only read was written */
+	HUNT_EVENT_ERR_DATA_OVERRUN, /* fi_cq_readerr() wrote more than err_data_size */
+	HUNT_EVENT_LEAK,	     /* objects are left on the card: call is their type, and length their number */
+	HUNT_EVENT_CALL_FAILED,	     /* a call that must succeed returned an error */
+	HUNT_EVENT_CALL_HUNG,	     /* a call keeps polling the card and does not return */
+	HUNT_EVENT_FINISHED,	     /* the driver has closed everything */
 };
 
-enum hunt_content { HUNT_UNSEEN, HUNT_BLANK, HUNT_INTACT, HUNT_GARBLED };
+enum hunt_content { HUNT_CONTENT_UNCHECKED, HUNT_CONTENT_ZEROS, HUNT_CONTENT_INTACT, HUNT_CONTENT_CORRUPT };
 
-struct hunt_sight {
+struct hunt_data_check {
 	enum hunt_content content;
-	uint16_t step;	 /* whose payload it is, or starts as */
+	uint16_t step;	 /* the step whose payload the first byte names */
 	uint64_t offset; /* of the first wrong byte */
 };
 
@@ -88,40 +91,44 @@ struct hunt_event {
 	enum hunt_event_kind kind;
 	enum hunt_phase phase;
 	uint16_t node, step, source;
-	int32_t error, provider_error;
+	int32_t error, prov_errno;
 	uint64_t flags, length, tag, data;
-	struct hunt_sight sight;
+	struct hunt_data_check check;
 	char call[32];
 };
 
-enum hunt_readiness { HUNT_STARTING, HUNT_HAS_DOMAIN, HUNT_HAS_ENDPOINT };
+/* What a driver has opened so far. */
+enum hunt_setup { HUNT_SETUP_NONE, HUNT_SETUP_DOMAIN, HUNT_SETUP_ENDPOINT };
 
 struct hunt_node {
-	char provider[64];
-	uint32_t version; /* of its libfabric */
-	char call[32];	  /* that it is in */
-	char frames[HUNT_MAX_FRAMES];
+	char provider[HUNT_PROVIDER_NAME_SIZE];
+	uint32_t version; /* fi_version() */
+	char call[32];	  /* the libfabric call in progress, or "" */
+	char frames[HUNT_BACKTRACE_SIZE];
 
-	enum hunt_readiness readiness;
-	uint8_t name[64];
-	uint32_t life; /* how many endpoints it has opened */
-	bool has_steps;
-	int32_t unreceived, open_with[HUNT_MAX_NODES];
+	enum hunt_setup setup;
+	uint8_t name[64];			  /* fi_getname() of the current endpoint */
+	uint32_t ep_generation;			  /* how many endpoints the node has opened */
+	bool has_steps;				  /* the node has steps left to run */
+	int32_t unreceived;			  /* sends to this node that no receive has completed for */
+	int32_t outstanding_with[HUNT_MAX_NODES]; /* this node's operations, by peer */
 };
 
+/* An RMA step's target buffer. */
 struct hunt_target {
 	uint64_t address, key;
 };
 
-struct hunt_board {
+struct hunt_shared_state {
 	bool direct, event_queue;
-	uint32_t node_count, step_count, event_count, retries;
+	uint32_t node_count, step_count, event_count;
+	uint32_t retries; /* posts that were repeated after -FI_EAGAIN */
 	uint64_t largest_message;
 
 	enum hunt_phase phase;
-	uint64_t quiet_since_ns, quiet_turns, bytes_seen;
+	uint64_t quiet_since_ns, quiet_yields, bytes_seen;
 	struct hunt_node nodes[HUNT_MAX_NODES];
-	struct hunt_target targets[HUNT_MAX_SCRIPTED];
+	struct hunt_target targets[HUNT_MAX_PLANNED];
 	struct hunt_step steps[HUNT_MAX_STEPS];
 	struct hunt_event events[HUNT_MAX_EVENTS];
 };

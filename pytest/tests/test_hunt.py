@@ -12,7 +12,8 @@ import pytest
 from srdlab.control.trace import reader
 from srdlab.hunt import draw, known, plan
 from srdlab.hunt.checker import judge
-from srdlab.hunt.stage import Cast, play
+from srdlab.hunt.providers import ProviderChoice
+from srdlab.hunt.runner import play
 from srdlab.targets.model import aslr
 from support import ROOT, SRDLAB, TESTS, eventually, runtime, srdlab
 
@@ -31,10 +32,10 @@ def test_one_seed_gives_one_trace(tmp_path, provider, release):
     with aslr.disabled() as are_fixed:
         if "efa" in provider and not are_fixed:
             pytest.skip("needs personality(ADDR_NO_RANDOMIZE), since upstream's packets hold stale pointers")
-    cast, traces = Cast(provider, prefix(release)), {}
+    choice, traces = ProviderChoice(provider, prefix(release)), {}
     for seed in (3, 13, 18, 19):
         for attempt in "ab":
-            play(draw.draw(seed), cast, tmp_path / attempt)
+            play(draw.draw(seed), choice, tmp_path / attempt)
         traces[seed] = (tmp_path / "a").read_bytes()
         assert traces[seed] == (tmp_path / "b").read_bytes()
         assert any(event.kind == reader.Kind.PACKET for event in reader.read(tmp_path / "a").events)
@@ -53,7 +54,7 @@ def test_srd_passes(tmp_path, seeds):
 @pytest.mark.parametrize("name", known.BUGS)
 def test_srd_has_none_of_the_known_bugs(name):
     loaded = plan.load(name)
-    record = play(loaded, Cast("srd"))
+    record = play(loaded, ProviderChoice("srd"))
     assert judge(record) is None
     assert len(record.fired) == sum(step.do == "fault" for step in loaded.steps)
 
@@ -63,11 +64,11 @@ def test_srd_has_none_of_the_known_bugs(name):
 @pytest.mark.parametrize("name", known.BUGS)
 def test_known_bug_is_in_its_release_and_not_in_the_fixed_one(name):
     bug, loaded = known.BUGS[name], plan.load(name)
-    record = play(loaded, Cast("efa", prefix(bug.release)))
-    if "{}.{}".format(*record.fates[0].version) != bug.release:
+    record = play(loaded, ProviderChoice("efa", prefix(bug.release)))
+    if "{}.{}".format(*record.drivers[0].version) != bug.release:
         pytest.skip(f"needs libfabric {bug.release}, which only Debian 12 has")
     assert judge(record).what == bug.finding
-    assert not bug.fixed_in or judge(play(loaded, Cast("efa", prefix(bug.fixed_in)))) is None
+    assert not bug.fixed_in or judge(play(loaded, ProviderChoice("efa", prefix(bug.fixed_in)))) is None
 
 
 def test_every_known_bug_has_a_plan_and_every_word_is_in_the_manual():
@@ -106,7 +107,9 @@ def test_finding_is_shrunk_and_can_be_replayed_in_three_ways(tmp_path):
 
 def _finding(seed, without):
     drawn = draw.draw(seed, without.split(","))
-    return any(step.do == "die" for step in drawn.steps) and (found := judge(play(drawn, Cast()))) and found.what
+    return (
+        any(step.do == "die" for step in drawn.steps) and (found := judge(play(drawn, ProviderChoice()))) and found.what
+    )
 
 
 def test_seeds_run_as_tests_under_xdist(tmp_path):
@@ -127,7 +130,7 @@ def test_plan_of_version_1_opens():
     loaded = plan.load(TESTS / "data/plan-v1.toml")
     assert {step.do for step in loaded.steps} == set(plan.ACTIONS)
     assert (loaded.nodes, loaded.device, loaded.event_queue, loaded.steps[1].size) == (3, "p5,c5n", False, 20480)
-    assert judge(play(loaded, Cast("srd"))) is None
+    assert judge(play(loaded, ProviderChoice("srd"))) is None
 
 
 @pytest.mark.parametrize(

@@ -4,12 +4,15 @@ import errno
 from dataclasses import replace
 
 import pytest
+from srdlab._control import lib
 
 from srdlab.hunt.checker import judge
+from srdlab.hunt.enums import Content, Kind, Phase
 from srdlab.hunt.plan import Plan, Step
-from srdlab.hunt.record import ETRUNC, Content, Kind, Phase
+from srdlab.hunt.providers import ProviderChoice
+from srdlab.hunt.record import ETRUNC
+from srdlab.hunt.runner import play
 from srdlab.hunt.shrink import shrink
-from srdlab.hunt.stage import Cast, play
 
 FIRST, SECOND = (Step(number, 0, "send", 1, size=100, tag=7, data=True) for number in (1, 2))
 EARLY, LATE, SPARE = (Step(number, 1, "recv", size=100, tag=7) for number in (3, 4, 5))
@@ -20,7 +23,7 @@ PLAN = Plan(steps=(EARLY, LATE, SPARE, FIRST, SECOND, WRITE, READ, FETCH))
 
 @pytest.fixture(scope="module")
 def record():
-    true = play(PLAN, Cast("srd"))
+    true = play(PLAN, ProviderChoice("srd"))
     assert judge(true) is None
     return true
 
@@ -34,72 +37,72 @@ def repeated(kind, step, times):
 
 
 def gets(receive, message):
-    return changed(Kind.ENDED, receive, payload_of=message, data=0xDA7A0000 + PLAN.steps.index(message))
+    return changed(Kind.COMPLETED, receive, payload_of=message, data=lib.HUNT_DATA_BASE + PLAN.steps.index(message))
 
 
 def cancelled(receive):
-    return changed(Kind.ENDED, receive, error=errno.ECANCELED, phase=Phase.TIDYING, position=10**6)
+    return changed(Kind.COMPLETED, receive, error=errno.ECANCELED, phase=Phase.CANCELLING, position=10**6)
 
 
-LIES = {
-    "a send ends twice": [repeated(Kind.ENDED, FIRST, 2)],
-    "a read never ends": [changed(Kind.ENDED, READ, kind=Kind.DROPPED, phase=Phase.CLOSING)],
-    "a read ends only when later traffic pushes it": [changed(Kind.ENDED, READ, phase=Phase.FAREWELL)],
-    "a send hangs although it is matched": [changed(Kind.ENDED, FIRST, phase=Phase.HEALED)],
-    "a receive hangs although it is matched": [changed(Kind.ENDED, EARLY, phase=Phase.HEALED)],
-    "a target is told the wrong length or flags": [changed(Kind.NOTIFIED, WRITE, length=7)],
-    "a send fails with EIO": [changed(Kind.ENDED, FIRST, error=errno.EIO)],
-    "a send ends with the wrong flags": [changed(Kind.ENDED, FIRST, flags=0)],
-    "a completion has a context that was never given": [changed(Kind.ENDED, READ, kind=Kind.FOREIGN)],
-    "a receive reports the wrong length": [changed(Kind.ENDED, EARLY, length=99)],
-    "a receive reports the wrong tag": [changed(Kind.ENDED, EARLY, tag=6)],
-    "a receive reports the wrong source": [changed(Kind.ENDED, EARLY, source=None)],
-    "a receive reports the wrong CQ data": [changed(Kind.ENDED, EARLY, data=1)],
-    "a receive gets wrong data": [changed(Kind.ENDED, EARLY, content=Content.GARBLED)],
-    "a receive gets what was never sent": [changed(Kind.ENDED, EARLY, payload_of=WRITE)],
-    "truncation is misreported": [changed(Kind.ENDED, EARLY, error=ETRUNC)],
+FALSIFICATIONS = {
+    "a send ends twice": [repeated(Kind.COMPLETED, FIRST, 2)],
+    "a read never ends": [changed(Kind.COMPLETED, READ, kind=Kind.DISCARDED, phase=Phase.CLOSING)],
+    "a read ends only when later traffic pushes it": [changed(Kind.COMPLETED, READ, phase=Phase.PINGING)],
+    "a send hangs although it is matched": [changed(Kind.COMPLETED, FIRST, phase=Phase.HEALED)],
+    "a receive hangs although it is matched": [changed(Kind.COMPLETED, EARLY, phase=Phase.HEALED)],
+    "a target is told the wrong length or flags": [changed(Kind.REMOTE_CQE, WRITE, length=7)],
+    "a send fails with EIO": [changed(Kind.COMPLETED, FIRST, error=errno.EIO)],
+    "a send ends with the wrong flags": [changed(Kind.COMPLETED, FIRST, flags=0)],
+    "a completion has a context that was never given": [changed(Kind.COMPLETED, READ, kind=Kind.BAD_CONTEXT)],
+    "a receive reports the wrong length": [changed(Kind.COMPLETED, EARLY, length=99)],
+    "a receive reports the wrong tag": [changed(Kind.COMPLETED, EARLY, tag=6)],
+    "a receive reports the wrong source": [changed(Kind.COMPLETED, EARLY, source=None)],
+    "a receive reports the wrong CQ data": [changed(Kind.COMPLETED, EARLY, data=1)],
+    "a receive gets wrong data": [changed(Kind.COMPLETED, EARLY, content=Content.CORRUPT)],
+    "a receive gets what was never sent": [changed(Kind.COMPLETED, EARLY, payload_of=WRITE)],
+    "truncation is misreported": [changed(Kind.COMPLETED, EARLY, error=ETRUNC)],
     "a message arrives twice": [gets(LATE, FIRST)],
     "a message overtakes another": [gets(EARLY, SECOND), gets(LATE, FIRST)],
     "a receive overtakes another": [cancelled(EARLY)],
     "a message is sent and never received": [cancelled(LATE)],
-    "a read ends without its data in place": [changed(Kind.ENDED, READ, content=Content.BLANK)],
-    "a write ends without its data in place": [changed(Kind.ENDED, WRITE, content=Content.BLANK)],
-    "an atomic fetches the wrong values": [changed(Kind.ENDED, FETCH, content=Content.GARBLED)],
-    "an atomic leaves wrong data": [changed(Kind.TARGET, FETCH, content=Content.BLANK)],
-    "a target is told of a write too early": [changed(Kind.NOTIFIED, WRITE, content=Content.BLANK)],
-    "a target is never told of a write with data": [repeated(Kind.NOTIFIED, WRITE, 0)],
-    "a target is told of a write that was not made": [repeated(Kind.NOTIFIED, WRITE, 2)],
-    "the FI_SEND counter is wrong": [changed(Kind.COUNTED, None, length=77)],
-    "closing everything leaves a queue pair": [changed(Kind.TARGET, READ, kind=Kind.LEAKED, call="a queue pair")],
+    "a read ends without its data in place": [changed(Kind.COMPLETED, READ, content=Content.ZEROS)],
+    "a write ends without its data in place": [changed(Kind.COMPLETED, WRITE, content=Content.ZEROS)],
+    "an atomic fetches the wrong values": [changed(Kind.COMPLETED, FETCH, content=Content.CORRUPT)],
+    "an atomic leaves wrong data": [changed(Kind.TARGET_DATA, FETCH, content=Content.ZEROS)],
+    "a target is told of a write too early": [changed(Kind.REMOTE_CQE, WRITE, content=Content.ZEROS)],
+    "a target is never told of a write with data": [repeated(Kind.REMOTE_CQE, WRITE, 0)],
+    "a target is told of a write that was not made": [repeated(Kind.REMOTE_CQE, WRITE, 2)],
+    "the FI_SEND counter is wrong": [changed(Kind.COUNTER, None, length=77)],
+    "closing everything leaves a queue pair": [changed(Kind.TARGET_DATA, READ, kind=Kind.LEAK, call="a queue pair")],
 }
 
 
-@pytest.mark.parametrize("what", LIES)
-def test_lie_is_caught(record, what):
+@pytest.mark.parametrize("what", FALSIFICATIONS)
+def test_falsified_record_is_caught(record, what):
     events = record.events
-    for lie in LIES[what]:
-        events = [each for event in events for each in lie(event)]
+    for falsify in FALSIFICATIONS[what]:
+        events = [each for event in events for each in falsify(event)]
     assert judge(replace(record, events=events)).what == what
 
 
 @pytest.mark.parametrize("changes", [{"error": ETRUNC}, {"length": 0, "source": None}])
 def test_entry_without_a_payload_needs_a_message_that_explains_it(record, changes):
-    lie = changed(Kind.ENDED, EARLY, payload_of=None, content=Content.BLANK, **changes)
-    events = [each for event in record.events for each in lie(event)]
+    falsify = changed(Kind.COMPLETED, EARLY, payload_of=None, content=Content.ZEROS, **changes)
+    events = [each for event in record.events for each in falsify(event)]
     assert judge(replace(record, events=events)).what == "a receive gets what was never sent"
 
 
-def test_upset_excuses_no_earlier_failure():
-    true = play(Plan(steps=(READ, Step(8, 0, "wait", of=READ.id), Step(9, 0, "reopen"))), Cast("srd"))
-    events = [each for event in true.events for each in changed(Kind.ENDED, READ, error=errno.EIO)(event)]
+def test_disruption_excuses_no_earlier_failure():
+    true = play(Plan(steps=(READ, Step(8, 0, "wait", of=READ.id), Step(9, 0, "reopen"))), ProviderChoice("srd"))
+    events = [each for event in true.events for each in changed(Kind.COMPLETED, READ, error=errno.EIO)(event)]
     assert judge(replace(true, events=events)).what == "a read fails with EIO"
 
 
 def test_slow_transfer_is_no_hang():
     steps = Step(1, 0, "fault", spec="delay:time=3s"), replace(EARLY, size=2**18), replace(FIRST, id=2, size=2**18)
-    record = play(Plan(tunables=("TX_MIN_CREDITS=2",), steps=steps), Cast("srd"))
+    record = play(Plan(tunables=("TX_MIN_CREDITS=2",), steps=steps), ProviderChoice("srd"))
     assert judge(record) is None
-    assert {event.phase for event in record.events if event.kind == Kind.ENDED and event.step in steps} == {
+    assert {event.phase for event in record.events if event.kind == Kind.COMPLETED and event.step in steps} == {
         Phase.FAULTY
     }
 
@@ -112,8 +115,8 @@ def test_slow_transfer_is_no_hang():
         ("corrupt:op=write", replace(WRITE, data=False, delivery=False), "a write leaves wrong data"),
     ],
 )
-def test_actors_see_wrong_data(fault, step, what):
-    assert judge(play(Plan(steps=(Step(9, 0, "fault", spec=fault), step)), Cast("srd"))).what == what
+def test_drivers_see_wrong_data(fault, step, what):
+    assert judge(play(Plan(steps=(Step(9, 0, "fault", spec=fault), step)), ProviderChoice("srd"))).what == what
 
 
 def test_shrinking_keeps_only_what_matters():

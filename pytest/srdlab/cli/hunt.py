@@ -14,9 +14,10 @@ from tqdm import tqdm
 
 from srdlab.cli.output import output_path, refuse_overlap
 from srdlab.hunt import draw, plan, reproducer, search
-from srdlab.hunt.reach import Reach
+from srdlab.hunt.coverage import Coverage
+from srdlab.hunt.providers import ProviderChoice
+from srdlab.hunt.runner import play
 from srdlab.hunt.search import Verdict
-from srdlab.hunt.stage import Cast, play
 from srdlab.util import values
 from srdlab.util.errors import SrdlabError, UsageError, located, say
 
@@ -24,7 +25,7 @@ DEFAULT_SEEDS = 200
 SEEDS_SHOWN = 8
 Groups = dict[str, list[Verdict]]  # by signature
 
-tqdm.monitor_interval = 0  # it would be a thread, and workers are forked
+tqdm.monitor_interval = 0  # tqdm's monitor is a thread, which is unsafe before forking workers
 
 
 def _without(arguments: Namespace) -> list[str]:
@@ -34,7 +35,7 @@ def _without(arguments: Namespace) -> list[str]:
 
 
 def _seeds(arguments: Namespace) -> tuple[Iterable[int], int | None]:
-    """And how many they are, if that is known."""
+    """The seeds to try, and their number if it is known in advance."""
     for option in ("first", "time"):
         if getattr(arguments, option) and (arguments.seed or arguments.plan):
             raise UsageError(f"--{option} does not go with --seed or --plan")
@@ -53,12 +54,12 @@ def _seeds(arguments: Namespace) -> tuple[Iterable[int], int | None]:
     return timely, len(seeds) if arguments.seeds else None
 
 
-class _Tally:
+class _Results:
     def __init__(self) -> None:
         self.groups: Groups = defaultdict(list)
-        self.reach, self.runs = Reach(), 0
-        self.cut_short = 0  # the exit status, if it was; what has been found is still reported
-        self.to_trace: Verdict | None = None
+        self.coverage, self.runs = Coverage(), 0
+        self.cut_short = 0  # the exit status if the hunt was cut short; its findings are still reported
+        self.to_trace: Verdict | None = None  # the first failure, or else the last run
 
     @contextmanager
     def keeping_findings(self) -> Iterator[None]:
@@ -76,7 +77,7 @@ class _Tally:
         with self.keeping_findings(), tqdm(total=total, unit="seed", leave=False, disable=total == 1 or None) as bar:
             for verdict in verdicts:
                 self.runs += 1
-                self.reach.add(verdict.reach)
+                self.coverage.add(verdict.coverage)
                 self.to_trace = self.to_trace if self.groups else verdict
                 if verdict.finding:
                     self.groups[verdict.finding.signature].append(verdict)
@@ -88,11 +89,11 @@ def _smallest(group: list[Verdict]) -> Verdict:
     return min(group, key=lambda verdict: len(verdict.plan.steps))
 
 
-def _regrouped(groups: Groups, cast: Cast, jobs: int) -> list[tuple[Verdict, list[Verdict]]]:
+def _regrouped(groups: Groups, choice: ProviderChoice, jobs: int) -> list[tuple[Verdict, list[Verdict]]]:
     """One shrunk case for each signature. Shrinking can show that two groups are one."""
     cases: Groups = defaultdict(list)
     members: Groups = defaultdict(list)
-    shrunk = search.in_parallel(partial(search.shrunk, cast), map(_smallest, groups.values()), jobs)
+    shrunk = search.in_parallel(partial(search.shrunk, choice), map(_smallest, groups.values()), jobs)
     for case, group in zip(tqdm(shrunk, "shrinking", len(groups), False, disable=None), groups.values(), strict=True):
         case = case if case.finding else _smallest(group)
         assert case.finding
@@ -101,20 +102,20 @@ def _regrouped(groups: Groups, cast: Cast, jobs: int) -> list[tuple[Verdict, lis
     return [(_smallest(cases[signature]), members[signature]) for signature in cases]
 
 
-def _report(case: Verdict, group: list[Verdict], cast: Cast, arguments: Namespace) -> None:
+def _report(case: Verdict, group: list[Verdict], choice: ProviderChoice, arguments: Namespace) -> None:
     assert case.finding
     seeds = sorted(verdict.plan.seed for verdict in group)
     shown = ", ".join(map(str, seeds[:SEEDS_SHOWN])) + ", ..." * (len(seeds) > SEEDS_SHOWN)
     print(f"FINDING  {case.finding.signature}")
     if not arguments.plan:
         print(f"    {values.plural(len(seeds), 'seed')}: {shown}")
-    print(reproducer.explain(case.finding, case.plan, cast))
+    print(reproducer.explain(case.finding, case.plan, choice))
     if not arguments.plan:
         without = [f"--without={words}" for words in arguments.without]
-        ways = {"whole seed:": reproducer.command(cast, *without, "--seed", case.plan.seed)}
+        ways = {"whole seed:": reproducer.command(choice, *without, "--seed", case.plan.seed)}
         try:
-            plan_file, test_file = reproducer.write(Path(arguments.out), case.finding, case.plan, cast)
-            ways = {"replay:": reproducer.command(cast, "--plan", plan_file), **ways, "as a test:": str(test_file)}
+            plan_file, test_file = reproducer.write(Path(arguments.out), case.finding, case.plan, choice)
+            ways = {"replay:": reproducer.command(choice, "--plan", plan_file), **ways, "as a test:": str(test_file)}
         except OSError as error:
             say(f"cannot write the reproducer to {arguments.out}: {error.strerror}")
         print("", *(f"    {label:12}{way}" for label, way in ways.items()), sep="\n")
@@ -130,32 +131,32 @@ def _check_folder(path: Path) -> None:
 def main(arguments: Namespace) -> int:
     for option in (name for name, value in vars(arguments).items() if value == "" and name != "libfabric"):
         raise UsageError(f"--{option} is empty")
-    cast = Cast(arguments.provider or "efa", arguments.libfabric or "", arguments.env)
+    choice = ProviderChoice(arguments.provider or "efa", arguments.libfabric or "", arguments.env)
     without, (seeds, total), trace = _without(arguments), _seeds(arguments), output_path("--trace", arguments.trace)
     refuse_overlap([trace], [arguments.plan or ""])
     with located("--jobs"):
         jobs = min(values.integer(arguments.jobs or len(os.sched_getaffinity(0)), 1, 1024), total or 1024)
 
-    tally, started = _Tally(), time.monotonic()
+    results, started = _Results(), time.monotonic()
     if arguments.plan:
-        tally.take(iter([search.try_plan(cast, plan.load(arguments.plan))]), 1)
+        results.take(iter([search.try_plan(choice, plan.load(arguments.plan))]), 1)
     else:
         _check_folder(Path(arguments.out))
-        tally.take(search.in_parallel(partial(search.try_seed, cast, without), seeds, jobs), total)
+        results.take(search.in_parallel(partial(search.try_seed, choice, without), seeds, jobs), total)
     seconds = time.monotonic() - started
-    if trace and tally.to_trace:
-        play(tally.to_trace.plan, cast, trace)
+    if trace and results.to_trace:
+        play(results.to_trace.plan, choice, trace)
 
-    cases = [(_smallest(group), group) for group in tally.groups.values()]
-    if cases and not (arguments.no_shrink or arguments.plan or tally.cut_short):
-        with tally.keeping_findings():
-            cases = _regrouped(tally.groups, cast, jobs)
+    cases = [(_smallest(group), group) for group in results.groups.values()]
+    if cases and not (arguments.no_shrink or arguments.plan or results.cut_short):
+        with results.keeping_findings():
+            cases = _regrouped(results.groups, choice, jobs)
     for case, group in sorted(cases, key=lambda each: -len(each[1])):
-        _report(case, group, cast, arguments)
+        _report(case, group, choice, arguments)
     failed = sum(len(group) for _, group in cases)
-    print(tally.reach)
+    print(results.coverage)
     print(
-        f"{values.plural(tally.runs, 'plan' if arguments.plan else 'seed')} in {seconds:.1f} s: "
-        f"{tally.runs - failed} passed, {failed} failed, {values.plural(len(cases), 'finding')}"
+        f"{values.plural(results.runs, 'plan' if arguments.plan else 'seed')} in {seconds:.1f} s: "
+        f"{results.runs - failed} passed, {failed} failed, {values.plural(len(cases), 'finding')}"
     )
-    return tally.cut_short or int(bool(cases))
+    return results.cut_short or int(bool(cases))

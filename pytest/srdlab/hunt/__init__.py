@@ -1,1 +1,1 @@
-"""Deterministic simulation: draw a plan from a seed, play it in lockstep, judge it, and shrink what fails."""
+"""Deterministic simulation: draw a plan from a seed, play it, judge its record, and shrink a plan that fails."""

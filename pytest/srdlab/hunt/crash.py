@@ -1,4 +1,4 @@
-"""Putting a name to a process's bad end."""
+"""Turning a workload driver's crash or hang into a finding that names the function."""
 
 import shutil
 import signal
@@ -7,22 +7,22 @@ from functools import cache
 from pathlib import Path
 
 from srdlab.hunt.history import Finding
-from srdlab.hunt.record import Fate
+from srdlab.hunt.record import DriverResult
 
 FRAMES_SHOWN = 6
-# libfabric's helpers, where many different bugs end.
+# Many different bugs crash in these helpers of libfabric's, so a signature names their caller.
 HELPERS = ("dlist_", "slist_", "ofi_buf", "ofi_ibuf", "list_")
 
 
 @cache
 def _has_symbols(library: str) -> bool:
-    """In a stripped one, addr2line would name whichever exported function is nearest."""
+    """In a stripped library, addr2line would name whichever exported function is nearest."""
     return Path(library).is_file() and b"\0.symtab\0" in Path(library).read_bytes()
 
 
 @cache
-def _places(offset: int, library: str) -> list[tuple[str, str]]:
-    """Functions and their lines, from the innermost that is inlined there. Without symbols, the offset."""
+def _source_locations(offset: int, library: str) -> list[tuple[str, str]]:
+    """(function, file:line) at an offset, innermost inlined function first. Without symbols, library+offset."""
     lines = []
     if shutil.which("addr2line") and _has_symbols(library):
         command = ["addr2line", "--functions", "--inlines", "--basenames", "--exe", library, hex(offset)]
@@ -33,17 +33,21 @@ def _places(offset: int, library: str) -> list[tuple[str, str]]:
     return known or [(f"{Path(library).name}+{offset:#x}", "")]
 
 
-def describe(node: int, fate: Fate) -> Finding:
-    own = [frame for frame in fate.frames if Path(frame[1]).name.startswith(("libfabric", f"lib{fate.provider}-fi"))]
-    # A return address is of the instruction after the call.
-    places = [place for offset, library in own[:FRAMES_SHOWN] for place in _places(offset - 1, library)]
-    call = fate.call or "no call"
-    if fate.signal == signal.SIGPROF:
+def describe(node: int, driver: DriverResult) -> Finding:
+    own = [
+        frame for frame in driver.frames if Path(frame[1]).name.startswith(("libfabric", f"lib{driver.provider}-fi"))
+    ]
+    # A return address points at the instruction after the call.
+    locations = [
+        location for offset, library in own[:FRAMES_SHOWN] for location in _source_locations(offset - 1, library)
+    ]
+    call = driver.call or "no call"
+    if driver.signal == signal.SIGPROF:
         what = f"a spin in {call}"
-    elif fate.signal:
-        culprit = next((name for name, _ in places if not name.startswith(HELPERS)), call)
-        what = f"{signal.Signals(fate.signal).name} in {culprit}"
+    elif driver.signal:
+        culprit = next((name for name, _ in locations if not name.startswith(HELPERS)), call)
+        what = f"{signal.Signals(driver.signal).name} in {culprit}"
     else:
-        what = f"a deadlock in {call}" if fate.status is None else f"exit status {fate.status} in {call}"
-    frames = [f"  {name}  {line}".rstrip() for name, line in places[:FRAMES_SHOWN]]
-    return Finding(fate.provider, what, "\n".join([f"node {node} was in {call}", *frames, fate.output]).strip())
+        what = f"a deadlock in {call}" if driver.status is None else f"exit status {driver.status} in {call}"
+    frames = [f"  {name}  {line}".rstrip() for name, line in locations[:FRAMES_SHOWN]]
+    return Finding(driver.provider, what, "\n".join([f"node {node} was in {call}", *frames, driver.output]).strip())

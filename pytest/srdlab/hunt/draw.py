@@ -32,7 +32,7 @@ FEATURES = {
     "delivery": Feature(0.4, "FI_DELIVERY_COMPLETE"),
     "inject": Feature(0.2, "FI_INJECT"),
     "more": Feature(0.25, "FI_MORE"),
-    "pieces": Feature(0.35, "buffers in several pieces, here and at the target"),
+    "pieces": Feature(0.35, "buffers in several iovs, local and RMA"),
     "third-node": Feature(0.35, "three nodes"),
     "warm": Feature(0.5, "a first message each way, to get the handshakes done"),
     "mixed-cards": Feature(0.25, "a different card, or setting for it, on each node"),
@@ -53,7 +53,7 @@ FEATURES = {
 ON_DIRECT_PATH = {"direct", "data", "more", "third-node", "disorder", "errors", "death", "no-eq", "short-queue"}
 
 
-class _Drawing:
+class _Generator:
     def __init__(self, seed: int, without: Collection[str]) -> None:
         self.seed, self.random = seed, Random(seed)
         self.features = {name for name, each in FEATURES.items() if self.chance(each.chance)} - set(without)
@@ -76,7 +76,7 @@ class _Drawing:
         if "runts" in self.features:
             self.limits["RUNT_SIZE"] = self.pick(4 * K, 20 * K, 96 * K)
         self.steps: list[Step] = []
-        self.postponed: list[dict[str, Any]] = []
+        self.postponed: list[dict[str, Any]] = []  # the fields of steps that are to come a little later
 
     def chance(self, probability: float) -> bool:
         return self.random.random() < probability
@@ -87,8 +87,8 @@ class _Drawing:
     def pick(self, *choices: Any) -> Any:
         return self.random.choice(choices)
 
-    def route(self) -> tuple[int, int]:
-        """Node 0 talks to node 1 most, so that operations meet each other."""
+    def node_pair(self) -> tuple[int, int]:
+        """A node and its peer. The pair (0, 1) is favoured, so that operations interfere with each other."""
         node, peer = self.random.sample(range(self.nodes), 2)
         return (0, 1) if self.chance(0.35) else (node, peer)
 
@@ -105,22 +105,22 @@ class _Drawing:
         in_packets = self.pick(1, 1, 2, 3) * (MTU - 4 * self.random.randrange(24)) + self.pick(0, 1)
         return int(self.pick(at_edge, at_edge, in_packets, in_packets, self.random.randrange(largest)))
 
-    def pieces(self) -> int:
+    def iov_count(self) -> int:
         return self.random.randint(2, 4) if self.maybe("pieces") else 1
 
     def memory(self) -> dict[str, Any]:
-        return {"pieces": self.pieces(), "registered": self.chance(0.5), "more": self.maybe("more")}
+        return {"pieces": self.iov_count(), "registered": self.chance(0.5), "more": self.maybe("more")}
 
     def message(self) -> None:
-        (node, peer), size = self.route(), self.size()
+        (node, peer), size = self.node_pair(), self.size()
         tag = self.pick(1, 2, 3, 2**40 + 1) if self.maybe("tags", 0.7) else None
         flags = {"delivery": self.maybe("delivery"), "data": self.maybe("data")}
         flags["inject"] = size <= 4096 and self.maybe("inject")
         send = {"node": node, "do": "send", "peer": peer, "size": size, "tag": tag, **flags, **self.memory()}
 
-        # Any receive may get any message that it matches, so only the longest is safe from truncation.
-        room = max(self.pick(size // 2, size - 1, size), 1) if self.maybe("truncation") else 0
-        recv = {"node": peer, "do": "recv", "size": room, "tag": tag, **self.memory()}
+        # A capacity of 0 is a placeholder, which with_capacity() fills in once all sends are known.
+        capacity = max(self.pick(size // 2, size - 1, size), 1) if self.maybe("truncation") else 0
+        recv = {"node": peer, "do": "recv", "size": capacity, "tag": tag, **self.memory()}
         recv["peer"] = node if self.maybe("directed") else None
         recv["ignore"] = 0 if tag is None else self.pick(0, 0, 1, 2, ALL_TAGS)
         first, second = self.random.sample((send, recv), 2)
@@ -129,21 +129,21 @@ class _Drawing:
             self.postponed.append(second)
 
     def burst(self) -> None:
-        node, peer = self.route()
+        node, peer = self.node_pair()
         for _ in range(BURST):
             self.add(node, "send", peer=peer, size=8)
 
     def rma(self, do: str) -> None:
-        node, peer = self.route()
+        node, peer = self.node_pair()
         size = 8 * self.pick(1, 2, 4, 5, 256) if do in ATOMICS else max(self.size(), 1)
         flags = {
             "delivery": do in ("write", "add") and self.maybe("delivery"),
             "data": do == "write" and self.maybe("data"),
         }
-        self.add(node, do, peer=peer, size=size, far_pieces=self.pieces(), **flags, **self.memory())
+        self.add(node, do, peer=peer, size=size, far_pieces=self.iov_count(), **flags, **self.memory())
 
     def selectors(self) -> str:
-        node, peer = self.route()
+        node, peer = self.node_pair()
         what = self.pick("", "", "", "op=send", "op=read", "op=write", "pkt=*RTM", "pkt=CTSDATA", "size=..200")
         return ",".join(filter(None, (self.pick("", f"node={node}", f"node={node},to={peer}"), what)))
 
@@ -167,8 +167,8 @@ class _Drawing:
         )
         self.fault(kind, *keys)
 
-    def clog(self) -> None:
-        """Requests keep their places in the send queue."""
+    def delay_completions(self) -> None:
+        """Late completions keep work requests in the send queue, which then fills."""
         self.fault("delay", "what=completion", f"time={self.pick('100us', '1ms')}", self.pick("", "p=0.7"))
 
     def error(self) -> None:
@@ -180,7 +180,7 @@ class _Drawing:
             self.fault("error", f"status={status}", self.selectors(), self.trigger(), delivered)
 
     def exhaustion(self) -> None:
-        # The upper bound spares a provider's own pools.
+        # The upper bound on size lets a provider register its packet pools.
         self.fault("mr-exhausted", self.pick("", "node=1", "node=1"), "size=4K..200K", self.pick("", "", "p=0.5"))
 
     def death(self) -> None:
@@ -192,24 +192,24 @@ class _Drawing:
             )
 
     def removal(self, reckless: bool) -> None:
-        node, peer = self.route()
+        node, peer = self.node_pair()
         for one, other in self.pick([(node, peer)], [(node, peer), (peer, node)]):
             self.add(one, "forget", peer=other, reckless=reckless)
             if self.chance(0.8):
                 self.postponed.append({"node": one, "do": "meet", "peer": other})
 
-    def closing_in_flight(self) -> None:
+    def close_mr_in_flight(self) -> None:
         if self.chance(0.5):
             self.fault("delay", f"after={self.pick(0, 1, 3)},count=3,time=1ms", self.pick("", "what=completion"))
         self.pick(self.message, lambda: self.rma(self.pick("write", "read")))()
-        self.about_an_operation("close-mr")
+        self.refer_to_operation("close-mr")
 
     def reopen(self) -> None:
-        node, peer = self.route()
+        node, peer = self.node_pair()
         self.add(node, "reopen")
         self.postponed.append({"node": peer, "do": "meet", "peer": node})
 
-    def about_an_operation(self, do: str) -> None:
+    def refer_to_operation(self, do: str) -> None:
         kinds = ("recv",) if do == "cancel" else OPERATIONS
         if recent := [step for step in self.steps if step.do in kinds and (step.registered or do != "close-mr")][-3:]:
             step = self.pick(*recent)
@@ -222,7 +222,7 @@ class _Drawing:
     def pause(self) -> None:
         self.add(self.random.randrange(self.nodes), self.pick("poll", "poll", "sleep"), us=self.pick(20, 200, 3000))
 
-    def script(self) -> None:
+    def add_steps(self) -> None:
         for node, peer in permutations(range(self.nodes), 2) if "warm" in self.features else ():
             self.add(peer, "recv")
             self.add(node, "send", peer=peer, size=8)
@@ -232,38 +232,41 @@ class _Drawing:
         common = [
             (None, 10, self.message),
             (None, 2, self.pause),
-            (None, 2, lambda: self.about_an_operation("wait")),
-            ("cancel", 2, lambda: self.about_an_operation("cancel")),
+            (None, 2, lambda: self.refer_to_operation("wait")),
+            ("cancel", 2, lambda: self.refer_to_operation("cancel")),
             ("rma", 8, lambda: self.rma(self.pick("write", "write", "read"))),
             ("atomics", 4, lambda: self.rma(self.pick(*ATOMICS))),
             ("removal", 1, lambda: self.removal(reckless=False)),
             ("reckless", 1, lambda: self.removal(reckless=True)),
-            ("reckless", 2, self.closing_in_flight),
+            ("reckless", 2, self.close_mr_in_flight),
             ("disorder", 0.3, lambda: self.add(0, "release")),
         ]
-        _, weights, moves = zip(*(each for each in common if each[0] in {None, *self.features}), strict=True)
-        script = self.random.choices(moves, weights, k=self.pick(2, 5, 10, 20, 30))
+        _, weights, generators = zip(*(each for each in common if each[0] in {None, *self.features}), strict=True)
+        chosen = self.random.choices(generators, weights, k=self.pick(2, 5, 10, 20, 30))
         rare = {"short-window": self.burst, "reopen": self.reopen, "death": self.death}
         early = {"disorder": self.disorder, "errors": self.error, "mr-exhausted": self.exhaustion}
-        early["short-queue"] = self.clog
-        for feature, move in (rare | early).items():
+        early["short-queue"] = self.delay_completions
+        for feature, generate in (rare | early).items():
             for _ in range(self.pick(1, 1, 2) if feature in self.features else 0):
-                script.insert(0 if feature in early and self.chance(0.6) else self.random.randint(0, len(script)), move)
-        for move in takewhile(lambda _: len(self.steps) + len(self.postponed) < MAX_STEPS - BURST, script):
-            move()
+                chosen.insert(
+                    0 if feature in early and self.chance(0.6) else self.random.randint(0, len(chosen)), generate
+                )
+        for generate in takewhile(lambda _: len(self.steps) + len(self.postponed) < MAX_STEPS - BURST, chosen):
+            generate()
             while self.postponed and self.chance(0.6):
                 self.add(**self.postponed.pop(self.random.randrange(len(self.postponed))))
         for fields in self.postponed:
             self.add(**fields)
 
-    def with_room(self, step: Step) -> Step:
+    def with_capacity(self, step: Step) -> Step:
+        """Sizes a receive for the longest message that it matches, since it may get any of them."""
         if step.do != "recv" or step.size:
             return step
         sizes = [each.size for each in self.steps if each.do == "send" and step.accepts(each)]
         return replace(step, size=max(sizes, default=0) + self.pick(0, 0, 100))
 
     def plan(self) -> Plan:
-        self.script()
+        self.add_steps()
         devices = [self.pick(*DEVICES) for _ in range(self.nodes if "mixed-cards" in self.features else 1)]
         tunables = [f"{name}={value}" for name, value in self.limits.items()]
         tunables += ["RECVWIN_SIZE=16"] * ("short-window" in self.features)
@@ -276,9 +279,9 @@ class _Drawing:
             tunables=tuple(tunables),
             path="direct" if "direct" in self.features else "rdm",
             event_queue="no-eq" not in self.features,
-            steps=tuple(map(self.with_room, self.steps)),
+            steps=tuple(map(self.with_capacity, self.steps)),
         )
 
 
 def draw(seed: int, without: Collection[str] = ()) -> Plan:
-    return _Drawing(seed, without).plan()
+    return _Generator(seed, without).plan()

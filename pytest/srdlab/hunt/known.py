@@ -1,10 +1,10 @@
-"""Bugs of libfabric's efa provider, each with a plan of its name in known_bugs/."""
+"""Bugs of libfabric's efa provider, each with a plan of the same name in known_bugs/."""
 
 from typing import NamedTuple
 
 
 class Bug(NamedTuple):
-    release: str  # that has it
+    release: str  # a release that has the bug
     fixed_in: str | None  # None if no release has a fix
     finding: str
 

@@ -1,4 +1,4 @@
-"""A plan: the cards, and a script of steps and faults. Any subset of its steps still keeps to the API's rules."""
+"""A plan: the cards, and a list of steps and faults. Any subset of its steps still keeps to the API's rules."""
 
 import json
 import re
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from srdlab._control import lib
+from srdlab.hunt.enums import ACTION_CODES
 from srdlab.spec.config import Config, check_node
 from srdlab.spec.faults import Fault
 from srdlab.util import tomlfile, values
@@ -15,15 +16,14 @@ from srdlab.util.errors import UsageError, located, unknown
 
 FORMAT_VERSION = 1
 KNOWN_BUGS = Path(__file__).parent / "known_bugs"
-MAX_STEPS = 200  # the rest of the board's room is for the farewells
+MAX_STEPS = 200  # leaves room for the pings below HUNT_MAX_PLANNED
 MAX_SIZE, MAX_ATOMIC_SIZE, MAX_DIRECT_SIZE = 16 * 2**20, 2048, 8192
-# After any other, the checker could not tell what a provider still owes.
+# After a fault of another kind, the checker could not tell which operations must still complete.
 FAULT_KINDS = ("rnr", "reorder", "delay", "hold", "stall", "chaos", "error", "partition", "kill", "mr-exhausted")
 
 _MEMORY = ("size", "pieces", "registered", "more")
 _RMA = ("peer", *_MEMORY, "far_pieces")
-# What a step can do, with the fields that it takes, in the order of shared_state.h. docs/hunt.md explains them.
-ACTIONS = {
+_KEYS = {
     "send": ("peer", *_MEMORY, "tag", "delivery", "data", "inject"),
     "write": (*_RMA, "delivery", "data"),
     "read": _RMA,
@@ -36,13 +36,12 @@ ACTIONS = {
     "poll": ("us",),
     "sleep": ("us",),
     "fault": ("spec",),
-    "release": (),
     "forget": ("peer", "reckless"),
     "meet": ("peer",),
     "close-mr": ("of",),
-    "reopen": (),
-    "die": (),
 }
+# What a step can do, with the keys that it takes beside id, node and do. docs/hunt.md explains them.
+ACTIONS = {name: _KEYS.get(name, ()) for name in ACTION_CODES}
 ATOMICS = ("add", "fetch", "swap")
 RMA = ("write", "read", *ATOMICS)
 TRANSMITS = ("send", *RMA)
@@ -59,8 +58,8 @@ class Step:
     size: int = 0
     tag: int | None = None
     ignore: int = 0
-    pieces: int = 1
-    far_pieces: int = 1
+    pieces: int = 1  # the iov count
+    far_pieces: int = 1  # the RMA iov count
     registered: bool = False
     delivery: bool = False
     data: bool = False
@@ -102,7 +101,7 @@ class Plan:
     steps: tuple[Step, ...] = ()
 
     def with_steps(self, steps: Iterable[Step]) -> Self:
-        """Leaves out those that refer to an operation which is not among them."""
+        """The plan with these steps, less any step that refers to an operation which is not among them."""
         steps = tuple(steps)
         ids = {None, *(step.id for step in steps)}
         return replace(self, steps=tuple(step for step in steps if step.of in ids))
@@ -114,6 +113,7 @@ class Plan:
 
 
 def _assignments(item: Step | Plan) -> list[str]:
+    """The fields that differ from their defaults. Booleans, integers, strings and lists read the same as in JSON."""
     given = ((field, getattr(item, field.name)) for field in fields(item))
     return [f"{field.name} = {json.dumps(value)}" for field, value in given if value != field.default]
 
@@ -162,7 +162,7 @@ def _read_value(key: str, value: object, nodes: int) -> object:
     if key == "size":
         return values.size(value, 0, MAX_SIZE)
     if key.endswith("pieces"):
-        return values.integer(value, 1, lib.HUNT_MAX_PIECES)
+        return values.integer(value, 1, lib.HUNT_MAX_IOV)
     if key == "spec":
         (fault := Fault(str(value))).check_nodes(nodes)
         if fault.kind not in FAULT_KINDS:
@@ -179,15 +179,15 @@ def _check_references(steps: list[Step]) -> None:
         if by_id[step.id] is not step:
             raise UsageError(f"two steps have the id {step.id}")
         if step.of is not None:
-            subject = by_id.get(step.of)
-            if not subject or subject.do not in (("recv",) if step.do == "cancel" else OPERATIONS):
+            operation = by_id.get(step.of)
+            if not operation or operation.do not in (("recv",) if step.do == "cancel" else OPERATIONS):
                 raise UsageError(f"{step} cannot refer to step {step.of}, which is not such an operation")
-            if step.node != subject.node and (step.do, step.node) != ("close-mr", subject.peer):
-                raise UsageError(f"{step} cannot refer to {subject}, which is another node's")
+            if step.node != operation.node and (step.do, step.node) != ("close-mr", operation.peer):
+                raise UsageError(f"{step} cannot refer to {operation}, which is another node's")
 
 
 def load(name: str | Path) -> Plan:
-    """A known bug's plan by its name, or the user's own."""
+    """Reads a known bug's plan by its name, or a plan file by its path."""
     file = tomlfile.TomlFile(tomlfile.find(name, KNOWN_BUGS, "plan"), "plan", FORMAT_VERSION)
     readers: dict[str, Any] = {
         "seed": values.integer,

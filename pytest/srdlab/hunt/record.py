@@ -1,11 +1,9 @@
-"""What a run leaves behind, for the checker to judge."""
+"""What a run leaves behind for the checker to judge."""
 
 from collections import Counter
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import NamedTuple
 
-from srdlab._control import ffi
 from srdlab._fabric import lib as libfabric
 from srdlab.control.state import Misuse
 from srdlab.hunt.plan import Plan, Step
@@ -14,56 +12,49 @@ from srdlab.spec.faults import Fault
 ETRUNC: int = libfabric.FI_ETRUNC
 
 
-def _members(enum: str) -> SimpleNamespace:
-    elements = ffi.typeof(f"enum {enum}").elements
-    return SimpleNamespace(**{name.removeprefix("HUNT_"): value for value, name in elements.items()})
-
-
-# pytest/hunt_driver/shared_state.h explains each member.
-Kind, Phase, Content = map(_members, ("hunt_event_kind", "hunt_phase", "hunt_content"))
-
-
 class Event(NamedTuple):
-    position: int
+    """A struct hunt_event, with steps in place of their indices."""
+
+    position: int  # in the log, which orders the events of all nodes
     kind: int
     phase: int
     node: int
     step: Step | None
-    source: int | None
+    source: int | None  # the node that fi_cq_readfrom() named
     error: int
-    provider_error: int
+    prov_errno: int
     flags: int
     length: int
     tag: int
     data: int
     content: int
-    payload_of: Step | None
+    payload_of: Step | None  # the step whose payload the buffer held
     wrong_offset: int
     call: str
 
 
 @dataclass(frozen=True)
-class Fate:
-    """Of one node's process."""
+class DriverResult:
+    """What one node's workload driver ran, and how the process ended."""
 
     provider: str
-    version: tuple[int, int]
-    status: int | None  # None if it had to be ended
+    version: tuple[int, int]  # of libfabric
+    status: int | None  # None if the process was still running when the run ended
     signal: int | None
-    call: str  # that it was in
-    frames: list[tuple[int, str]]  # of a crash: offsets, and their libraries
+    call: str  # the libfabric call in progress, or ""
+    frames: list[tuple[int, str]]  # a crash's backtrace, as (offset, library)
     output: str
 
 
 @dataclass(frozen=True)
 class Record:
     plan: Plan
-    steps: list[Step]  # the plan's, the farewells, and the receives that actors added
-    farewells: frozenset[Step]
+    steps: list[Step]  # the plan's steps, then the pings, then the drivers' wildcard receives
+    pings: frozenset[Step]
     events: list[Event]
-    fates: list[Fate]
+    drivers: list[DriverResult]  # by node
     fired: list[Fault]
     misuse: list[Misuse]
     packets: Counter[str]
     statuses: Counter[str]
-    retries: int  # after -FI_EAGAIN
+    retries: int  # posts that were repeated after -FI_EAGAIN

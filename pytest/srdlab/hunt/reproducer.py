@@ -1,4 +1,4 @@
-"""Showing a finding to somebody else: as text, and as files that play it again."""
+"""Reporting a finding: as text, and as files that replay it."""
 
 import re
 import shlex
@@ -14,7 +14,10 @@ from srdlab.hunt import plan as plans
 from srdlab.hunt.checker import judge
 from srdlab.hunt.history import Finding
 from srdlab.hunt.plan import Plan
-from srdlab.hunt.stage import Cast, play
+from srdlab.hunt.providers import ProviderChoice
+from srdlab.hunt.runner import play
+
+__all__ = ["replay"]
 
 LADDER_ROWS = 30
 TEST_FILE = '''\
@@ -31,52 +34,56 @@ PLAN = """
 
 
 def test_{name}(request):
-    replay(request, PLAN, provider={cast.provider!r}, libfabric={cast.libfabric!r}, env={env!r})
+    replay(request, PLAN, provider={choice.provider!r}, libfabric={choice.libfabric!r}, env={env!r})
 '''
 
 
-def ladder_of(plan: Plan, cast: Cast) -> str:
+def ladder_of(plan: Plan, choice: ProviderChoice) -> str:
     with tempfile.TemporaryDirectory() as folder:
-        play(plan, cast, Path(folder, "trace"))
+        play(plan, choice, Path(folder, "trace"))
         events = reader.read(Path(folder, "trace")).events
     rows = ladder.rows(events, ladder.Filter(commands=False))
     left_out = max(len(rows) - LADDER_ROWS, 0)
     return ladder.as_text(rows[:LADDER_ROWS], 0) + f"\n{'':12}and {left_out} more rows" * bool(left_out)
 
 
-def explain(finding: Finding, plan: Plan, cast: Cast) -> str:
-    return textwrap.indent("\n\n".join([finding.detail, plan.as_toml().rstrip(), ladder_of(plan, cast)]), "    ")
+def explain(finding: Finding, plan: Plan, choice: ProviderChoice) -> str:
+    return textwrap.indent("\n\n".join([finding.detail, plan.as_toml().rstrip(), ladder_of(plan, choice)]), "    ")
 
 
-def command(cast: Cast, *words: object) -> str:
-    options = ["--provider", cast.provider, *["--libfabric", cast.libfabric] * bool(cast.libfabric)]
-    return shlex.join(["srdlab", "hunt", *options, *(f"--env={each}" for each in cast.env), *map(str, words)])
+def command(choice: ProviderChoice, *words: object) -> str:
+    options = ["--provider", choice.provider, *["--libfabric", choice.libfabric] * bool(choice.libfabric)]
+    return shlex.join(["srdlab", "hunt", *options, *(f"--env={each}" for each in choice.env), *map(str, words)])
 
 
-def write(folder: Path, finding: Finding, plan: Plan, cast: Cast) -> tuple[Path, Path]:
-    """The plan, and a pytest file."""
+def write(folder: Path, finding: Finding, plan: Plan, choice: ProviderChoice) -> tuple[Path, Path]:
+    """Writes the plan file and a pytest file, and returns their paths."""
     name = re.sub(r"\W+", "_", f"{finding.provider} {finding.what[:50]} {plan.seed}").lower()
     folder.mkdir(parents=True, exist_ok=True)
     plan_file, test_file = folder / f"{name}.toml", folder / f"test_{name}.py"
     plan_file.write_text(f"# {finding.signature}\n{plan.as_toml()}")
-    text = TEST_FILE.format(signature=finding.signature, plan=plan.as_toml(), name=name, cast=cast, env=list(cast.env))
+    text = TEST_FILE.format(
+        signature=finding.signature, plan=plan.as_toml(), name=name, choice=choice, env=list(choice.env)
+    )
     test_file.write_text(text)
     return plan_file, test_file
 
 
-def cast_of(config: pytest.Config, provider: str = "efa", libfabric: str = "", env: Sequence[str] = ()) -> Cast:
-    """The plugin's options win."""
+def provider_choice(
+    config: pytest.Config, provider: str = "efa", libfabric: str = "", env: Sequence[str] = ()
+) -> ProviderChoice:
+    """These defaults, overridden by the plugin's --srdlab-provider, --srdlab-libfabric and --srdlab-env."""
     given = {name: config.getoption(f"--srdlab-{name}", None) for name in ("provider", "libfabric", "env")}
-    return Cast(given["provider"] or provider, given["libfabric"] or libfabric, [*env, *(given["env"] or ())])
+    return ProviderChoice(given["provider"] or provider, given["libfabric"] or libfabric, [*env, *(given["env"] or ())])
 
 
 def replay(
     request: pytest.FixtureRequest, plan: str, provider: str = "efa", libfabric: str = "", env: Sequence[str] = ()
 ) -> None:
-    """Fails the test if that plan, given as its file's text, has a finding."""
-    cast = cast_of(request.config, provider, libfabric, env)
+    """Plays a plan, given as TOML text, and fails the test if there is a finding."""
+    choice = provider_choice(request.config, provider, libfabric, env)
     file = request.getfixturevalue("tmp_path") / "plan.toml"
     file.write_text(plan)
     loaded = plans.load(file)
-    if finding := judge(play(loaded, cast)):
-        pytest.fail(f"{finding.signature}\n{explain(finding, loaded, cast)}", pytrace=False)
+    if finding := judge(play(loaded, choice)):
+        pytest.fail(f"{finding.signature}\n{explain(finding, loaded, choice)}", pytrace=False)

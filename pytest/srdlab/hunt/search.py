@@ -12,12 +12,13 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from srdlab.hunt.checker import judge
+from srdlab.hunt.coverage import Coverage
 from srdlab.hunt.draw import draw
 from srdlab.hunt.history import Finding
 from srdlab.hunt.plan import Plan
-from srdlab.hunt.reach import Reach
+from srdlab.hunt.providers import ProviderChoice
+from srdlab.hunt.runner import play
 from srdlab.hunt.shrink import shrink
-from srdlab.hunt.stage import Cast, play
 from srdlab.util.errors import SrdlabError, Unavailable
 
 PR_SET_PDEATHSIG = 1
@@ -29,38 +30,38 @@ Result = TypeVar("Result")
 class Verdict:
     plan: Plan
     finding: Finding | None
-    reach: Reach
+    coverage: Coverage
 
 
-def try_plan(cast: Cast, plan: Plan) -> Verdict:
-    record = play(plan, cast)
-    return Verdict(plan, judge(record), Reach.of(record))
+def try_plan(choice: ProviderChoice, plan: Plan) -> Verdict:
+    record = play(plan, choice)
+    return Verdict(plan, judge(record), Coverage.of(record))
 
 
-def try_seed(cast: Cast, without: Collection[str], seed: int) -> Verdict:
+def try_seed(choice: ProviderChoice, without: Collection[str], seed: int) -> Verdict:
     plan = draw(seed, without)
     try:
-        return try_plan(cast, plan)
+        return try_plan(choice, plan)
     except Unavailable:
         # Old releases have no direct path, and old builds of rdma-core do not know the newest card.
-        return try_plan(cast, replace(plan, path="rdm", device=plan.device.replace("p6", "p5")))
+        return try_plan(choice, replace(plan, path="rdm", device=plan.device.replace("p6", "p5")))
 
 
-def shrunk(cast: Cast, verdict: Verdict) -> Verdict:
-    """The result may have lost an upset that its signature named, which was then not a part of the bug."""
+def shrunk(choice: ProviderChoice, verdict: Verdict) -> Verdict:
+    """The verdict on the shrunk plan. Its signature loses any disruption that the bug did not need."""
     original = verdict.finding
     assert original
 
     def fails(plan: Plan) -> bool:
-        finding = judge(play(plan, cast))
+        finding = judge(play(plan, choice))
         return bool(finding and (finding.provider, finding.what) == (original.provider, original.what))
 
-    return try_plan(cast, shrink(verdict.plan, fails))
+    return try_plan(choice, shrink(verdict.plan, fails))
 
 
 @contextmanager
 def on_one_core(index: int) -> Iterator[None]:
-    """Only one actor runs at a time, and passing the turn to another core would cost more than the turn."""
+    """Only one driver runs at a time, and waking the next on another core costs more than its time slice."""
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {sorted(cores)[index % len(cores)]})
     try:
@@ -79,7 +80,7 @@ def _start_worker(started: Any) -> None:
 
 
 def in_parallel(function: Callable[[Given], Result], items: Iterable[Given], jobs: int) -> Iterator[Result]:
-    """In order, and taking items only as they are needed."""
+    """Like map(), on several cores. items is consumed lazily, so it may be endless."""
     context = multiprocessing.get_context("fork")
     pending: deque[Future[Result]] = deque()
     pool = ProcessPoolExecutor(jobs, context, _start_worker, (context.Value("i", os.getpid()),))

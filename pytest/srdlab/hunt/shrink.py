@@ -1,4 +1,4 @@
-"""Making a failing plan as small and plain as it can be, while it still fails in the same way."""
+"""Making a failing plan as small and simple as it can be, while it still fails in the same way."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -6,16 +6,16 @@ from dataclasses import replace
 from srdlab.hunt.plan import ATOMICS, Plan, Step
 
 MAX_ATTEMPTS = 600
-# Other fields of a step say what it is, and have no plainer value.
-PLAIN = ("pieces", "far_pieces", "registered", "delivery", "data", "inject", "more", "reckless", "ignore")
+# The fields of a step that can be reset to their defaults. The others say what the step is.
+RESETTABLE = ("pieces", "far_pieces", "registered", "delivery", "data", "inject", "more", "reckless", "ignore")
 
 
 def _without_steps(plan: Plan, length: int, start: int) -> Plan:
     return plan.with_steps(plan.steps[:start] + plan.steps[start + length :])
 
 
-def _plainer_steps(step: Step) -> Iterator[Step]:
-    yield from (replace(step, **{name: getattr(Step, name)}) for name in PLAIN)
+def _simpler_steps(step: Step) -> Iterator[Step]:
+    yield from (replace(step, **{name: getattr(Step, name)}) for name in RESETTABLE)
     if step.do == "recv":
         yield replace(step, peer=None)
     elif step.size > 8:
@@ -28,7 +28,7 @@ def _plainer_steps(step: Step) -> Iterator[Step]:
             yield replace(step, spec=f"{kind}:{','.join(each for each in keys.split(',') if each != key)}".rstrip(":"))
 
 
-def _plainer_plans(plan: Plan) -> Iterator[Plan]:
+def _simpler_plans(plan: Plan) -> Iterator[Plan]:
     for name in ("device", "set", "tunables", "event_queue"):
         yield replace(plan, **{name: getattr(Plan, name)})
     for tunable in plan.tunables:
@@ -37,8 +37,8 @@ def _plainer_plans(plan: Plan) -> Iterator[Plan]:
         yield replace(plan, nodes=min(plan.nodes, 2), device=",".join(plan.device.split(",")[:2]))
     yield plan.with_steps(replace(step, tag=None, ignore=0) for step in plan.steps)
     for index, step in enumerate(plan.steps):
-        for plainer in _plainer_steps(step):
-            yield plan.with_steps((*plan.steps[:index], plainer, *plan.steps[index + 1 :]))
+        for simpler in _simpler_steps(step):
+            yield plan.with_steps((*plan.steps[:index], simpler, *plan.steps[index + 1 :]))
 
 
 class _Shrinking:
@@ -61,9 +61,9 @@ class _Shrinking:
                 start += 0 if self.attempt(_without_steps(self.best, length, start)) else length
 
     def simplify(self) -> None:
-        """What has been tried in vain is not tried again in this pass, although the plan has changed since."""
+        """One pass over the candidates. A candidate that failed is skipped, even after the plan has changed."""
         skipped = 0
-        while candidates := [plan for plan in _plainer_plans(self.best) if plan != self.best][skipped:]:
+        while candidates := [plan for plan in _simpler_plans(self.best) if plan != self.best][skipped:]:
             skipped += not self.attempt(candidates[0])
 
 

@@ -17,11 +17,11 @@ def pytest_generate_tests(metafunc):
 
 
 def test_seeds(request, seeds):
-    cast = reproducer.cast_of(request.config)
+    choice = reproducer.provider_choice(request.config)
     with search.on_one_core(int(os.environ.get("PYTEST_XDIST_WORKER", "0").removeprefix("gw"))):
-        verdicts = [search.try_seed(cast, (), seed) for seed in seeds]
+        verdicts = [search.try_seed(choice, (), seed) for seed in seeds]
     failures = [
-        f"{each.finding.signature}\n    {reproducer.command(cast, '--seed', each.plan.seed)}"
+        f"{each.finding.signature}\n    {reproducer.command(choice, '--seed', each.plan.seed)}"
         for each in verdicts
         if each.finding
     ]

@@ -1,4 +1,4 @@
-"""What a hunt has got to, and what it never did."""
+"""Which packet types, fallbacks and device statuses a hunt has reached."""
 
 import errno
 import textwrap
@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from fnmatch import filter as matching
 from typing import Self
 
-from srdlab.hunt.record import ETRUNC, Kind, Phase, Record
+from srdlab.hunt.enums import Kind, Phase
+from srdlab.hunt.record import ETRUNC, Record
 from srdlab.spec import protocol
 
-# Each shows in these packets.
+# The packet types that show that a fallback was taken.
 FALLBACK_PACKETS = {
     "read-nack": "READ_NACK",
     "emulated-write": "*_RTW",
@@ -21,7 +22,7 @@ FALLBACKS = (*FALLBACK_PACKETS, "resend-after-rnr", "queue-full", "truncation", 
 
 
 def _fallbacks(record: Record) -> list[str]:
-    errors = {event.error for event in record.events if event.kind == Kind.ENDED and event.phase < Phase.TIDYING}
+    errors = {event.error for event in record.events if event.kind == Kind.COMPLETED and event.phase < Phase.CANCELLING}
     seen = {name: matching(record.packets, pattern) for name, pattern in FALLBACK_PACKETS.items()} | {
         "resend-after-rnr": record.statuses["rnr"],
         "queue-full": record.retries,
@@ -33,8 +34,8 @@ def _fallbacks(record: Record) -> list[str]:
 
 
 @dataclass
-class Reach:
-    """Each count is of runs."""
+class Coverage:
+    """How many runs reached each item."""
 
     packets: Counter[str] = field(default_factory=Counter)
     fallbacks: Counter[str] = field(default_factory=Counter)
@@ -44,7 +45,7 @@ class Reach:
     def of(cls, record: Record) -> Self:
         return cls(Counter(list(record.packets)), Counter(_fallbacks(record)), Counter(list(record.statuses)))
 
-    def add(self, other: "Reach") -> None:
+    def add(self, other: "Coverage") -> None:
         self.packets += other.packets
         self.fallbacks += other.fallbacks
         self.statuses += other.statuses

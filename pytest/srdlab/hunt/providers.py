@@ -1,0 +1,62 @@
+"""The providers that a hunt tests, and the environment that they run in."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from srdlab._control import lib
+from srdlab.hunt.plan import Plan
+from srdlab.spec import profile
+from srdlab.spec.config import Config, check_node, libfabric_in, spread
+from srdlab.util.errors import UsageError
+
+VARIABLES = (
+    "MALLOC_PERTURB_=165",  # overwrites freed memory, so that a use after free shows
+    "GLIBC_TUNABLES=glibc.malloc.hugetlb=1",  # packet pools then take fewer page faults
+    "IPATH_NO_BACKTRACE=1",  # or a library of Debian's build turns a crash into a file and an exit
+)
+TUNABLES = (
+    "ENABLE_SHM_TRANSFER=0",  # shm never yields to the scheduler
+    "USE_DATA_PATH_DIRECT=0",  # nor does a provider that polls the rings itself
+    "USE_HUGE_PAGE=0",
+    "RX_SIZE=256",  # touching pools of the default size would be most of a seed's time
+    "TX_SIZE=256",
+)
+
+
+@dataclass(frozen=True)
+class ProviderChoice:
+    """The options --provider, --libfabric and --env. The first two are comma lists by node, and repeat if short."""
+
+    provider: str = "efa"
+    libfabric: str = ""
+    env: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        for name in self.providers(lib.HUNT_MAX_NODES):
+            if not re.fullmatch(r"\w+", name) or len(name) >= lib.HUNT_PROVIDER_NAME_SIZE:
+                raise UsageError(f"--provider '{self.provider}' is not a name, or a comma list of names")
+        for prefix in filter(None, self.prefixes(lib.HUNT_MAX_NODES)):
+            libfabric_in(str(prefix))
+        Config(nodes=2, env=self.env)
+
+    def providers(self, nodes: int) -> list[str]:
+        return [str(name) for name in spread("--provider", self.provider.split(","), lib.HUNT_MAX_NODES)[:nodes]]
+
+    def prefixes(self, nodes: int) -> list[str | Path | None]:
+        return spread("--libfabric", self.libfabric, lib.HUNT_MAX_NODES)[:nodes]
+
+    def variables(self, plan: Plan) -> list[str]:
+        """The run's environment, as [NODE:]NAME=VALUE. --env overrides the plan, and the plan overrides TUNABLES."""
+        variables: list[str] = [*VARIABLES]
+        for node, provider in enumerate(self.providers(plan.nodes)):
+            variables.append(f"{node}:FI_PROVIDER={provider}")
+            # Before libfabric 1.18 RDMA must be asked for, and asking is fatal on a card without RDMA.
+            has_rdma = profile.load(str(spread("device", plan.device, plan.nodes)[node])).values["rdma_read"]
+            for tunable in (f"USE_DEVICE_RDMA={int(has_rdma)}", *TUNABLES, *plan.tunables):
+                only, _, setting = tunable.rpartition(":")
+                if not only or check_node(only, plan.nodes) == node:
+                    variables.append(f"{node}:FI_{provider.upper()}_{setting}")
+            variables += [f"{node}:{each}" for each in self.env if not re.match(r"\d+:", each)]
+        return variables + [each for each in self.env if re.match(r"\d+:", each)]

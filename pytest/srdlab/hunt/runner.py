@@ -1,0 +1,101 @@
+"""Playing a plan: a deterministic run of the model, with a workload driver on each node."""
+
+import os
+import subprocess
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO
+
+from srdlab.hunt.enums import Kind
+from srdlab.hunt.plan import Plan
+from srdlab.hunt.providers import ProviderChoice
+from srdlab.hunt.record import DriverResult, Event, Record
+from srdlab.hunt.shared_state import SharedState
+from srdlab.process.spawn import Process, wait_for_any
+from srdlab.spec.config import Config
+from srdlab.spec.faults import Fault
+from srdlab.targets.model.run import Run
+from srdlab.util import installation
+from srdlab.util.errors import SrdlabError, Unavailable
+
+# A driver ends its own waits, in virtual time. This limit is for a provider that blocks in the kernel.
+TIMEOUT_SECONDS = 60
+TRACE_SIZE = "16M"
+OUTPUT_TAIL_SIZE = 2000
+
+
+class _DeterministicConfig(Config):
+    deterministic = True
+
+
+def _memory_file() -> IO[bytes]:
+    return open(os.memfd_create("srdlab-hunt"), "r+b")
+
+
+def _tail(output: IO[bytes]) -> str:
+    output.seek(max(output.seek(0, os.SEEK_END) - OUTPUT_TAIL_SIZE, 0))
+    return output.read().decode(errors="replace").strip()
+
+
+def _wait_for_drivers(state: SharedState, processes: list[Process]) -> None:
+    deadline, running = time.monotonic() + TIMEOUT_SECONDS, processes
+    while running and wait_for_any(running, deadline - time.monotonic()):
+        running = [process for process in processes if process.status is None]
+        for node, process in enumerate(processes):
+            if process not in running and process.status and not state.has_opened_endpoint(node):
+                return  # the other drivers may be waiting for this one to join the scheduler
+
+
+def _check_setup(plan: Plan, state: SharedState, drivers: list[DriverResult], events: list[Event]) -> None:
+    """Raises if the plan never began, which is no finding against the provider."""
+    for node, driver in enumerate(drivers):
+        if driver.status and not driver.signal and not state.has_opened_endpoint(node):
+            raise SrdlabError(f"node {node} could not start: {driver.output}")
+    for event in events[: plan.nodes]:
+        if event.kind == Kind.CALL_FAILED and event.call == "fi_getinfo":
+            driver = drivers[event.node]
+            message = "libfabric {}.{} offers no {} endpoint of a provider '{}'"
+            raise Unavailable(message.format(*driver.version, plan.path, driver.provider))
+
+
+def play(plan: Plan, choice: ProviderChoice, trace: Path | None = None) -> Record:
+    config = _DeterministicConfig(
+        nodes=plan.nodes,
+        device=plan.device,
+        set=plan.set,
+        seed=plan.seed,
+        libfabric=choice.prefixes(plan.nodes),
+        env=choice.variables(plan),
+        trace_size=TRACE_SIZE if trace else 0,
+    )
+    with ExitStack() as stack:
+        file = stack.enter_context(_memory_file())
+        state = SharedState(file, plan, choice.providers(plan.nodes))
+        outputs = [stack.enter_context(_memory_file()) for _ in range(plan.nodes)]
+        run = stack.enter_context(Run(config, reuse_folder=True))
+        command = [str(installation.HUNT_DRIVER), str(file.fileno())]
+        processes = [
+            run.start(command, node, stdin=subprocess.DEVNULL, stdout=output, stderr=output, inherit=[file.fileno()])
+            for node, output in enumerate(outputs)
+        ]
+        _wait_for_drivers(state, processes)
+
+        drivers = [state.driver_result(node, processes[node], _tail(outputs[node])) for node in range(plan.nodes)]
+        steps = state.steps()
+        events = state.events(steps)
+        _check_setup(plan, state, drivers, events)
+        if trace:
+            run.fabric.write_trace(trace)
+        return Record(
+            plan=plan,
+            steps=steps,
+            pings=frozenset(state.pings),
+            events=events,
+            drivers=drivers,
+            fired=[Fault(fault.spec) for fault in run.fabric.faults() if fault.fired],
+            misuse=run.fabric.misuse(),
+            packets=run.fabric.packets(),
+            statuses=run.fabric.statuses(),
+            retries=state.retries,
+        )

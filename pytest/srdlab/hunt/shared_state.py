@@ -1,0 +1,106 @@
+"""Python's side of struct hunt_shared_state: steps go in before a run, and events come out after it."""
+
+import mmap
+import re
+from collections.abc import Sequence
+from dataclasses import fields
+from itertools import count, permutations
+from typing import IO
+
+from srdlab._control import ffi, lib
+from srdlab.control.state import text_of
+from srdlab.hunt.enums import ACTION_CODES, Phase
+from srdlab.hunt.plan import Plan, Step
+from srdlab.hunt.record import DriverResult, Event
+from srdlab.process.spawn import Process
+from srdlab.spec.faults import Fault
+
+_STEP_FIELDS = {field.name for field in fields(Step)} & dict(ffi.typeof("struct hunt_step").fields).keys()
+
+
+def _pings(plan: Plan) -> list[Step]:
+    """Each node inserts every peer's current address, and then sends to every peer."""
+    ids = count(max((step.id for step in plan.steps), default=0) + 1)
+    pairs = list(permutations(range(plan.nodes), 2))
+    return [Step(next(ids), node, do, peer, size=8 * (do == "send")) for do in ("meet", "send") for node, peer in pairs]
+
+
+class SharedState:
+    def __init__(self, file: IO[bytes], plan: Plan, providers: Sequence[str]) -> None:
+        """Sizes and maps an empty file, which the workload drivers will map too, and writes the plan there."""
+        file.truncate(ffi.sizeof("struct hunt_shared_state"))
+        self._state = state = ffi.from_buffer("struct hunt_shared_state *", mmap.mmap(file.fileno(), 0))
+        self.pings = _pings(plan)
+        self._planned = [*plan.steps, *self.pings]
+
+        index_of = {step.id: index for index, step in enumerate(self._planned)}
+        for index, step in enumerate(self._planned):
+            state.steps[index] = {name: getattr(step, name) for name in _STEP_FIELDS} | {
+                "action": ACTION_CODES[step.do],
+                "phase": Phase.FAULTY if index < len(plan.steps) else Phase.PINGING,
+                "peer": lib.HUNT_NONE if step.peer is None else step.peer,
+                "of_index": lib.HUNT_NONE if step.of is None else index_of[step.of],
+                "tagged": step.tag is not None,
+                "tag": step.tag or 0,
+                "time_ns": step.us * 1000,
+            }
+            if step.spec:
+                rule = Fault(step.spec).to_c()
+                state.steps[index].fault = rule[0]
+        state.direct, state.event_queue = plan.path == "direct", plan.event_queue
+        state.node_count, state.step_count = plan.nodes, len(self._planned)
+        state.largest_message = max(step.size for step in self._planned if step.do == "send")
+        for node, provider in enumerate(providers):
+            state.nodes[node].provider, state.nodes[node].has_steps = provider.encode(), True
+
+    @property
+    def retries(self) -> int:
+        return int(self._state.retries)
+
+    def has_opened_endpoint(self, node: int) -> bool:
+        return bool(self._state.nodes[node].ep_generation)
+
+    def steps(self) -> list[Step]:
+        """The steps that were written, and then the wildcard receives that the drivers have added."""
+        added = self._state.steps[len(self._planned) : self._state.step_count]
+        return self._planned + [
+            Step(number, each.node, "recv", size=each.size, tag=0 if each.tagged else None, ignore=each.ignore)
+            for number, each in enumerate(added, self._planned[-1].id + 1)
+        ]
+
+    def events(self, steps: list[Step]) -> list[Event]:
+        """The log. An event refers to its step by an object of that list, which steps() returned."""
+        by_index = dict(enumerate(steps))
+        return [
+            Event(
+                position=position,
+                kind=event.kind,
+                phase=event.phase,
+                node=event.node,
+                step=by_index.get(event.step),
+                source=None if event.source == lib.HUNT_NONE else event.source,
+                error=event.error,
+                prov_errno=event.prov_errno,
+                flags=event.flags,
+                length=event.length,
+                tag=event.tag,
+                data=event.data,
+                content=event.check.content,
+                payload_of=by_index.get(event.check.step),
+                wrong_offset=event.check.offset,
+                call=text_of(event.call),
+            )
+            for position, event in enumerate(self._state.events[0 : self._state.event_count])
+        ]
+
+    def driver_result(self, node: int, process: Process, output: str) -> DriverResult:
+        state = self._state.nodes[node]
+        return DriverResult(
+            provider=text_of(state.provider),
+            version=divmod(state.version, 1 << 16),
+            status=process.status,
+            signal=process.signal,
+            call=text_of(state.call),
+            frames=[(int(offset, 16), path) for offset, path in re.findall(r"(0\w*) (.*)\n", text_of(state.frames))],
+            output=output,
+        )
