@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
+import psutil
 import pytest
 
 from srdlab.lab import Lab
@@ -47,23 +48,20 @@ class Hosts:
         return pytester.runpytest_subprocess(*options, *words, timeout=150)
 
     def processes(self):
-        """Those of ssh sessions, by pid."""
-        found = {}
-        for entry in Path("/proc").glob("[0-9]*"):
-            try:
-                if f"TMPDIR={self.folder}/tmp".encode() in (entry / "environ").read_bytes().split(b"\0"):
-                    found[int(entry.name)] = (entry / "cmdline").read_bytes().replace(b"\0", b" ").decode()
-            except OSError:
-                pass
-        return found
+        """The command lines of all that ssh has started on the hosts."""
+        return [
+            " ".join(process.info["cmdline"] or ())
+            for process in psutil.process_iter(["environ", "cmdline"])
+            if (process.info["environ"] or {}).get("TMPDIR") == f"{self.folder}/tmp"
+        ]
 
-    def family(self, node):
-        """That host's sshd and all that it has started, by pid."""
-        found = {}
-        for pid in self.sshds[node]._family():
-            with suppress(OSError):
-                found[pid] = Path(f"/proc/{pid}/cmdline").read_text(errors="replace")
-        return found
+    def find(self, node, text):
+        """The processes with that text in their command lines, among a host's sshd and its descendants."""
+        sshd = psutil.Process(self.sshds[node].pid)
+        for process in (sshd, *sshd.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                if text in " ".join(process.cmdline()):
+                    yield process
 
     def assert_nothing_is_left(self):
         eventually(lambda: not self.processes())

@@ -184,14 +184,14 @@ def test_counters_that_a_kernel_lacks_or_refuses_are_left_out(tmp_path, monkeypa
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_nothing_outlives_the_controller(hosts, number):
     with hosts.start("pair", "--", "sh", "-c", "setsid sleep 171 & sleep 172") as controller:
-        eventually(lambda: {"sleep 171 ", "sleep 172 "} <= set(hosts.processes().values()))
+        eventually(lambda: {"sleep 171", "sleep 172"} <= set(hosts.processes()))
         controller.send_signal(number)
     hosts.assert_nothing_is_left()
 
 
 def test_wait_for_a_busy_host_is_announced_and_can_be_interrupted(hosts):
     with hosts.start("pair", "--", "sleep", "173") as first:
-        eventually(lambda: "sleep 173 " in hosts.processes().values())
+        eventually(lambda: "sleep 173" in hosts.processes())
         with hosts.start("pair", "--", "true") as second:
             try:
                 assert "waiting for another srdlab to finish with" in second.stdout.readline()

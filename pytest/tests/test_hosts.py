@@ -4,13 +4,13 @@ import json
 import os
 import re
 import shlex
-import signal
 import subprocess
 import sys
 import tomllib
 from contextlib import contextmanager, suppress
 from xml.etree import ElementTree
 
+import psutil
 import pytest
 
 from ssh_hosts import outcomes
@@ -31,17 +31,16 @@ def losing(hosts, node, how):
         hosts.sshds[node].close()
         yield
         return
-    family = hosts.family(node)
-    agent = min(pid for pid, command in family.items() if "srdlab.process.link" in command)
-    stopped = [agent] if how == "agent-hangs" else [pid for pid, command in family.items() if "sshd" in command]
-    for pid in stopped:
-        os.kill(pid, signal.SIGSTOP)
+    agent = next(hosts.find(node, "srdlab.process.link_server"))
+    stopped = [agent] if how == "agent-hangs" else list(hosts.find(node, "sshd"))
+    for process in stopped:
+        process.suspend()
     try:
         yield
     finally:
-        for pid in stopped:
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGCONT)
+        for process in stopped:
+            with suppress(psutil.NoSuchProcess):
+                process.resume()
 
 
 def output_after_loss(hosts, controller, node, how):
@@ -88,7 +87,7 @@ def test_bench_measures_the_cards_and_skips_what_needs_the_model(hosts, tmp_path
 @pytest.mark.parametrize("how", LOSSES)
 def test_pair_notices_a_loss_without_any_timeout(hosts, how):
     with hosts.start("pair", "--", "sleep", "174") as controller:
-        eventually(lambda: "sleep 174 " in hosts.processes().values())
+        eventually(lambda: "sleep 174" in hosts.processes())
         assert len(output_after_loss(hosts, controller, 0, how).splitlines()) == 1
 
 

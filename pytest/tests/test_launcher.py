@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from srdlab.doctor import model as model_doctor
@@ -286,13 +287,7 @@ def test_control_api_from_c(lab, tmp_path):
 
 
 def processes_with(marker):
-    found = []
-    for path in Path("/proc").glob("[0-9]*/cmdline"):
-        try:
-            found += [int(path.parent.name)] if marker.encode() in path.read_bytes() else []
-        except OSError:
-            continue
-    return found
+    return [each for each in psutil.process_iter(["cmdline"]) if marker in " ".join(each.info["cmdline"] or ())]
 
 
 @pytest.mark.parametrize("ending", ["SIGINT", "SIGTERM", "SIGKILL", "group SIGKILL", "Ctrl-C", "timeout"])

@@ -87,7 +87,7 @@ class WorkerPool:
             if not worker.may_die and not worker.alive:
                 worker.report_end()
         for endpoint in self._live_endpoints():
-            with contextlib.suppress(link.Gone):
+            with contextlib.suppress(link.Disconnected):
                 endpoint.collect()
 
     def until(

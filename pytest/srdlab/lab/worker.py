@@ -22,9 +22,9 @@ class Worker:
     ) -> None:
         self.node, self.timeout, self.may_die, self._fail = node, timeout, False, fail
         self._link, self._output = link.Link(timeout, lambda: not self.alive), tempfile.TemporaryFile()  # noqa: SIM115
-        streams = {"stdin": self._link.their_input, "stdout": self._link.their_output, "stderr": self._output}
+        streams = {"stdin": self._link.server_stdin, "stdout": self._link.server_stdout, "stderr": self._output}
         try:
-            self.process = testbed.start(installation.far_side(testbed.python), node, env, **streams)
+            self.process = testbed.start(installation.link_server_command(testbed.python), node, env, **streams)
         except BaseException:
             self.close()
             raise
@@ -55,25 +55,25 @@ class Worker:
         self._doing = (arguments[0] if function is link.keep else function).__qualname__  # type: ignore[attr-defined]
         try:
             self._link.submit(function, *arguments)
-        except link.Gone as gone:
-            self._lost(gone)
+        except link.Disconnected as error:
+            self._lost(error)
 
     def result(self, extra_seconds: float = 0) -> Any:
         __tracebackhide__ = True
         try:
             return self._link.result(self.timeout + extra_seconds)
-        except link.Gone as gone:
-            self._lost(gone)
-        except link.Silent:
+        except link.Disconnected as error:
+            self._lost(error)
+        except link.TimedOut:
             self.process.send_signal(link.STACK_SIGNAL)
             time.sleep(STACK_SECONDS)
         self._fail(f"{self} hangs: {self._doing} has not returned after {self.timeout + extra_seconds:g} s")
 
-    def _lost(self, gone: link.Gone) -> NoReturn:
+    def _lost(self, error: link.Disconnected) -> NoReturn:
         __tracebackhide__ = True
         if self.may_die:
-            raise gone
-        self.report_end(gone)
+            raise error
+        self.report_end(error)
 
     def call(self, function: Callable[..., object], *arguments: object) -> Any:
         __tracebackhide__ = True

@@ -50,7 +50,7 @@ class _ForkedWorker(LocalProcess):
     def _start_reaper(self, env: Mapping[str, str], own: Sequence[int], streams: Sequence[Stream], _: Any) -> None:
         _order(env, [*own, *(each if isinstance(each, int) else each.fileno() for each in streams if each is not None)])
 
-    def _root_of_family(self) -> int:
+    def _tree_root_pid(self) -> int:
         return self.pid
 
     def _await_reaper(self) -> None:
@@ -66,7 +66,7 @@ def _is_file(stream: object) -> bool:
 def launch(command: Sequence[str], env: Mapping[str, str], lifeline: int, **streams: Any) -> LocalProcess:
     """Any command. A worker that no nursery can give is started as others are, which also shows what is wrong."""
     if (
-        list(command) == installation.far_side(sys.executable)
+        list(command) == installation.link_server_command(sys.executable)
         and len(streams) == 3
         and all(map(_is_file, streams.values()))
     ):

@@ -7,7 +7,7 @@ import signal
 import socket
 
 import srdlab.process.in_worker  # noqa: F401
-from srdlab.process import link
+from srdlab.process import link_server
 from srdlab.util import installation
 
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
@@ -21,7 +21,7 @@ def _become_worker(variables: int, streams: list[int]) -> None:
     with open(variables, "rb") as file:
         entries = [os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0")[:-1]]
     os.environ.update((name, value) for name, _, value in entries)
-    link.main()
+    link_server.main()
 
 
 def _give_birth(line: int, variables: int, lifeline: int, *streams: int) -> None:

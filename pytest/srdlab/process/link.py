@@ -1,35 +1,37 @@
-"""Calling functions in another Python process, over execnet: a node's worker, or a host's agent.
+"""Remote procedure calls to another Python process: a node's worker, or a host's agent. link_server.py answers them.
 
-Any importable function can be called. Arguments and results travel by value, except that `keep` leaves its result
-where it is. A Handle stands for such an object, and turns back into it when it is passed in again.
+Any importable function can be called. Arguments and results travel by value, except that `keep` leaves its result in
+the server. A Handle stands for such an object, and turns back into the object when it is passed in a call.
 """
 
-import contextlib
-import faulthandler
 import io
 import os
 import pickle
 import select
 import signal
-import sys
-import threading
 import time
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import execnet
-from execnet import gateway_base
+from srdlab.process.channel import (
+    LIVENESS_POLL_SECONDS,
+    Channel,
+    Disconnected,
+    Handler,
+    Listener,
+    Multiplexer,
+    TimedOut,
+    Writer,
+    is_ready,
+    start_thread,
+)
 
-IDLE_SECONDS = 0.0003
-SLOWNESS = "SRDLAB_SLOWNESS"  # of an emulated CPU, which idle workers would otherwise keep busy
-LIVENESS_SECONDS = 0.02
-STACK_SIGNAL = signal.SIGUSR2
+__all__ = ["STACK_SIGNAL", "Disconnected", "Handle", "Link", "TimedOut", "keep"]
 
-# The far side's: what it does between calls, and what handles stand for.
-chores: list[Callable[[], None]] = []
-_kept: list[object] = []
+STACK_SIGNAL = signal.SIGUSR2  # makes the server print its main thread's stack
+
+_kept: list[object] = []  # in the server: the objects that handles stand for
 
 
 @dataclass(frozen=True)
@@ -40,139 +42,8 @@ class Handle:
         return _kept_object, (self.index,)
 
 
-class Gone(Exception):
-    """The process has ended, or the way to it is cut."""
-
-
-class Silent(Exception):
-    """The process did not answer in time."""
-
-
-@contextlib.contextmanager
-def signals_blocked() -> Iterator[None]:
-    """A thread that is started meanwhile leaves every signal to the main one, which may be waiting for it."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def _is_ready(file: io.FileIO, event: int, timeout: float) -> bool:
-    poller = select.poll()
-    poller.register(file, event)
-    return bool(poller.poll(max(timeout, 0) * 1000))
-
-
-class _Outlet:
-    """Our end of the far side's input. A reaper holds that pipe open, so a blocking write could wait for ever."""
-
-    def __init__(self, fd: int, timeout: float, has_ended: Callable[[], bool]) -> None:
-        os.set_blocking(fd, False)
-        self._file, self._timeout, self._has_ended = io.FileIO(fd, "w"), timeout, has_ended
-        self._lock, self.problem = threading.RLock(), ""
-        self.flush, self.close = self._file.flush, self._file.close
-
-    def write(self, data: bytes) -> None:
-        with self._lock:
-            rest = memoryview(data)
-            while rest := rest[self._file.write(rest) or 0 :]:
-                self._wait_for_room()
-
-    def _wait_for_room(self) -> None:
-        deadline = time.monotonic() + self._timeout
-        while not _is_ready(self._file, select.POLLOUT, LIVENESS_SECONDS):
-            if time.monotonic() > deadline:
-                self.problem = f"it has taken no input for {self._timeout:g} s"
-            if self.problem or self._has_ended():
-                self.close()  # nothing can follow half a message
-                raise BrokenPipeError
-
-
-class Link:
-    def __init__(self, timeout: float, has_ended: Callable[[], bool] = lambda: False) -> None:
-        """The far side is to be started with `their_input` and `their_output`; then call `connect`."""
-        (their_input, writing), (reading, their_output) = os.pipe(), os.pipe()
-        self.their_input, self.their_output = io.FileIO(their_input), io.FileIO(their_output, "w")
-        self._outlet, self._inlet = _Outlet(writing, timeout, has_ended), io.FileIO(reading)
-        self._timeout, self._has_ended, self._calls = timeout, has_ended, 0
-        self._gateway: execnet.Gateway | None = None
-        self._channel: execnet.Channel | None = None
-
-    def connect(self, preamble: bytes = b"") -> None:
-        """Whatever comes up to the preamble, such as a login shell's chatter, is dropped."""
-        self.their_input.close()
-        self.their_output.close()
-        seen, deadline = b"", time.monotonic() + self._timeout
-        while not seen.endswith(preamble):
-            if not _is_ready(self._inlet, select.POLLIN, deadline - time.monotonic()):
-                raise Silent
-            if not (byte := self._inlet.read(1)):
-                raise Gone
-            seen += byte
-        model = gateway_base.get_execmodel("thread")
-        stream: Any = gateway_base.Popen2IO(self._outlet, io.BufferedReader(self._inlet), model)
-        with signals_blocked():
-            self._gateway = execnet.Gateway(stream, execnet.XSpec("id=srdlab"))
-        with contextlib.suppress(Gone):  # the first call says so
-            self._channel = self.stream_to(_serve)
-
-    def stream_to(self, function: Callable[[execnet.Channel], None]) -> execnet.Channel:
-        """Runs the function over there, in a thread of its own, and returns our end of its channel."""
-        assert self._gateway
-        try:
-            return self._gateway.remote_exec(
-                f"from {function.__module__} import {function.__name__} as function; function(channel)"
-            )
-        except OSError:
-            raise Gone from None
-
-    def submit(self, function: Callable[..., object], *arguments: object) -> None:
-        """The first half of a call, so that several processes can work at once."""
-        if not self._channel:
-            raise Gone
-        self._calls += 1
-        try:
-            self._channel.send((self._calls, pickle.dumps((function, arguments))))
-        except OSError:
-            raise Gone(self._outlet.problem) from None
-
-    def result(self, timeout: float) -> Any:
-        """Of the latest call. The answers to earlier ones, which were given up on, are dropped."""
-        __tracebackhide__ = True
-        assert self._channel
-        deadline, number, answer = time.monotonic() + timeout, 0, b""
-        while number != self._calls:
-            try:
-                number, answer = self._channel.receive(LIVENESS_SECONDS)
-            except execnet.TimeoutError:
-                if self._has_ended():  # its reaper, or a child, may hold the pipe open
-                    raise Gone from None
-                if time.monotonic() > deadline:
-                    raise Silent from None
-            except (EOFError, execnet.RemoteError) as error:
-                raise Gone(error if isinstance(error, execnet.RemoteError) else "") from None
-        failed, value = pickle.loads(answer)
-        if failed:
-            raise value
-        return value
-
-    def has_unread(self) -> bool:
-        """As when a command's output is waiting for a slow reader here."""
-        try:
-            return _is_ready(self._inlet, select.POLLIN, 0)
-        except ValueError:  # the gateway's thread has closed it
-            return False
-
-    def close(self) -> None:
-        for file in (self._outlet, self.their_input, self.their_output):
-            file.close()
-        if not self._gateway:  # whose thread closes it otherwise
-            self._inlet.close()
-
-
 def keep(function: Callable[..., object], *arguments: object) -> int:
-    """Called over there; gives the index for a Handle."""
+    """To be called in the server. Keeps the function's result there, and returns the index for its Handle."""
     _kept.append(function(*arguments))
     return len(_kept) - 1
 
@@ -181,31 +52,76 @@ def _kept_object(index: int) -> object:
     return _kept[index]
 
 
-def _answer(request: bytes) -> bytes:
-    try:
-        function, arguments = pickle.loads(request)
-        return pickle.dumps((False, function(*arguments)))
-    except Exception as error:
-        if not type(error).__module__.startswith("srdlab"):
-            error.add_note("In the other process:\n" + "".join(traceback.format_tb(error.__traceback__)).rstrip())
-        return pickle.dumps((True, error))
+class Link:
+    """The client's end. Start the server on `server_stdin` and `server_stdout`, and then call `connect`.
 
+    A server's reaper holds both pipes open, so the server's death shows only through `has_ended`. The timeout bounds
+    `connect`, and each wait for the server to take input.
+    """
 
-def _serve(channel: execnet.Channel) -> None:
-    idle_seconds = IDLE_SECONDS * float(os.environ.get(SLOWNESS, "1"))
-    while True:
-        with contextlib.suppress(execnet.TimeoutError):
-            number, request = channel.receive(idle_seconds if chores else None)
-            channel.send((number, _answer(request)))
-        for chore in chores:
-            chore()
+    def __init__(self, timeout: float, has_ended: Callable[[], bool] = lambda: False) -> None:
+        (server_stdin, write_fd), (read_fd, server_stdout) = os.pipe(), os.pipe()
+        os.set_blocking(write_fd, False)
+        self.server_stdin, self.server_stdout = io.FileIO(server_stdin), io.FileIO(server_stdout, "w")
+        self._reader, self._writer = io.FileIO(read_fd), Writer(write_fd, timeout, has_ended)
+        self._multiplexer = Multiplexer(self._reader, self._writer)
+        self._timeout, self._has_ended = timeout, has_ended
+        self._connected, self._last_call_id = False, 0
 
+    def connect(self, preamble: bytes = b"") -> None:
+        """Discards the server's output up to the end of the preamble, since a login shell may print first."""
+        self.server_stdin.close()
+        self.server_stdout.close()
+        seen, deadline = b"", time.monotonic() + self._timeout
+        while not seen.endswith(preamble):
+            if not is_ready(self._reader, select.POLLIN, deadline - time.monotonic()):
+                raise TimedOut
+            if not (byte := self._reader.read(1)):
+                raise Disconnected
+            seen += byte
+        self._connected = True
+        start_thread(self._receive)
 
-def main() -> None:
-    faulthandler.enable(all_threads=False)
-    faulthandler.register(STACK_SIGNAL, all_threads=False)
-    # Ctrl-C at a terminal reaches this process too, and it is for the controller to act on.
-    signal.signal(signal.SIGINT, lambda *_: None)
-    stream: Any = gateway_base.init_popen_io(gateway_base.get_execmodel("thread"))
-    os.dup2(sys.stderr.fileno(), 1)
-    gateway_base.serve(stream, "srdlab-worker")
+    def _receive(self) -> None:
+        self._multiplexer.dispatch()
+        self._writer.close()
+
+    def open_channel(self, handler: Handler, listener: Listener | None = None) -> Channel:
+        """Runs the handler in a new thread of the server, and returns this end of the handler's channel."""
+        return self._multiplexer.open(handler, listener)
+
+    def submit(self, function: Callable[..., object], *arguments: object) -> None:
+        """Starts a call and does not wait, so that several servers can work at once."""
+        self._last_call_id += 1
+        self._multiplexer.main_channel.send((self._last_call_id, pickle.dumps((function, arguments))))
+
+    def result(self, timeout: float) -> Any:
+        """Returns or raises what the latest call did. Late replies to earlier calls are dropped."""
+        __tracebackhide__ = True
+        deadline, call_id, reply = time.monotonic() + timeout, 0, b""
+        while call_id != self._last_call_id:
+            try:
+                call_id, reply = self._multiplexer.main_channel.receive(LIVENESS_POLL_SECONDS)
+            except TimedOut:
+                if self._has_ended():
+                    raise Disconnected from None
+                if time.monotonic() > deadline:
+                    raise
+        failed, value = pickle.loads(reply)
+        if failed:
+            raise value
+        return value
+
+    def has_unread(self) -> bool:
+        """Whether the server's output is waiting in the pipe, as it does while a listener blocks."""
+        try:
+            return is_ready(self._reader, select.POLLIN, 0)
+        except ValueError:  # the receiver thread has closed the reader
+            return False
+
+    def close(self) -> None:
+        """Ends the server's input, upon which the server exits."""
+        for file in (self._writer, self.server_stdin, self.server_stdout):
+            file.close()
+        if not self._connected:  # otherwise the receiver thread owns the reader
+            self._reader.close()

@@ -9,7 +9,6 @@ import subprocess
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import IO, Any
 
 from srdlab.process import environment
@@ -18,7 +17,6 @@ from srdlab.util.errors import EXIT_FAILURE, SrdlabError
 
 Stream = IO[Any] | int | None
 _INT = struct.Struct("i")
-_TCP_LISTEN = "0A"
 
 
 class Process(ABC):
@@ -109,7 +107,7 @@ class LocalProcess(Process):
             stderr=streams[2],
         )
 
-    def _root_of_family(self) -> int:
+    def _tree_root_pid(self) -> int:
         return self._reaper.pid
 
     def _await_reaper(self) -> None:
@@ -141,34 +139,20 @@ class LocalProcess(Process):
         self.wait()
         self._line.close()
 
-    def _family(self) -> set[int]:
-        parents = {}
-        for entry in filter(str.isdigit, os.listdir("/proc")):
-            with contextlib.suppress(OSError, IndexError):
-                parents[int(entry)] = int(Path("/proc", entry, "stat").read_bytes().rpartition(b")")[2].split()[1])
-        family = {self._root_of_family()}
-        while children := {pid for pid, parent in parents.items() if parent in family} - family:
-            family |= children
-        return family
-
     def listens(self, port: int | None = None) -> bool:
-        sockets = _listening_sockets(port)
-        for pid in self._family() if sockets else ():
-            with contextlib.suppress(OSError):
-                for fd in os.listdir(f"/proc/{pid}/fd"):
-                    with contextlib.suppress(OSError):
-                        if os.readlink(f"/proc/{pid}/fd/{fd}") in sockets:
-                            return True
+        import psutil  # here, since `srdlab run` should not pay for the import
+
+        try:
+            root = psutil.Process(self._tree_root_pid())
+            tree = [root, *root.children(recursive=True)]
+        except psutil.NoSuchProcess:
+            return False
+        for process in tree:
+            with contextlib.suppress(psutil.Error, OSError):
+                for each in process.net_connections("tcp"):
+                    if each.status == psutil.CONN_LISTEN and port in (None, each.laddr.port):
+                        return True
         return False
-
-
-def _listening_sockets(port: int | None) -> set[str]:
-    found = set()
-    for table in filter(Path.exists, (Path("/proc/net/tcp"), Path("/proc/net/tcp6"))):
-        for row in (line.split() for line in table.read_text().splitlines()[1:]):
-            if row[3] == _TCP_LISTEN and port in (None, int(row[1].rpartition(":")[2], 16)):
-                found.add(f"socket:[{row[9]}]")
-    return found
 
 
 def wait_for_any(processes: Sequence[Process], timeout: float | None) -> bool:

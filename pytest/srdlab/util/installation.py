@@ -17,9 +17,9 @@ PROVIDERS = LIB / "provider"
 STAND_INS = PACKAGE / "stand_ins"
 
 
-def far_side(python: str) -> list[str]:
-    """Starts the far side of a link. -P keeps modules of the working directory from standing in for ours."""
-    return [python, "-P", "-c", "from srdlab.process.link import main; main()"]
+def link_server_command(python: str) -> list[str]:
+    """Starts a worker or an agent. -P keeps modules of the working directory from standing in for ours."""
+    return [python, "-P", "-c", "from srdlab.process.link_server import main; main()"]
 
 
 @cache

@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import ipaddress
 import os
-import pickle
 import queue
 import select
 import shutil
@@ -17,12 +16,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import execnet
-
 from srdlab import verbs
 from srdlab.control.state import FaultState
 from srdlab.control.tap import Post, Tap
 from srdlab.process import environment, fork_client
+from srdlab.process.channel import Channel, Disconnected, TimedOut
 from srdlab.process.spawn import LocalProcess
 from srdlab.spec.config import libfabric_in
 from srdlab.targets.testbed import CardFacts
@@ -30,7 +28,7 @@ from srdlab.util.errors import SrdlabError
 
 CARDS = Path("/sys/class/infiniband")
 LEASE_SECONDS = 60
-PULSE_SECONDS = 5
+HEARTBEAT_SECONDS = 5
 CHUNK_SIZE = 1 << 16
 COUNTER_FOLDERS = ("hw_counters", "ports/1/hw_counters")
 LONGEST_JIFFY_MS = 10
@@ -157,15 +155,29 @@ def listens(pid: int, port: int | None) -> bool:
     return pid in _processes and _processes[pid].listens(port)
 
 
-def _feed(chunks: "queue.SimpleQueue[bytes]", fd: int) -> None:
+def _write_stdin(chunks: queue.SimpleQueue[bytes], fd: int) -> None:
     with contextlib.suppress(BrokenPipeError), open(fd, "wb") as pipe:
         while chunk := chunks.get():
             pipe.write(chunk)
             pipe.flush()
 
 
-def _relay(channel: execnet.Channel, process: LocalProcess, outputs: dict[int, str], closing: int) -> None:
-    """Until told to close; then it ends the command and passes on the rest of what that wrote."""
+def _handle_requests(channel: Channel, process: LocalProcess, stdin: queue.SimpleQueue[bytes], close_fd: int) -> None:
+    """Closes close_fd when the controller asks for the command's end, or disconnects."""
+    with contextlib.suppress(Disconnected), open(close_fd, "wb") as close_pipe:
+        while True:
+            match channel.receive():
+                case "stdin", chunk:
+                    stdin.put(chunk)
+                case "signal", number if process.ended_at == float("inf"):
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(process.pid, number)
+                case "close", _:
+                    close_pipe.close()
+
+
+def _relay_output(channel: Channel, process: LocalProcess, outputs: dict[int, str], closing: int) -> None:
+    """Sends output and the exit code. Once `closing` is readable, ends the command and sends the remaining output."""
     watched, reported = [closing, process.fileno()], False
     while watched or outputs:
         ready = select.select([*outputs, *watched], [], [])[0]
@@ -178,47 +190,35 @@ def _relay(channel: execnet.Channel, process: LocalProcess, outputs: dict[int, s
         if closing in ready:
             process.close()
             watched = []
-        # Output goes first, so that whoever sees the end also sees the last words.
+        # Pending output goes first, so that a controller that has the exit code also has all that the command wrote.
         if not reported and process.status is not None and not select.select(list(outputs), [], [], 0)[0]:
             channel.send(("exit", -process.signal if process.signal else process.status))
             watched, reported = watched[:1], True
 
 
-def run_command(channel: execnet.Channel) -> None:
-    """The far end of a RemoteProcess."""
-    visit, command, env, merged = pickle.loads(channel.receive())
-    (stdin, feeding), (out, stdout), (closing, close_now) = os.pipe(), os.pipe(), os.pipe()
+def run_command(channel: Channel) -> None:
+    """Serves one RemoteProcess; process.py lists the messages."""
+    visit, command, env, merged = channel.receive()
+    (stdin, stdin_writer), (out, stdout), (closing, close_fd) = os.pipe(), os.pipe(), os.pipe()
     err, stderr = (out, os.dup(stdout)) if merged else os.pipe()
     try:
         process = fork_client.launch(command, visit.env | env, closing, stdin=stdin, stdout=stdout, stderr=stderr)
     except SrdlabError as error:
-        for fd in {feeding, out, err, closing, close_now}:
+        for fd in {stdin_writer, out, err, closing, close_fd}:
             os.close(fd)
-        channel.send(("refused", os.fsencode(str(error))))
+        channel.send(("error", str(error)))
         return
     finally:
         for fd in (stdin, stdout, stderr):
             os.close(fd)
     _processes[process.pid] = process
+    # Input has a thread of its own, so that a command that does not read can still be signalled and closed.
     chunks = queue.SimpleQueue[bytes]()
-    threading.Thread(target=_feed, args=(chunks, feeding), daemon=True).start()
-
-    def obey(order: tuple[str, bytes | int]) -> None:
-        if isinstance(order[1], bytes):
-            chunks.put(order[1])
-        elif order[0] == "signal":
-            with contextlib.suppress(ProcessLookupError):
-                if process.ended_at == float("inf"):
-                    os.kill(process.pid, order[1])
-        elif not closed.is_set():
-            closed.set()
-            os.close(close_now)
-
-    closed = threading.Event()
-    channel.setcallback(obey, endmarker=("close", 0))
+    threading.Thread(target=_write_stdin, args=(chunks, stdin_writer), daemon=True).start()
+    threading.Thread(target=_handle_requests, args=(channel, process, chunks, close_fd), daemon=True).start()
     try:
         channel.send(("pid", process.pid))
-        _relay(channel, process, {err: "stderr", out: "stdout"}, closing)
+        _relay_output(channel, process, {err: "stderr", out: "stdout"}, closing)
     finally:
         chunks.put(b"")
         process.close()
@@ -227,25 +227,28 @@ def run_command(channel: execnet.Channel) -> None:
 
 
 @atexit.register
-def _leave() -> None:
+def _clean_up() -> None:
     for visit in list(_visits):
         visit.close()
 
 
-def hold_lease(channel: execnet.Channel) -> None:
-    """A controller can vanish without its connection closing. When we end, the reapers end every command."""
+def watch_lease(channel: Channel) -> None:
+    """Exits unless the controller keeps renewing its lease, since a controller can vanish with the connection open.
+
+    The reapers end every command when the agent exits.
+    """
     try:
         while True:
             channel.receive(LEASE_SECONDS)
-    except execnet.TimeoutError:
-        _leave()
+    except TimedOut:
+        _clean_up()
         os._exit(SrdlabError.exit_status)
 
 
-def give_pulse(channel: execnet.Channel) -> None:
-    """Likewise, an agent can hang while its connection stays open."""
+def send_heartbeats(channel: Channel) -> None:
+    """Lets the controller notice an agent that hangs with the connection open."""
     while True:
         try:
-            channel.receive(PULSE_SECONDS)  # nothing comes, but this raises at the connection's end
-        except execnet.TimeoutError:
-            channel.send(None)
+            channel.receive(HEARTBEAT_SECONDS)  # a sleep that raises Disconnected when the connection ends
+        except TimedOut:
+            channel.send("heartbeat")

@@ -1,4 +1,4 @@
-"""The way to one host: ssh, and the agent at its far end."""
+"""The connection to one host: an ssh process here, and the agent that it starts there."""
 
 import atexit
 import contextlib
@@ -12,9 +12,8 @@ from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
-import execnet
-
-from srdlab.process import link
+from srdlab.process.channel import Channel, Disconnected, Handler, Listener, TimedOut, start_thread
+from srdlab.process.link import Link
 from srdlab.targets.hardware import agent
 from srdlab.targets.testbed import HostLost
 from srdlab.util import installation
@@ -23,14 +22,14 @@ from srdlab.util.errors import SrdlabError, UsageError, last_line, located
 THIS_HOST = "localhost"
 SSH_OPTIONS = ("BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=5", "ServerAliveCountMax=4")
 PREAMBLE = "srdlab agent"
-ANSWER_SECONDS = 60
+REPLY_SECONDS = 60
 EXIT_SECONDS = 10
 
 
 def command_for(name: str, ssh_command: str, python: str) -> list[str]:
-    if python.startswith("-"):  # which exec would take for an option
+    if python.startswith("-"):  # exec would take it for an option
         python = f"./{python}"
-    script = f"echo {PREAMBLE}; exec {shlex.join(installation.far_side(python))}"
+    script = f"echo {PREAMBLE}; exec {shlex.join(installation.link_server_command(python))}"
     if name == THIS_HOST:
         return ["/bin/sh", "-c", script]
     try:
@@ -48,90 +47,96 @@ class Host:
         command: list[str],
         python: str,
         survey: tuple[Any, ...] = (agent.survey,),
-        explain_silence: Callable[[], str] | None = None,
+        explain_loss: Callable[[], str] | None = None,
     ) -> None:
-        """The command leads to the agent. survey is a function with its arguments, to be called there."""
-        self.name, self.lost, self._explain_silence = name, False, explain_silence
-        self._link, self._closing = link.Link(ANSWER_SECONDS), threading.Event()
-        self._why_lost, self._old_complaints = "", 0
-        self._complaints = tempfile.TemporaryFile()  # noqa: SIM115
+        """The command's standard input and output must be the agent's.
+
+        The agent lists its cards by calling `survey`, a function with its arguments. `explain_loss` says why the
+        connection was lost, where the command's standard error would not.
+        """
+        self.name, self.lost, self._explain_loss = name, False, explain_loss
+        self._link, self._closing = Link(REPLY_SECONDS), threading.Event()
+        self._loss_reason, self._stderr_offset = "", 0
+        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
         try:
-            # In a session of its own, it outlives Ctrl-C and can still clean up.
+            # A new session keeps Ctrl-C from ssh, so that the agent can still be told to clean up.
             self._ssh = subprocess.Popen(
                 command,
-                stdin=self._link.their_input,
-                stdout=self._link.their_output,
-                stderr=self._complaints,
+                stdin=self._link.server_stdin,
+                stdout=self._link.server_stdout,
+                stderr=self._stderr,
                 start_new_session=True,
             )
         except OSError as error:
             self._link.close()
-            self._complaints.close()
+            self._stderr.close()
             raise SrdlabError(f"cannot reach {name}: cannot run {command[0]}: {error.strerror}") from None
         atexit.register(self.close)
         try:
-            self._meet(python, survey)
+            self._handshake(python, survey)
         except BaseException:
-            self.lost = True  # it has started nothing, so there is no clean-up to wait for
+            self.lost = True  # the agent has started nothing, so there is no clean-up to wait for
             self.close()
             raise
 
-    def _meet(self, python: str, survey: tuple[Any, ...]) -> None:
+    def _handshake(self, python: str, survey: tuple[Any, ...]) -> None:
         try:
             self._link.connect(f"{PREAMBLE}\n".encode())
-        except (link.Gone, link.Silent):
-            raise HostLost(f"cannot reach {self.name}: {self._last_words()}") from None
+        except (Disconnected, TimedOut):
+            raise HostLost(f"cannot reach {self.name}: {self._diagnose_loss()}") from None
         try:
-            theirs = self.call(version, "srdlab")
+            host_version = self.call(version, "srdlab")
         except HostLost:
-            problem = f"{self.name} cannot run srdlab with {python}: {self._last_words()}"
+            problem = f"{self.name} cannot run srdlab with {python}: {self._diagnose_loss()}"
             raise SrdlabError(f"{problem}; install srdlab there, or name another Python") from None
-        if theirs != version("srdlab"):
+        if host_version != version("srdlab"):
             raise SrdlabError(
-                f"{self.name} has srdlab {theirs}, and this is {version('srdlab')}; they must be the same"
+                f"{self.name} has srdlab {host_version}, and this is {version('srdlab')}; they must be the same"
             )
         # A login's banner says nothing about a later loss.
-        self._old_complaints = os.fstat(self._complaints.fileno()).st_size
-        channels = self.stream_to(agent.hold_lease), self.stream_to(agent.give_pulse)
-        with link.signals_blocked():
-            threading.Thread(target=self._keep_in_touch, args=channels, daemon=True).start()
+        self._stderr_offset = os.fstat(self._stderr.fileno()).st_size
+        heartbeat = threading.Event()
+        self.open_channel(agent.send_heartbeats, lambda _: heartbeat.set())
+        start_thread(self._monitor, self.open_channel(agent.watch_lease), heartbeat)
 
         self.survey: agent.Survey = self.call(*survey)
         if not self.survey.cards:
             found = "; ".join(self.survey.others) or "it has no RDMA device at all"
             raise SrdlabError(f"{self.name} has no EFA device that this user can open: {found}")
 
-    def _keep_in_touch(self, lease: execnet.Channel, pulse: execnet.Channel) -> None:
-        """It counts its own turns and not the time, so that a controller that was suspended blames no host."""
-        heard, silent_turns = threading.Event(), 0
-        pulse.setcallback(lambda _: heard.set())
-        while not self._closing.wait(agent.PULSE_SECONDS) and self._ssh.poll() is None:
-            with contextlib.suppress(OSError):
-                lease.send(None)
-            silent_turns = 0 if heard.is_set() or self._link.has_unread() else silent_turns + 1
-            heard.clear()
-            if silent_turns * agent.PULSE_SECONDS >= ANSWER_SECONDS:
-                self._why_lost = self._why_lost or self._last_words()
-                self._hang_up()  # which ends every wait for it
+    def _monitor(self, lease: Channel, heartbeat: threading.Event) -> None:
+        """Renews the lease, and disconnects from an agent whose heartbeats have stopped.
 
-    def _hang_up(self) -> None:
+        Missed heartbeats are counted, and not elapsed time, so that suspending the controller loses no host.
+        """
+        missed = 0
+        while not self._closing.wait(agent.HEARTBEAT_SECONDS) and self._ssh.poll() is None:
+            with contextlib.suppress(Disconnected):
+                lease.send("renew")
+            missed = 0 if heartbeat.is_set() or self._link.has_unread() else missed + 1
+            heartbeat.clear()
+            if missed * agent.HEARTBEAT_SECONDS >= REPLY_SECONDS:
+                self._loss_reason = self._loss_reason or self._diagnose_loss()
+                self._kill_ssh()  # closes every channel, and so ends every wait on this host
+
+    def _kill_ssh(self) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._ssh.pid, signal.SIGKILL)
         self._ssh.wait()
 
-    def _last_words(self) -> str:
-        if self._explain_silence:
-            return self._explain_silence()
+    def _diagnose_loss(self) -> str:
+        if self._explain_loss:
+            return self._explain_loss()
         try:
             ending = f"the connection ended with status {self._ssh.wait(1)}"
         except subprocess.TimeoutExpired:
             ending = "it has stopped answering"
-        self._complaints.seek(self._old_complaints)
-        return last_line(self._complaints.read().decode(errors="replace"), ending).rstrip(".")
+        self._stderr.seek(self._stderr_offset)
+        return last_line(self._stderr.read().decode(errors="replace"), ending).rstrip(".")
 
     def loss(self) -> HostLost:
-        self.lost, self._why_lost = True, self._why_lost or self._last_words()
-        return HostLost(f"lost the host {self.name}: {self._why_lost}")
+        self.lost, self._loss_reason = True, self._loss_reason or self._diagnose_loss()
+        return HostLost(f"lost the host {self.name}: {self._loss_reason}")
 
     def call(self, function: Callable[..., object], *arguments: object) -> Any:
         if self.lost:
@@ -139,26 +144,23 @@ class Host:
         try:
             self._link.submit(function, *arguments)
             with located(self.name):
-                return self._link.result(ANSWER_SECONDS)
-        except (link.Gone, link.Silent):
+                return self._link.result(REPLY_SECONDS)
+        except (Disconnected, TimedOut):
             raise self.loss() from None
 
-    def stream_to(self, function: Callable[[execnet.Channel], None]) -> execnet.Channel:
-        try:
-            return self._link.stream_to(function)
-        except link.Gone:
-            raise self.loss() from None
+    def open_channel(self, handler: Handler, listener: Listener | None = None) -> Channel:
+        return self._link.open_channel(handler, listener)
 
     def close(self) -> None:
-        """At the end of its input, the agent ends everything that it started."""
+        """Ends the agent's input, upon which the agent ends every command that it started."""
         atexit.unregister(self.close)
         self._closing.set()
         self._link.close()
         try:
             self._ssh.wait(0 if self.lost else EXIT_SECONDS)
         except subprocess.TimeoutExpired:
-            self._hang_up()
-        self._complaints.close()
+            self._kill_ssh()
+        self._stderr.close()
 
 
 _connected: dict[tuple[str, str, str], Host] = {}

@@ -1,8 +1,13 @@
-"""A command on a host, with its standard streams brought here. agent.run_command is the far end."""
+"""A command on a host, with its standard streams forwarded here.
+
+Each has a channel to agent.run_command. The first message says what to start, and the others are (kind, value):
+
+    to the agent     stdin: bytes, empty at the end | signal: its number | close
+    from the agent   pid, or error: why it cannot start | stdout, stderr: bytes | exit: the code, negative for a signal
+"""
 
 import contextlib
 import os
-import pickle
 import queue
 import select
 import subprocess
@@ -11,13 +16,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from srdlab.process import link
+from srdlab.process.channel import Disconnected
 from srdlab.process.spawn import Process, Stream
 from srdlab.targets.hardware import agent
-from srdlab.targets.hardware.host import ANSWER_SECONDS, Host
+from srdlab.targets.hardware.host import REPLY_SECONDS, Host
 from srdlab.util.errors import EXIT_FAILURE, SrdlabError
 
 
-def _own_copy(stream: Stream, default: int) -> int:
+def _duplicate(stream: Stream, default: int) -> int:
     if stream == subprocess.DEVNULL:
         return os.open(os.devnull, os.O_RDWR)
     return os.dup(default if stream is None else stream if isinstance(stream, int) else stream.fileno())
@@ -35,83 +41,84 @@ class RemoteProcess(Process):
         stderr: Stream = None,
     ) -> None:
         super().__init__(command)
-        self._host, self._finished, self._refusal = host, threading.Event(), ""
+        self._host, self._channel_closed, self._start_error = host, threading.Event(), ""
         self._code: int | None = None
-        self._channel = host.stream_to(agent.run_command)
         merged = stderr == subprocess.STDOUT or (stderr is not None and stderr == stdout)
-        self._outputs = {"stdout": _own_copy(stdout, 1)} | ({} if merged else {"stderr": _own_copy(stderr, 2)})
-        self._ended, self._announce_end = os.pipe()
+        self._outputs = {"stdout": _duplicate(stdout, 1)} | ({} if merged else {"stderr": _duplicate(stderr, 2)})
+        self._ended, self._ended_writer = os.pipe()
         self._pids = queue.SimpleQueue[int]()
-        self._channel.setcallback(self._hear, endmarker=("finished", None))
-        self._tell(pickle.dumps((visit, self.command, dict(env), merged)))
+        self._channel = host.open_channel(agent.run_command, self._on_message)
+        self._send((visit, self.command, dict(env), merged))
         self.pid = 0
         with contextlib.suppress(queue.Empty):
-            self.pid = self._pids.get(timeout=ANSWER_SECONDS)
+            self.pid = self._pids.get(timeout=REPLY_SECONDS)
         if not self.pid:
-            problem = SrdlabError(f"{host.name}: {self._refusal}") if self._refusal else host.loss()
+            problem = SrdlabError(f"{host.name}: {self._start_error}") if self._start_error else host.loss()
             self.close()
             raise problem
-        threading.Thread(target=self._feed, args=(_own_copy(stdin, 0), os.dup(self._ended)), daemon=True).start()
+        fds = _duplicate(stdin, 0), os.dup(self._ended)
+        threading.Thread(target=self._forward_stdin, args=fds, daemon=True).start()
 
-    def _tell(self, message: object) -> None:
-        with contextlib.suppress(OSError):
+    def _send(self, message: object) -> None:
+        with contextlib.suppress(Disconnected):
             self._channel.send(message)
 
-    def _feed(self, stdin: int, ended: int) -> None:
+    def _forward_stdin(self, stdin: int, ended: int) -> None:
         poller, chunk = select.poll(), b"."
         for fd in (stdin, ended):
             poller.register(fd, select.POLLIN)
         while chunk and ended not in dict(poller.poll()):
             chunk = os.read(stdin, agent.CHUNK_SIZE)
-            self._tell(("stdin", chunk))
+            self._send(("stdin", chunk))
         os.close(stdin)
         os.close(ended)
 
-    def _hear(self, news: tuple[str, Any]) -> None:
-        kind, value = news
-        if kind == "pid":
-            self._pids.put(value)
-        elif kind == "refused":
-            self._refusal = os.fsdecode(value)
-        elif kind == "exit":
-            self._code = value
-            self._end()
-        elif kind == "finished":
-            self._pids.put(0)
-            self._end()
-            self._finished.set()
-        elif kind in self._outputs:
-            with contextlib.suppress(OSError):
-                while value:
-                    value = value[os.write(self._outputs[kind], value) :]
+    def _on_message(self, message: Any) -> None:
+        match message:
+            case "pid", pid:
+                self._pids.put(pid)
+            case "error", text:
+                self._start_error = text
+            case "exit", code:
+                self._code = code
+                self._mark_ended()
+            case stream, data if stream in self._outputs:
+                with contextlib.suppress(OSError):
+                    while data:
+                        data = data[os.write(self._outputs[stream], data) :]
+            case None:
+                self._pids.put(0)
+                self._mark_ended()
+                self._channel_closed.set()
 
-    def _end(self) -> None:
+    def _mark_ended(self) -> None:
+        """Closes the outputs and makes fileno() readable, once."""
         outputs, self._outputs = self._outputs, {}
-        for fd in (*outputs.values(), self._announce_end) if outputs else ():
+        for fd in (*outputs.values(), self._ended_writer) if outputs else ():
             os.close(fd)
 
     def fileno(self) -> int:
         return self._ended
 
     def _exit_code(self) -> int:
-        if self._code is None:  # the connection ended, and not the command
+        if self._code is None:  # the channel closed before the command ended
             raise self._host.loss()
         return self._code
 
     def send_signal(self, number: int) -> None:
-        self._tell(("signal", int(number)))
+        self._send(("signal", int(number)))
 
     def listens(self, port: int | None = None) -> bool:
         return bool(self._host.call(agent.listens, self.pid, port))
 
     def begin_close(self) -> None:
-        self._tell(("close", 0))
+        self._send(("close", None))
 
     def close(self) -> None:
         if self._ended >= 0:
             self.begin_close()
-            if not self._finished.wait(0 if self._host.lost else ANSWER_SECONDS):
-                self._end()
+            if not self._channel_closed.wait(0 if self._host.lost else REPLY_SECONDS):
+                self._mark_ended()
             if self._code is None:
                 self._code = EXIT_FAILURE
             self.wait()

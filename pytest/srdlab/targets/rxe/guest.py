@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from srdlab.process import link
+from srdlab.process import link_server
 from srdlab.process.spawn import LocalProcess
 from srdlab.targets.hardware.host import PREAMBLE
 from srdlab.targets.rxe import image
@@ -26,7 +26,7 @@ KERNEL_OPTIONS = "console=ttyS0 quiet panic=-1 oops=panic tsc=reliable mitigatio
 
 
 def _start_script(python: str, nodes: int) -> str:
-    variables = {**os.environ, "PATH": image.SEARCH_PATH, "TMPDIR": "/dev/shm/tmp", link.SLOWNESS: "20"}
+    variables = {**os.environ, "PATH": image.SEARCH_PATH, "TMPDIR": "/dev/shm/tmp", link_server.SLOWNESS_VARIABLE: "20"}
     lines = [
         "mkdir -m 1777 /dev/shm/tmp",
         *(f"export {name}={shlex.quote(value)}" for name, value in variables.items() if name.isidentifier()),
@@ -38,10 +38,10 @@ def _start_script(python: str, nodes: int) -> str:
         "ip link set wire up",
         "rdma link add rxe0 type rxe netdev wire",
     ]
-    far_side = shlex.join(installation.far_side(python))
+    server = shlex.join(installation.link_server_command(python))
     for node in range(nodes):
         # lnx tells nodes apart by their host names.
-        agent = f"echo node{node} >/proc/sys/kernel/hostname; echo {PREAMBLE}; exec {far_side}"
+        agent = f"echo node{node} >/proc/sys/kernel/hostname; echo {PREAMBLE}; exec {server}"
         port = f"/dev/$(basename /sys/class/virtio-ports/vport*p{node + 1})"
         lines.append(f"(exec <>{port} >&0; read -r wanted; exec unshare --uts /bin/sh -c {shlex.quote(agent)}) &")
     return "\n".join([*lines, "wait", ""])
