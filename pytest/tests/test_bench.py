@@ -7,14 +7,14 @@ from xml.etree import ElementTree
 import pytest
 
 from srdlab.bench import callgrind, plot, table, trials
-from srdlab.bench.figures import Comparison, Row, Spread
+from srdlab.bench.figures import Comparison, Row, Stats
 from srdlab.bench.measures import MEASURES
 from srdlab.bench.runner import EFA, NEWER, SRD, TCP, Runner
 from srdlab.util.errors import SrdlabError
 from support import ROOT, runtime, srdlab
 
 SVG = "{http://www.w3.org/2000/svg}"
-# Contenders that spin run ten times slower, or worse, when they share their cores.
+# Contenders that busy-poll run ten times slower, or worse, when they share their cores.
 MEASURE_SECONDS = 900
 needs_valgrind = pytest.mark.skipif(not shutil.which("valgrind"), reason="needs valgrind")
 
@@ -41,7 +41,7 @@ def sweep_of(**lines):
 def test_ratios_are_within_rounds_and_against_the_best_rival(unit, rival, ratios):
     row = Row("", unit, {"own": [1, 6, 8], "low": [1, 2, 4], "high": [10, 20, 20]})
     verdict = row.judge(Comparison("own", ("low", "high")))
-    assert (verdict.rival, verdict.value) == (rival, Spread(*ratios))
+    assert (verdict.rival, verdict.value) == (rival, Stats(*ratios))
 
 
 @pytest.mark.parametrize(

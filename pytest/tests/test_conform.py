@@ -222,17 +222,17 @@ def skip():
         (lambda: time.sleep(60), 0.1, Answer(Outcome.FAILED, "still running after 0.1 s")),
     ],
 )
-def test_whatever_befalls_a_probe_is_an_answer(ask, timeout, answer):
+def test_a_probe_that_fails_crashes_or_hangs_still_gives_an_answer(ask, timeout, answer):
     assert runner.isolated(ask, timeout) == answer
 
 
-def said(name, outcome, value):
+def answer_line(name, outcome, value):
     return runner.MARK + json.dumps({"name": name, "outcome": outcome, "value": value})
 
 
 def test_a_run_that_is_cut_short_keeps_its_answers():
-    lines = ["Welcome!", said("identity", "answered", '{"name": "efa_0"}'), said("mtu", "answered", 8928)]
-    found = results.parse("\n".join([*lines, said("max_qp", "answered", 256)[:-3]]), 255)
+    lines = ["Welcome!", answer_line("identity", "answered", '{"name": "efa_0"}'), answer_line("mtu", "answered", 8928)]
+    found = results.parse("\n".join([*lines, answer_line("max_qp", "answered", 256)[:-3]]), 255)
     assert found.answers["mtu"] == Answer(Outcome.ANSWERED, 8928)
     assert found.answers["max_qp"] == Answer(Outcome.FAILED, "the probes exited with 255 first")
     with pytest.raises(SrdlabError, match="exited with 1 before their first answer\nNo module named srdlab"):

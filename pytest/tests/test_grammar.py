@@ -14,7 +14,7 @@ U64_MAX = 2**64 - 1
 
 
 def meaning(fault):
-    """Everything that the device is told, but for the rule's name."""
+    """The bytes of the rule's struct srdlab_fault, without its `spec`."""
     rule = fault.to_c()
     rule.spec = bytes(256)
     return bytes(ffi.buffer(rule))

@@ -190,7 +190,7 @@ def test_timeout_prints_the_report_and_exits_124():
 
 
 def test_a_scenario_that_hangs_is_told_how_long_the_wire_has_been_quiet(lab, monkeypatch):
-    monkeypatch.setattr(hang, "BLIND_SECONDS", float("inf"))  # a loaded machine may look seldom
+    monkeypatch.setattr(hang, "MAX_GAP_SECONDS", float("inf"))  # a loaded machine may poll seldom
     lab.configure(nics=1)
     _, receiver = lab.endpoints(2)
     time.sleep(hang.WATCH_SECONDS)

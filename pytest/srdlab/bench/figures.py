@@ -9,7 +9,7 @@ RATES = ("M/s", "MB/s")  # the units in which more is better
 
 
 @dataclass(frozen=True)
-class Spread:
+class Stats:
     median: float
     least: float
     most: float
@@ -39,7 +39,7 @@ class Verdict:
     comparison: Comparison
     lacking: tuple[str, ...]  # the comparison's contenders that have no samples
     rival: str | None = None  # the rival with the best median
-    value: Spread | None = None  # None if there are no samples to compare
+    value: Stats | None = None  # None if there are no samples to compare
 
     @property
     def met(self) -> bool | None:
@@ -69,10 +69,10 @@ class Row:
             return Verdict(comparison, lacking)
         own = self.samples[comparison.subject]
         if not rivals:
-            return Verdict(comparison, lacking, None, Spread.of(own))
+            return Verdict(comparison, lacking, None, Stats.of(own))
         best = (max if self.unit in RATES else min)(rivals, key=lambda name: median(self.samples[name]))
         ratios = [ours / theirs for ours, theirs in zip(own, self.samples[best], strict=True) if theirs > 0]
-        return Verdict(comparison, lacking, best, Spread.of(ratios) if ratios else None)
+        return Verdict(comparison, lacking, best, Stats.of(ratios) if ratios else None)
 
     @property
     def verdicts(self) -> list[Verdict]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from xml.etree.ElementTree import Element, SubElement
 
-from srdlab.bench.figures import Row, Spread
+from srdlab.bench.figures import Row, Stats
 from srdlab.util import markup
 from srdlab.util.values import show_size
 
@@ -20,9 +20,9 @@ def _text(parent: Element, x: float, y: float, content: str, attributes: Mapping
 
 def _panel(panel: Element, title: str, rows: Sequence[Row]) -> None:
     sizes = [row.size or 1 for row in rows]
-    spreads = {name: [Spread.of(row.samples[name]) for row in rows] for name in rows[0].samples}
-    lowest = math.floor(math.log10(min(each.least for line in spreads.values() for each in line)))
-    highest = math.floor(math.log10(max(each.most for line in spreads.values() for each in line))) + 1
+    stats = {name: [Stats.of(row.samples[name]) for row in rows] for name in rows[0].samples}
+    lowest = math.floor(math.log10(min(each.least for line in stats.values() for each in line)))
+    highest = math.floor(math.log10(max(each.most for line in stats.values() for each in line))) + 1
 
     def x_of(size: int) -> float:
         return LEFT + (RIGHT - LEFT) * math.log(size / sizes[0]) / (math.log(sizes[-1] / sizes[0]) or 1)
@@ -41,7 +41,7 @@ def _panel(panel: Element, title: str, rows: Sequence[Row]) -> None:
         SubElement(panel, "path", {"class": "grid", "d": f"M{x_of(size):.1f} {TOP}V{BOTTOM}"})
         _text(panel, x_of(size), BOTTOM + 18, show_size(size), {"text-anchor": "middle"})
 
-    for index, (name, line) in enumerate(spreads.items()):
+    for index, (name, line) in enumerate(stats.items()):
         colour = COLOURS[index % len(COLOURS)]
         band = points([each.least for each in line]) + points([each.most for each in line])[::-1]
         SubElement(panel, "polygon", points=" ".join(band), fill=colour, opacity="0.15")

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from srdlab.bench.figures import Row, Spread, Verdict
+from srdlab.bench.figures import Row, Stats, Verdict
 
 FORMAT_VERSION = 1
 
@@ -37,7 +37,7 @@ def _row(row: Row) -> dict[str, object]:
         "what": row.what,
         "unit": row.unit,
         "size": row.size,
-        "contenders": {name: {**asdict(Spread.of(each)), "samples": each} for name, each in row.samples.items()},
+        "contenders": {name: {**asdict(Stats.of(each)), "samples": each} for name, each in row.samples.items()},
         "absent": row.absent,
         "comparisons": [_verdict(verdict) for verdict in row.verdicts],
     }

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
 
-from srdlab.bench.figures import Comparison, Row, Spread, Verdict
+from srdlab.bench.figures import Comparison, Row, Stats, Verdict
 from srdlab.util import tables
 
 
@@ -13,8 +13,8 @@ def number(value: float) -> str:
     return f"{value:.0f}" if abs(value) >= 100 else f"{value:#.3g}"
 
 
-def _spread(spread: Spread) -> list[str]:
-    return [number(spread.median), f"({number(spread.least)} to {number(spread.most)})" * (spread.least != spread.most)]
+def _stats_cells(stats: Stats) -> list[str]:
+    return [number(stats.median), f"({number(stats.least)} to {number(stats.most)})" * (stats.least != stats.most)]
 
 
 def _goal(comparison: Comparison) -> str:
@@ -28,7 +28,7 @@ def _verdict(verdict: Verdict) -> list[str]:
     name = " / ".join(filter(None, (comparison.subject, verdict.rival or " or ".join(comparison.rivals))))
     word = {"missed": "MISSED", "no goal": ""}.get(verdict.word, verdict.word)
     lacking = f"without {' and '.join(verdict.lacking)}" if verdict.lacking else ""
-    return [name, *(_spread(verdict.value) if verdict.value else ["", ""]), _goal(comparison), word, lacking]
+    return [name, *(_stats_cells(verdict.value) if verdict.value else ["", ""]), _goal(comparison), word, lacking]
 
 
 def _aligned(lines: Sequence[Sequence[str]], indent: int) -> list[str]:
@@ -41,14 +41,14 @@ def _aligned(lines: Sequence[Sequence[str]], indent: int) -> list[str]:
 def _row(row: Row) -> Iterator[str]:
     yield f"  {row.what} ({row.unit})"
     judged_alone = {comparison.subject for comparison in row.comparisons if not comparison.rivals}
-    figures = [[name, *_spread(Spread.of(each))] for name, each in row.samples.items() if name not in judged_alone]
+    figures = [[name, *_stats_cells(Stats.of(each))] for name, each in row.samples.items() if name not in judged_alone]
     yield from _aligned([*figures, *map(_verdict, row.verdicts)], 4)
 
 
 def _sweep(rows: Sequence[Row]) -> list[str]:
     lines = [[rows[0].unit, *(cell for name in rows[0].samples for cell in (name, ""))]]
     for row in rows:
-        cells = [cell for samples in row.samples.values() for cell in _spread(Spread.of(samples))]
+        cells = [cell for samples in row.samples.values() for cell in _stats_cells(Stats.of(samples))]
         lines.append([row.what, *cells, *(cell for verdict in row.verdicts for cell in _verdict(verdict))])
     return _aligned(lines, 2)
 
@@ -60,10 +60,10 @@ def as_text(rows: Sequence[Row]) -> str:
 
 
 def _markdown_cells(row: Row, verdict: Verdict) -> list[str]:
-    name, value, spread, goal, word, lacking = _verdict(verdict)
+    name, value, extremes, goal, word, lacking = _verdict(verdict)
     sides = [side for side in (verdict.comparison.subject, verdict.rival) if side in row.samples]
-    medians = " / ".join(number(Spread.of(row.samples[side]).median) for side in sides)
-    return [name, medians and f"{medians} {row.unit}", f"{value} {spread}", goal, f"{word} {lacking}"]
+    medians = " / ".join(number(Stats.of(row.samples[side]).median) for side in sides)
+    return [name, medians and f"{medians} {row.unit}", f"{value} {extremes}", goal, f"{word} {lacking}"]
 
 
 def _worst_of(sweep: Sequence[Row]) -> tuple[str, Row]:

@@ -18,7 +18,7 @@ HEADERLESS = {Option.SHARED_MEMORY_PERMITTED: False, Option.MAX_MSG_SIZE: 4096}
 
 
 @contextmanager
-def _act(title: str, need: str) -> Iterator[Lab]:
+def _step(title: str, need: str) -> Iterator[Lab]:
     print(f"\n{title}\n", flush=True)
     with closing(Lab(provider="efa,srd", trace_size="8M")) as lab:
         lab.require(need)
@@ -29,13 +29,13 @@ def _act(title: str, need: str) -> Iterator[Lab]:
             raise SrdlabError(f"the transfer failed; try 'srdlab doctor'\n{error}") from None
 
 
-def _insist(as_expected: bool) -> None:
+def _expect(as_expected: bool) -> None:
     if not as_expected:
         raise SrdlabError("the transfer did not go as expected; FI_EFA_* and FI_SRD_* variables can change its path")
 
 
 def _show_large_message(lab: Lab) -> None:
-    """Leaves out the greetings before it, and the commands that went well."""
+    """Draws the trace from the large message's first packet on, without the control commands that succeeded."""
     with tempfile.NamedTemporaryFile() as file:
         lab.write_trace(Path(file.name))
         events = reader.read(file.name).events
@@ -53,7 +53,7 @@ def _send_to_accelerator(lab: Lab, p2p: bool) -> None:
         lab.wait(receiver.recv(inbox), sender.send(receiver, message))
     _show_large_message(lab)
     reads, nacks = receiver.counters["rdma_read_wrs"], lab.packets["READ_NACK"]
-    _insist(inbox == message and (reads, nacks) == (p2p, not p2p))
+    _expect(inbox == message and (reads, nacks) == (p2p, not p2p))
     print(f"\n    The data is intact. RDMA reads: {reads}. READ_NACK packets: {nacks}.")
 
 
@@ -71,17 +71,17 @@ def _receive_a_batch(lab: Lab) -> None:
         print(f"    {call:24}buffers with the card: {len(posts)}, posts: {batches}")
     for slot, received in zip(slots, receives, strict=True):
         lab.wait(received, sender.send(receiver, messages[slot]))
-    _insist(inboxes == messages and (len(posts), batches) == (BATCH, 1) and not lab.packets)
+    _expect(inboxes == messages and (len(posts), batches) == (BATCH, 1) and not lab.packets)
     print(f"\n    {BATCH} messages went straight into them, on QP {posts[0].qp}, with no header and no copy.")
 
 
 def main(arguments: Namespace) -> int:
     print("On a software EFA fabric, libfabric's own efa provider (node 0, unmodified) sends to srd (node 1).")
-    with _act("1. 4 MiB into accelerator memory: the receiver's card reads it by P2P.", "accelerator") as lab:
+    with _step("1. 4 MiB into accelerator memory: the receiver's card reads it by P2P.", "accelerator") as lab:
         _send_to_accelerator(lab, p2p=True)
-    with _act("2. With the fault no-p2p: srd sends READ_NACK, and efa falls back to long CTS.", "accelerator") as lab:
+    with _step("2. With the fault no-p2p: srd sends READ_NACK, and efa falls back to long CTS.", "accelerator") as lab:
         _send_to_accelerator(lab, p2p=False)
-    with _act("3. Zero-copy receives: FI_MORE gathers them into one post.", "tap") as lab:
+    with _step("3. Zero-copy receives: FI_MORE gathers them into one post.", "tap") as lab:
         _receive_a_batch(lab)
     print(
         textwrap.dedent("""

@@ -13,7 +13,7 @@ def main(arguments: Namespace) -> int:
     if "SRDLAB_RUN" not in os.environ:
         raise UsageError("'srdlab on' works only inside a run, as in: srdlab run -- srdlab on 1 -- hostname")
     env = environment.on_node(os.environ, check_node(arguments.node, int(os.environ["SRDLAB_NODES"])))
-    # Python ignores these two, and exec would pass that on.
+    # Python ignores these two signals, and the program would inherit that through exec.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     try:

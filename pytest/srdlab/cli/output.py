@@ -9,7 +9,7 @@ from srdlab.util.errors import SrdlabError, UsageError
 
 
 def output_path(option: str, given: str | None) -> Path | None:
-    """Checked beforehand, so that a long run does not end with nowhere to put its results."""
+    """Checks an output file at the start, so that a long run does not end with nowhere to put its results."""
     if given is None:
         return None
     path = Path(given).absolute()

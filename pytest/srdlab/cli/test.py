@@ -14,7 +14,7 @@ from srdlab.targets.testbed import Testbed
 from srdlab.util import values
 from srdlab.util.errors import EXIT_FAILURE, EXIT_USAGE, UsageError, located, say
 
-# More than this many pairs of workers would only wait for memory.
+# Each job has a pair of worker processes. More jobs than this would be limited by memory, and no faster.
 MAX_DEFAULT_JOBS = 8
 STATUSES: dict[int, int] = {
     pytest.ExitCode.INTERRUPTED: 130,
@@ -24,7 +24,7 @@ STATUSES: dict[int, int] = {
 }
 
 
-class _Verdicts:
+class _Outcomes:
     """A pytest plugin that sees whether anything ran at all, and whether a host was lost."""
 
     passed = skipped = failed = 0
@@ -59,26 +59,26 @@ def _pytest_words(arguments: Namespace) -> list[str]:
     words += ["--srdlab-no-tap"] * arguments.no_tap
     words += [] if arguments.all else ["-m", "not slow"]
     if junit := output_path("--junit", arguments.junit):
-        os.environ["SRDLAB_JUNIT"] = str(junit)  # pytest expands variables in this path, but only once
+        os.environ["SRDLAB_JUNIT"] = str(junit)  # pytest expands $ in the path once, so a $ in a variable is safe
         words += ["--junitxml=$SRDLAB_JUNIT", "-o", "junit_suite_name=srdlab"]
     if (jobs := _jobs(arguments, factory.target_of(options))) > 1:
         words += ["-n", str(jobs)]
     places = [groups.node_id(name) for name in arguments.names] or [str(groups.FOLDER)]
     own_settings = ["-c", str(groups.SETTINGS), "-p", "no:cacheprovider", "-rfEsx", "--tb=short", "--no-header"]
-    own_settings += ["-W", "ignore:Module already imported:pytest.PytestAssertRewriteWarning"]  # this command's own
+    own_settings += ["-W", "ignore:Module already imported:pytest.PytestAssertRewriteWarning"]  # srdlab itself
     return [*own_settings, *words, *places, *arguments.passes_on]
 
 
 def main(arguments: Namespace) -> int:
-    verdicts = _Verdicts()
-    status = pytest.main(_pytest_words(arguments), [verdicts])
-    if status == pytest.ExitCode.OK and verdicts.skipped and not verdicts.passed:
+    outcomes = _Outcomes()
+    status = pytest.main(_pytest_words(arguments), [outcomes])
+    if status == pytest.ExitCode.OK and outcomes.skipped and not outcomes.passed:
         say("every scenario was skipped, so nothing has been shown")
         return EXIT_FAILURE
     if status == pytest.ExitCode.NO_TESTS_COLLECTED:
         say("no scenario was selected" + "; the slow ones need --all" * (not arguments.all))
-    if verdicts.lost_host:
+    if outcomes.lost_host:
         return EXIT_FAILURE
-    if status == pytest.ExitCode.INTERRUPTED and verdicts.failed:  # as by -x under pytest-xdist
+    if status == pytest.ExitCode.INTERRUPTED and outcomes.failed:  # as by -x under pytest-xdist
         return pytest.ExitCode.TESTS_FAILED
     return STATUSES.get(status, status)

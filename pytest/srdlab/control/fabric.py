@@ -79,9 +79,9 @@ class Fabric:
             "trace_bytes": config.trace_bytes,
             "profiles": profiles,
         }
-        if config.shape:
-            settings["nic_buses"] = ffi.new("uint8_t[]", config.shape.nic_buses)
-            settings["accel_buses"] = ffi.new("uint8_t[]", config.shape.accel_buses)
+        if config.topology:
+            settings["nic_buses"] = ffi.new("uint8_t[]", config.topology.nic_buses)
+            settings["accel_buses"] = ffi.new("uint8_t[]", config.topology.accel_buses)
         handle = ffi.new("struct srdlab_fabric **")
         result = lib.srdlab_create(ffi.new("struct srdlab_config *", settings), handle)
         if result in (-errno.ENOMEM, -errno.EFBIG):

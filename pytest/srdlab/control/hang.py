@@ -9,11 +9,12 @@ from srdlab.control.state import Blocked, FaultState, QpState, RecentPacket
 from srdlab.spec.protocol import status_text
 from srdlab.util.values import plural
 
-# Two looks this far apart tell what is stuck from what is merely in flight.
+# Two samples this far apart tell what is stuck from what is merely in flight.
 SAMPLE_SECONDS = 0.05
+# How often TrafficWatch reads the packet count.
 WATCH_SECONDS = 0.25
-# A packet that arrived between two looks further apart than this cannot be dated.
-BLIND_SECONDS = 2.0
+# If two readings are further apart than this, the time of a packet that arrived between them is unknown.
+MAX_GAP_SECONDS = 2.0
 MAX_QPS_SHOWN = 32
 
 WAITING_TEXT = {
@@ -39,7 +40,7 @@ class HangReport:
     quiet_seconds: float | None = None  # since the last packet arrived, if that is known
 
     def __str__(self) -> str:
-        shown = sorted(self.qps, key=_is_quiet)[:MAX_QPS_SHOWN]
+        shown = sorted(self.qps, key=_is_idle)[:MAX_QPS_SHOWN]
         lines = [line for qp in self.qps if qp in shown for line in _describe(qp, self.cards)]
         if len(shown) < len(self.qps):
             lines.append(f"... and {len(self.qps) - len(shown)} more QPs, which the JSON report lists")
@@ -65,22 +66,22 @@ class _Sample:
         )
 
     def name(self, qp: QpState | Blocked) -> str:
-        return _place(qp.node, qp.nic, qp.qp, self.cards)
+        return _qp_name(qp.node, qp.nic, qp.qp, self.cards)
 
     def total(self, counter: str) -> int:
         return sum(counters[counter] for counters in self.counters)
 
 
-def _is_quiet(qp: QpState) -> bool:
+def _is_idle(qp: QpState) -> bool:
     return not (qp.unrung or qp.unfetched or qp.waiting or qp.unread_completions or qp.errors)
 
 
-def _place(node: int, nic: int, qp: int, cards: Cards) -> str:
+def _qp_name(node: int, nic: int, qp: int, cards: Cards) -> str:
     return f"node {node} QP {qp}" + (f" of card {nic}" if len(cards) > 1 else "")
 
 
 def _packet_text(packet: RecentPacket, cards: Cards) -> str:
-    peer = _place(packet.peer_node, packet.peer_nic, packet.peer_qp, cards)
+    peer = _qp_name(packet.peer_node, packet.peer_nic, packet.peer_qp, cards)
     direction = f"{'from' if packet.received else 'to'} {peer}"
     return f"{packet.what}, {packet.length} B, {direction}" + (
         f", {status_text(packet.status)}" if packet.status else ""
@@ -89,7 +90,8 @@ def _packet_text(packet: RecentPacket, cards: Cards) -> str:
 
 def _describe(qp: QpState, cards: Cards) -> Iterator[str]:
     card = f"{cards[qp.nic]}, " if len(cards) > 1 else ""
-    yield f"{_place(qp.node, qp.nic, qp.qp, cards)} ({card}pid {qp.pid}, {'UD' if qp.datagram else 'SRD'}, {qp.state})"
+    transport = "UD" if qp.datagram else "SRD"
+    yield f"{_qp_name(qp.node, qp.nic, qp.qp, cards)} ({card}pid {qp.pid}, {transport}, {qp.state})"
     facts = [f"{plural(qp.receives_posted, 'receive')} posted"]
     if qp.unread_completions is not None:
         facts.append(plural(qp.unread_completions, "unread completion"))
@@ -105,7 +107,7 @@ def _describe(qp: QpState, cards: Cards) -> Iterator[str]:
         yield f"    {'last:' if index == 0 else '     '} {_packet_text(packet, cards)}"
 
 
-def _blockage(qp: QpState, sample: _Sample) -> Iterator[tuple[str, str]]:
+def _blocked_causes(qp: QpState, sample: _Sample) -> Iterator[tuple[str, str]]:
     if not qp.blocked:
         return
     requests, target = plural(sum(qp.waiting.values()), "request"), sample.name(qp.blocked)
@@ -121,7 +123,7 @@ def _blockage(qp: QpState, sample: _Sample) -> Iterator[tuple[str, str]]:
 
 
 def _causes(before: _Sample, now: _Sample) -> Iterator[tuple[str, str]]:
-    """From the most to the least telling."""
+    """Each cause that fits, as (kind, sentence), the likeliest first."""
     qps = [(now.name(qp), qp) for qp in now.qps]
     if now.total("rx_pkts") > before.total("rx_pkts"):
         yield "progressing", "packets are still flowing, so the program may only need more time, or be in a loop"
@@ -132,7 +134,7 @@ def _causes(before: _Sample, now: _Sample) -> Iterator[tuple[str, str]]:
         if qp.overflowed:
             yield "cq-overflow", f"a CQ of {name} overflowed, and completions were lost"
     for qp in now.qps:
-        yield from _blockage(qp, now)
+        yield from _blocked_causes(qp, now)
     for node, counters in enumerate(now.counters):
         if (failures := counters["reg_mr_err"]) > before.counters[node]["reg_mr_err"]:
             yield "registration", f"node {node} keeps trying a memory registration that fails ({failures} times so far)"
@@ -166,22 +168,22 @@ def _causes(before: _Sample, now: _Sample) -> Iterator[tuple[str, str]]:
 
 
 class TrafficWatch:
-    """When packets last arrived. A program that is merely slow looks stuck in any one moment."""
+    """Notes when a packet last arrived, which tells a slow program from a stuck one."""
 
     def __init__(self, fabric: Fabric) -> None:
         self._fabric, self._packets = fabric, 0
-        self._looked_at = time.monotonic()
-        self._moved_at: float | None = None
+        self._polled_at = time.monotonic()
+        self._arrived_at: float | None = None
 
-    def look(self, at_most_every: float = WATCH_SECONDS) -> None:
-        if (now := time.monotonic()) - self._looked_at >= at_most_every:
+    def poll(self, at_most_every: float = WATCH_SECONDS) -> None:
+        if (now := time.monotonic()) - self._polled_at >= at_most_every:
             if (packets := self._fabric.total("rx_pkts")) != self._packets:
-                self._moved_at = now if now - self._looked_at <= BLIND_SECONDS else None
-            self._packets, self._looked_at = packets, now
+                self._arrived_at = now if now - self._polled_at <= MAX_GAP_SECONDS else None
+            self._packets, self._polled_at = packets, now
 
     def quiet_seconds(self) -> float | None:
-        self.look(0)
-        return None if self._moved_at is None else self._looked_at - self._moved_at
+        self.poll(0)
+        return None if self._arrived_at is None else self._polled_at - self._arrived_at
 
 
 def diagnose(fabric: Fabric, known_cause: str | None = None) -> HangReport:

@@ -9,7 +9,7 @@ Findings = Iterator[tuple[str, str]]
 
 
 def guarded(check: Findings) -> Findings:
-    """A check that breaks down has found a problem, and the others still run."""
+    """Reports a check's exception as a problem, so that the other checks still run."""
     try:
         yield from check
     except (SrdlabError, OSError) as error:

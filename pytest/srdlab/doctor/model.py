@@ -13,15 +13,15 @@ from srdlab.util import installation
 from srdlab.util.errors import last_line
 from srdlab.util.values import show_size
 
-# libfabric's shm provider hides itself from a process that finds less than half of this free, and others use some.
+# libfabric's shm provider is not offered if /dev/shm has less than half of this free. The other half is a margin.
 SHM_PER_CORE = 32 * 2**20
 
-# Exits with 0 only if a process may read its own memory by the call that RDMA uses.
+# Exits with 0 only if a process may read its own memory by process_vm_readv(), as the model's RDMA does.
 PROBE_REMOTE_COPY = """
 import ctypes, os
 byte = ctypes.create_string_buffer(1)
-span = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)
-raise SystemExit(ctypes.CDLL(None).process_vm_readv(os.getpid(), span, 1, span, 1, 0) != 1)
+iov = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)
+raise SystemExit(ctypes.CDLL(None).process_vm_readv(os.getpid(), iov, 1, iov, 1, 0) != 1)
 """
 
 

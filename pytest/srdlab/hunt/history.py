@@ -78,7 +78,7 @@ class History:
             return []
         if fault.kind == "kill":
             return [(DEATH, node, None) for node in self.nodes if node not in self.finished]
-        return [(DEVICE_ERROR, *fault.route)] * (fault.kind in ("error", "partition"))
+        return [(DEVICE_ERROR, *fault.source_and_target)] * (fault.kind in ("error", "partition"))
 
     def disruptions(self, node: int, peer: int | None, before: float = math.inf) -> set[str]:
         """The disruptions between two nodes that started before a position. A peer of None means any peer."""

@@ -1,4 +1,4 @@
-"""What a run is made of, checked before anything starts."""
+"""A run's options, checked before anything starts."""
 
 import os
 import re
@@ -55,7 +55,7 @@ class Config:
         for option, (low, high) in limits.items():
             with located(f"--{option}"):
                 object.__setattr__(self, option, values.integer(getattr(self, option), low, high))
-        for option in ("nics", "accel") if self.shape else ():
+        for option in ("nics", "accel") if self.topology else ():
             if getattr(self, option) != (fixed := instance_options({"instance": self.instance})[option]):
                 raise UsageError(f"--instance {self.instance} means --{option} {fixed}; leave --{option} out")
         if self.nodes * self.nics > lib.SRDLAB_MAX_CARDS:
@@ -65,10 +65,10 @@ class Config:
         check_count(len(self.faults))
         for rule in self.rules:
             rule.check_nodes(self.nodes, self.nics)
-        _ = self.by_node, self.trace_bytes
+        _ = self.by_node, self.trace_bytes  # computing them checks the remaining options
 
     @cached_property
-    def shape(self) -> instances.Instance | None:
+    def topology(self) -> instances.Instance | None:
         return None if self.instance is None else instances.named(self.instance)
 
     @cached_property
@@ -101,7 +101,7 @@ class Config:
         return [NodeConfig(*parts) for parts in zip(profiles, libraries, envs, strict=True)]
 
     def _assignments(self, option: str, given: Settings) -> list[tuple[Sequence[int], str, str]]:
-        """Each as (nodes, key, value). Those for one node come last, so that they win."""
+        """Parses settings into (nodes, key, value). Settings for one node come last, and so override general ones."""
         general: list[tuple[Sequence[int], str, str]] = []
         specific: list[tuple[Sequence[int], str, str]] = []
         for text in as_assignments(given):
@@ -124,7 +124,7 @@ class Config:
 
 
 def instance_options(options: Mapping[str, object]) -> dict[str, object]:
-    """Those that the instance among these options stands for."""
+    """The options that the `instance` option implies, if it is given."""
     return {} if options.get("instance") is None else instances.named(options["instance"]).options
 
 

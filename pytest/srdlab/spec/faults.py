@@ -1,4 +1,4 @@
-"""The fault grammar, KIND[:key=value,...], and fault files. sim/fault/ carries the rules out."""
+"""The fault grammar, KIND[:key=value,...], and fault files. sim/fault/ applies the rules."""
 
 import errno
 import re
@@ -18,7 +18,7 @@ from srdlab.util.errors import UsageError, located, unknown
 FORMAT_VERSION = 1
 SHIPPED = Path(__file__).parent / "fault_files"
 
-SEVERAL = ("nic", "op", "pkt")
+LIST_KEYS = ("nic", "op", "pkt")  # these take several values, joined by +
 TRIGGERS = ("after", "count", "every", "p")
 ON_COMMANDS = ("node", "nic", "size", *TRIGGERS)
 ON_REQUESTS = ("node", "nic", "to", "op", "size", "pkt", *TRIGGERS)
@@ -74,26 +74,26 @@ def verb_names() -> list[str]:
     return [ffi.string(name).decode() for name in takewhile(bool, map(lib.srdlab_verb_name, count()))]
 
 
-def _several(value: object) -> list[str]:
+def _split_list(value: object) -> list[str]:
     return re.split(r"[+|]", str(value))
 
 
 def _nics(value: object) -> dict[str, Any]:
-    return {"nics": sum({1 << values.integer(nic, high=lib.SRDLAB_MAX_NICS - 1) for nic in _several(value)})}
+    return {"nics": sum({1 << values.integer(nic, high=lib.SRDLAB_MAX_NICS - 1) for nic in _split_list(value)})}
 
 
 def _ops(value: object) -> dict[str, Any]:
     bits = {name: 1 << number for number, name in enumerate(protocol.OPS)}
     bits["write"] |= bits["write-imm"]
     mask = 0
-    for name in _several(value):
+    for name in _split_list(value):
         mask |= values.choice("operation", name, bits)
     return {"ops": mask}
 
 
 def _packets(value: object) -> dict[str, Any]:
     words = [0] * 4
-    for pattern in _several(value):
+    for pattern in _split_list(value):
         for number in protocol.packet_types_matching(pattern):
             words[number // 64] |= 1 << number % 64
     return {"packets": words}
@@ -109,6 +109,7 @@ def _named_number(what: str, names: Mapping[str, int], high: int, value: object)
 
 
 def _into(field: str, read: Callable[[object], object]) -> Callable[[object], dict[str, Any]]:
+    """A reader for a key that sets one field."""
     return lambda value: {field: read(value)}
 
 
@@ -188,7 +189,7 @@ class Fault:
         if key in self._settings:
             raise UsageError(f"'{key}' is given twice")
         with located(key):
-            if isinstance(value, list | tuple) and key not in SEVERAL:
+            if isinstance(value, list | tuple) and key not in LIST_KEYS:
                 raise UsageError("it takes one value; write a fault for each")
             if isinstance(value, bool) and key not in ("delivered", "both"):
                 raise UsageError("it is not a switch, so true and false mean nothing here")
@@ -209,12 +210,12 @@ class Fault:
 
     @property
     def is_random(self) -> bool:
-        """Whether the seed has a say in what it does."""
+        """Whether the rule's effect depends on the seed."""
         return KINDS[self.kind].random or 0 < self._fields.get("probability", 1) < 1
 
     @property
-    def route(self) -> tuple[int | None, int | None]:
-        """Its `node` and `to`; None for any."""
+    def source_and_target(self) -> tuple[int | None, int | None]:
+        """The rule's `node` and `to`. None matches any node."""
         return self._fields.get("node"), self._fields.get("to")
 
     def check_nodes(self, nodes: int, nics: int = lib.SRDLAB_MAX_NICS) -> None:

@@ -1,4 +1,4 @@
-"""The shapes of whole EC2 instances: which card and accelerator sits behind which PCI switch, on which NUMA node.
+"""The topologies of whole EC2 instances: which card and accelerator sits behind which PCI switch, on which NUMA node.
 
     host bridge - root port - switch -+- port - card
                                       +- port - card ...
@@ -31,7 +31,7 @@ class Link:
 
 @dataclass(frozen=True)
 class Function:
-    """A PCI function. A bridge has others behind it."""
+    """A PCI function. A bridge has other functions behind it."""
 
     bus: int
     kind: int
@@ -67,7 +67,7 @@ class Instance:
     accel_id: int
 
     def _buses(self, switch: int) -> range:
-        """Of its cards, and then of its accelerators."""
+        """The bus numbers of a switch's cards, and then of its accelerators."""
         first = self.first_nic_bus + switch * self.buses_per_switch
         return range(first, first + self.nics_per_switch + self.accels_per_switch)
 

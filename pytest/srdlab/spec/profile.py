@@ -45,16 +45,16 @@ KEYS = {
     "max_qp": _number(1, 4096, "queue pairs"),
     "max_cq": _number(1, 8192, "completion queues"),
     "max_cqe": _power_of_two(32768, "entries in a CQ ring"),
-    "max_mr": _number(1, 2**20, "memory regions"),
-    "max_mr_size": _number(1, 2**48, "bytes in one region"),
-    "max_mr_pages": _number(1, 2**40, "4 KiB pages in all regions together"),
-    "max_sq_wr": _power_of_two(32768, "requests in a send queue"),
+    "max_mr": _number(1, 2**20, "MRs"),
+    "max_mr_size": _number(1, 2**48, "bytes in one MR"),
+    "max_mr_pages": _number(1, 2**40, "4 KiB pages in all MRs together"),
+    "max_sq_wr": _power_of_two(32768, "work requests in a send queue"),
     "max_rq_wr": _power_of_two(32768, "descriptors in a receive queue"),
-    "max_sq_sge": _number(1, 2, "buffers in a send"),
-    "max_rq_sge": _number(1, 3, "buffers in a receive"),
+    "max_sq_sge": _number(1, 2, "SGEs in a send"),
+    "max_rq_sge": _number(1, 3, "SGEs in a receive"),
     "max_llq_size": _number(64, 2**22, "bytes in a send ring"),
     "max_tx_batch": _number(0, 65535, "64-byte WQEs to one doorbell; 0 for no limit"),
-    "min_sq_wr": _number(0, 32768, "requests in the smallest send queue"),
+    "min_sq_wr": _number(0, 32768, "work requests in the smallest send queue"),
     "inline_size": _number(0, 32, "inline bytes in a 64-byte WQE"),
     "inline_size_ex": _number(0, 80, "inline bytes in a 128-byte WQE; 0 if there is none"),
     "mtu": _number(256, 16384, "bytes in a send"),
@@ -98,7 +98,7 @@ def show_time(nanoseconds: int) -> str:
 
 
 def show(key: str, value: int) -> str:
-    """In a form that the key reads back."""
+    """The value as a profile or --set would give it."""
     if isinstance(value, bool):
         return str(value).lower()
     if is_time(key):

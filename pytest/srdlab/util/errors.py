@@ -1,4 +1,4 @@
-"""The errors that srdlab reports to its user, and how it does."""
+"""The errors that srdlab reports to its user, and their exit statuses."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -16,23 +16,24 @@ class SrdlabError(Exception):
 
 
 class UsageError(SrdlabError, ValueError):
-    """What was asked is wrong."""
+    """An option, argument or input file is wrong."""
 
     exit_status = EXIT_USAGE
 
 
 class Unavailable(SrdlabError):
-    """This target, card or libfabric lacks what was asked for. A test that meets this is skipped."""
+    """This target, card or libfabric lacks what was asked for. A test that raises this error is skipped."""
 
 
 def say(message: str) -> None:
+    """Prints one of srdlab's own messages, on standard error."""
     # With standard error closed, print() would fall back on standard output, which is the program's.
     if sys.stderr:
         print(f"srdlab: {message}", file=sys.stderr, flush=True)
 
 
 def unknown(what: str, word: str, choices: Iterable[str]) -> UsageError:
-    """Names a word that is not among the choices, and the nearest one that is."""
+    """The error for a word that is not among the choices. It suggests the nearest choice."""
     import difflib
 
     by_folded = {choice.lower(): choice for choice in choices}
@@ -43,13 +44,13 @@ def unknown(what: str, word: str, choices: Iterable[str]) -> UsageError:
 
 
 def last_line(output: str, otherwise: str = "no output") -> str:
-    """Where a program that fails is most likely to say why."""
+    """The last line of a program's output, which is where a failing program most likely says why."""
     return (output.strip().splitlines() or [otherwise])[-1]
 
 
 @contextmanager
 def located(place: str) -> Iterator[None]:
-    """Says where a usage error arose."""
+    """Prefixes any UsageError of the block with a place, such as an option's name."""
     try:
         yield
     except UsageError as error:

@@ -1,4 +1,4 @@
-"""Other people's text in XML."""
+"""Writing XML that may hold any text, such as a program's output."""
 
 import re
 from xml.etree.ElementTree import Element, tostring
@@ -8,6 +8,6 @@ _UNWRITABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]
 
 
 def as_xml(root: Element) -> str:
-    """In ASCII, so that no locale can spoil it. What XML cannot hold is spelled as in a Python string."""
+    """Returns ASCII, which suits any locale. Characters that XML cannot hold are escaped as in a Python string."""
     text = _UNWRITABLE.sub(lambda found: ascii(found[0])[1:-1], tostring(root, encoding="unicode"))
     return text.encode("ascii", "xmlcharrefreplace").decode() + "\n"

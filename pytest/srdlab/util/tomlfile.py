@@ -27,19 +27,19 @@ def find(name: str | Path, shipped_in: Path, what: str) -> Path:
 
 def _decode(data: bytes) -> str:
     utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Only comments and descriptions have any use for more than ASCII, so another encoding does no harm.
+    # Only comments and descriptions need more than ASCII, so it is safe to replace what does not decode.
     text = data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
     text = re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
-    # Folding table names before parsing keeps [[fault]] and [[Fault]] in one list, in order.
+    # Lower-casing table names before parsing keeps [[fault]] and [[Fault]] in one list, in order.
     text = re.sub(r"(?m)^[ \t]*\[\[?[ \t]*\w+[ \t]*\]", lambda header: header[0].lower(), text)
     return re.sub(r"(?im)(?<==)[ \t]*(true|false)(?=[ \t]*(#|$))", lambda switch: switch[0].lower(), text)
 
 
-def _is_tame(value: object, depth: int = 0) -> bool:
-    """Python cannot even print what is nested too deeply, or a number that is too long."""
+def _is_within_limits(value: object, depth: int = 0) -> bool:
+    """Python cannot print a very deep value or a very long number, not even in an error message."""
     if isinstance(value, dict | list):
         parts = value.values() if isinstance(value, dict) else value
-        return depth < MAX_DEPTH and all(_is_tame(part, depth + 1) for part in parts)
+        return depth < MAX_DEPTH and all(_is_within_limits(part, depth + 1) for part in parts)
     return not isinstance(value, int) or abs(value) < 10**values.MAX_DIGITS
 
 
@@ -53,7 +53,7 @@ class TomlFile:
             raise self._syntax_error(str(error)) from None
         except (RecursionError, ValueError):
             top = None
-        if top is None or not _is_tame(top):
+        if top is None or not _is_within_limits(top):
             raise UsageError(
                 f"{path}: it nests over {MAX_DEPTH} levels deep, or has a number of over {values.MAX_DIGITS} digits"
             )
@@ -84,7 +84,7 @@ class TomlFile:
 
     @contextmanager
     def at(self, key: str = "", within: str = "", index: int = 0) -> Iterator[None]:
-        """Blames usage errors on a key, in the index-th table of that name; or else on that table."""
+        """Prefixes a UsageError with the line of `key` in the index-th table `within`, or of that table's header."""
         try:
             yield
         except UsageError as error:

@@ -26,7 +26,7 @@ def _cards_by_node(fabric: Fabric) -> list[list[CardInfo]]:
 
 def _write_sysfs(path: Path, fabric: Fabric, config: Config) -> None:
     for number, (cards, node) in enumerate(zip(_cards_by_node(fabric), config.by_node, strict=True)):
-        sysfs.build(path / f"node{number}", cards, node.profile, config.accel > 0, config.shape)
+        sysfs.build(path / f"node{number}", cards, node.profile, config.accel > 0, config.topology)
 
 
 @contextmanager

@@ -97,7 +97,7 @@ class Run(Testbed):
         return replace(diagnose(self.fabric, known_cause), quiet_seconds=self._traffic.quiet_seconds())
 
     def tick(self) -> None:
-        self._traffic.look()
+        self._traffic.poll()
         super().tick()
 
     def remove_afterwards(self, node: int, paths: Sequence[str]) -> None:
