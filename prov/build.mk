@@ -27,14 +27,17 @@ build/prov/test/%_test: build/prov/test/%_test.o $(PROVIDER)
 	$(call say,LD)
 	@$(LINK) -o $@ $^ -lcmocka $(PROVIDER_LIBRARIES)
 
-# These have the provider on cards that are only memory.
-STATIONS := $(filter-out %/cards.o,$(PROVIDER)) build/prov/test/station.o build/prov/test/memory_card.o
-STATION_LIBRARIES := -Wl,--wrap=clock_gettime,--wrap=getrandom $(PROVIDER_LIBRARIES)
-$(patsubst %,build/prov/test/%_test,calls cq matching ordering): %: %.o $(STATIONS)
+# These run the provider on the mock NIC.
+MOCKED := $(filter-out %/nic/card.o,$(PROVIDER)) build/prov/test/fixture.o build/prov/test/mock_nic.o
+MOCKED_LIBRARIES := -Wl,--wrap=clock_gettime,--wrap=getrandom $(PROVIDER_LIBRARIES)
+$(patsubst %,build/prov/test/%_test,calls cq matching ordering): %: %.o $(MOCKED)
 	$(call say,LD)
-	@$(LINK) -o $@ $^ -lcmocka $(STATION_LIBRARIES)
+	@$(LINK) -o $@ $^ -lcmocka $(MOCKED_LIBRARIES)
 
-receive_FUZZER := build/prov/test/receive_fuzzer.o $(STATIONS)
-receive_FUZZER_LIBRARIES := $(STATION_LIBRARIES)
+receive_FUZZER := build/prov/test/receive_fuzzer.o $(MOCKED)
+receive_FUZZER_LIBRARIES := $(MOCKED_LIBRARIES)
+
+# An earlier build's dependency files may name a header that has since moved.
+prov/%.h: ;
 
 .PHONY: sanitized

@@ -4,15 +4,13 @@
 #include <search.h>
 #include <stdio.h>
 
-#include "core/provider.h"
-
 #define TEXT_PREFIX "fi_addr_efa://["
 
-bool address_parse(const char *node, const char *service, struct address *address)
+bool srd_address_parse(const char *node, const char *service, struct srd_address *address)
 {
 	char gid[INET6_ADDRSTRLEN], *end;
 
-	*address = (struct address){ .qpn = service ? strtoul(service, NULL, 10) : 0 };
+	*address = (struct srd_address){ .qpn = service ? strtoul(service, NULL, 10) : 0 };
 	if (strncmp(node, TEXT_PREFIX, strlen(TEXT_PREFIX)) != 0)
 		return inet_pton(AF_INET6, node, &address->gid) == 1;
 
@@ -28,71 +26,71 @@ bool address_parse(const char *node, const char *service, struct address *addres
 	return !*end && inet_pton(AF_INET6, gid, &address->gid) == 1;
 }
 
-void address_text(const struct address *address, char text[ADDRESS_TEXT_SIZE])
+void srd_address_text(const struct srd_address *address, char text[SRD_ADDRESS_TEXT_SIZE])
 {
 	char gid[INET6_ADDRSTRLEN];
 
 	inet_ntop(AF_INET6, &address->gid, gid, sizeof(gid));
-	snprintf(text, ADDRESS_TEXT_SIZE, TEXT_PREFIX "%s]:%u:%u", gid, address->qpn, address->qkey);
+	snprintf(text, SRD_ADDRESS_TEXT_SIZE, TEXT_PREFIX "%s]:%u:%u", gid, address->qpn, address->qkey);
 }
 
-/* A host starts with its GID, so either can be the key. */
+/* An entry starts with its GID, so a plain GID can serve as the search key. */
 static int compare_gids(const void *left, const void *right)
 {
 	return memcmp(left, right, sizeof(union ibv_gid));
 }
 
-static APART struct host *host_find(const struct hosts *hosts, const union ibv_gid *gid)
+static NOINLINE struct srd_ah_entry *find_entry(const struct srd_ah_cache *ah_cache, const union ibv_gid *gid)
 {
-	struct host **found = tfind(gid, &hosts->by_gid, compare_gids);
+	struct srd_ah_entry **found = tfind(gid, &ah_cache->by_gid, compare_gids);
 
 	return found ? *found : NULL;
 }
 
-int host_get(struct hosts *hosts, const union ibv_gid *gid, struct host **result)
+int srd_ah_cache_get(struct srd_ah_cache *ah_cache, const union ibv_gid *gid, struct srd_ah_entry **result)
 {
-	const struct nic_driver *driver = hosts->nic->card->driver;
-	struct host *host = host_find(hosts, gid);
+	const struct srd_nic_ops *ops = ah_cache->nic->card->ops;
+	struct srd_ah_entry *ah_entry = find_entry(ah_cache, gid);
 	int error;
 
-	if (!host) {
-		host = malloc(sizeof(*host));
-		if (!host)
+	if (!ah_entry) {
+		ah_entry = malloc(sizeof(*ah_entry));
+		if (!ah_entry)
 			return -FI_ENOMEM;
-		*host = (struct host){ .gid = *gid, .table = hosts };
-		error = driver->open_route(hosts->nic, gid, &host->route);
-		if (!error && !tsearch(host, &hosts->by_gid, compare_gids)) {
-			driver->close_route(&host->route);
+		*ah_entry = (struct srd_ah_entry){ .gid = *gid, .cache = ah_cache };
+		error = ops->create_ah(ah_cache->nic, gid, &ah_entry->ah);
+		if (!error && !tsearch(ah_entry, &ah_cache->by_gid, compare_gids)) {
+			ops->destroy_ah(&ah_entry->ah);
 			error = -FI_ENOMEM;
 		}
 		if (error) {
-			free(host);
+			free(ah_entry);
 			return error;
 		}
 	}
-	host->references++;
-	*result = host;
+	ah_entry->refcount++;
+	*result = ah_entry;
 	return 0;
 }
 
-static RARE void host_destroy(struct host *host)
+static COLD void destroy_entry(struct srd_ah_entry *ah_entry)
 {
-	tdelete(host, &host->table->by_gid, compare_gids);
-	host->table->nic->card->driver->close_route(&host->route);
-	free(host);
+	tdelete(ah_entry, &ah_entry->cache->by_gid, compare_gids);
+	ah_entry->cache->nic->card->ops->destroy_ah(&ah_entry->ah);
+	free(ah_entry);
 }
 
-void host_put(struct host *host)
+void srd_ah_entry_put(struct srd_ah_entry *ah_entry)
 {
-	if (!--host->references)
-		host_destroy(host);
+	if (!--ah_entry->refcount)
+		destroy_entry(ah_entry);
 }
 
-/* A card can call a sender unknown for a moment after its route was made. */
-bool sender_key(const struct hosts *hosts, const struct nic_completion *completion, uint64_t *key)
+/* For a moment after an AH is created, the card may still report its sender by GID alone. */
+bool srd_wc_qp_key(const struct srd_ah_cache *ah_cache, const struct srd_wc *wc, uint64_t *key)
 {
-	const struct host *host = completion->has_gid ? host_find(hosts, &completion->gid) : NULL;
+	const struct srd_ah_entry *ah_entry = wc->has_gid ? find_entry(ah_cache, &wc->gid) : NULL;
 
-	*key = queue_key(host ? host->route.number : completion->route_number, completion->qpn);
-	return host || completion->has_route;
+	*key = srd_qp_key(ah_entry ? ah_entry->ah.ahn : wc->ahn, wc->qpn);
+	return ah_entry || wc->has_ah;
 }

@@ -1,66 +1,66 @@
-/* Endpoint addresses, in the format that libfabric calls FI_ADDR_EFA, and the hosts that they lead to. */
+/* Endpoint addresses, in the format that libfabric calls FI_ADDR_EFA, and the cache of address handles (AHs). */
 #ifndef PROV_CORE_ADDRESS_H
 #define PROV_CORE_ADDRESS_H
 
 #include "nic/nic.h"
 #include "util/map.h"
 
-#define ADDRESS_TEXT_SIZE 80
+#define SRD_ADDRESS_TEXT_SIZE 80
 
-struct address {
+struct srd_address {
 	union ibv_gid gid;
 	uint32_t qpn;  /* an EFA card's has 16 bits, and upstream calls the rest padding */
 	uint32_t qkey; /* also the connection id, which tells an endpoint from an earlier one with its QP number */
 	uint64_t reserved;
 };
 
-_Static_assert(sizeof(struct address) == 32, "the raw address is part of the wire format");
+_Static_assert(sizeof(struct srd_address) == 32, "the raw address is part of the wire format");
 
-/* node is a GID, with a QP number in service, or the whole text that address_text() writes. */
-bool address_parse(const char *node, const char *service, struct address *address);
-void address_text(const struct address *address, char text[ADDRESS_TEXT_SIZE]);
+/* node is a GID, with a QP number in service, or the whole text that srd_address_text() writes. */
+bool srd_address_parse(const char *node, const char *service, struct srd_address *address);
+void srd_address_text(const struct srd_address *address, char text[SRD_ADDRESS_TEXT_SIZE]);
 
-/* A card that a domain can reach. All of its endpoints share one route. */
-struct host {
+/* One AH for each remote card, shared by all endpoints on that card. */
+struct srd_ah_entry {
 	union ibv_gid gid;
-	struct route route;
-	size_t references;
-	struct hosts *table;
+	struct srd_ah ah;
+	size_t refcount;
+	struct srd_ah_cache *cache;
 };
 
-struct hosts {
-	struct nic *nic;
+struct srd_ah_cache {
+	struct srd_nic *nic;
 	void *by_gid; /* a tsearch() tree */
 };
 
-/* Gives a reference. */
-int host_get(struct hosts *hosts, const union ibv_gid *gid, struct host **host);
-void host_put(struct host *host);
+/* Finds or creates the AH for a GID, and takes a reference. */
+int srd_ah_cache_get(struct srd_ah_cache *ah_cache, const union ibv_gid *gid, struct srd_ah_entry **ah_entry);
+void srd_ah_entry_put(struct srd_ah_entry *ah_entry);
 
-/* A remote endpoint. */
-struct place {
-	struct host *host;
+/* A remote endpoint, as an AV keeps it and as a work request needs it. */
+struct srd_av_entry {
+	struct srd_ah_entry *ah_entry;
 	uint32_t qkey;
 	uint32_t qpn;
 };
 
-/* Equal for all endpoints that have had that QP number. */
-static inline uint64_t queue_key(uint32_t route_number, uint32_t qpn)
+/* Names a remote QP. Endpoints that have had the same QP number, one after another, share a key. */
+static inline uint64_t srd_qp_key(uint32_t ahn, uint32_t qpn)
 {
-	return (uint64_t)route_number << 32 | qpn;
+	return (uint64_t)ahn << 32 | qpn;
 }
 
-static inline uint64_t place_queue_key(const struct place *place)
+static inline uint64_t srd_av_entry_qp_key(const struct srd_av_entry *av_entry)
 {
-	return queue_key(place->host->route.number, place->qpn);
+	return srd_qp_key(av_entry->ah_entry->ah.ahn, av_entry->qpn);
 }
 
-static inline struct address place_address(const struct place *place)
+static inline struct srd_address srd_av_entry_address(const struct srd_av_entry *av_entry)
 {
-	return (struct address){ .gid = place->host->gid, .qpn = place->qpn, .qkey = place->qkey };
+	return (struct srd_address){ .gid = av_entry->ah_entry->gid, .qpn = av_entry->qpn, .qkey = av_entry->qkey };
 }
 
-/* The queue_key() of a completion's sender. False if we have no route to it. */
-bool sender_key(const struct hosts *hosts, const struct nic_completion *completion, uint64_t *key);
+/* The srd_qp_key() of a work completion's source. False if we have no AH for that source. */
+bool srd_wc_qp_key(const struct srd_ah_cache *ah_cache, const struct srd_wc *wc, uint64_t *key);
 
 #endif

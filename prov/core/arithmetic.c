@@ -73,11 +73,11 @@ static const struct datatype {
 	void (*combine)(enum fi_op op, void *value, const void *operand, const void *compared);
 } datatypes[] = { DATATYPES(AS_ENTRY) };
 
-size_t arithmetic_size(uint64_t datatype, uint64_t op, enum atomic_form form)
+size_t srd_arithmetic_size(uint64_t datatype, uint64_t op, enum srd_atomic_form form)
 {
 	if (datatype >= ARRAY_SIZE(datatypes) || op > FI_MSWAP || !(datatypes[datatype].ops & OP(op)))
 		return 0;
-	if ((op >= FI_CSWAP) != (form == ATOMIC_COMPARE) || (op == FI_ATOMIC_READ && form != ATOMIC_FETCH))
+	if ((op >= FI_CSWAP) != (form == SRD_ATOMIC_COMPARE) || (op == FI_ATOMIC_READ && form != SRD_ATOMIC_FETCH))
 		return 0;
 	return datatypes[datatype].size;
 }
@@ -92,7 +92,10 @@ size_t arithmetic_size(uint64_t datatype, uint64_t op, enum atomic_form form)
 						   __ATOMIC_SEQ_CST); \
 	}
 
-/* Other domains, or the CPU itself, may be at the same element. Where the CPU has a way, we notice and try again. */
+/*
+ * Another domain or the application may be changing the element too. Where the CPU has a compare-and-swap of that size,
+ * this returns false on such a race, and the caller tries again.
+ */
 static bool swap(void *target, const void *before, const void *after, size_t size)
 {
 	switch ((uintptr_t)target % size ? 0 : size) {
@@ -106,8 +109,8 @@ static bool swap(void *target, const void *before, const void *after, size_t siz
 	}
 }
 
-void arithmetic_apply(uint64_t datatype, uint64_t op, void *target, const void *operand, const void *compared,
-		      void *before)
+void srd_arithmetic_apply(uint64_t datatype, uint64_t op, void *target, const void *operand, const void *compared,
+			  void *before)
 {
 	const struct datatype *type = &datatypes[datatype];
 	char after[MAX_ELEMENT_SIZE];

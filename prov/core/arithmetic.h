@@ -4,12 +4,12 @@
 
 #include "util/basics.h"
 
-enum atomic_form { ATOMIC_PLAIN, ATOMIC_FETCH, ATOMIC_COMPARE };
+enum srd_atomic_form { SRD_ATOMIC_PLAIN, SRD_ATOMIC_FETCH, SRD_ATOMIC_COMPARE };
 
 /* The size of an element, or 0 if there is no such operation. The numbers may come from the wire. */
-size_t arithmetic_size(uint64_t datatype, uint64_t op, enum atomic_form form);
-/* Applies it to one element, and gives the value before. Nothing need be aligned; unused operands may be NULL. */
-void arithmetic_apply(uint64_t datatype, uint64_t op, void *target, const void *operand, const void *compared,
-		      void *before);
+size_t srd_arithmetic_size(uint64_t datatype, uint64_t op, enum srd_atomic_form form);
+/* Applies op to one element and gives its old value. Nothing need be aligned; unused operands may be NULL. */
+void srd_arithmetic_apply(uint64_t datatype, uint64_t op, void *target, const void *operand, const void *compared,
+			  void *before);
 
 #endif

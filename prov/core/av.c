@@ -2,21 +2,21 @@
 
 #include <stdio.h>
 
-#include "core/endpoint.h"
+#include "core/path.h"
 
-static struct av *to_av(struct fid_av *fid)
+static struct srd_av *to_av(struct fid_av *fid)
 {
-	return container_of(fid, struct av, fid);
+	return container_of(fid, struct srd_av, fid);
 }
 
-fi_addr_t av_sender(const struct av *av, const struct nic_completion *completion)
+fi_addr_t srd_av_source(const struct srd_av *av, const struct srd_wc *wc)
 {
 	uint64_t key;
 
-	return sender_key(&av->domain->hosts, completion, &key) ? av_find(av, key) : FI_ADDR_NOTAVAIL;
+	return srd_wc_qp_key(&av->domain->ah_cache, wc, &key) ? srd_av_find(av, key) : FI_ADDR_NOTAVAIL;
 }
 
-static void add_hole(struct av *av, uint32_t index)
+static void add_hole(struct srd_av *av, uint32_t index)
 {
 	size_t at = av->hole_count++;
 
@@ -25,7 +25,7 @@ static void add_hole(struct av *av, uint32_t index)
 	av->holes[at] = index;
 }
 
-static void drop_lowest_hole(struct av *av)
+static void drop_lowest_hole(struct srd_av *av)
 {
 	const uint32_t last = av->holes[--av->hole_count];
 	size_t at = 0;
@@ -39,14 +39,15 @@ static void drop_lowest_hole(struct av *av)
 	av->holes[at] = last;
 }
 
-/* There is room for every index to become a hole, so that removing cannot fail. */
-static bool grow(struct av *av)
+/* The heap has room for every index, so that fi_av_remove() cannot fail for want of memory. */
+static bool grow(struct srd_av *av)
 {
 	const size_t capacity = MAX(2 * av->capacity, 64);
-	struct place *places = capacity <= UINT32_MAX ? reallocarray(av->places, capacity, sizeof(*places)) : NULL;
-	uint32_t *holes = places ? reallocarray(av->holes, capacity, sizeof(*holes)) : NULL;
+	struct srd_av_entry *entries =
+		capacity <= UINT32_MAX ? reallocarray(av->entries, capacity, sizeof(*entries)) : NULL;
+	uint32_t *holes = entries ? reallocarray(av->holes, capacity, sizeof(*holes)) : NULL;
 
-	av->places = places ?: av->places;
+	av->entries = entries ?: av->entries;
 	if (holes) {
 		av->holes = holes;
 		av->capacity = capacity;
@@ -55,55 +56,55 @@ static bool grow(struct av *av)
 }
 
 /* fi_av(3) promises the lowest index that is free. */
-static fi_addr_t free_index(struct av *av)
+static fi_addr_t free_index(struct srd_av *av)
 {
 	if (av->hole_count)
 		return av->holes[0];
 	return av->count < av->capacity || grow(av) ? av->count : FI_ADDR_NOTAVAIL;
 }
 
-static bool keep_user_id(struct av *av, fi_addr_t index, fi_addr_t user_id)
+static bool keep_user_id(struct srd_av *av, fi_addr_t index, fi_addr_t user_id)
 {
-	return map_put(&av->user_ids, index, as_pointer(user_id + 2));
+	return srd_map_put(&av->user_ids, index, as_pointer(user_id + 2));
 }
 
-/* An address that is there already keeps its index. */
-static int insert_one(struct av *av, const struct address *address, const fi_addr_t *user_id, fi_addr_t *index)
+/* An address that is in the AV already keeps its index. */
+static int insert_one(struct srd_av *av, const struct srd_address *address, const fi_addr_t *user_id, fi_addr_t *index)
 {
-	struct place place = { .qkey = address->qkey, .qpn = address->qpn };
-	const int error = host_get(&av->domain->hosts, &address->gid, &place.host);
+	struct srd_av_entry av_entry = { .qkey = address->qkey, .qpn = address->qpn };
+	const int error = srd_ah_cache_get(&av->domain->ah_cache, &address->gid, &av_entry.ah_entry);
 
 	if (error)
 		return error;
-	*index = av_find(av, place_queue_key(&place));
-	if (*index != FI_ADDR_NOTAVAIL && av->places[*index].qkey == place.qkey) {
-		host_put(place.host);
+	*index = srd_av_find(av, srd_av_entry_qp_key(&av_entry));
+	if (*index != FI_ADDR_NOTAVAIL && av->entries[*index].qkey == av_entry.qkey) {
+		srd_ah_entry_put(av_entry.ah_entry);
 		return 0;
 	}
 	*index = free_index(av);
 	if (*index == FI_ADDR_NOTAVAIL || (user_id && !keep_user_id(av, *index, *user_id)) ||
-	    !map_put(&av->by_queue, place_queue_key(&place), as_pointer(*index + 1))) {
-		map_take(&av->user_ids, *index);
-		host_put(place.host);
+	    !srd_map_put(&av->by_qp, srd_av_entry_qp_key(&av_entry), as_pointer(*index + 1))) {
+		srd_map_take(&av->user_ids, *index);
+		srd_ah_entry_put(av_entry.ah_entry);
 		return -FI_ENOMEM;
 	}
-	av->places[*index] = place;
+	av->entries[*index] = av_entry;
 	if (av->hole_count)
 		drop_lowest_hole(av);
 	else
 		av->count++;
-	list_for_each(struct endpoint, endpoint, &av->endpoints, in_av)
-		if (endpoint->enabled && endpoint->path->address_inserted)
-			endpoint->path->address_inserted(endpoint, &place, *index);
+	list_for_each(struct srd_ep, ep, &av->eps, in_av)
+		if (ep->enabled && ep->path->address_inserted)
+			ep->path->address_inserted(ep, &av_entry, *index);
 	return 0;
 }
 
 static int insert(struct fid_av *fid, const void *addresses, size_t count, fi_addr_t *indices, uint64_t flags,
 		  void *context)
 {
-	struct av *av = to_av(fid);
+	struct srd_av *av = to_av(fid);
 	int inserted = 0;
-	LOCK(av->domain);
+	SRD_LOCK(av->domain);
 
 	if (flags & ~(FI_MORE | FI_SYNC_ERR | FI_AV_USER_ID))
 		return -FI_EBADFLAGS;
@@ -111,16 +112,16 @@ static int insert(struct fid_av *fid, const void *addresses, size_t count, fi_ad
 	    (flags & FI_AV_USER_ID && (!indices || av->has_only_user_ids)))
 		return -FI_EINVAL;
 	for (size_t i = 0; i < count; i++) {
-		char text[ADDRESS_TEXT_SIZE];
-		struct address address;
+		char text[SRD_ADDRESS_TEXT_SIZE];
+		struct srd_address address;
 		fi_addr_t index;
 		int error;
 
 		memcpy(&address, (const char *)addresses + i * sizeof(address), sizeof(address));
 		error = insert_one(av, &address, flags & FI_AV_USER_ID ? &indices[i] : NULL, &index);
 		if (error) {
-			address_text(&address, text);
-			log_warning(FI_LOG_AV, "cannot reach %s: %s", text, fi_strerror(-error));
+			srd_address_text(&address, text);
+			srd_warn(FI_LOG_AV, "cannot reach %s: %s", text, fi_strerror(-error));
 		}
 		if (indices)
 			indices[i] = error ? FI_ADDR_NOTAVAIL : index;
@@ -134,52 +135,52 @@ static int insert(struct fid_av *fid, const void *addresses, size_t count, fi_ad
 static int insert_by_name(struct fid_av *fid, const char *node, const char *service, fi_addr_t *index, uint64_t flags,
 			  void *context)
 {
-	struct address address;
+	struct srd_address address;
 
-	return node && address_parse(node, service, &address) ? insert(fid, &address, 1, index, flags, context) :
-								-FI_EINVAL;
+	return node && srd_address_parse(node, service, &address) ? insert(fid, &address, 1, index, flags, context) :
+								    -FI_EINVAL;
 }
 
-static void remove_one(struct av *av, fi_addr_t index)
+static void remove_one(struct srd_av *av, fi_addr_t index)
 {
-	const struct place place = av->places[index];
+	const struct srd_av_entry av_entry = av->entries[index];
 
-	list_for_each(struct endpoint, endpoint, &av->endpoints, in_av)
-		if (endpoint->enabled && endpoint->path->address_removed)
-			endpoint->path->address_removed(endpoint, &place, index);
-	if (av_find(av, place_queue_key(&place)) == index)
-		map_take(&av->by_queue, place_queue_key(&place));
-	map_take(&av->user_ids, index);
-	av->places[index].host = NULL;
+	list_for_each(struct srd_ep, ep, &av->eps, in_av)
+		if (ep->enabled && ep->path->address_removed)
+			ep->path->address_removed(ep, &av_entry, index);
+	if (srd_av_find(av, srd_av_entry_qp_key(&av_entry)) == index)
+		srd_map_take(&av->by_qp, srd_av_entry_qp_key(&av_entry));
+	srd_map_take(&av->user_ids, index);
+	av->entries[index].ah_entry = NULL;
 	add_hole(av, index);
-	host_put(place.host);
+	srd_ah_entry_put(av_entry.ah_entry);
 }
 
 static int remove_addresses(struct fid_av *fid, fi_addr_t *indices, size_t count, uint64_t flags)
 {
-	struct av *av = to_av(fid);
-	LOCK(av->domain);
+	struct srd_av *av = to_av(fid);
+	SRD_LOCK(av->domain);
 
 	if (flags)
 		return -FI_EBADFLAGS;
 	for (size_t i = 0; i < count; i++)
-		if (!indices || !av_place(av, indices[i]))
+		if (!indices || !srd_av_entry_at(av, indices[i]))
 			return -FI_EINVAL;
 	for (size_t i = 0; i < count; i++)
-		if (av_place(av, indices[i]))
+		if (srd_av_entry_at(av, indices[i]))
 			remove_one(av, indices[i]);
 	return 0;
 }
 
 static int look_up(struct fid_av *fid, fi_addr_t index, void *buffer, size_t *size)
 {
-	struct av *av = to_av(fid);
-	struct address address;
-	LOCK(av->domain);
+	struct srd_av *av = to_av(fid);
+	struct srd_address address;
+	SRD_LOCK(av->domain);
 
-	if (!av_place(av, index) || !size || (*size && !buffer))
+	if (!srd_av_entry_at(av, index) || !size || (*size && !buffer))
 		return -FI_EINVAL;
-	address = place_address(av_place(av, index));
+	address = srd_av_entry_address(srd_av_entry_at(av, index));
 	if (*size)
 		memcpy(buffer, &address, MIN(*size, sizeof(address)));
 	*size = sizeof(address);
@@ -188,78 +189,77 @@ static int look_up(struct fid_av *fid, fi_addr_t index, void *buffer, size_t *si
 
 static int set_user_id(struct fid_av *fid, fi_addr_t index, fi_addr_t user_id, uint64_t flags)
 {
-	struct av *av = to_av(fid);
-	LOCK(av->domain);
+	struct srd_av *av = to_av(fid);
+	SRD_LOCK(av->domain);
 
 	if (flags)
 		return -FI_EBADFLAGS;
-	if (!av->has_only_user_ids || !av_place(av, index))
+	if (!av->has_only_user_ids || !srd_av_entry_at(av, index))
 		return -FI_EINVAL;
 	return keep_user_id(av, index, user_id) ? 0 : -FI_ENOMEM;
 }
 
 static const char *as_text(struct fid_av *fid, const void *raw, char *buffer, size_t *size)
 {
-	char text[ADDRESS_TEXT_SIZE];
-	struct address address;
+	char text[SRD_ADDRESS_TEXT_SIZE];
+	struct srd_address address;
 
 	memcpy(&address, raw, sizeof(address));
-	address_text(&address, text);
+	srd_address_text(&address, text);
 	*size = snprintf(buffer, buffer ? *size : 0, "%s", text) + 1;
 	return buffer;
 }
 
 static int close_av(struct fid *fid)
 {
-	struct av *av = container_of(fid, struct av, fid.fid);
-	LOCK(av->domain);
+	struct srd_av *av = container_of(fid, struct srd_av, fid.fid);
+	SRD_LOCK(av->domain);
 
-	if (!list_empty(&av->endpoints))
+	if (!list_empty(&av->eps))
 		return -FI_EBUSY;
 	for (size_t i = 0; i < av->count; i++)
-		if (av->places[i].host)
-			host_put(av->places[i].host);
-	map_clear(&av->by_queue, NULL);
-	map_clear(&av->user_ids, NULL);
+		if (av->entries[i].ah_entry)
+			srd_ah_entry_put(av->entries[i].ah_entry);
+	srd_map_clear(&av->by_qp, NULL);
+	srd_map_clear(&av->user_ids, NULL);
 	av->domain->children--;
-	free(av->places);
+	free(av->entries);
 	free(av->holes);
 	free(av);
 	return 0;
 }
 
-static struct fi_ops fid_ops = { sizeof(fid_ops), close_av, no_bind, no_control, no_ops_open, NULL, NULL };
+static struct fi_ops fid_ops = { sizeof(fid_ops), close_av, SRD_NO_BIND, SRD_NO_CONTROL, SRD_NO_OPS_OPEN, NULL, NULL };
 static struct fi_ops_av av_ops = {
 	.size = sizeof(av_ops),
 	.insert = insert,
 	.insertsvc = insert_by_name,
-	.insertsym = UNSUPPORTED(struct fi_ops_av, insertsym),
+	.insertsym = SRD_UNSUPPORTED(struct fi_ops_av, insertsym),
 	.remove = remove_addresses,
 	.lookup = look_up,
 	.straddr = as_text,
 	.set_user_id = set_user_id,
 };
 
-/* An index serves as well for FI_AV_MAP, whose values may be anything. */
-int av_open(struct fid_domain *domain, struct fi_av_attr *attributes, struct fid_av **fid, void *context)
+/* FI_AV_MAP allows any value as an fi_addr_t, so both types of AV use indices. */
+int srd_av_open(struct fid_domain *domain, struct fi_av_attr *attr, struct fid_av **fid, void *context)
 {
-	struct av *av;
-	LOCK(to_domain(domain));
+	struct srd_av *av;
+	SRD_LOCK(srd_to_domain(domain));
 
-	if (!attributes || attributes->type > FI_AV_TABLE)
+	if (!attr || attr->type > FI_AV_TABLE)
 		return -FI_EINVAL;
-	if (attributes->name || attributes->rx_ctx_bits ||
-	    attributes->flags & ~(FI_SYMMETRIC | FI_UNIVERSE | FI_AV_USER_ID))
+	if (attr->name || attr->rx_ctx_bits || attr->flags & ~(FI_SYMMETRIC | FI_UNIVERSE | FI_AV_USER_ID))
 		return -FI_ENOSYS;
 	av = calloc(1, sizeof(*av));
 	if (!av)
 		return -FI_ENOMEM;
-	attributes->type = attributes->type ?: FI_AV_TABLE;
+	attr->type = attr->type ?: FI_AV_TABLE;
 	av->fid = (struct fid_av){ { FI_CLASS_AV, context, &fid_ops }, &av_ops };
-	av->domain = to_domain(domain);
-	av->has_only_user_ids = attributes->flags & FI_AV_USER_ID;
+	av->domain = srd_to_domain(domain);
+	av->has_only_user_ids = attr->flags & FI_AV_USER_ID;
 	av->domain->children++;
-	list_init(&av->endpoints);
+	list_init(&av->eps);
 	*fid = &av->fid;
 	return 0;
 }

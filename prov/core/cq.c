@@ -2,68 +2,69 @@
 
 #include <stdio.h>
 
-#include "core/endpoint.h"
+#include "core/path.h"
 
 #define FIRST_CAPACITY 256
 
-static struct cq_slot *slot_at(const struct cq *cq, size_t position)
+static struct srd_cq_slot *slot_at(const struct srd_cq *cq, size_t position)
 {
 	return &cq->ring[position & (cq->capacity - 1)];
 }
 
-static RARE bool grow(struct cq *cq)
+static COLD bool grow(struct srd_cq *cq)
 {
-	struct cq_slot *ring = reallocarray(cq->ring, 2 * cq->capacity, sizeof(*ring));
+	struct srd_cq_slot *ring = reallocarray(cq->ring, 2 * cq->capacity, sizeof(*ring));
 
 	if (!ring)
 		return false;
-	/* With two copies side by side, each position finds its entry under either mask. */
+	/* With two copies of the ring side by side, each position finds its entry under the new mask as well. */
 	memcpy(ring + cq->capacity, ring, cq->capacity * sizeof(*ring));
 	cq->ring = ring;
 	cq->capacity *= 2;
 	return true;
 }
 
-static RARE char *text_about(int cause, const struct place *peer)
+static COLD char *err_data_for(int prov_errno, const struct srd_av_entry *peer)
 {
-	const struct address address = place_address(peer);
-	char name[ADDRESS_TEXT_SIZE], *text;
+	const struct srd_address address = srd_av_entry_address(peer);
+	char name[SRD_ADDRESS_TEXT_SIZE], *text;
 
-	address_text(&address, name);
-	return asprintf(&text, "%s; the peer is %s", cause_explain(cause, NULL, NULL, 0), name) < 0 ? NULL : text;
+	srd_address_text(&address, name);
+	return asprintf(&text, "%s; the peer is %s", srd_strerror(prov_errno, NULL, NULL, 0), name) < 0 ? NULL : text;
 }
 
-static void write_to_owner(struct fid_peer_cq *owner, const struct completion *completion)
+static void write_to_owner(struct fid_peer_cq *owner, const struct srd_completion *completion)
 {
 	const struct fi_cq_tagged_entry *entry = &completion->entry;
 	struct fi_cq_err_entry error = { .olen = completion->overflow,
-					 .prov_errno = completion->cause,
+					 .prov_errno = completion->prov_errno,
 					 .src_addr = completion->source };
 
-	if (!completion->cause) {
+	if (!completion->prov_errno) {
 		owner->owner_ops->write(owner, entry->op_context, entry->flags, entry->len, entry->buf, entry->data,
 					entry->tag, completion->source);
 		return;
 	}
 	memcpy(&error, entry, sizeof(*entry));
-	error.err = cause_errno(completion->cause);
+	error.err = srd_errno_of(completion->prov_errno);
 	owner->owner_ops->writeerr(owner, &error);
 }
 
-static APART void write_with_care(struct cq *cq, const struct completion *completion, const struct place *peer)
+static NOINLINE void write_slow(struct srd_cq *cq, const struct srd_completion *completion,
+				const struct srd_av_entry *peer)
 {
 	if (cq->owner)
 		write_to_owner(cq->owner, completion);
 	else if (cq->tail - cq->head == cq->capacity && !grow(cq))
 		cq->overrun = true;
 	else
-		*slot_at(cq, cq->tail++) =
-			(struct cq_slot){ *completion,
-					  completion->cause && peer ? text_about(completion->cause, peer) : NULL };
+		*slot_at(cq, cq->tail++) = (struct srd_cq_slot){
+			*completion, completion->prov_errno && peer ? err_data_for(completion->prov_errno, peer) : NULL
+		};
 }
 
-/* Field by field, so that the original need never be in memory. */
-static void copy_completion(struct completion *to, const struct completion *from)
+/* Field by field, so that the compiler can keep the original in registers. */
+static void copy_completion(struct srd_completion *to, const struct srd_completion *from)
 {
 	to->entry.op_context = from->entry.op_context;
 	to->entry.flags = from->entry.flags;
@@ -73,23 +74,23 @@ static void copy_completion(struct completion *to, const struct completion *from
 	to->entry.tag = from->entry.tag;
 	to->source = from->source;
 	to->overflow = from->overflow;
-	to->cause = from->cause;
+	to->prov_errno = from->prov_errno;
 }
 
-void cq_write(struct cq *cq, const struct completion *completion, const struct place *peer)
+void srd_cq_write(struct srd_cq *cq, const struct srd_completion *completion, const struct srd_av_entry *peer)
 {
-	struct completion unusual;
+	struct srd_completion copy;
 
-	if (likely(!completion->cause && !cq->owner && cq->tail - cq->head < cq->capacity)) {
+	if (likely(!completion->prov_errno && !cq->owner && cq->tail - cq->head < cq->capacity)) {
 		copy_completion(&slot_at(cq, cq->tail++)->completion, completion);
 	} else {
-		copy_completion(&unusual, completion);
-		write_with_care(cq, &unusual, peer);
+		copy_completion(&copy, completion);
+		write_slow(cq, &copy, peer);
 	}
-	driven_wake(&cq->driven);
+	srd_wait_wake(&cq->wait);
 }
 
-void cq_hand_over(struct cq_reader *reader, const struct fi_cq_tagged_entry *entry)
+void srd_cq_reader_put(struct srd_cq_reader *reader, const struct fi_cq_tagged_entry *entry)
 {
 	const size_t size = reader->cq->entry_size;
 	struct fi_cq_tagged_entry *to = (void *)reader->buffer;
@@ -109,42 +110,42 @@ void cq_hand_over(struct cq_reader *reader, const struct fi_cq_tagged_entry *ent
 		to->tag = entry->tag;
 }
 
-static ssize_t take_entries(struct cq *cq, void *buffer, size_t count, fi_addr_t *sources)
+static ssize_t take_entries(struct srd_cq *cq, void *buffer, size_t count, fi_addr_t *sources)
 {
-	struct cq_reader reader = { cq, buffer, 0 };
+	struct srd_cq_reader reader = { cq, buffer, 0 };
 
-	if (cq_is_empty(cq))
-		return cq_why_none(cq);
+	if (srd_cq_is_empty(cq))
+		return srd_cq_empty_status(cq);
 	do {
-		const struct completion *completion = &slot_at(cq, cq->head)->completion;
+		const struct srd_completion *completion = &slot_at(cq, cq->head)->completion;
 
-		if (unlikely(completion->cause))
+		if (unlikely(completion->prov_errno))
 			return (ssize_t)reader.taken ?: -FI_EAVAIL;
 		if (unlikely(!count))
 			break;
 		cq->head++;
 		if (sources)
 			sources[reader.taken] = completion->source;
-		cq_hand_over(&reader, &completion->entry);
-	} while (reader.taken < count && !cq_is_empty(cq));
+		srd_cq_reader_put(&reader, &completion->entry);
+	} while (reader.taken < count && !srd_cq_is_empty(cq));
 	return (ssize_t)reader.taken;
 }
 
-static ssize_t drive_and_take(struct cq *cq, void *buffer, size_t count, fi_addr_t *sources)
+static ssize_t progress_and_take(struct srd_cq *cq, void *buffer, size_t count, fi_addr_t *sources)
 {
 	if (unlikely(!buffer) && count)
 		return -FI_EINVAL;
 	if (likely(cq->tail - cq->head < count || !count))
-		driven_progress(&cq->driven);
+		srd_wait_progress(&cq->wait);
 	return take_entries(cq, buffer, count, sources);
 }
 
 static HOT ssize_t read_from(struct fid_cq *fid, void *buffer, size_t count, fi_addr_t *sources)
 {
-	struct cq *cq = to_cq(&fid->fid);
-	LOCK(cq->driven.domain);
+	struct srd_cq *cq = srd_to_cq(&fid->fid);
+	SRD_LOCK(cq->wait.domain);
 
-	return drive_and_take(cq, buffer, count, sources);
+	return progress_and_take(cq, buffer, count, sources);
 }
 
 static HOT ssize_t read_entries(struct fid_cq *fid, void *buffer, size_t count)
@@ -152,14 +153,16 @@ static HOT ssize_t read_entries(struct fid_cq *fid, void *buffer, size_t count)
 	return read_from(fid, buffer, count, NULL);
 }
 
-HOT APART ssize_t cq_read(struct cq *cq, void *buffer, size_t count)
+HOT NOINLINE ssize_t srd_cq_read(struct srd_cq *cq, void *buffer, size_t count)
 {
-	return drive_and_take(cq, buffer, count, NULL);
+	return progress_and_take(cq, buffer, count, NULL);
 }
 
-/* Into the caller's buffer, if it offers one. Some leave those fields unset, and get away with it while there is no
- * text. */
-static void give_text(struct cq *cq, const char *text, struct fi_cq_err_entry *error)
+/*
+ * Copies err_data into the caller's buffer, if there is one. Some callers leave err_data and its size uninitialised, so
+ * those fields are not read when there is no text.
+ */
+static void fill_err_data(struct srd_cq *cq, const char *text, struct fi_cq_err_entry *error)
 {
 	if (!text) {
 		error->err_data = NULL;
@@ -176,39 +179,39 @@ static void give_text(struct cq *cq, const char *text, struct fi_cq_err_entry *e
 
 static ssize_t read_error(struct fid_cq *fid, struct fi_cq_err_entry *error, uint64_t flags)
 {
-	struct cq *cq = to_cq(&fid->fid);
-	struct cq_slot *slot;
-	LOCK(cq->driven.domain);
+	struct srd_cq *cq = srd_to_cq(&fid->fid);
+	struct srd_cq_slot *slot;
+	SRD_LOCK(cq->wait.domain);
 
 	if (!error)
 		return -FI_EINVAL;
 	slot = slot_at(cq, cq->head);
-	if (cq_is_empty(cq) || !slot->completion.cause)
+	if (srd_cq_is_empty(cq) || !slot->completion.prov_errno)
 		return -FI_EAGAIN;
 	cq->head++;
 	memcpy(error, &slot->completion.entry, sizeof(slot->completion.entry));
 	error->olen = slot->completion.overflow;
-	error->err = cause_errno(slot->completion.cause);
-	error->prov_errno = slot->completion.cause;
-	give_text(cq, slot->text, error);
-	if (FI_VERSION_GE(cq->driven.domain->fabric->fid.api_version, FI_VERSION(1, 20)))
+	error->err = srd_errno_of(slot->completion.prov_errno);
+	error->prov_errno = slot->completion.prov_errno;
+	fill_err_data(cq, slot->text, error);
+	if (FI_VERSION_GE(cq->wait.domain->fabric->fid.api_version, FI_VERSION(1, 20)))
 		error->src_addr = slot->completion.source;
 	free(slot->text);
 	return 1;
 }
 
 struct goal {
-	const struct cq *cq;
+	const struct srd_cq *cq;
 	size_t entries, signals_before;
 };
 
 static bool is_reached(const void *argument)
 {
 	const struct goal *goal = argument;
-	const struct cq *cq = goal->cq;
+	const struct srd_cq *cq = goal->cq;
 
 	for (size_t position = cq->head; position != cq->tail; position++)
-		if (position - cq->head + 1 >= goal->entries || slot_at(cq, position)->completion.cause)
+		if (position - cq->head + 1 >= goal->entries || slot_at(cq, position)->completion.prov_errno)
 			return true;
 	return cq->signals != goal->signals_before || cq->keeps_signal || cq->overrun;
 }
@@ -216,18 +219,18 @@ static bool is_reached(const void *argument)
 static ssize_t wait_and_read_from(struct fid_cq *fid, void *buffer, size_t count, fi_addr_t *sources,
 				  const void *condition, int timeout_ms)
 {
-	struct cq *cq = to_cq(&fid->fid);
-	const size_t threshold = cq->waits_for_threshold ? (size_t)condition : 1; /* the pointer is the number */
-	LOCK(cq->driven.domain);
+	struct srd_cq *cq = srd_to_cq(&fid->fid);
+	const size_t threshold = cq->waits_for_threshold ? (size_t)condition : 1; /* the pointer's value is the count */
+	SRD_LOCK(cq->wait.domain);
 
-	if (cq->driven.wait_object == FI_WAIT_NONE)
+	if (cq->wait.wait_obj == FI_WAIT_NONE)
 		return -FI_ENOSYS;
 	if (count && !buffer)
 		return -FI_EINVAL;
 	cq->waiters++;
-	driven_wait(&cq->driven, timeout_ms, is_reached, &(struct goal){ cq, MIN(threshold, count), cq->signals });
+	srd_wait_until(&cq->wait, timeout_ms, is_reached, &(struct goal){ cq, MIN(threshold, count), cq->signals });
 	cq->waiters--;
-	if (cq_is_empty(cq))
+	if (srd_cq_is_empty(cq))
 		cq->keeps_signal = false;
 	return take_entries(cq, buffer, count, sources);
 }
@@ -239,54 +242,54 @@ static ssize_t wait_and_read(struct fid_cq *fid, void *buffer, size_t count, con
 
 static int signal_waiters(struct fid_cq *fid)
 {
-	struct cq *cq = to_cq(&fid->fid);
-	LOCK(cq->driven.domain);
+	struct srd_cq *cq = srd_to_cq(&fid->fid);
+	SRD_LOCK(cq->wait.domain);
 
-	if (cq->driven.wait_object == FI_WAIT_NONE)
+	if (cq->wait.wait_obj == FI_WAIT_NONE)
 		return -FI_ENOSYS;
 	cq->signals++;
 	cq->keeps_signal = !cq->waiters;
-	driven_wake_now(&cq->driven);
+	srd_wait_wake_now(&cq->wait);
 	return 0;
 }
 
-int cq_try_wait(struct cq *cq)
+int srd_cq_try_wait(struct srd_cq *cq)
 {
-	LOCK(cq->driven.domain);
+	SRD_LOCK(cq->wait.domain);
 
-	if (cq->driven.wait_object != FI_WAIT_FD)
+	if (cq->wait.wait_obj != FI_WAIT_FD)
 		return -FI_EINVAL;
-	return driven_prepare_to_sleep(&cq->driven) && cq_is_empty(cq) ? 0 : -FI_EAGAIN;
+	return srd_wait_prepare_to_sleep(&cq->wait) && srd_cq_is_empty(cq) ? 0 : -FI_EAGAIN;
 }
 
-static const char *explain(struct fid_cq *fid, int cause, const void *detail, char *buffer, size_t size)
+static const char *explain(struct fid_cq *fid, int prov_errno, const void *detail, char *buffer, size_t size)
 {
-	return cause_explain(cause, detail, buffer, size);
+	return srd_strerror(prov_errno, detail, buffer, size);
 }
 
 static int control(struct fid *fid, int command, void *argument)
 {
-	return driven_control(&to_cq(fid)->driven, command, argument);
+	return srd_wait_control(&srd_to_cq(fid)->wait, command, argument);
 }
 
 static int close_cq(struct fid *fid)
 {
-	struct cq *cq = to_cq(fid);
+	struct srd_cq *cq = srd_to_cq(fid);
 	int error;
-	LOCK(cq->driven.domain);
+	SRD_LOCK(cq->wait.domain);
 
-	error = driven_close(&cq->driven);
+	error = srd_wait_close(&cq->wait);
 	if (error)
 		return error;
 	for (; cq->head != cq->tail; cq->head++)
-		if (slot_at(cq, cq->head)->completion.cause)
+		if (slot_at(cq, cq->head)->completion.prov_errno)
 			free(slot_at(cq, cq->head)->text);
 	free(cq->ring);
 	free(cq);
 	return 0;
 }
 
-static struct fi_ops fid_ops = { sizeof(fid_ops), close_cq, no_bind, control, no_ops_open, NULL, NULL };
+static struct fi_ops fid_ops = { sizeof(fid_ops), close_cq, SRD_NO_BIND, control, SRD_NO_OPS_OPEN, NULL, NULL };
 static const struct fi_ops_cq cq_ops = {
 	.size = sizeof(cq_ops),
 	.read = read_entries,
@@ -298,21 +301,21 @@ static const struct fi_ops_cq cq_ops = {
 	.strerror = explain,
 };
 
-static struct fi_ops_cq ops_for(const struct domain *domain, bool has_owner)
+static struct fi_ops_cq ops_for(const struct srd_domain *domain, bool has_owner)
 {
 	struct fi_ops_cq ops = cq_ops;
 
 	if (has_owner) {
-		ops.readerr = UNSUPPORTED(struct fi_ops_cq, readerr);
-		ops.sread = UNSUPPORTED(struct fi_ops_cq, sread);
-		ops.sreadfrom = UNSUPPORTED(struct fi_ops_cq, sreadfrom);
-	} else if (domain->offer.path != PATH_RDM && domain->nic.card->driver == &efa_driver) {
-		ops.read = bare_read_cq;
+		ops.readerr = SRD_UNSUPPORTED(struct fi_ops_cq, readerr);
+		ops.sread = SRD_UNSUPPORTED(struct fi_ops_cq, sread);
+		ops.sreadfrom = SRD_UNSUPPORTED(struct fi_ops_cq, sreadfrom);
+	} else if (domain->prov_info.path->efa_cq_read && domain->nic.card->ops == &srd_efa_ops) {
+		ops.read = domain->prov_info.path->efa_cq_read;
 	}
 	return ops;
 }
 
-int cq_open(struct fid_domain *domain, struct fi_cq_attr *attributes, struct fid_cq **fid, void *context)
+int srd_cq_open(struct fid_domain *domain, struct fi_cq_attr *attr, struct fid_cq **fid, void *context)
 {
 	static const size_t entry_sizes[] = {
 		[FI_CQ_FORMAT_UNSPEC] = sizeof(struct fi_cq_entry),
@@ -321,34 +324,33 @@ int cq_open(struct fid_domain *domain, struct fi_cq_attr *attributes, struct fid
 		[FI_CQ_FORMAT_DATA] = sizeof(struct fi_cq_data_entry),
 		[FI_CQ_FORMAT_TAGGED] = sizeof(struct fi_cq_tagged_entry),
 	};
-	struct cq *cq;
+	struct srd_cq *cq;
 	int error;
-	LOCK(to_domain(domain));
+	SRD_LOCK(srd_to_domain(domain));
 
-	if (!attributes || attributes->format >= ARRAY_SIZE(entry_sizes) ||
-	    attributes->wait_cond > FI_CQ_COND_THRESHOLD)
+	if (!attr || attr->format >= ARRAY_SIZE(entry_sizes) || attr->wait_cond > FI_CQ_COND_THRESHOLD)
 		return -FI_EINVAL;
-	if (attributes->flags & ~(FI_AFFINITY | FI_PEER))
+	if (attr->flags & ~(FI_AFFINITY | FI_PEER))
 		return -FI_EBADFLAGS;
-	if (attributes->flags & FI_PEER && !context)
+	if (attr->flags & FI_PEER && !context)
 		return -FI_EINVAL;
 	cq = calloc(1, sizeof(*cq));
 	if (!cq)
 		return -FI_ENOMEM;
 	cq->capacity = FIRST_CAPACITY;
 	cq->ring = calloc(cq->capacity, sizeof(*cq->ring));
-	error = cq->ring ? driven_open(&cq->driven, to_domain(domain), attributes->wait_obj) : -FI_ENOMEM;
+	error = cq->ring ? srd_wait_open(&cq->wait, srd_to_domain(domain), attr->wait_obj) : -FI_ENOMEM;
 	if (error) {
 		free(cq->ring);
 		free(cq);
 		return error;
 	}
 	cq->fid = (struct fid_cq){ { FI_CLASS_CQ, context, &fid_ops }, &cq->ops };
-	cq->ops = ops_for(to_domain(domain), attributes->flags & FI_PEER);
-	cq->driven.yields_to_interrupts = true;
-	cq->owner = attributes->flags & FI_PEER ? ((struct fi_peer_cq_context *)context)->cq : NULL;
-	cq->entry_size = entry_sizes[attributes->format];
-	cq->waits_for_threshold = attributes->wait_cond == FI_CQ_COND_THRESHOLD;
+	cq->ops = ops_for(srd_to_domain(domain), attr->flags & FI_PEER);
+	cq->wait.yields_to_interrupts = true;
+	cq->owner = attr->flags & FI_PEER ? ((struct fi_peer_cq_context *)context)->cq : NULL;
+	cq->entry_size = entry_sizes[attr->format];
+	cq->waits_for_threshold = attr->wait_cond == FI_CQ_COND_THRESHOLD;
 	*fid = &cq->fid;
 	return 0;
 }

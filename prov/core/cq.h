@@ -4,61 +4,61 @@
 
 #include <rdma/providers/fi_peer.h>
 
-#include "core/driven.h"
+#include "core/wait.h"
 
-struct completion {
+struct srd_completion {
 	struct fi_cq_tagged_entry entry; /* each other format is a prefix of this one */
 	fi_addr_t source;
 	size_t overflow;
-	int cause; /* 0, or the prov_errno of an error entry */
+	int prov_errno; /* 0, unless this is an error entry */
 };
 
-struct cq {
+struct srd_cq {
 	struct fid_cq fid;
 	struct fi_ops_cq ops;
-	struct driven driven;
-	struct fid_peer_cq *owner; /* that takes all entries; or NULL */
+	struct srd_wait wait;
+	struct fid_peer_cq *owner; /* with FI_PEER, the owner's CQ, which takes all entries; or NULL */
 	size_t entry_size;
-	struct cq_slot {
-		struct completion completion;
-		char *text; /* only of an error: NULL, or more than its cause says */
+	struct srd_cq_slot {
+		struct srd_completion completion;
+		char *text; /* an error entry's err_data, or NULL */
 	} * ring;
-	size_t capacity, head, tail; /* the last two run on freely */
+	size_t capacity, head, tail; /* head and tail are masked only when used */
 	size_t waiters, signals;
-	bool keeps_signal; /* for the next waiter, since there was none */
+	bool keeps_signal; /* fi_cq_signal() found no waiter, so the next one gets it */
 	bool waits_for_threshold, overrun;
-	char last_text[MAX_ERROR_TEXT];
+	char last_text[SRD_MAX_ERROR_TEXT];
 };
 
 /* A call of fi_cq_read() that is under way. Entries can go straight to its buffer while none waits in the ring. */
-struct cq_reader {
-	struct cq *cq;
+struct srd_cq_reader {
+	struct srd_cq *cq;
 	char *buffer;
 	size_t taken;
 };
 
-static inline bool cq_is_empty(const struct cq *cq)
+static inline bool srd_cq_is_empty(const struct srd_cq *cq)
 {
 	return cq->head == cq->tail;
 }
 
-/* What a read returns if it can give no entry. */
-static inline ssize_t cq_why_none(const struct cq *cq)
+/* What fi_cq_read() returns when it has no successful entry to give. */
+static inline ssize_t srd_cq_empty_status(const struct srd_cq *cq)
 {
-	return !cq_is_empty(cq) ? -FI_EAVAIL : cq->overrun ? -FI_EOVERRUN : -FI_EAGAIN;
+	return !srd_cq_is_empty(cq) ? -FI_EAVAIL : cq->overrun ? -FI_EOVERRUN : -FI_EAGAIN;
 }
 
-static inline struct cq *to_cq(struct fid *fid)
+static inline struct srd_cq *srd_to_cq(struct fid *fid)
 {
-	return container_of(fid, struct cq, fid.fid);
+	return container_of(fid, struct srd_cq, fid.fid);
 }
 
-int cq_open(struct fid_domain *domain, struct fi_cq_attr *attributes, struct fid_cq **fid, void *context);
+int srd_cq_open(struct fid_domain *domain, struct fi_cq_attr *attr, struct fid_cq **fid, void *context);
 /* peer, which may be NULL, is named in an error's text. */
-void cq_write(struct cq *cq, const struct completion *completion, const struct place *peer);
-void cq_hand_over(struct cq_reader *reader, const struct fi_cq_tagged_entry *entry);
-/* Makes progress, unless there is enough to read. It needs the lock. */
-ssize_t cq_read(struct cq *cq, void *buffer, size_t count);
-int cq_try_wait(struct cq *cq);
+void srd_cq_write(struct srd_cq *cq, const struct srd_completion *completion, const struct srd_av_entry *peer);
+void srd_cq_reader_put(struct srd_cq_reader *reader, const struct fi_cq_tagged_entry *entry);
+/* Makes progress, unless count entries are waiting, and reads. The caller holds the domain's lock. */
+ssize_t srd_cq_read(struct srd_cq *cq, void *buffer, size_t count);
+int srd_cq_try_wait(struct srd_cq *cq);
 
 #endif

@@ -1,4 +1,4 @@
-/* Fabrics and domains. A domain is one card on one path, with one lock for everything in it. */
+/* Fabrics and domains, which entry/ opens. A domain is one card on one path, with one lock for everything in it. */
 #ifndef PROV_CORE_DOMAIN_H
 #define PROV_CORE_DOMAIN_H
 
@@ -7,61 +7,56 @@
 #include <stdatomic.h>
 
 #include "core/address.h"
-#include "core/info.h"
-#include "core/mr_cache.h"
+#include "core/prov_info.h"
+#include "mr/table.h"
+#include "util/log.h"
+#include "util/tunables.h"
 
-struct fabric {
+struct srd_fabric {
 	struct fid_fabric fid;
 	_Atomic size_t children;
 };
 
-struct domain {
+struct srd_domain {
 	struct fid_domain fid;
-	struct list link; /* among those that are open */
-	struct fabric *fabric;
-	struct offer offer;
-	struct nic nic;
-	struct hosts hosts;
-	struct map regions;	/* the application's, by key */
-	struct map descriptors; /* the same by their address, to tell them from another provider's */
-	uint64_t keyless_regions;
-	struct mr_cache cache;
-	struct eq *eq;
-	struct shm_domain *shm; /* or NULL */
+	struct list link; /* in the list of open domains */
+	struct srd_fabric *fabric;
+	struct srd_prov_info prov_info;
+	struct srd_nic nic;
+	struct srd_ah_cache ah_cache;
+	struct srd_mr_table mr_table;
+	struct srd_eq *eq;
 	size_t children;
-	enum { P2P_UNTRIED, P2P_WORKS, P2P_FAILS } p2p;
 	bool shared; /* between threads; otherwise the lock is never taken */
 	pthread_mutex_t lock;
 };
 
-static inline struct domain *to_domain(struct fid_domain *fid)
+static inline struct srd_domain *srd_to_domain(struct fid_domain *fid)
 {
-	return container_of(fid, struct domain, fid);
+	return container_of(fid, struct srd_domain, fid);
 }
 
-static inline struct domain *domain_lock(struct domain *domain)
+static inline struct srd_domain *srd_domain_lock(struct srd_domain *domain)
 {
 	if (domain->shared)
 		pthread_mutex_lock(&domain->lock);
 	return domain;
 }
 
-static inline void domain_unlock(struct domain **domain)
+static inline void srd_domain_unlock(struct srd_domain **domain)
 {
 	if ((*domain)->shared)
 		pthread_mutex_unlock(&(*domain)->lock);
 }
 
 /* Holds the domain's lock until the end of the block. */
-#define LOCK(owner) struct domain *locked __attribute__((cleanup(domain_unlock), unused)) = domain_lock(owner)
+#define SRD_LOCK(owner) \
+	struct srd_domain *locked __attribute__((cleanup(srd_domain_unlock), unused)) = srd_domain_lock(owner)
 
-/* Whether its card can reach accelerator memory. The first call finds out, which starts the accelerator. */
-bool domain_has_p2p(struct domain *domain);
+/* mr_calls.c */
 
-/* The oldest that is open on that offer, or NULL. If wanted is not NULL, no other will do. */
-struct fid_domain *domain_find_open(const struct offer *offer, const struct fid_domain *wanted);
+extern struct fi_ops_mr srd_mr_ops;
 
-int fabric_open(struct fi_fabric_attr *attributes, struct fid_fabric **fid, void *context);
-int domain_open(struct fid_fabric *fabric, struct fi_info *info, struct fid_domain **fid, void *context);
+int srd_mr_map_raw_key(const struct fi_mr_map_raw *raw);
 
 #endif

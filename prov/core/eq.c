@@ -4,7 +4,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-/* Peers cause these, and many applications never read their EQ. */
+/* Peers can cause errors without end, and many applications never read their EQ. */
 #define MAX_ERRORS 1024
 
 struct event {
@@ -14,12 +14,12 @@ struct event {
 	char data[];
 };
 
-static bool is_empty(const struct eq *eq)
+static bool is_empty(const struct srd_eq *eq)
 {
 	return list_empty(&eq->events) && list_empty(&eq->errors);
 }
 
-static ssize_t append(struct eq *eq, struct list *list, uint32_t kind, const void *data, size_t size)
+static ssize_t append(struct srd_eq *eq, struct list *list, uint32_t kind, const void *data, size_t size)
 {
 	struct event *event = malloc(sizeof(*event) + size);
 
@@ -33,7 +33,7 @@ static ssize_t append(struct eq *eq, struct list *list, uint32_t kind, const voi
 	return (ssize_t)size;
 }
 
-static void drop_first(struct eq *eq, struct list *list)
+static void drop_first(struct srd_eq *eq, struct list *list)
 {
 	eventfd_t count;
 
@@ -42,10 +42,10 @@ static void drop_first(struct eq *eq, struct list *list)
 		eventfd_read(eq->ready_fd, &count);
 }
 
-void eq_write_error(struct eq *eq, struct fid *about, int cause)
+void srd_eq_write_error(struct srd_eq *eq, struct fid *about, int prov_errno)
 {
 	const struct fi_eq_err_entry error = {
-		.fid = about, .context = about->context, .err = cause_errno(cause), .prov_errno = cause
+		.fid = about, .context = about->context, .err = srd_errno_of(prov_errno), .prov_errno = prov_errno
 	};
 
 	pthread_mutex_lock(&eq->lock);
@@ -56,7 +56,7 @@ void eq_write_error(struct eq *eq, struct fid *about, int cause)
 
 static ssize_t write_event(struct fid_eq *fid, uint32_t kind, const void *data, size_t size, uint64_t flags)
 {
-	struct eq *eq = to_eq(&fid->fid);
+	struct srd_eq *eq = srd_to_eq(&fid->fid);
 	ssize_t result;
 
 	pthread_mutex_lock(&eq->lock);
@@ -65,7 +65,7 @@ static ssize_t write_event(struct fid_eq *fid, uint32_t kind, const void *data, 
 	return result;
 }
 
-static ssize_t read_locked(struct eq *eq, uint32_t *kind, void *buffer, size_t size, uint64_t flags)
+static ssize_t read_locked(struct srd_eq *eq, uint32_t *kind, void *buffer, size_t size, uint64_t flags)
 {
 	const struct event *event = container_of(eq->events.next, struct event, link);
 
@@ -86,7 +86,7 @@ static ssize_t read_locked(struct eq *eq, uint32_t *kind, void *buffer, size_t s
 
 static ssize_t read_event(struct fid_eq *fid, uint32_t *kind, void *buffer, size_t size, uint64_t flags)
 {
-	struct eq *eq = to_eq(&fid->fid);
+	struct srd_eq *eq = srd_to_eq(&fid->fid);
 	ssize_t result;
 
 	pthread_mutex_lock(&eq->lock);
@@ -97,7 +97,7 @@ static ssize_t read_event(struct fid_eq *fid, uint32_t *kind, void *buffer, size
 
 static ssize_t read_error(struct fid_eq *fid, struct fi_eq_err_entry *error, uint64_t flags)
 {
-	struct eq *eq = to_eq(&fid->fid);
+	struct srd_eq *eq = srd_to_eq(&fid->fid);
 	ssize_t result = -FI_EAGAIN;
 
 	if (!error)
@@ -119,7 +119,7 @@ static ssize_t wait_and_read(struct fid_eq *fid, uint32_t *kind, void *buffer, s
 			     uint64_t flags)
 {
 	const uint64_t start_ns = now_ns();
-	struct pollfd ready = { to_eq(&fid->fid)->ready_fd, POLLIN, 0 };
+	struct pollfd ready = { srd_to_eq(&fid->fid)->ready_fd, POLLIN, 0 };
 	ssize_t result;
 
 	if (ready.fd < 0)
@@ -135,21 +135,21 @@ static ssize_t wait_and_read(struct fid_eq *fid, uint32_t *kind, void *buffer, s
 	return result;
 }
 
-int eq_try_wait(struct eq *eq)
+int srd_eq_try_wait(struct srd_eq *eq)
 {
 	if (eq->ready_fd < 0)
 		return -FI_EINVAL;
 	return poll(&(struct pollfd){ eq->ready_fd, POLLIN, 0 }, 1, 0) ? -FI_EAGAIN : 0;
 }
 
-static const char *explain(struct fid_eq *fid, int cause, const void *detail, char *buffer, size_t size)
+static const char *explain(struct fid_eq *fid, int prov_errno, const void *detail, char *buffer, size_t size)
 {
-	return cause_explain(cause, detail, buffer, size);
+	return srd_strerror(prov_errno, detail, buffer, size);
 }
 
 static int control(struct fid *fid, int command, void *argument)
 {
-	const int fd = to_eq(fid)->ready_fd;
+	const int fd = srd_to_eq(fid)->ready_fd;
 
 	if (!argument && (command == FI_GETWAITOBJ || command == FI_GETWAIT))
 		return -FI_EINVAL;
@@ -164,7 +164,7 @@ static int control(struct fid *fid, int command, void *argument)
 
 static int close_eq(struct fid *fid)
 {
-	struct eq *eq = to_eq(fid);
+	struct srd_eq *eq = srd_to_eq(fid);
 
 	if (eq->users)
 		return -FI_EBUSY;
@@ -178,30 +178,30 @@ static int close_eq(struct fid *fid)
 	return 0;
 }
 
-static struct fi_ops fid_ops = { sizeof(fid_ops), close_eq, no_bind, control, no_ops_open, NULL, NULL };
+static struct fi_ops fid_ops = { sizeof(fid_ops), close_eq, SRD_NO_BIND, control, SRD_NO_OPS_OPEN, NULL, NULL };
 static struct fi_ops_eq eq_ops = { sizeof(eq_ops), read_event, read_error, write_event, wait_and_read, explain };
 
-int eq_open(struct fid_fabric *fabric, struct fi_eq_attr *attributes, struct fid_eq **fid, void *context)
+int srd_eq_open(struct fid_fabric *fabric, struct fi_eq_attr *attr, struct fid_eq **fid, void *context)
 {
-	struct eq *eq;
+	struct srd_eq *eq;
 
-	if (!attributes || attributes->flags & FI_PEER)
+	if (!attr || attr->flags & FI_PEER)
 		return -FI_EINVAL;
-	if (attributes->flags & ~(FI_WRITE | FI_AFFINITY))
+	if (attr->flags & ~(FI_WRITE | FI_AFFINITY))
 		return -FI_EBADFLAGS;
-	if (attributes->wait_obj != FI_WAIT_NONE && attributes->wait_obj != FI_WAIT_UNSPEC &&
-	    attributes->wait_obj != FI_WAIT_FD && attributes->wait_obj != FI_WAIT_YIELD)
+	if (attr->wait_obj != FI_WAIT_NONE && attr->wait_obj != FI_WAIT_UNSPEC && attr->wait_obj != FI_WAIT_FD &&
+	    attr->wait_obj != FI_WAIT_YIELD)
 		return -FI_ENOSYS;
 	eq = calloc(1, sizeof(*eq));
 	if (!eq)
 		return -FI_ENOMEM;
-	eq->ready_fd = attributes->wait_obj == FI_WAIT_NONE ? -1 : eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-	if (eq->ready_fd < 0 && attributes->wait_obj != FI_WAIT_NONE) {
+	eq->ready_fd = attr->wait_obj == FI_WAIT_NONE ? -1 : eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+	if (eq->ready_fd < 0 && attr->wait_obj != FI_WAIT_NONE) {
 		free(eq);
 		return -FI_EMFILE;
 	}
 	eq->fid = (struct fid_eq){ { FI_CLASS_EQ, context, &fid_ops }, &eq_ops };
-	eq->fabric = container_of(fabric, struct fabric, fid);
+	eq->fabric = container_of(fabric, struct srd_fabric, fid);
 	eq->fabric->children++;
 	pthread_mutex_init(&eq->lock, NULL);
 	list_init(&eq->events);

@@ -1,4 +1,4 @@
-/* An event queue: the application's own events, and errors that belong to no operation of its own. */
+/* The event queue (EQ): events that the application writes, and errors that belong to none of its operations. */
 #ifndef PROV_CORE_EQ_H
 #define PROV_CORE_EQ_H
 
@@ -6,10 +6,10 @@
 
 #include "core/domain.h"
 
-/* It belongs to the fabric, and any domain may write to it, so it has a lock whatever their threading levels. */
-struct eq {
+/* An EQ belongs to the fabric and any domain may write to it, so it has a lock whatever their threading levels. */
+struct srd_eq {
 	struct fid_eq fid;
-	struct fabric *fabric;
+	struct srd_fabric *fabric;
 	_Atomic size_t users;
 	pthread_mutex_t lock;
 	struct list events, errors;
@@ -17,13 +17,13 @@ struct eq {
 	int ready_fd; /* readable while either list has an entry; -1 for FI_WAIT_NONE */
 };
 
-static inline struct eq *to_eq(struct fid *fid)
+static inline struct srd_eq *srd_to_eq(struct fid *fid)
 {
-	return container_of(fid, struct eq, fid.fid);
+	return container_of(fid, struct srd_eq, fid.fid);
 }
 
-int eq_open(struct fid_fabric *fabric, struct fi_eq_attr *attributes, struct fid_eq **fid, void *context);
-void eq_write_error(struct eq *eq, struct fid *about, int cause);
-int eq_try_wait(struct eq *eq);
+int srd_eq_open(struct fid_fabric *fabric, struct fi_eq_attr *attr, struct fid_eq **fid, void *context);
+void srd_eq_write_error(struct srd_eq *eq, struct fid *about, int prov_errno);
+int srd_eq_try_wait(struct srd_eq *eq);
 
 #endif

@@ -1,7 +1,7 @@
 /* fi_getopt() and fi_setopt(). The FI_OPT_EFA_* options have the numbers and meanings that they have for efa. */
 #include <rdma/fi_ext.h>
 
-#include "core/endpoint.h"
+#include "core/ep.h"
 
 /* These two came after the headers of libfabric 2.1. */
 #define OPTION_HOMOGENEOUS_PEERS (FI_OPT_EFA_RNR_RETRY + 7)
@@ -10,51 +10,54 @@
 #define RDM_RNR_RETRIES 3
 #define DEFAULT_MIN_MULTI_RECV 64
 
-void options_init(struct endpoint *endpoint, const struct fi_info *info)
+void srd_ep_options_init(struct srd_ep *ep, const struct fi_info *info)
 {
-	const struct offer *offer = &endpoint->domain->offer;
-	const struct card *card = offer->card;
+	const struct srd_prov_info *prov_info = &ep->domain->prov_info;
+	const struct srd_card *card = prov_info->card;
 	const size_t any = info->ep_attr->max_msg_size ?: SIZE_MAX;
-	const size_t inject = MIN(info->tx_attr->inject_size ?: SIZE_MAX, offer->inject);
-	const bool is_rdm = offer->path == PATH_RDM;
+	const size_t inject = MIN(info->tx_attr->inject_size ?: SIZE_MAX, prov_info->inject);
+	const bool has_protocol = prov_info->has_protocol;
 
-	endpoint->options = (struct options){
-		.max_size = { MIN(any, offer->max_message), is_rdm ? any : 0, MIN(any, offer->max_rma),
-			      offer->max_atomic },
-		.inject_size = { inject, is_rdm ? inject : 0, offer->max_rma ? inject : 0, is_rdm ? inject : 0 },
+	ep->options = (struct srd_ep_options){
+		.max_size = { MIN(any, prov_info->max_message), has_protocol ? any : 0, MIN(any, prov_info->max_rma),
+			      prov_info->max_atomic },
+		.inject_size = { inject, has_protocol ? inject : 0, prov_info->max_rma ? inject : 0,
+				 has_protocol ? inject : 0 },
 		.min_multi_recv = DEFAULT_MIN_MULTI_RECV,
 		/* The rdm path backs off by itself, and so keeps one slow peer from filling the send queue. */
-		.rnr_retries = is_rdm ? RDM_RNR_RETRIES : NIC_RETRY_FOREVER,
-		.uses_rdma = is_rdm ? card->reads && tunables.use_device_rdma : offer->max_rma > 0,
-		.writes_without_receive = offer->path != PATH_DGRAM && card->writes_without_receive &&
-					  tunables.use_unsolicited_write_recv,
+		.rnr_retries = has_protocol ? RDM_RNR_RETRIES : SRD_RNR_RETRY_FOREVER,
+		.uses_rdma =
+			has_protocol ? card->has_rdma_read && srd_tunables.use_device_rdma : prov_info->max_rma > 0,
+		.unsolicited_write_recv = prov_info->type != FI_EP_DGRAM && card->unsolicited_write_recv &&
+					  srd_tunables.use_unsolicited_write_recv,
 		.shm_permitted = true,
 		.cuda_permitted = true,
 	};
 }
 
-/* Where an option's value is. */
+/* Where an option's value is kept, and what it may be set to. */
 struct setting {
 	void *value;
 	size_t size;
 	size_t limit;
-	bool shapes_the_queue; /* so it cannot change once the endpoint is enabled */
+	bool is_fixed_at_enable; /* the QP is created with it */
 };
 
-#define SETTING(field, limit, shapes_the_queue) \
-	((struct setting){ &options->field, sizeof(options->field), limit, shapes_the_queue })
+#define SETTING(field, limit, is_fixed_at_enable) \
+	((struct setting){ &options->field, sizeof(options->field), limit, is_fixed_at_enable })
 
-static struct setting setting_for(struct endpoint *endpoint, int name)
+static struct setting setting_for(struct srd_ep *ep, int name)
 {
-	const struct offer *offer = &endpoint->domain->offer;
-	const size_t max_sizes[] = { offer->max_message, offer->max_message, offer->max_rma, offer->max_atomic };
-	struct options *options = &endpoint->options;
+	const struct srd_prov_info *prov_info = &ep->domain->prov_info;
+	const size_t max_sizes[] = { prov_info->max_message, prov_info->max_message, prov_info->max_rma,
+				     prov_info->max_atomic };
+	struct srd_ep_options *options = &ep->options;
 
 	switch (name) {
 	case FI_OPT_MAX_MSG_SIZE ... FI_OPT_MAX_ATOMIC_SIZE:
 		return SETTING(max_size[name - FI_OPT_MAX_MSG_SIZE], max_sizes[name - FI_OPT_MAX_MSG_SIZE], false);
 	case FI_OPT_INJECT_MSG_SIZE ... FI_OPT_INJECT_ATOMIC_SIZE:
-		return SETTING(inject_size[name - FI_OPT_INJECT_MSG_SIZE], offer->inject, false);
+		return SETTING(inject_size[name - FI_OPT_INJECT_MSG_SIZE], prov_info->inject, false);
 	case FI_OPT_MIN_MULTI_RECV:
 		return SETTING(min_multi_recv, SIZE_MAX, false);
 	case FI_OPT_FI_HMEM_P2P:
@@ -64,51 +67,51 @@ static struct setting setting_for(struct endpoint *endpoint, int name)
 	case FI_OPT_SHARED_MEMORY_PERMITTED:
 		return SETTING(shm_permitted, true, true);
 	case FI_OPT_EFA_RNR_RETRY:
-		return SETTING(rnr_retries, NIC_RETRY_FOREVER, true);
+		return SETTING(rnr_retries, SRD_RNR_RETRY_FOREVER, true);
 	case FI_OPT_EFA_USE_DEVICE_RDMA:
 		return SETTING(uses_rdma, true, true);
 	case OPTION_HOMOGENEOUS_PEERS:
-		return SETTING(peers_are_alike, true, false);
+		return SETTING(homogeneous_peers, true, false);
 	case OPTION_USE_UNSOLICITED_WRITE_RECV:
-		return SETTING(writes_without_receive, true, true);
+		return SETTING(unsolicited_write_recv, true, true);
 	default:
 		return (struct setting){ 0 };
 	}
 }
 
-/* The options that only tell. False if it is none of them. */
-static bool fact_for(const struct endpoint *endpoint, int name, bool *fact)
+/* The options that can only be read. False if name is not one of them. */
+static bool read_only_value(const struct srd_ep *ep, int name, bool *flag)
 {
-	const bool is_rdm = endpoint->domain->offer.path == PATH_RDM;
+	const bool has_protocol = ep->domain->prov_info.has_protocol;
 
 	switch (name) {
 	case FI_OPT_EFA_EMULATED_READ:
-		*fact = is_rdm && !endpoint->options.uses_rdma;
+		*flag = has_protocol && !ep->options.uses_rdma;
 		return true;
 	case FI_OPT_EFA_EMULATED_WRITE:
-		*fact = is_rdm && !(endpoint->options.uses_rdma && endpoint->domain->nic.card->writes);
+		*flag = has_protocol && !(ep->options.uses_rdma && ep->domain->nic.card->has_rdma_write);
 		return true;
 	case FI_OPT_EFA_EMULATED_ATOMICS:
-		*fact = is_rdm;
+		*flag = has_protocol;
 		return true;
 	case FI_OPT_EFA_SENDRECV_IN_ORDER_ALIGNED_128_BYTES:
 	case FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES:
-		*fact = false;
+		*flag = false;
 		return true;
 	default:
 		return false;
 	}
 }
 
-int option_get(struct fid *fid, int level, int name, void *value, size_t *size)
+int srd_ep_getopt(struct fid *fid, int level, int name, void *value, size_t *size)
 {
-	struct setting setting = setting_for(to_endpoint(fid), name);
+	struct setting setting = setting_for(srd_to_ep(fid), name);
 	size_t room;
-	bool fact;
-	LOCK(to_endpoint(fid)->domain);
+	bool flag;
+	SRD_LOCK(srd_to_ep(fid)->domain);
 
-	if (fact_for(to_endpoint(fid), name, &fact))
-		setting = (struct setting){ .value = &fact, .size = sizeof(fact) };
+	if (read_only_value(srd_to_ep(fid), name, &flag))
+		setting = (struct setting){ .value = &flag, .size = sizeof(flag) };
 	if (level != FI_OPT_ENDPOINT || !setting.value)
 		return -FI_ENOPROTOOPT;
 	if (!value || !size)
@@ -122,57 +125,58 @@ int option_get(struct fid *fid, int level, int name, void *value, size_t *size)
 }
 
 /* The rdm path needs CUDA's calls for its copies, and the direct path has no way but P2P. */
-static bool suits_accelerators(const struct endpoint *endpoint, int name, size_t number)
+static bool suits_hmem(const struct srd_ep *ep, int name, size_t number)
 {
-	const bool is_rdm = endpoint->domain->offer.path == PATH_RDM;
+	const bool has_protocol = ep->domain->prov_info.has_protocol;
 
 	if (name == FI_OPT_CUDA_API_PERMITTED)
-		return number || !is_rdm;
+		return number || !has_protocol;
 	if (name == FI_OPT_FI_HMEM_P2P && number == FI_HMEM_P2P_DISABLED)
-		return is_rdm;
-	return name != FI_OPT_FI_HMEM_P2P || number != FI_HMEM_P2P_REQUIRED || domain_has_p2p(endpoint->domain);
+		return has_protocol;
+	return name != FI_OPT_FI_HMEM_P2P || number != FI_HMEM_P2P_REQUIRED ||
+	       srd_mr_table_has_p2p(&ep->domain->mr_table);
 }
 
-static int check_against_card(const struct endpoint *endpoint, int name, size_t number)
+static int check_against_card(const struct srd_ep *ep, int name, size_t number)
 {
-	const struct card *card = endpoint->domain->nic.card;
+	const struct srd_card *card = ep->domain->nic.card;
 
-	if (name == FI_OPT_CUDA_API_PERMITTED && !accelerator_for(FI_HMEM_CUDA))
+	if (name == FI_OPT_CUDA_API_PERMITTED && !srd_hmem_ops_for(FI_HMEM_CUDA))
 		return -FI_EINVAL;
-	if (endpoint->caps & FI_HMEM && !suits_accelerators(endpoint, name, number))
+	if (ep->caps & FI_HMEM && !suits_hmem(ep, name, number))
 		return -FI_EOPNOTSUPP;
-	if (name == FI_OPT_EFA_USE_DEVICE_RDMA && tunables.use_device_rdma != UNSET &&
-	    tunables.use_device_rdma != number)
+	if (name == FI_OPT_EFA_USE_DEVICE_RDMA && srd_tunables.use_device_rdma != SRD_UNSET &&
+	    srd_tunables.use_device_rdma != number)
 		return -FI_EINVAL;
-	if ((name == FI_OPT_EFA_USE_DEVICE_RDMA && number && !card->reads) ||
-	    (name == OPTION_USE_UNSOLICITED_WRITE_RECV && number && !card->writes_without_receive) ||
-	    (name == FI_OPT_EFA_RNR_RETRY && !card->limits_retries))
+	if ((name == FI_OPT_EFA_USE_DEVICE_RDMA && number && !card->has_rdma_read) ||
+	    (name == OPTION_USE_UNSOLICITED_WRITE_RECV && number && !card->unsolicited_write_recv) ||
+	    (name == FI_OPT_EFA_RNR_RETRY && !card->has_rnr_retry))
 		return -FI_EOPNOTSUPP;
 	return 0;
 }
 
-int option_set(struct fid *fid, int level, int name, const void *value, size_t size)
+int srd_ep_setopt(struct fid *fid, int level, int name, const void *value, size_t size)
 {
-	struct endpoint *endpoint = to_endpoint(fid);
-	const struct setting setting = setting_for(endpoint, name);
+	struct srd_ep *ep = srd_to_ep(fid);
+	const struct setting setting = setting_for(ep, name);
 	const bool promises_order = name == FI_OPT_EFA_SENDRECV_IN_ORDER_ALIGNED_128_BYTES ||
 				    name == FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES;
 	size_t number = 0;
 	int error;
-	LOCK(endpoint->domain);
+	SRD_LOCK(ep->domain);
 
 	if (level != FI_OPT_ENDPOINT || !(setting.value || promises_order))
 		return -FI_ENOPROTOOPT;
 	if (!value || size != (promises_order ? sizeof(bool) : setting.size))
 		return -FI_EINVAL;
-	memcpy(&number, value, size); /* all of our hosts are little-endian, as the wire format needs */
+	memcpy(&number, value, size); /* the wire format limits us to little-endian hosts */
 	if (promises_order)
 		return number ? -FI_EOPNOTSUPP : 0;
 	if (number > setting.limit)
 		return -FI_EINVAL;
-	if (setting.shapes_the_queue && endpoint->enabled)
+	if (setting.is_fixed_at_enable && ep->enabled)
 		return -FI_EOPBADSTATE;
-	error = check_against_card(endpoint, name, number);
+	error = check_against_card(ep, name, number);
 	if (!error)
 		memcpy(setting.value, value, size);
 	return error;

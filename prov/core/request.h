@@ -2,70 +2,73 @@
 #ifndef PROV_CORE_REQUEST_H
 #define PROV_CORE_REQUEST_H
 
-#include "core/endpoint.h"
-#include "peer/imported.h"
+#include "core/path.h"
 
-/* They also complete the request: its length, and what the endpoint ignores of it. */
-int request_check_transmit(const struct endpoint *endpoint, struct request *request);
-int request_check_receive(const struct endpoint *endpoint, struct request *request);
+/* These also finish the request: they set its length, and clear the fields that the endpoint ignores. */
+int srd_request_check_transmit(const struct srd_ep *ep, struct srd_request *request);
+int srd_request_check_receive(const struct srd_ep *ep, struct srd_request *request);
 
-static inline const struct path_ops *path_of(struct fid_ep *fid)
+static inline const struct srd_path_ops *srd_path_of(struct fid_ep *fid)
 {
-	return to_endpoint(&fid->fid)->path;
+	return srd_to_ep(&fid->fid)->path;
 }
 
-/* These copy the request once they have the lock, so the compiler still knows what is constant in it. */
-static inline ssize_t request_transmit(const struct path_ops *path, struct fid_ep *fid, const struct request *given)
+/* These copy the request after taking the lock, so that the compiler still knows which of its fields are constant. */
+static inline ssize_t srd_request_transmit(const struct srd_path_ops *path, struct fid_ep *fid,
+					   const struct srd_request *given)
 {
-	struct endpoint *endpoint = to_endpoint(&fid->fid);
-	void *own_descriptors[MAX_PIECES];
+	struct srd_ep *ep = srd_to_ep(&fid->fid);
+	void *own_descs[SRD_IOV_LIMIT];
 	int error;
-	LOCK(endpoint->domain);
-	void **descriptors = path != &bare_path && unlikely(endpoint->imported) ?
-				     imported_sift_descriptors(endpoint->domain, given->local.descriptors,
-							       given->local.count, own_descriptors) :
-				     given->local.descriptors;
-	struct request request = *given;
+	SRD_LOCK(ep->domain);
+	/* Where the path is a constant without an SRX, the second test lets the compiler drop the first. */
+	void **descs = unlikely(ep->has_foreign_descs) && path->bind_srx ?
+			       srd_mr_table_filter_descs(&ep->domain->mr_table, given->local.descs, given->local.count,
+							 own_descs) :
+			       given->local.descs;
+	struct srd_request request = *given;
 
-	if (unlikely(!endpoint->enabled))
+	if (unlikely(!ep->enabled))
 		return -FI_EOPBADSTATE;
-	request.local.descriptors = descriptors;
-	error = request_check_transmit(endpoint, &request) ?:
-			path->transmit(endpoint, &request, av_place(endpoint->av, request.peer));
+	request.local.descs = descs;
+	error = srd_request_check_transmit(ep, &request) ?:
+			path->transmit(ep, &request, srd_av_entry_at(ep->av, request.peer));
 	if (error || !(given->flags & FI_MORE))
-		path->flush(endpoint);
+		path->flush(ep);
 	return error;
 }
 
-static inline ssize_t request_receive(const struct path_ops *path, struct fid_ep *fid, const struct request *given)
+static inline ssize_t srd_request_receive(const struct srd_path_ops *path, struct fid_ep *fid,
+					  const struct srd_request *given)
 {
-	struct endpoint *endpoint = to_endpoint(&fid->fid);
-	LOCK(endpoint->domain);
-	struct request request = *given;
+	struct srd_ep *ep = srd_to_ep(&fid->fid);
+	SRD_LOCK(ep->domain);
+	struct srd_request request = *given;
 
-	if (unlikely(!endpoint->enabled))
+	if (unlikely(!ep->enabled))
 		return -FI_EOPBADSTATE;
-	return request_check_receive(endpoint, &request) ?: path->receive(endpoint, &request);
+	return srd_request_check_receive(ep, &request) ?: path->receive(ep, &request);
 }
 
-/* The flags of a call that takes none, and of one that does. */
-static inline uint64_t default_flags(const struct side *side)
+/* The _DEFAULTS macros give the flags for a call without a flags argument, and _FLAGS_OF for a call with one. */
+static inline uint64_t srd_default_flags(const struct srd_ep_side *side)
 {
-	return side->default_flags | side->always;
+	return side->default_flags | side->forced_flags;
 }
 
-#define TX_DEFAULTS(ep) (default_flags(&to_endpoint(&(ep)->fid)->tx) & TX_OP_FLAGS)
-#define RX_DEFAULTS(ep) (default_flags(&to_endpoint(&(ep)->fid)->rx) & RX_OP_FLAGS)
-#define TX_FLAGS_OF(ep, flags) (((flags) | to_endpoint(&(ep)->fid)->tx.always) & ~REPORTED_FLAGS)
-#define RX_FLAGS_OF(ep, flags) (((flags) | to_endpoint(&(ep)->fid)->rx.always) & ~REPORTED_FLAGS)
-#define SEND(kind, flags_, to, ...) \
-	request_transmit(PATH, ep, &(struct request){ .flags = (kind) | FI_SEND | (flags_), .peer = (to), __VA_ARGS__ })
-#define RECEIVE(kind, flags_, from, ...) \
-	request_receive(PATH, ep, \
-			&(struct request){ .flags = (kind) | FI_RECV | (flags_), .peer = (from), __VA_ARGS__ })
-#define ONE_PIECE(start, length, descriptor) \
+#define SRD_TX_DEFAULTS(ep) (srd_default_flags(&srd_to_ep(&(ep)->fid)->tx) & SRD_TX_OP_FLAGS)
+#define SRD_RX_DEFAULTS(ep) (srd_default_flags(&srd_to_ep(&(ep)->fid)->rx) & SRD_RX_OP_FLAGS)
+#define SRD_TX_FLAGS_OF(ep, flags) (((flags) | srd_to_ep(&(ep)->fid)->tx.forced_flags) & ~SRD_REPORTED_FLAGS)
+#define SRD_RX_FLAGS_OF(ep, flags) (((flags) | srd_to_ep(&(ep)->fid)->rx.forced_flags) & ~SRD_REPORTED_FLAGS)
+#define SRD_SEND(kind, flags_, to, ...) \
+	srd_request_transmit(PATH, ep, \
+			     &(struct srd_request){ .flags = (kind) | FI_SEND | (flags_), .peer = (to), __VA_ARGS__ })
+#define SRD_RECEIVE(kind, flags_, from, ...) \
+	srd_request_receive( \
+		PATH, ep, &(struct srd_request){ .flags = (kind) | FI_RECV | (flags_), .peer = (from), __VA_ARGS__ })
+#define SRD_ONE_IOV(start, length, desc) \
 	{ \
-		&(struct iovec){ (void *)(start), length }, &(void *){ descriptor }, 1 \
+		&(struct iovec){ (void *)(start), length }, &(void *){ desc }, 1 \
 	}
 
 #endif

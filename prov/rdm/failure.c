@@ -1,122 +1,125 @@
 /*
- * When a transfer fails here, the peer may be waiting: for that transfer's next packet, or, to go on with later
- * messages, for its msg_id. A PEER_ERROR ends the wait. A peer that does not know that packet cannot get past a lost
- * message, so our later ones to it fail too, where otherwise they would seem sent and never be received.
+ * When an operation fails here, the peer may be waiting: for that operation's next packet, or for its msg_id before it
+ * delivers later messages. A PEER_ERROR ends the wait. A peer that does not know PEER_ERROR cannot get past a lost
+ * message, so we fail our later messages to it, which would otherwise seem sent and never be received.
  *
- * A dead peer sends nothing, so one that has been silent for long, with transfers waiting, is sent an empty packet.
+ * A dead peer sends nothing, so a peer that stays silent while operations wait for it is probed with an empty packet.
  */
-#include "peer/shm.h"
-#include "rdm/rdm.h"
+#include "rdm/protocols.h"
 
-struct news {
+struct pending_error {
 	struct list link;
 	uint32_t id;
-	enum error_reference reference;
-	int cause;
+	enum srd_error_ref reference;
+	int prov_errno;
 };
 
-void peer_fail_transfers(struct peer *peer, int cause)
+void srd_peer_fail_ops(struct srd_peer *peer, int prov_errno)
 {
-	struct transfer *transfer;
+	struct srd_rdm_op *op;
 	struct list all;
 
-	/* One's end can end another, so no pointer to a next one is safe. */
-	list_move(&all, &peer->transfers);
-	while ((transfer = list_pop(&all, struct transfer, in_peer))) {
-		list_append(&peer->transfers, &transfer_hold(transfer)->in_peer);
-		transfer_abandon(transfer, cause);
-		transfer_put(transfer);
+	/* The end of one operation can end another, so list_for_each() is not safe here. */
+	list_move(&all, &peer->op_list);
+	while ((op = list_pop(&all, struct srd_rdm_op, in_peer))) {
+		list_append(&peer->op_list, &srd_rdm_op_hold(op)->in_peer);
+		srd_rdm_op_abandon(op, prov_errno);
+		srd_rdm_op_put(op);
 	}
 }
 
-RARE void failure_send_news(struct peer *peer)
+COLD void srd_failure_post_pending(struct srd_peer *peer)
 {
-	struct news *news;
+	struct pending_error *pending;
 
-	while (peer->has_greeted && (news = list_pop(&peer->bad_news, struct news, link))) {
-		if (peer->features & (news->reference == BY_SENDERS_ID ? IS_SRD : HEARS_OF_ERRORS))
-			tell(peer, NULL,
-			     &(struct header){ .type = PEER_ERROR,
-					       .send_id = news->id,
-					       .op = news->reference,
-					       .cause = news->cause });
-		else if (news->reference == BY_MSG_ID_NEVER_SEEN && !peer->order_lost)
-			peer->order_lost = news->cause == NIC_NO_SUCH_QUEUE ? NIC_NO_SUCH_QUEUE : FI_SRD_ERR_ORDER_LOST;
-		free(news);
+	while (srd_handshake_received(peer) &&
+	       (pending = list_pop(&peer->pending_errors, struct pending_error, link))) {
+		if (peer->features &
+		    (pending->reference == SRD_BY_SENDERS_ID ? SRD_FEATURE_SRD : SRD_FEATURE_PEER_ERROR))
+			srd_control_post(peer, NULL,
+					 &(struct srd_header){ .type = PEER_ERROR,
+							       .send_id = pending->id,
+							       .op = pending->reference,
+							       .prov_errno = pending->prov_errno });
+		else if (pending->reference == SRD_BY_MSG_ID_NEVER_SEEN && !peer->order_error)
+			peer->order_error = pending->prov_errno == SRD_WC_BAD_DEST_QPN ? SRD_WC_BAD_DEST_QPN :
+											 FI_SRD_ERR_ORDER_LOST;
+		free(pending);
 	}
 }
 
-static void keep_news(struct peer *peer, uint32_t id, enum error_reference reference, int cause)
+static void queue_peer_error(struct srd_peer *peer, uint32_t id, enum srd_error_ref reference, int prov_errno)
 {
-	struct news *news = malloc(sizeof(*news));
+	struct pending_error *pending = malloc(sizeof(*pending));
 
-	if (!news) {
-		peer->order_lost = FI_SRD_ERR_ORDER_LOST;
+	if (!pending) {
+		peer->order_error = FI_SRD_ERR_ORDER_LOST;
 		return;
 	}
-	*news = (struct news){ .id = id, .reference = reference, .cause = cause };
-	list_append(&peer->bad_news, &news->link);
-	peer->rdm->has_bad_news = true;
+	*pending = (struct pending_error){ .id = id, .reference = reference, .prov_errno = prov_errno };
+	list_append(&peer->pending_errors, &pending->link);
+	peer->rdm->has_pending_errors = true;
 }
 
-void failure_forget(struct peer *peer)
+void srd_failure_forget(struct srd_peer *peer)
 {
-	for (struct news *news; (news = list_pop(&peer->bad_news, struct news, link));)
-		free(news);
+	for (struct pending_error *pending; (pending = list_pop(&peer->pending_errors, struct pending_error, link));)
+		free(pending);
 }
 
-void failure_refuse(struct peer *peer, uint32_t id, int cause)
+void srd_failure_refuse(struct srd_peer *peer, uint32_t id, int prov_errno)
 {
-	keep_news(peer, id, BY_TRANSFER_ID, cause);
-	failure_send_news(peer);
+	queue_peer_error(peer, id, SRD_BY_OP_ID, prov_errno);
+	srd_failure_post_pending(peer);
 }
 
-RARE void failure_report(struct transfer *transfer)
+COLD void srd_failure_report(struct srd_rdm_op *op)
 {
-	struct peer *peer = transfer->peer;
+	struct srd_peer *peer = op->peer;
 
-	if (transfer->cause == FI_SRD_ERR_PEER_GAVE_UP ||
-	    (transfer->cause == FI_SRD_ERR_BAD_KEY && transfer->operation.flags & (FI_READ | FI_WRITE)))
+	if (op->prov_errno == FI_SRD_ERR_PEER_GAVE_UP ||
+	    (op->prov_errno == FI_SRD_ERR_BAD_KEY && op->base.flags & (FI_READ | FI_WRITE)))
 		return;
-	if (transfer->has_peer_id) {
-		keep_news(peer, transfer->peer_id, BY_TRANSFER_ID, transfer->cause);
-	} else if (!transfer->has_msg_id) {
-		if (transfer->may_have_reached_peer && transfer->operation.flags & FI_RMA && transfer->asked_peer)
-			keep_news(peer, pool_id(transfer), BY_SENDERS_ID, transfer->cause);
-	} else if (!transfer->may_have_reached_peer && transfer->msg_id + 1 == peer->next_msg_id) {
-		peer->next_msg_id--; /* the next message takes its place */
+	if (op->has_remote_id) {
+		queue_peer_error(peer, op->remote_id, SRD_BY_OP_ID, op->prov_errno);
+	} else if (!op->has_msg_id) {
+		if (op->may_have_reached_peer && op->base.flags & FI_RMA && op->started_remote_op)
+			queue_peer_error(peer, srd_pool_id(op), SRD_BY_SENDERS_ID, op->prov_errno);
+	} else if (!op->may_have_reached_peer && op->msg_id + 1 == peer->next_msg_id) {
+		peer->next_msg_id--; /* the next message reuses its msg_id */
 	} else {
-		keep_news(peer, transfer->msg_id, transfer->reached_peer ? BY_MSG_ID : BY_MSG_ID_NEVER_SEEN,
-			  transfer->cause);
+		queue_peer_error(peer, op->msg_id, op->reached_peer ? SRD_BY_MSG_ID : SRD_BY_MSG_ID_NEVER_SEEN,
+				 op->prov_errno);
 	}
-	failure_send_news(peer);
+	srd_failure_post_pending(peer);
 }
 
-static struct transfer *transfer_named_in(struct peer *peer, const struct header *header)
+static struct srd_rdm_op *op_named_in(struct srd_peer *peer, const struct srd_header *header)
 {
-	struct transfer *own = pool_find(&peer->rdm->transfers, header->send_id);
+	struct srd_rdm_op *own = srd_pool_find(&peer->rdm->op_pool, header->send_id);
 
-	if (header->op == BY_TRANSFER_ID)
+	if (header->op == SRD_BY_OP_ID)
 		return own && own->peer == peer ? own : NULL;
-	list_for_each(struct transfer, transfer, &peer->transfers, in_peer)
-		if (transfer->has_peer_id && transfer->peer_id == header->send_id)
-			return transfer;
+	list_for_each(struct srd_rdm_op, op, &peer->op_list, in_peer)
+		if (op->has_remote_id && op->remote_id == header->send_id)
+			return op;
 	return NULL;
 }
 
-bool peer_error_arrived(struct peer *peer, const struct header *header)
+bool srd_peer_error_arrived(struct srd_peer *peer, const struct srd_header *header)
 {
-	struct transfer *transfer;
+	struct srd_rdm_op *op;
 
-	if (header->op > BY_SENDERS_ID)
+	if (header->op > SRD_BY_SENDERS_ID)
 		return false;
-	log_info(FI_LOG_EP_DATA, "the peer gave up a transfer: %s", cause_explain((int)header->cause, NULL, NULL, 0));
-	if (header->op == BY_MSG_ID || header->op == BY_MSG_ID_NEVER_SEEN) {
-		order_skip(peer, header->send_id);
-	} else if ((transfer = transfer_hold(transfer_named_in(peer, header)))) {
-		transfer_abandon(transfer,
-				 header->cause == FI_SRD_ERR_BAD_KEY ? FI_SRD_ERR_BAD_KEY : FI_SRD_ERR_PEER_GAVE_UP);
-		transfer_put(transfer);
+	srd_info(FI_LOG_EP_DATA, "the peer gave up an operation: %s",
+		 srd_strerror((int)header->prov_errno, NULL, NULL, 0));
+	if (header->op == SRD_BY_MSG_ID || header->op == SRD_BY_MSG_ID_NEVER_SEEN) {
+		srd_sequence_skip(peer, header->send_id);
+	} else if ((op = srd_rdm_op_hold(op_named_in(peer, header)))) {
+		srd_rdm_op_abandon(op, header->prov_errno == FI_SRD_ERR_BAD_KEY ? FI_SRD_ERR_BAD_KEY :
+										  FI_SRD_ERR_PEER_GAVE_UP);
+		srd_rdm_op_put(op);
 	} else {
 		peer->rdm->counts.stale_packets++;
 	}
@@ -125,82 +128,81 @@ bool peer_error_arrived(struct peer *peer, const struct header *header)
 
 static bool means_death(int status)
 {
-	return status == NIC_NO_SUCH_QUEUE || status == NIC_UNRESPONSIVE || status == NIC_UNREACHABLE ||
-	       status == NIC_RESET;
+	return status == SRD_WC_BAD_DEST_QPN || status == SRD_WC_UNRESPONSIVE || status == SRD_WC_UNREACHABLE ||
+	       status == SRD_WC_RESET;
 }
 
-void peer_unreached(struct peer *peer, const void *packet, size_t size, int status)
+void srd_failure_of_control(struct srd_peer *peer, const void *pkt, size_t size, int status)
 {
-	struct header header;
+	struct srd_header header;
 
-	if (!header_read(&header, packet, size))
+	if (!srd_header_read(&header, pkt, size))
 		return;
-	log_info(FI_LOG_EP_DATA, "a packet of type %u failed: %s", header.type, cause_explain(status, NULL, NULL, 0));
-	/* These are tried again with the next traffic, in case the peer is still there. */
-	if (header.type == PEER_ERROR && status != NIC_NO_SUCH_QUEUE)
-		keep_news(peer, header.send_id, header.op, (int)header.cause);
-	peer->was_greeted &= header.type != HANDSHAKE;
-	peer->was_contacted = peer->has_greeted;
+	srd_info(FI_LOG_EP_DATA, "a packet of type %u failed: %s", header.type, srd_strerror(status, NULL, NULL, 0));
+	/* A PEER_ERROR is sent again with the next traffic, in case the peer is still there. */
+	if (header.type == PEER_ERROR && status != SRD_WC_BAD_DEST_QPN)
+		queue_peer_error(peer, header.send_id, header.op, (int)header.prov_errno);
+	srd_handshake_advance(peer, header.type == HANDSHAKE ? SRD_ON_HANDSHAKE_FAILED : SRD_ON_CONTROL_FAILED);
 
-	/* The peer's transfer was waiting for this last word. */
-	if (status != NIC_NO_SUCH_QUEUE && (header.type == EOR || header.type == RECEIPT || header.type == ATOMRSP))
-		failure_refuse(peer, header.type == ATOMRSP ? header.recv_id : header.send_id, status);
+	/* The peer's operation is waiting for this final ack. */
+	if (status != SRD_WC_BAD_DEST_QPN && (header.type == EOR || header.type == RECEIPT || header.type == ATOMRSP))
+		srd_failure_refuse(peer, header.type == ATOMRSP ? header.recv_id : header.send_id, status);
 	if (means_death(status) || header.type == EAGER_RTW)
-		peer_fail_transfers(peer, status);
+		srd_peer_fail_ops(peer, status);
 	if (means_death(status) && peer->rdm->shm)
-		shm_neighbour_died(peer->rdm->shm, &peer->place, status);
-	if (status == NIC_NO_SUCH_QUEUE && peer->address == FI_ADDR_NOTAVAIL)
-		peer_remove(peer, status);
+		srd_shm_peer_died(peer->rdm->shm, &peer->av_entry, status);
+	if (status == SRD_WC_BAD_DEST_QPN && peer->address == FI_ADDR_NOTAVAIL)
+		srd_peer_remove(peer, status);
 }
 
-static bool is_waited_for(const struct peer *peer)
+static bool is_waited_for(const struct srd_peer *peer)
 {
-	list_for_each(const struct transfer, transfer, &peer->transfers, in_peer)
-		if (transfer->awaits || transfer->step)
+	list_for_each(const struct srd_rdm_op, op, &peer->op_list, in_peer)
+		if (op->awaits || op->step)
 			return true;
 	return false;
 }
 
-static void probe_neighbours(struct rdm *rdm)
+static void probe_local_peers(struct srd_rdm_ep *rdm)
 {
-	const struct neighbour *silent[MAX_NEIGHBOURS];
+	const struct srd_local_peer *silent[SRD_SHM_MAX_PEERS];
 
-	for (size_t count = shm_silent_neighbours(rdm->shm, silent); count--;) {
-		const struct address *address = &silent[count]->address;
-		struct place place = { .qkey = address->qkey, .qpn = address->qpn };
-		struct peer *peer;
+	for (size_t count = srd_shm_silent_peers(rdm->shm, silent); count--;) {
+		const struct srd_address *address = &silent[count]->address;
+		struct srd_av_entry av_entry = { .qkey = address->qkey, .qpn = address->qpn };
+		struct srd_peer *peer;
 
-		if (host_get(&rdm->endpoint.domain->hosts, &address->gid, &place.host))
+		if (srd_ah_cache_get(&rdm->ep.domain->ah_cache, &address->gid, &av_entry.ah_entry))
 			continue;
-		peer = peer_for(rdm, &place, silent[count]->index);
-		host_put(place.host);
+		peer = srd_peer_get_or_create(rdm, &av_entry, silent[count]->index);
+		srd_ah_entry_put(av_entry.ah_entry);
 		if (peer && !peer->posted_count && !peer->resume_ns) {
 			rdm->counts.probes++;
-			peer_poke(peer);
+			srd_handshake_trigger(peer);
 		}
 	}
 }
 
-static RARE void probe(struct rdm *rdm, uint64_t time_ns)
+static COLD void probe(struct srd_rdm_ep *rdm, uint64_t time_ns)
 {
-	rdm->next_probe_ns = time_ns + MIN(tunables.peer_probe_interval, UINT32_MAX) * NS_PER_MS;
-	rdm->has_bad_news = false;
-	list_for_each(struct peer, peer, &rdm->peers, link) {
-		failure_send_news(peer);
-		if (!peer->showed_life && !peer->posted_count && !peer->resume_ns && is_waited_for(peer)) {
+	rdm->next_probe_ns = time_ns + MIN(srd_tunables.peer_probe_interval, UINT32_MAX) * NS_PER_MS;
+	rdm->has_pending_errors = false;
+	list_for_each(struct srd_peer, peer, &rdm->peers, link) {
+		srd_failure_post_pending(peer);
+		if (!peer->was_active && !peer->posted_count && !peer->resume_ns && is_waited_for(peer)) {
 			rdm->counts.probes++;
-			peer_poke(peer);
+			srd_handshake_trigger(peer);
 		}
-		peer->showed_life = false;
+		peer->was_active = false;
 	}
 	if (rdm->shm)
-		probe_neighbours(rdm);
+		probe_local_peers(rdm);
 }
 
-void failure_probe_silent_peers(struct rdm *rdm)
+void srd_failure_probe_silent_peers(struct srd_rdm_ep *rdm)
 {
 	const uint64_t time_ns = clock_ns(CLOCK_MONOTONIC_COARSE);
 
-	if (time_ns >= rdm->next_probe_ns && tunables.peer_probe_interval)
+	if (time_ns >= rdm->next_probe_ns && srd_tunables.peer_probe_interval)
 		probe(rdm, time_ns);
 }

@@ -1,92 +1,141 @@
 /*
- * Each side answers the first packet that it gets from the other with a HANDSHAKE, which says what it can do.
+ * Each side answers the first packet that it gets from the other with a HANDSHAKE, which lists its features.
  *
  *     any packet, with raw address  -->
  *                                   <--  HANDSHAKE
  *     HANDSHAKE                     -->
  *     requests, with a connid       -->
  *
- * An operation whose protocol depends on the peer waits for this, and asks for it if nothing else has.
+ * An operation whose protocol depends on the peer's features waits for the HANDSHAKE, and triggers it if no other
+ * packet has.
  */
-#include "rdm/rdm.h"
+#include "rdm/protocols.h"
 
 /* RDMA read does not work between cards of this version and later ones. */
 #define FIRST_DEVICE_VERSION 0xefa0
 
-uint64_t own_features(const struct rdm *rdm)
-{
-	const struct options *options = &rdm->endpoint.options;
+// clang-format off
+#define TO(posted, sent, received, control_failed, handshake_failed, reset) \
+	{ SRD_HANDSHAKE_##posted, SRD_HANDSHAKE_##sent, SRD_HANDSHAKE_##received, SRD_HANDSHAKE_##control_failed, \
+	  SRD_HANDSHAKE_##handshake_failed, SRD_HANDSHAKE_##reset }
 
-	return IS_SRD | DELIVERY_COMPLETE | WANTS_CONNID | RUNTS | NACKS | HEARS_OF_ERRORS |
-	       (options->uses_rdma ? READS : 0) |
-	       (options->uses_rdma && rdm->endpoint.domain->nic.card->writes ? WRITES : 0) |
-	       (options->writes_without_receive ? WRITES_WITHOUT_RECEIVE : 0) |
-	       (rdm->endpoint.second_queue ? WANTS_BARE_PAYLOADS : 0);
+/* The next state, by state and by enum srd_handshake_event. */
+static const uint8_t transitions[][SRD_HANDSHAKE_EVENTS] = {
+	/*                                WR posted     ours sent     received  control fails  ours fails  peer reset */
+	[SRD_HANDSHAKE_NONE]         = TO(AWAITED,      SENT,         OWED,     NONE,          NONE,       NONE),
+	[SRD_HANDSHAKE_AWAITED]      = TO(AWAITED,      SENT_AWAITED, OWED,     NONE,          NONE,       AWAITED),
+	[SRD_HANDSHAKE_SENT]         = TO(SENT_AWAITED, SENT,         DONE,     SENT,          NONE,       SENT),
+	[SRD_HANDSHAKE_SENT_AWAITED] = TO(SENT_AWAITED, SENT_AWAITED, DONE,     SENT,          NONE,       SENT_AWAITED),
+	[SRD_HANDSHAKE_OWED]         = TO(OWED,         DONE,         OWED,     OWED,          OWED,       STALE_OWED),
+	[SRD_HANDSHAKE_DONE]         = TO(DONE,         DONE,         DONE,     DONE,          OWED,       STALE),
+	[SRD_HANDSHAKE_STALE]        = TO(STALE,        STALE,        DONE,     STALE,         STALE_OWED, STALE),
+	[SRD_HANDSHAKE_STALE_OWED]   = TO(STALE_OWED,   STALE,        OWED,     STALE_OWED,    STALE_OWED, STALE_OWED),
+};
+// clang-format on
+
+void srd_handshake_advance(struct srd_peer *peer, enum srd_handshake_event event)
+{
+	peer->handshake = transitions[peer->handshake][event];
 }
 
-static uint32_t own_device_version(const struct rdm *rdm)
+/* Whether the event has yet to happen, in which case it would change the state. The first test is only for speed. */
+static bool is_pending(const struct srd_peer *peer, enum srd_handshake_event event)
 {
-	return rdm->endpoint.domain->nic.card->verbs.vendor_part_id;
+	return peer->handshake != SRD_HANDSHAKE_DONE && transitions[peer->handshake][event] != peer->handshake;
 }
 
-RARE void handshake_send(struct peer *peer)
+void srd_header_set_source(const struct srd_peer *peer, struct srd_header *header)
 {
-	const struct endpoint *endpoint = &peer->rdm->endpoint;
-	const struct queue *bare = endpoint->second_queue;
+	const struct srd_address *own = &peer->rdm->ep.address;
+	const bool knows_us = peer->handshake == SRD_HANDSHAKE_DONE || peer->handshake == SRD_HANDSHAKE_OWED;
+	const bool needs_address = !knows_us || peer->features & SRD_FEATURE_CONSTANT_HEADER;
 
-	peer->was_greeted = true;
-	tell(peer, NULL,
-	     &(struct header){ .type = HANDSHAKE,
-			       .flags = HAS_DEVICE_VERSION | (bare ? HAS_USER_QUEUE : 0),
-			       .user_queue = bare ? (uint64_t)endpoint->address.qkey << 32 | bare->number : 0,
-			       .feature_words_plus_3 = 4,
-			       .features = peer->rdm->features,
-			       .device_version = own_device_version(peer->rdm) });
+	header->connid = own->qkey;
+	if (srd_pkt_is_req(header->type) && needs_address) {
+		header->flags |= SRD_HAS_RAW_ADDRESS;
+		header->raw_address = own;
+	} else if (!srd_pkt_is_req(header->type) || peer->features & SRD_FEATURE_CONNID) {
+		header->flags |= SRD_HAS_CONNID;
+	}
 }
 
-void handshake_answer(struct peer *peer, const struct header *header)
+uint64_t srd_rdm_features(const struct srd_rdm_ep *rdm)
+{
+	const struct srd_ep_options *options = &rdm->ep.options;
+
+	return SRD_FEATURE_SRD | SRD_FEATURE_DELIVERY_COMPLETE | SRD_FEATURE_CONNID | SRD_FEATURE_RUNT |
+	       SRD_FEATURE_READ_NACK | SRD_FEATURE_PEER_ERROR | (options->uses_rdma ? SRD_FEATURE_RDMA_READ : 0) |
+	       (options->uses_rdma && rdm->ep.domain->nic.card->has_rdma_write ? SRD_FEATURE_RDMA_WRITE : 0) |
+	       (options->unsolicited_write_recv ? SRD_FEATURE_UNSOLICITED_WRITE_RECV : 0) |
+	       (rdm->zero_copy_qp ? SRD_FEATURE_USER_RECV_QP : 0);
+}
+
+static uint32_t own_device_version(const struct srd_rdm_ep *rdm)
+{
+	return rdm->ep.domain->nic.card->dev_attr.vendor_part_id;
+}
+
+COLD void srd_handshake_send(struct srd_peer *peer)
+{
+	const struct srd_ep *ep = &peer->rdm->ep;
+	const struct srd_qp *zero_copy_qp = peer->rdm->zero_copy_qp;
+
+	srd_handshake_advance(peer, SRD_ON_HANDSHAKE_SENT);
+	srd_control_post(
+		peer, NULL,
+		&(struct srd_header){ .type = HANDSHAKE,
+				      .flags = SRD_HAS_DEVICE_VERSION | (zero_copy_qp ? SRD_HAS_USER_RECV_QP : 0),
+				      .user_recv_qp =
+					      zero_copy_qp ? (uint64_t)ep->address.qkey << 32 | zero_copy_qp->qpn : 0,
+				      .feature_words_plus_3 = 4,
+				      .features = peer->rdm->features,
+				      .device_version = own_device_version(peer->rdm) });
+}
+
+void srd_handshake_answer(struct srd_peer *peer, const struct srd_header *header)
 {
 	const bool asks = header->type == EAGER_RTW && !header->target_count && header->raw_address;
 
-	if (unlikely(!peer->was_greeted || asks))
-		handshake_send(peer);
+	if (unlikely(is_pending(peer, SRD_ON_HANDSHAKE_SENT) || asks))
+		srd_handshake_send(peer);
 }
 
-bool handshake_arrived(struct peer *peer, const struct header *header)
+bool srd_handshake_arrived(struct srd_peer *peer, const struct srd_header *header)
 {
-	peer->features = header->features & (header->flags & HAS_USER_QUEUE ? ~0ULL : ~(uint64_t)WANTS_BARE_PAYLOADS);
-	peer->bare_qpn = (uint32_t)header->user_queue;
-	peer->bare_qkey = header->user_queue >> 32;
+	peer->features =
+		header->features & (header->flags & SRD_HAS_USER_RECV_QP ? ~0ULL : ~(uint64_t)SRD_FEATURE_USER_RECV_QP);
+	peer->zero_copy_qpn = (uint32_t)header->user_recv_qp;
+	peer->zero_copy_qkey = header->user_recv_qp >> 32;
 	peer->device_version = header->device_version;
-	peer->has_greeted = true;
-	peer->may_have_forgotten_us = false;
+	srd_handshake_advance(peer, SRD_ON_HANDSHAKE_RECEIVED);
 	return true;
 }
 
-RARE void peer_poke(struct peer *peer)
+COLD void srd_handshake_trigger(struct srd_peer *peer)
 {
-	peer->was_contacted = true;
-	tell(peer, NULL, &(struct header){ .type = EAGER_RTW });
+	srd_handshake_advance(peer, SRD_ON_WR_POSTED);
+	srd_control_post(peer, NULL, &(struct srd_header){ .type = EAGER_RTW });
 }
 
-bool peer_is_known(struct peer *peer)
+bool srd_handshake_require(struct srd_peer *peer)
 {
-	if (peer->has_greeted)
+	if (srd_handshake_received(peer))
 		return true;
-	if (!peer->was_contacted)
-		peer_poke(peer);
-	/* Only the peer can name its second queue. */
-	if (!peer->rdm->endpoint.options.peers_are_alike || peer->rdm->endpoint.second_queue)
+	if (is_pending(peer, SRD_ON_WR_POSTED))
+		srd_handshake_trigger(peer);
+	/* Even among homogeneous peers, only the HANDSHAKE gives the number of a zero-copy QP. */
+	if (!peer->rdm->ep.options.homogeneous_peers || peer->rdm->zero_copy_qp)
 		return false;
-	peer->features = peer->rdm->features & ~IS_SRD;
+	peer->features = peer->rdm->features & ~SRD_FEATURE_SRD;
 	peer->device_version = own_device_version(peer->rdm);
 	return true;
 }
 
-bool peer_shares(const struct peer *peer, enum feature feature)
+bool srd_peer_supports(const struct srd_peer *peer, enum srd_feature feature)
 {
 	const bool both_or_neither_first = (peer->device_version == FIRST_DEVICE_VERSION) ==
 					   (own_device_version(peer->rdm) == FIRST_DEVICE_VERSION);
 
-	return peer->features & peer->rdm->features & feature && (feature != READS || both_or_neither_first);
+	return peer->features & peer->rdm->features & feature &&
+	       (feature != SRD_FEATURE_RDMA_READ || both_or_neither_first);
 }

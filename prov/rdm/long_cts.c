@@ -10,130 +10,130 @@
  * A CTS replaces the window, so the next is sent only when all of the last has come. A long emulated read, and a long
  * read that meets READ_NACK, end in the same exchange.
  */
-#include "rdm/rdm.h"
+#include "rdm/protocols.h"
 
 #define DATA_HEADER_SIZE 32
 
-bool long_cts_send(struct transfer *transfer)
+bool srd_long_cts_send(struct srd_rdm_op *op)
 {
-	const bool is_message = transfer->operation.flags & FI_SEND;
-	struct header header;
+	const bool is_message = op->base.flags & FI_SEND;
+	struct srd_header header;
 
-	request_header(&header, transfer, is_message ? LONGCTS_MSGRTM : LONGCTS_RTW,
+	srd_req_header(&header, op, is_message ? LONGCTS_MSGRTM : LONGCTS_RTW,
 		       is_message ? DC_LONGCTS_MSGRTM : DC_LONGCTS_RTW);
-	header.credits = tunables.tx_min_credits;
-	transfer->awaits |= AWAITS_CTS;
-	if (is_message && transfer->cannot_read) {
-		header.flags |= ANSWERS_NACK;
-		return post_packet(transfer->peer, transfer, &header);
+	header.credits = srd_tunables.tx_min_credits;
+	op->awaits |= SRD_AWAITS_CTS;
+	if (is_message && op->cannot_read) {
+		header.flags |= SRD_ANSWERS_NACK;
+		return srd_rdm_post_pkt(op->peer, op, &header);
 	}
-	/* A request must leave something to ask for. */
-	return post_data(transfer, &header, segment_size(transfer, &header, transfer->operation.size - 1));
+	/* The request must hold back at least a byte, for the receiver to send a CTS for. */
+	return srd_rdm_post_data(op, &header, srd_segment_size(op, &header, op->base.size - 1));
 }
 
-bool long_cts_send_data(struct transfer *transfer)
+bool srd_long_cts_send_data(struct srd_rdm_op *op)
 {
-	struct header header = { .type = CTSDATA, .recv_id = transfer->peer_id };
+	struct srd_header header = { .type = CTSDATA, .recv_id = op->remote_id };
 
-	header_sign(transfer->peer, &header);
-	while (transfer->window && !transfer->cause) {
-		header.offset = transfer->position;
-		header.size = segment_size(transfer, &header, transfer->window);
-		if (!post_data(transfer, &header, header.size))
+	srd_header_set_source(op->peer, &header);
+	while (op->window && !op->prov_errno) {
+		header.offset = op->position;
+		header.size = srd_segment_size(op, &header, op->window);
+		if (!srd_rdm_post_data(op, &header, header.size))
 			return false;
-		transfer->window -= header.size;
+		op->window -= header.size;
 	}
-	if (transfer_left(transfer) && !transfer->cause)
-		transfer->awaits |= AWAITS_CTS;
+	if (srd_rdm_op_left(op) && !op->prov_errno)
+		op->awaits |= SRD_AWAITS_CTS;
 	return true;
 }
 
-bool cts_arrived(struct peer *peer, const struct header *header)
+bool srd_cts_arrived(struct srd_peer *peer, const struct srd_header *header)
 {
-	struct transfer *transfer;
+	struct srd_rdm_op *op;
 
 	if (!header->window)
 		return false;
-	transfer = transfer_awaiting(peer, header->send_id, AWAITS_CTS);
-	if (transfer) {
-		transfer->awaits &= ~AWAITS_CTS;
-		transfer->window = MIN(header->window, transfer_left(transfer));
-		transfer_name_peer_side(transfer, header->recv_id);
-		transfer_schedule(transfer, long_cts_send_data);
-		transfer_put(transfer);
+	op = srd_rdm_op_awaiting(peer, header->send_id, SRD_AWAITS_CTS);
+	if (op) {
+		op->awaits &= ~SRD_AWAITS_CTS;
+		op->window = MIN(header->window, srd_rdm_op_left(op));
+		srd_rdm_op_set_remote_id(op, header->recv_id);
+		srd_rdm_op_schedule(op, srd_long_cts_send_data);
+		srd_rdm_op_put(op);
 	}
 	return true;
 }
 
-/* Two packets at least, since the first answer to a read is a whole one whatever the window; and 32 bits at most. */
-void long_cts_open_window(struct transfer *transfer)
+/* At least two packets, since a READRSP fills a whole packet whatever the window; and no more than 32 bits can hold. */
+void srd_long_cts_open_window(struct srd_rdm_op *op)
 {
-	const uint64_t per_packet = transfer->peer->rdm->mtu - DATA_HEADER_SIZE;
-	const uint64_t credits = MIN(MAX(tunables.tx_min_credits, 2), INT32_MAX / per_packet);
+	const uint64_t per_packet = op->peer->rdm->mtu - DATA_HEADER_SIZE;
+	const uint64_t credits = MIN(MAX(srd_tunables.tx_min_credits, 2), INT32_MAX / per_packet);
 
-	transfer->window = MIN(transfer->missing, credits * per_packet);
-	transfer->window_start = transfer->operation.size - transfer->missing;
-	transfer->window_end = transfer->window_start + transfer->window;
+	op->window = MIN(op->missing, credits * per_packet);
+	op->window_start = op->base.size - op->missing;
+	op->window_end = op->window_start + op->window;
 }
 
-void long_cts_grant(struct transfer *transfer)
+void srd_long_cts_grant(struct srd_rdm_op *op)
 {
-	long_cts_open_window(transfer);
-	tell(transfer->peer, transfer,
-	     &(struct header){ .type = CTS,
-			       .flags = transfer->operation.flags & FI_READ ? CTS_OF_A_READ : 0,
-			       .send_id = transfer->peer_id,
-			       .recv_id = pool_id(transfer),
-			       .window = transfer->window });
+	srd_long_cts_open_window(op);
+	srd_control_post(op->peer, op,
+			 &(struct srd_header){ .type = CTS,
+					       .flags = op->base.flags & FI_READ ? SRD_CTS_OF_A_READ : 0,
+					       .send_id = op->remote_id,
+					       .recv_id = srd_pool_id(op),
+					       .window = op->window });
 }
 
-bool long_cts_take(struct transfer *transfer, const struct header *header)
+bool srd_long_cts_take(struct srd_rdm_op *op, const struct srd_header *header)
 {
-	if (header->size != header->payload_size || header->size > transfer->window ||
-	    header->offset < transfer->window_start || !segment_is_sound(header, transfer->window_end))
+	if (header->size != header->payload_size || header->size > op->window || header->offset < op->window_start ||
+	    !srd_segment_is_valid(header, op->window_end))
 		return false;
-	transfer->window -= header->size;
-	transfer->missing -= header->size;
-	if (!transfer->missing)
-		transfer->awaits &= ~AWAITS_DATA;
-	transfer_place(transfer, header->offset, header->payload, header->size);
-	if (transfer->missing && !transfer->window)
-		long_cts_grant(transfer);
+	op->window -= header->size;
+	op->missing -= header->size;
+	if (!op->missing)
+		op->awaits &= ~SRD_AWAITS_DATA;
+	srd_rdm_op_copy_in(op, header->offset, header->payload, header->size);
+	if (op->missing && !op->window)
+		srd_long_cts_grant(op);
 	return true;
 }
 
-bool cts_data_arrived(struct peer *peer, const struct header *header)
+bool srd_cts_data_arrived(struct srd_peer *peer, const struct srd_header *header)
 {
-	struct transfer *transfer = transfer_awaiting(peer, header->recv_id, AWAITS_DATA);
-	const bool fits = !transfer || long_cts_take(transfer, header);
+	struct srd_rdm_op *op = srd_rdm_op_awaiting(peer, header->recv_id, SRD_AWAITS_DATA);
+	const bool fits = !op || srd_long_cts_take(op, header);
 
-	if (transfer)
-		transfer_put(transfer);
+	if (op)
+		srd_rdm_op_put(op);
 	return fits;
 }
 
-void long_cts_accept(struct transfer *transfer, const struct header *header)
+void srd_long_cts_accept(struct srd_rdm_op *op, const struct srd_header *header)
 {
-	transfer_name_peer_side(transfer, header->send_id);
-	transfer->farewell = is_delivery_complete(header->type) ? RECEIPT : 0;
-	transfer->missing = transfer->operation.size - transfer->runt_size - header->payload_size;
-	transfer->awaits = transfer->cause ? 0 : AWAITS_DATA;
-	transfer_place(transfer, transfer->runt_size, header->payload, header->payload_size);
+	srd_rdm_op_set_remote_id(op, header->send_id);
+	op->final_ack = srd_pkt_is_delivery_complete(header->type) ? RECEIPT : 0;
+	op->missing = op->base.size - op->runt_size - header->payload_size;
+	op->awaits = op->prov_errno ? 0 : SRD_AWAITS_DATA;
+	srd_rdm_op_copy_in(op, op->runt_size, header->payload, header->payload_size);
 }
 
-bool long_cts_arrived(struct peer *peer, const struct header *header)
+bool srd_long_cts_arrived(struct srd_peer *peer, const struct srd_header *header)
 {
-	struct transfer *transfer;
+	struct srd_rdm_op *op;
 
-	if (header->flags & ANSWERS_NACK)
-		return long_read_fallback_arrived(peer, header);
-	if (header->payload_size >= header->size || map_get(&peer->unfinished, header->msg_id))
+	if (header->flags & SRD_ANSWERS_NACK)
+		return srd_long_read_fallback_arrived(peer, header);
+	if (header->payload_size >= header->size || srd_map_get(&peer->unfinished, header->msg_id))
 		return false;
-	transfer = message_start(peer, header, header->size);
-	if (transfer) {
-		long_cts_accept(transfer, header);
-		message_continue(transfer, long_cts_grant);
-		transfer_put(transfer);
+	op = srd_message_start(peer, header, header->size);
+	if (op) {
+		srd_long_cts_accept(op, header);
+		srd_message_continue(op, srd_long_cts_grant);
+		srd_rdm_op_put(op);
 	}
 	return true;
 }

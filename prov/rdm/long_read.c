@@ -11,187 +11,190 @@
  *                                               <--  READ_NACK
  *     LONGCTS_*RTM, the same msg_id, no data    -->      or, for a write:  an ordinary LONGCTS_RTW
  */
-#include "rdm/rdm.h"
+#include "rdm/protocols.h"
 
 #define RUNT_ALIGNMENT 8
 
-bool long_read_suits(struct transfer *transfer, size_t min_size)
+bool srd_long_read_suits(struct srd_rdm_op *op, size_t min_size)
 {
-	struct operation *operation = &transfer->operation;
-	struct rdm *rdm = transfer->peer->rdm;
+	struct srd_op *base = &op->base;
+	struct srd_rdm_ep *rdm = op->peer->rdm;
 
-	if (operation->size < MAX(min_size, 1) || operation->flags & FI_INJECT || !peer_shares(transfer->peer, READS))
+	if (base->size < MAX(min_size, 1) || base->flags & FI_INJECT ||
+	    !srd_peer_supports(op->peer, SRD_FEATURE_RDMA_READ))
 		return false;
-	if (card_may_touch(transfer) &&
-	    buffer_register(&operation->buffer, rdm->endpoint.domain, IBV_ACCESS_REMOTE_READ))
+	if (srd_rdma_is_permitted(op) &&
+	    srd_buffer_register(&base->buffer, &rdm->ep.domain->mr_table, IBV_ACCESS_REMOTE_READ))
 		return true;
-	log_info(FI_LOG_EP_DATA, "cannot register %zu bytes for the peer to read; sending them in packets",
-		 (size_t)operation->size);
+	srd_info(FI_LOG_EP_DATA, "cannot register %zu bytes for the peer to read; sending them in packets",
+		 (size_t)base->size);
 	rdm->counts.registration_fallbacks++;
 	return false;
 }
 
 /* Not with delivery-complete: an EOR may be sent while runt packets are still on their way. */
-static uint64_t runt_for(const struct transfer *transfer)
+static uint64_t runt_for(const struct srd_rdm_op *op)
 {
-	const struct peer *peer = transfer->peer;
+	const struct srd_peer *peer = op->peer;
 	const uint64_t allowance =
-		align_down(tunables.runt_size - MIN(tunables.runt_size, peer->runt_bytes), RUNT_ALIGNMENT);
+		align_down(srd_tunables.runt_size - MIN(srd_tunables.runt_size, peer->runt_bytes), RUNT_ALIGNMENT);
 
-	if ((transfer->operation.flags & (FI_SEND | FI_DELIVERY_COMPLETE)) != FI_SEND || !peer_shares(peer, RUNTS))
+	if ((op->base.flags & (FI_SEND | FI_DELIVERY_COMPLETE)) != FI_SEND ||
+	    !srd_peer_supports(peer, SRD_FEATURE_RUNT))
 		return 0;
-	return MIN(allowance, transfer->operation.size);
+	return MIN(allowance, op->base.size);
 }
 
-bool long_read_send(struct transfer *transfer)
+bool srd_long_read_send(struct srd_rdm_op *op)
 {
-	const struct buffer *buffer = &transfer->operation.buffer;
-	struct fi_rma_iov sources[MAX_PIECES];
-	enum packet_type type;
-	struct header header;
+	const struct srd_buffer *buffer = &op->base.buffer;
+	struct fi_rma_iov sources[SRD_IOV_LIMIT];
+	enum srd_pkt_type type;
+	struct srd_header header;
 
-	if (!buffer_is_open(buffer)) {
-		transfer_fail(transfer, FI_SRD_ERR_MR_CLOSED);
+	if (!srd_buffer_is_open(buffer)) {
+		srd_rdm_op_fail(op, FI_SRD_ERR_MR_CLOSED);
 		return true;
 	}
-	if (!transfer->position) {
-		transfer->peer->runt_bytes -= transfer->runt_size;
-		transfer->runt_size = runt_for(transfer);
-		transfer->peer->runt_bytes += transfer->runt_size;
-		transfer->awaits = transfer->runt_size < transfer->operation.size ? AWAITS_END_OF_READ : 0;
+	if (!op->position) {
+		op->peer->runt_bytes -= op->runt_size;
+		op->runt_size = runt_for(op);
+		op->peer->runt_bytes += op->runt_size;
+		op->awaits = op->runt_size < op->base.size ? SRD_AWAITS_EOR : 0;
 	}
 	for (size_t i = 0; i < buffer->count; i++) {
-		const struct piece *piece = &buffer->pieces[i];
+		const struct srd_iov *iov = &buffer->iovs[i];
 
-		sources[i] = (struct fi_rma_iov){ (uintptr_t)piece->start, piece->length, piece->region->mr->rkey };
+		sources[i] = (struct fi_rma_iov){ (uintptr_t)iov->start, iov->length, iov->mr->ibv_mr->rkey };
 	}
-	type = transfer->runt_size		   ? RUNTREAD_MSGRTM :
-	       transfer->operation.flags & FI_SEND ? LONGREAD_MSGRTM :
-						     LONGREAD_RTW;
-	request_header(&header, transfer, type, type);
-	header.runt_size = transfer->runt_size;
+	type = op->runt_size ? RUNTREAD_MSGRTM : op->base.flags & FI_SEND ? LONGREAD_MSGRTM : LONGREAD_RTW;
+	srd_req_header(&header, op, type, type);
+	header.runt_size = op->runt_size;
 	header.source_count = buffer->count;
 	header.sources = sources;
-	return transfer->runt_size ? post_segments(transfer, &header, transfer->runt_size) :
-				     post_packet(transfer->peer, transfer, &header);
+	return op->runt_size ? srd_rdm_post_segments(op, &header, op->runt_size) :
+			       srd_rdm_post_pkt(op->peer, op, &header);
 }
 
-bool end_of_read_arrived(struct peer *peer, const struct header *header)
+bool srd_eor_arrived(struct srd_peer *peer, const struct srd_header *header)
 {
-	struct transfer *transfer = transfer_awaiting(peer, header->send_id, AWAITS_END_OF_READ);
+	struct srd_rdm_op *op = srd_rdm_op_awaiting(peer, header->send_id, SRD_AWAITS_EOR);
 
-	if (transfer) {
-		transfer->awaits = 0;
-		transfer_put(transfer);
+	if (op) {
+		op->awaits = 0;
+		srd_rdm_op_put(op);
 	}
 	return true;
 }
 
-bool read_nack_arrived(struct peer *peer, const struct header *header)
+bool srd_read_nack_arrived(struct srd_peer *peer, const struct srd_header *header)
 {
-	struct transfer *transfer = transfer_awaiting(peer, header->send_id, AWAITS_END_OF_READ);
-	const bool is_in_time = !transfer || !transfer->step;
+	struct srd_rdm_op *op = srd_rdm_op_awaiting(peer, header->send_id, SRD_AWAITS_EOR);
+	const bool is_in_time = !op || !op->step;
 
-	if (transfer && is_in_time) {
-		log_info(FI_LOG_EP_DATA, "the peer cannot read %zu bytes; going on with long CTS",
-			 (size_t)transfer->operation.size);
-		transfer->cannot_read = true;
-		transfer->awaits = transfer->operation.flags & FI_DELIVERY_COMPLETE ? AWAITS_RECEIPT : 0;
-		transfer_schedule(transfer, long_cts_send);
+	if (op && is_in_time) {
+		srd_info(FI_LOG_EP_DATA, "the peer cannot read %zu bytes; going on with long CTS",
+			 (size_t)op->base.size);
+		op->cannot_read = true;
+		op->awaits = op->base.flags & FI_DELIVERY_COMPLETE ? SRD_AWAITS_RECEIPT : 0;
+		srd_rdm_op_schedule(op, srd_long_cts_send);
 	}
-	if (transfer)
-		transfer_put(transfer);
+	if (op)
+		srd_rdm_op_put(op);
 	return is_in_time;
 }
 
-/* A message keeps its transfer for the answer. A write's answer is a new request, so that transfer just ends. */
-static void nack_when_runt_is_in(struct transfer *transfer)
+/*
+ * A message's operation waits for the long CTS request. A write is sent again as a new request, so its operation ends.
+ */
+static void nack_when_runt_is_in(struct srd_rdm_op *op)
 {
-	const bool is_message = transfer->operation.flags & FI_RECV;
+	const bool is_message = op->base.flags & FI_RECV;
 
-	if (!transfer->cannot_read || transfer->cause || transfer->awaits & (AWAITS_SEGMENTS | AWAITS_FALLBACK))
+	if (!op->cannot_read || op->prov_errno || op->awaits & (SRD_AWAITS_SEGMENTS | SRD_AWAITS_FALLBACK))
 		return;
-	transfer->awaits = is_message ? AWAITS_FALLBACK : 0;
-	transfer->farewell = 0;
+	op->awaits = is_message ? SRD_AWAITS_FALLBACK : 0;
+	op->final_ack = 0;
 	if (!is_message)
-		transfer->operation.flags &= ~FI_REMOTE_CQ_DATA;
-	tell(transfer->peer, transfer,
-	     &(struct header){ .type = READ_NACK, .send_id = transfer->peer_id, .recv_id = pool_id(transfer) });
+		op->base.flags &= ~FI_REMOTE_CQ_DATA;
+	srd_control_post(
+		op->peer, op,
+		&(struct srd_header){ .type = READ_NACK, .send_id = op->remote_id, .recv_id = srd_pool_id(op) });
 }
 
-void long_read_fetch(struct transfer *transfer)
+void srd_long_read_fetch(struct srd_rdm_op *op)
 {
-	struct peer *peer = transfer->peer;
+	struct srd_peer *peer = op->peer;
 
-	transfer->position = transfer->runt_size;
-	transfer->awaits &= ~AWAITS_BUFFER;
-	if (transfer->operation.buffer.length <= transfer->position)
+	op->position = op->runt_size;
+	op->awaits &= ~SRD_AWAITS_BUFFER;
+	if (op->base.buffer.length <= op->position)
 		return;
-	if (peer->rdm->features & READS && rdma_prepare(transfer, NIC_READ)) {
-		transfer_schedule(transfer, rdma_read);
-	} else if (!buffer_is_open(&transfer->operation.buffer)) {
-		transfer_fail(transfer, FI_SRD_ERR_MR_CLOSED);
-	} else if (peer->has_greeted && !(peer->features & NACKS)) {
-		transfer_fail(transfer, FI_SRD_ERR_NO_REGISTRATION);
+	if (peer->rdm->features & SRD_FEATURE_RDMA_READ && srd_rdma_prepare(op, SRD_OPCODE_RDMA_READ)) {
+		srd_rdm_op_schedule(op, srd_rdma_read);
+	} else if (!srd_buffer_is_open(&op->base.buffer)) {
+		srd_rdm_op_fail(op, FI_SRD_ERR_MR_CLOSED);
+	} else if (srd_handshake_received(peer) && !(peer->features & SRD_FEATURE_READ_NACK)) {
+		srd_rdm_op_fail(op, FI_SRD_ERR_NO_REGISTRATION);
 	} else {
-		log_info(FI_LOG_EP_DATA, "cannot read %zu bytes into their buffer; sending READ_NACK",
-			 (size_t)transfer->operation.size);
-		transfer->cannot_read = true;
-		nack_when_runt_is_in(transfer);
+		srd_info(FI_LOG_EP_DATA, "cannot read %zu bytes into their buffer; sending READ_NACK",
+			 (size_t)op->base.size);
+		op->cannot_read = true;
+		nack_when_runt_is_in(op);
 	}
 }
 
-static struct transfer *accept_message(struct peer *peer, const struct header *header)
+static struct srd_rdm_op *accept_message(struct srd_peer *peer, const struct srd_header *header)
 {
-	struct transfer *transfer = message_start(peer, header, header->size);
+	struct srd_rdm_op *op = srd_message_start(peer, header, header->size);
 	const bool has_rest = header->runt_size < header->size;
 
-	if (!transfer)
+	if (!op)
 		return NULL;
-	transfer_name_peer_side(transfer, header->send_id);
-	transfer_take_sources(transfer, header);
-	transfer->runt_size = transfer->missing = header->runt_size;
-	transfer->awaits = (header->runt_size ? AWAITS_SEGMENTS : 0) | (has_rest ? AWAITS_BUFFER : 0);
-	transfer->farewell = has_rest ? EOR : 0;
-	message_continue(transfer, has_rest ? long_read_fetch : NULL);
-	return transfer;
+	srd_rdm_op_set_remote_id(op, header->send_id);
+	srd_rdm_op_take_sources(op, header);
+	op->runt_size = op->missing = header->runt_size;
+	op->awaits = (header->runt_size ? SRD_AWAITS_SEGMENTS : 0) | (has_rest ? SRD_AWAITS_BUFFER : 0);
+	op->final_ack = has_rest ? EOR : 0;
+	srd_message_continue(op, has_rest ? srd_long_read_fetch : NULL);
+	return op;
 }
 
-bool long_read_arrived(struct peer *peer, const struct header *header)
+bool srd_long_read_arrived(struct srd_peer *peer, const struct srd_header *header)
 {
 	const bool is_runt = header->type >= RUNTREAD_MSGRTM;
-	struct transfer *transfer = map_get(&peer->unfinished, header->msg_id);
+	struct srd_rdm_op *op = srd_map_get(&peer->unfinished, header->msg_id);
 	bool belongs = true;
 
-	if (pieces_length(header->sources, header->source_count) != header->size || !header->size ||
-	    (is_runt ? header->runt_size > header->size || !segment_is_sound(header, header->runt_size) :
-		       transfer != NULL))
+	if (srd_rma_iov_length(header->sources, header->source_count) != header->size || !header->size ||
+	    (is_runt ? header->runt_size > header->size || !srd_segment_is_valid(header, header->runt_size) :
+		       op != NULL))
 		return false;
-	transfer = transfer_hold(transfer) ?: accept_message(peer, header);
-	if (!transfer)
+	op = srd_rdm_op_hold(op) ?: accept_message(peer, header);
+	if (!op)
 		return true;
 	if (is_runt) {
-		belongs = message_take_segment(transfer, header);
+		belongs = srd_message_take_segment(op, header);
 		if (belongs)
-			nack_when_runt_is_in(transfer);
+			nack_when_runt_is_in(op);
 	}
-	transfer_put(transfer);
+	srd_rdm_op_put(op);
 	return belongs;
 }
 
-bool long_read_fallback_arrived(struct peer *peer, const struct header *header)
+bool srd_long_read_fallback_arrived(struct srd_peer *peer, const struct srd_header *header)
 {
-	struct transfer *transfer = map_get(&peer->unfinished, header->msg_id);
+	struct srd_rdm_op *op = srd_map_get(&peer->unfinished, header->msg_id);
 
-	if (!transfer || !(transfer->awaits & AWAITS_FALLBACK)) {
+	if (!op || !(op->awaits & SRD_AWAITS_FALLBACK)) {
 		peer->rdm->counts.stale_packets++;
 		return true;
 	}
-	if (header->size != transfer->operation.size || header->payload_size >= header->size - transfer->runt_size)
+	if (header->size != op->base.size || header->payload_size >= header->size - op->runt_size)
 		return false;
-	transfer->cannot_read = false;
-	long_cts_accept(transfer_hold(transfer), header);
-	long_cts_grant(transfer);
-	transfer_put(transfer);
+	op->cannot_read = false;
+	srd_long_cts_accept(srd_rdm_op_hold(op), header);
+	srd_long_cts_grant(op);
+	srd_rdm_op_put(op);
 	return true;
 }

@@ -7,33 +7,33 @@
  *
  * All have the same msg_id, and whichever arrives first stands for the message.
  */
-#include "rdm/rdm.h"
+#include "rdm/protocols.h"
 
-bool medium_send(struct transfer *transfer)
+bool srd_medium_send(struct srd_rdm_op *op)
 {
-	struct header header;
+	struct srd_header header;
 
-	request_header(&header, transfer, MEDIUM_MSGRTM, DC_MEDIUM_MSGRTM);
-	return post_segments(transfer, &header, transfer->operation.size);
+	srd_req_header(&header, op, MEDIUM_MSGRTM, DC_MEDIUM_MSGRTM);
+	return srd_rdm_post_segments(op, &header, op->base.size);
 }
 
-bool medium_arrived(struct peer *peer, const struct header *header)
+bool srd_medium_arrived(struct srd_peer *peer, const struct srd_header *header)
 {
-	struct transfer *transfer;
+	struct srd_rdm_op *op;
 	bool belongs;
 
-	if (!segment_is_sound(header, header->size))
+	if (!srd_segment_is_valid(header, header->size))
 		return false;
-	transfer = transfer_hold(map_get(&peer->unfinished, header->msg_id));
-	if (!transfer) {
-		transfer = message_start(peer, header, header->size);
-		if (!transfer)
+	op = srd_rdm_op_hold(srd_map_get(&peer->unfinished, header->msg_id));
+	if (!op) {
+		op = srd_message_start(peer, header, header->size);
+		if (!op)
 			return true;
-		transfer->missing = header->size;
-		transfer->awaits = AWAITS_SEGMENTS;
-		message_continue(transfer, NULL);
+		op->missing = header->size;
+		op->awaits = SRD_AWAITS_SEGMENTS;
+		srd_message_continue(op, NULL);
 	}
-	belongs = message_take_segment(transfer, header);
-	transfer_put(transfer);
+	belongs = srd_message_take_segment(op, header);
+	srd_rdm_op_put(op);
 	return belongs;
 }

@@ -1,23 +1,23 @@
 /*
- * Peers. One is made when the first packet goes to an address or comes from it, and no sooner.
+ * A peer is created when the first packet goes to an address or comes from it, and no sooner.
  *
- * A peer does not learn that we have removed its address, and goes on counting its messages. So once nothing of ours
- * refers to it, it is kept dormant, without its route, and woken if there is traffic again.
+ * A peer does not learn that we have removed its address, and goes on counting its messages. So a removed peer that
+ * nothing refers to any more is kept dormant, without its AH, and is woken if there is traffic again.
  */
-#include "rdm/rdm.h"
+#include "rdm/peer.h"
 
 #define MAX_DORMANT_PEERS 4096
 
-static struct peer *with_qkey(struct peer *peer, uint32_t qkey)
+static struct srd_peer *with_qkey(struct srd_peer *peer, uint32_t qkey)
 {
-	while (peer && peer->place.qkey != qkey)
+	while (peer && peer->av_entry.qkey != qkey)
 		peer = peer->older;
 	return peer;
 }
 
-struct peer *peer_find(const struct rdm *rdm, const struct place *place)
+struct srd_peer *srd_peer_find(const struct srd_rdm_ep *rdm, const struct srd_av_entry *av_entry)
 {
-	return with_qkey(map_get(&rdm->peers_by_queue, place_queue_key(place)), place->qkey);
+	return with_qkey(srd_map_get(&rdm->peers_by_qp, srd_av_entry_qp_key(av_entry)), av_entry->qkey);
 }
 
 static uint64_t dormant_key(uint32_t qpn, uint32_t qkey)
@@ -25,186 +25,186 @@ static uint64_t dormant_key(uint32_t qpn, uint32_t qkey)
 	return (uint64_t)qpn << 32 | qkey;
 }
 
-static void destroy(struct peer *peer)
+static void destroy(struct srd_peer *peer)
 {
-	order_forget(peer);
-	failure_forget(peer);
+	srd_sequence_forget(peer);
+	srd_failure_forget(peer);
 	list_remove(&peer->link);
 	free(peer);
 }
 
-static void destroy_dormant(struct peer *peer)
+static void destroy_dormant(struct srd_peer *peer)
 {
-	map_take(&peer->rdm->dormant_by_key, dormant_key(peer->place.qpn, peer->place.qkey));
+	srd_map_take(&peer->rdm->dormant_by_key, dormant_key(peer->av_entry.qpn, peer->av_entry.qkey));
 	destroy(peer);
 }
 
-static struct peer *new_peer(struct rdm *rdm)
+static struct srd_peer *new_peer(struct srd_rdm_ep *rdm)
 {
-	struct peer *peer = calloc(1, sizeof(*peer));
+	struct srd_peer *peer = calloc(1, sizeof(*peer));
 
 	if (peer) {
 		peer->rdm = rdm;
 		list_init(&peer->link);
 		list_init(&peer->in_busy);
 		list_init(&peer->backlog);
-		list_init(&peer->transfers);
-		list_init(&peer->bad_news);
+		list_init(&peer->op_list);
+		list_init(&peer->pending_errors);
 	}
 	return peer;
 }
 
-static RARE struct peer *wake_or_make(struct rdm *rdm, const struct place *place)
+static COLD struct srd_peer *wake_or_make(struct srd_rdm_ep *rdm, const struct srd_av_entry *av_entry)
 {
-	const uint64_t key = dormant_key(place->qpn, place->qkey);
-	struct peer *peer = map_get(&rdm->dormant_by_key, key);
+	const uint64_t key = dormant_key(av_entry->qpn, av_entry->qkey);
+	struct srd_peer *peer = srd_map_get(&rdm->dormant_by_key, key);
 
-	if (peer && !memcmp(&peer->gid, &place->host->gid, sizeof(peer->gid)))
-		map_take(&rdm->dormant_by_key, key);
+	if (peer && !memcmp(&peer->gid, &av_entry->ah_entry->gid, sizeof(peer->gid)))
+		srd_map_take(&rdm->dormant_by_key, key);
 	else if (!(peer = new_peer(rdm)))
 		return NULL;
-	peer->older = map_get(&rdm->peers_by_queue, place_queue_key(place));
-	if (!map_put(&rdm->peers_by_queue, place_queue_key(place), peer)) {
+	peer->older = srd_map_get(&rdm->peers_by_qp, srd_av_entry_qp_key(av_entry));
+	if (!srd_map_put(&rdm->peers_by_qp, srd_av_entry_qp_key(av_entry), peer)) {
 		destroy(peer);
 		return NULL;
 	}
-	peer->place = *place;
-	peer->gid = place->host->gid;
-	peer->removed = true;
-	place->host->references++;
+	peer->av_entry = *av_entry;
+	peer->gid = av_entry->ah_entry->gid;
+	peer->state = SRD_PEER_REMOVED;
+	av_entry->ah_entry->refcount++;
 	list_remove(&peer->link);
 	list_append(&rdm->peers, &peer->link);
 	rdm->counts.peers++;
 	return peer;
 }
 
-/* Unless it is removed, a peer holds itself. */
-static struct peer *in_use(struct peer *peer, fi_addr_t address)
+/* Makes a new, dormant or removed peer active. */
+static struct srd_peer *in_use(struct srd_peer *peer, fi_addr_t address)
 {
-	if (peer && unlikely(peer->removed)) {
-		peer->removed = peer->is_dead = false;
+	if (peer && unlikely(srd_peer_is_removed(peer))) {
+		peer->state = SRD_PEER_ACTIVE;
 		peer->address = address;
-		peer_hold(peer);
+		srd_peer_hold(peer);
 	}
 	return peer;
 }
 
-struct peer *peer_for(struct rdm *rdm, const struct place *place, fi_addr_t address)
+struct srd_peer *srd_peer_get_or_create(struct srd_rdm_ep *rdm, const struct srd_av_entry *av_entry, fi_addr_t address)
 {
-	return in_use(peer_find(rdm, place) ?: wake_or_make(rdm, place), address);
+	return in_use(srd_peer_find(rdm, av_entry) ?: wake_or_make(rdm, av_entry), address);
 }
 
-static fi_addr_t address_in_av(const struct rdm *rdm, const struct place *place)
+static fi_addr_t address_in_av(const struct srd_rdm_ep *rdm, const struct srd_av_entry *av_entry)
 {
-	const fi_addr_t address = av_find(rdm->endpoint.av, place_queue_key(place));
-	const struct place *entry = av_place(rdm->endpoint.av, address);
+	const fi_addr_t address = srd_av_find(rdm->ep.av, srd_av_entry_qp_key(av_entry));
+	const struct srd_av_entry *entry = srd_av_entry_at(rdm->ep.av, address);
 
-	return entry && entry->qkey == place->qkey ? address : FI_ADDR_NOTAVAIL;
+	return entry && entry->qkey == av_entry->qkey ? address : FI_ADDR_NOTAVAIL;
 }
 
-/* It need not be in the AV. What the card says of the sender must agree with that address. */
-static RARE struct peer *peer_at(struct rdm *rdm, const struct nic_completion *arrived, const struct address *address)
+/* The peer for a raw address, which need not be in the AV but must agree with the work completion's source. */
+static COLD struct srd_peer *peer_at(struct srd_rdm_ep *rdm, const struct srd_wc *wc, const struct srd_address *address)
 {
-	struct hosts *hosts = &rdm->endpoint.domain->hosts;
-	struct place place = { .qkey = address->qkey, .qpn = address->qpn };
-	struct peer *peer = NULL;
+	struct srd_ah_cache *ah_cache = &rdm->ep.domain->ah_cache;
+	struct srd_av_entry av_entry = { .qkey = address->qkey, .qpn = address->qpn };
+	struct srd_peer *peer = NULL;
 	uint64_t key;
 
-	if (address->qpn != arrived->qpn ||
-	    (arrived->has_gid && memcmp(&arrived->gid, &address->gid, sizeof(address->gid)) != 0) ||
-	    host_get(hosts, &address->gid, &place.host))
+	if (address->qpn != wc->qpn || (wc->has_gid && memcmp(&wc->gid, &address->gid, sizeof(address->gid)) != 0) ||
+	    srd_ah_cache_get(ah_cache, &address->gid, &av_entry.ah_entry))
 		return NULL;
-	if (!sender_key(hosts, arrived, &key) || key == place_queue_key(&place))
-		peer = peer_for(rdm, &place, address_in_av(rdm, &place));
-	host_put(place.host);
+	if (!srd_wc_qp_key(ah_cache, wc, &key) || key == srd_av_entry_qp_key(&av_entry))
+		peer = srd_peer_get_or_create(rdm, &av_entry, address_in_av(rdm, &av_entry));
+	srd_ah_entry_put(av_entry.ah_entry);
 	return peer;
 }
 
-struct peer *peer_of_packet(struct rdm *rdm, const struct nic_completion *arrived, const struct header *header)
+struct srd_peer *srd_peer_of_packet(struct srd_rdm_ep *rdm, const struct srd_wc *wc, const struct srd_header *header)
 {
-	/* An answer is about a transfer, and those of a removed peer have ended. */
+	/* Any other packet is a response to an operation, and a removed peer has no operations. */
 	const bool starts_something =
-		is_request(header->type) || header->type == PEER_ERROR || header->type == HANDSHAKE;
-	struct peer *peer = NULL;
-	struct address address;
+		srd_pkt_is_req(header->type) || header->type == PEER_ERROR || header->type == HANDSHAKE;
+	struct srd_peer *peer = NULL;
+	struct srd_address address;
 	uint64_t key;
 
 	if (unlikely(header->raw_address))
-		return peer_at(rdm, arrived, memcpy(&address, header->raw_address, sizeof(address)));
-	if (sender_key(&rdm->endpoint.domain->hosts, arrived, &key))
-		peer = map_get(&rdm->peers_by_queue, key);
-	if (header->flags & HAS_CONNID)
+		return peer_at(rdm, wc, memcpy(&address, header->raw_address, sizeof(address)));
+	if (srd_wc_qp_key(&rdm->ep.domain->ah_cache, wc, &key))
+		peer = srd_map_get(&rdm->peers_by_qp, key);
+	if (header->flags & SRD_HAS_CONNID)
 		peer = with_qkey(peer, header->connid);
-	if (peer && !peer->removed)
+	if (peer && !srd_peer_is_removed(peer))
 		return peer;
 
-	if (!peer && header->flags & HAS_CONNID)
-		peer = map_get(&rdm->dormant_by_key, dormant_key(arrived->qpn, header->connid));
+	if (!peer && header->flags & SRD_HAS_CONNID)
+		peer = srd_map_get(&rdm->dormant_by_key, dormant_key(wc->qpn, header->connid));
 	if (!peer || !starts_something)
 		return NULL;
-	return peer_at(rdm, arrived,
-		       &(struct address){ .gid = peer->gid, .qpn = peer->place.qpn, .qkey = peer->place.qkey });
+	return peer_at(
+		rdm, wc,
+		&(struct srd_address){ .gid = peer->gid, .qpn = peer->av_entry.qpn, .qkey = peer->av_entry.qkey });
 }
 
-void peer_remove(struct peer *peer, int cause)
+void srd_peer_remove(struct srd_peer *peer, int prov_errno)
 {
 	peer->address = FI_ADDR_NOTAVAIL;
-	if (peer->removed)
+	if (srd_peer_is_removed(peer))
 		return;
-	peer->removed = true;
-	peer->is_dead = cause == NIC_NO_SUCH_QUEUE;
-	peer_fail_transfers(peer, cause);
-	order_address_removed(peer);
-	peer_put(peer);
+	peer->state = prov_errno == SRD_WC_BAD_DEST_QPN ? SRD_PEER_DEAD : SRD_PEER_REMOVED;
+	srd_peer_fail_ops(peer, prov_errno);
+	srd_sequence_address_removed(peer);
+	srd_peer_put(peer);
 }
 
-static void leave_table(struct peer *peer)
+static void leave_table(struct srd_peer *peer)
 {
-	struct map *peers = &peer->rdm->peers_by_queue;
-	const uint64_t key = place_queue_key(&peer->place);
-	struct peer *newer = map_get(peers, key);
+	struct srd_map *peers = &peer->rdm->peers_by_qp;
+	const uint64_t key = srd_av_entry_qp_key(&peer->av_entry);
+	struct srd_peer *newer = srd_map_get(peers, key);
 
 	if (newer != peer) {
 		while (newer->older != peer)
 			newer = newer->older;
 		newer->older = peer->older;
 	} else if (peer->older) {
-		map_put(peers, key, peer->older);
+		srd_map_put(peers, key, peer->older);
 	} else {
-		map_take(peers, key);
+		srd_map_take(peers, key);
 	}
 }
 
-static RARE void retire(struct peer *peer)
+static COLD void retire(struct srd_peer *peer)
 {
-	struct rdm *rdm = peer->rdm;
-	const uint64_t key = dormant_key(peer->place.qpn, peer->place.qkey);
+	struct srd_rdm_ep *rdm = peer->rdm;
+	const uint64_t key = dormant_key(peer->av_entry.qpn, peer->av_entry.qkey);
 
 	leave_table(peer);
 	list_remove(&peer->in_busy);
-	host_put(peer->place.host);
+	srd_ah_entry_put(peer->av_entry.ah_entry);
 	peer->resume_ns = 0;
 	rdm->counts.peers--;
-	if (peer->is_dead || map_get(&rdm->dormant_by_key, key) || !map_put(&rdm->dormant_by_key, key, peer)) {
+	if (peer->state == SRD_PEER_DEAD || srd_map_get(&rdm->dormant_by_key, key) ||
+	    !srd_map_put(&rdm->dormant_by_key, key, peer)) {
 		destroy(peer);
 		return;
 	}
 	list_remove(&peer->link);
 	list_append(&rdm->dormant_peers, &peer->link);
 	if (rdm->dormant_by_key.count > MAX_DORMANT_PEERS)
-		destroy_dormant(container_of(rdm->dormant_peers.next, struct peer, link));
+		destroy_dormant(container_of(rdm->dormant_peers.next, struct srd_peer, link));
 }
 
-void peer_put(struct peer *peer)
+void srd_peer_put(struct srd_peer *peer)
 {
-	if (!--peer->references)
+	if (!--peer->refcount)
 		retire(peer);
 }
 
-void peers_destroy(struct rdm *rdm)
+void srd_peers_destroy(struct srd_rdm_ep *rdm)
 {
-	list_for_each(struct peer, peer, &rdm->dormant_peers, link)
+	list_for_each(struct srd_peer, peer, &rdm->dormant_peers, link)
 		destroy(peer);
-	map_clear(&rdm->dormant_by_key, NULL);
-	map_clear(&rdm->peers_by_queue, NULL);
+	srd_map_clear(&rdm->dormant_by_key, NULL);
+	srd_map_clear(&rdm->peers_by_qp, NULL);
 }

@@ -1,66 +1,66 @@
-/* Moving a transfer's data by the card's RDMA, between its buffer and its far pieces. */
-#include "rdm/rdm.h"
+/* Moving an operation's data by RDMA read or write, between its buffer and its RMA iovs. */
+#include "rdm/protocols.h"
 
-bool card_may_touch(const struct transfer *transfer)
+bool srd_rdma_is_permitted(const struct srd_rdm_op *op)
 {
-	return transfer->peer->rdm->endpoint.options.p2p != FI_HMEM_P2P_DISABLED ||
-	       !buffer_is_on_accelerator(&transfer->operation.buffer);
+	return op->peer->rdm->ep.options.p2p != FI_HMEM_P2P_DISABLED || !srd_buffer_is_hmem(&op->base.buffer);
 }
 
-bool card_knows_far_pieces(const struct transfer *transfer)
+bool srd_rdma_has_rkeys(const struct srd_rdm_op *op)
 {
-	for (size_t i = 0; i < transfer->far_count; i++)
-		if (transfer->far[i].len && !is_card_key(transfer->far[i].key))
+	for (size_t i = 0; i < op->rma_iov_count; i++)
+		if (op->rma_iov[i].len && !srd_key_is_rkey(op->rma_iov[i].key))
 			return false;
 	return true;
 }
 
-bool rdma_prepare(struct transfer *transfer, enum nic_op op)
+bool srd_rdma_prepare(struct srd_rdm_op *op, enum srd_opcode opcode)
 {
-	struct buffer *buffer = &transfer->operation.buffer;
-	struct rdm *rdm = transfer->peer->rdm;
+	struct srd_buffer *buffer = &op->base.buffer;
+	struct srd_rdm_ep *rdm = op->peer->rdm;
 
 	if (buffer->length <= rdm->mtu ||
-	    (card_may_touch(transfer) &&
-	     buffer_register(buffer, rdm->endpoint.domain, op == NIC_READ ? IBV_ACCESS_LOCAL_WRITE : 0)))
+	    (srd_rdma_is_permitted(op) &&
+	     srd_buffer_register(buffer, &rdm->ep.domain->mr_table,
+				 opcode == SRD_OPCODE_RDMA_READ ? IBV_ACCESS_LOCAL_WRITE : 0)))
 		return true;
 	rdm->counts.registration_fallbacks++;
 	return false;
 }
 
-static struct fi_rma_iov far_piece_at(const struct transfer *transfer, uint64_t offset)
+static struct fi_rma_iov rma_iov_at(const struct srd_rdm_op *op, uint64_t offset)
 {
-	const struct fi_rma_iov *piece = transfer->far;
+	const struct fi_rma_iov *entry = op->rma_iov;
 
-	for (; offset >= piece->len; piece++)
-		offset -= piece->len;
-	return (struct fi_rma_iov){ piece->addr + offset, piece->len - offset, piece->key };
+	for (; offset >= entry->len; entry++)
+		offset -= entry->len;
+	return (struct fi_rma_iov){ entry->addr + offset, entry->len - offset, entry->key };
 }
 
-/* A truncated receive has a buffer that is shorter than the far pieces, and the rest is never fetched. */
-static bool move(struct transfer *transfer, enum nic_op op, size_t max_length)
+/* The buffer of a truncated receive is shorter than the RMA iovs, and the rest is never read. */
+static bool move(struct srd_rdm_op *op, enum srd_opcode opcode, size_t max_length)
 {
-	const struct buffer *buffer = &transfer->operation.buffer;
+	const struct srd_buffer *buffer = &op->base.buffer;
 
-	max_length = MIN(max_length, transfer->peer->rdm->endpoint.domain->nic.card->max_rdma_size);
-	while (transfer->position < buffer->length && !transfer->cause) {
-		const struct fi_rma_iov far = far_piece_at(transfer, transfer->position);
-		const size_t near_length = buffer_piece_at(buffer, transfer->position).length;
+	max_length = MIN(max_length, op->peer->rdm->ep.domain->nic.card->max_rdma_size);
+	while (op->position < buffer->length && !op->prov_errno) {
+		const struct fi_rma_iov rma_iov = rma_iov_at(op, op->position);
+		const size_t local_length = srd_buffer_iov_at(buffer, op->position).length;
 
-		if (!is_card_key(far.key))
-			transfer_fail(transfer, NIC_BAD_REMOTE_KEY);
-		else if (!post_rdma(transfer, op, &far, MIN(MIN(near_length, far.len), max_length)))
+		if (!srd_key_is_rkey(rma_iov.key))
+			srd_rdm_op_fail(op, SRD_WC_BAD_RKEY);
+		else if (!srd_rdm_post_rdma(op, opcode, &rma_iov, MIN(MIN(local_length, rma_iov.len), max_length)))
 			return false;
 	}
 	return true;
 }
 
-bool rdma_read(struct transfer *transfer)
+bool srd_rdma_read(struct srd_rdm_op *op)
 {
-	return move(transfer, NIC_READ, tunables.inter_read_segment_size ?: SIZE_MAX);
+	return move(op, SRD_OPCODE_RDMA_READ, srd_tunables.inter_read_segment_size ?: SIZE_MAX);
 }
 
-bool rdma_write(struct transfer *transfer)
+bool srd_rdma_write(struct srd_rdm_op *op)
 {
-	return move(transfer, NIC_WRITE, SIZE_MAX);
+	return move(op, SRD_OPCODE_RDMA_WRITE, SIZE_MAX);
 }

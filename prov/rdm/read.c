@@ -5,96 +5,96 @@
  *                                              <--  READRSP, with the first data; it may be overtaken
  *                                              <--  CTSDATA ..., and so on as in long CTS
  */
-#include "rdm/rdm.h"
+#include "rdm/protocols.h"
 
 #define RESPONSE_HEADER_SIZE 24
 
-static bool ask_for_data(struct transfer *transfer)
+static bool ask_for_data(struct srd_rdm_op *op)
 {
-	const bool is_short = transfer->operation.size < transfer->peer->rdm->mtu - RESPONSE_HEADER_SIZE;
-	const enum packet_type type = is_short ? SHORT_RTR : LONGCTS_RTR;
-	struct header header;
+	const bool is_short = op->base.size < op->peer->rdm->mtu - RESPONSE_HEADER_SIZE;
+	const enum srd_pkt_type type = is_short ? SHORT_RTR : LONGCTS_RTR;
+	struct srd_header header;
 
-	request_header(&header, transfer, type, type);
-	transfer->missing = transfer->operation.size;
-	transfer->awaits = AWAITS_DATA;
-	header.recv_id = pool_id(transfer);
-	long_cts_open_window(transfer);
-	header.window = transfer->window;
-	return post_packet(transfer->peer, transfer, &header);
+	srd_req_header(&header, op, type, type);
+	op->missing = op->base.size;
+	op->awaits = SRD_AWAITS_DATA;
+	header.recv_id = srd_pool_id(op);
+	srd_long_cts_open_window(op);
+	header.window = op->window;
+	return srd_rdm_post_pkt(op->peer, op, &header);
 }
 
-static bool choose_protocol(struct transfer *transfer)
+static bool choose_protocol(struct srd_rdm_op *op)
 {
-	if (transfer->peer->rdm->features & READS && !peer_is_known(transfer->peer))
+	if (op->peer->rdm->features & SRD_FEATURE_RDMA_READ && !srd_handshake_require(op->peer))
 		return false;
-	transfer->step = peer_shares(transfer->peer, READS) && card_knows_far_pieces(transfer) &&
-					 rdma_prepare(transfer, NIC_READ) ?
-				 rdma_read :
-				 ask_for_data;
-	return transfer->step(transfer);
+	op->step = srd_peer_supports(op->peer, SRD_FEATURE_RDMA_READ) && srd_rdma_has_rkeys(op) &&
+				   srd_rdma_prepare(op, SRD_OPCODE_RDMA_READ) ?
+			   srd_rdma_read :
+			   ask_for_data;
+	return op->step(op);
 }
 
-HOT APART int read_start(struct peer *peer, const struct request *request)
+HOT NOINLINE int srd_rma_read_start(struct srd_peer *peer, const struct srd_request *request)
 {
-	struct transfer *transfer = transfer_for(peer, request);
+	struct srd_rdm_op *op = srd_rdm_op_for_request(peer, request);
 
-	if (!transfer)
+	if (!op)
 		return -FI_ENOMEM;
 	if (request->length)
-		transfer_schedule(transfer, choose_protocol);
-	transfer_put(transfer);
+		srd_rdm_op_schedule(op, choose_protocol);
+	srd_rdm_op_put(op);
 	return 0;
 }
 
-bool read_response_arrived(struct peer *peer, const struct header *header)
+bool srd_read_response_arrived(struct srd_peer *peer, const struct srd_header *header)
 {
-	struct transfer *transfer = transfer_awaiting(peer, header->recv_id, AWAITS_DATA);
+	struct srd_rdm_op *op = srd_rdm_op_awaiting(peer, header->recv_id, SRD_AWAITS_DATA);
 	bool fits;
 
-	if (!transfer)
+	if (!op)
 		return true;
-	fits = transfer->operation.flags & FI_READ && !transfer->has_peer_id;
+	fits = op->base.flags & FI_READ && !op->has_remote_id;
 	if (fits) {
-		transfer_name_peer_side(transfer, header->send_id);
-		fits = long_cts_take(transfer, header);
-		transfer->has_peer_id = fits;
+		srd_rdm_op_set_remote_id(op, header->send_id);
+		fits = srd_long_cts_take(op, header);
+		op->has_remote_id = fits;
 	}
-	transfer_put(transfer);
+	srd_rdm_op_put(op);
 	return fits;
 }
 
-static bool respond(struct transfer *transfer)
+static bool respond(struct srd_rdm_op *op)
 {
-	struct header header = { .type = READRSP, .recv_id = transfer->peer_id, .send_id = pool_id(transfer) };
+	struct srd_header header = { .type = READRSP, .recv_id = op->remote_id, .send_id = srd_pool_id(op) };
 
-	header_sign(transfer->peer, &header);
-	header.size = segment_size(transfer, &header, transfer->operation.size);
-	if (!post_data(transfer, &header, header.size))
+	srd_header_set_source(op->peer, &header);
+	header.size = srd_segment_size(op, &header, op->base.size);
+	if (!srd_rdm_post_data(op, &header, header.size))
 		return false;
-	transfer->window -= MIN(transfer->window, header.size);
-	transfer->step = long_cts_send_data;
-	return long_cts_send_data(transfer);
+	op->window -= MIN(op->window, header.size);
+	op->step = srd_long_cts_send_data;
+	return srd_long_cts_send_data(op);
 }
 
-bool read_arrived(struct peer *peer, const struct header *header)
+bool srd_read_arrived(struct srd_peer *peer, const struct srd_header *header)
 {
-	struct transfer *transfer;
+	struct srd_rdm_op *op;
 
-	if (pieces_length(header->targets, header->target_count) != header->size)
+	if (srd_rma_iov_length(header->targets, header->target_count) != header->size)
 		return false;
-	transfer = transfer_new(peer, FI_RMA | FI_REMOTE_READ);
-	if (!transfer) {
-		failure_refuse(peer, header->recv_id, FI_SRD_ERR_NO_MEMORY);
+	op = srd_rdm_op_alloc(peer, FI_RMA | FI_REMOTE_READ);
+	if (!op) {
+		srd_failure_refuse(peer, header->recv_id, FI_SRD_ERR_NO_MEMORY);
 		return true;
 	}
-	transfer_name_peer_side(transfer, header->recv_id);
-	transfer->operation.size = header->size;
-	transfer->window = MIN(header->window, header->size);
-	if (target_buffer(peer, header, FI_REMOTE_READ, &transfer->operation.buffer))
-		transfer_schedule(transfer, respond);
+	srd_rdm_op_set_remote_id(op, header->recv_id);
+	op->base.size = header->size;
+	op->window = MIN(header->window, header->size);
+	if (srd_target_buffer(peer, header, FI_REMOTE_READ, &op->base.buffer))
+		srd_rdm_op_schedule(op, respond);
 	else
-		transfer_fail(transfer, FI_SRD_ERR_BAD_KEY);
-	transfer_put(transfer);
+		srd_rdm_op_fail(op, FI_SRD_ERR_BAD_KEY);
+	srd_rdm_op_put(op);
 	return true;
 }

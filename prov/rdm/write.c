@@ -2,117 +2,118 @@
  * fi_write(). The card does it if both sides' cards can. Otherwise it is emulated by the protocols for messages, with
  * the target's memory named in the request: eager, long read if the target's card can read, or long CTS.
  */
-#include "rdm/rdm.h"
+#include "rdm/protocols.h"
 
-/* CQ data rides on one work request, and both queues must agree on whether that takes a receive. */
-static bool card_can_write(struct transfer *transfer)
+/* CQ data needs a single WR, and both QPs must agree on whether that WR takes a receive. */
+static bool card_can_write(struct srd_rdm_op *op)
 {
-	const struct operation *operation = &transfer->operation;
-	const struct peer *peer = transfer->peer;
+	const struct srd_op *base = &op->base;
+	const struct srd_peer *peer = op->peer;
 
-	if (!operation->size || !peer_shares(peer, WRITES) || !card_knows_far_pieces(transfer))
+	if (!base->size || !srd_peer_supports(peer, SRD_FEATURE_RDMA_WRITE) || !srd_rdma_has_rkeys(op))
 		return false;
-	if (operation->flags & FI_REMOTE_CQ_DATA &&
-	    (operation->buffer.count > 1 || transfer->far_count > 1 ||
-	     operation->size > peer->rdm->endpoint.domain->nic.card->max_rdma_size ||
-	     (peer->features ^ peer->rdm->features) & WRITES_WITHOUT_RECEIVE))
+	if (base->flags & FI_REMOTE_CQ_DATA &&
+	    (base->buffer.count > 1 || op->rma_iov_count > 1 ||
+	     base->size > peer->rdm->ep.domain->nic.card->max_rdma_size ||
+	     (peer->features ^ peer->rdm->features) & SRD_FEATURE_UNSOLICITED_WRITE_RECV))
 		return false;
-	return rdma_prepare(transfer, NIC_WRITE);
+	return srd_rdma_prepare(op, SRD_OPCODE_RDMA_WRITE);
 }
 
-static bool choose_protocol(struct transfer *transfer)
+static bool choose_protocol(struct srd_rdm_op *op)
 {
-	if (transfer->peer->rdm->features & READS && !peer_is_known(transfer->peer))
+	if (op->peer->rdm->features & SRD_FEATURE_RDMA_READ && !srd_handshake_require(op->peer))
 		return false;
-	if (card_can_write(transfer))
-		transfer->step = rdma_write;
-	else if (long_read_suits(transfer, tunables.inter_min_read_write_size))
-		transfer->step = long_read_send;
+	if (card_can_write(op))
+		op->step = srd_rdma_write;
+	else if (srd_long_read_suits(op, srd_tunables.inter_min_read_write_size))
+		op->step = srd_long_read_send;
 	else
-		transfer->step = send_by_packets;
-	return transfer->step(transfer);
+		op->step = srd_send_by_packets;
+	return op->step(op);
 }
 
-HOT APART int write_start(struct peer *peer, const struct request *request)
+HOT NOINLINE int srd_rma_write_start(struct srd_peer *peer, const struct srd_request *request)
 {
-	struct transfer *transfer = transfer_for(peer, request);
+	struct srd_rdm_op *op = srd_rdm_op_for_request(peer, request);
 
-	if (!transfer)
+	if (!op)
 		return -FI_ENOMEM;
 	if (request->length || request->flags & FI_REMOTE_CQ_DATA)
-		transfer_schedule(transfer, choose_protocol);
-	transfer_put(transfer);
+		srd_rdm_op_schedule(op, choose_protocol);
+	srd_rdm_op_put(op);
 	return 0;
 }
 
-/* The target's side, held. It has failed already if the keys are wrong. */
-static struct transfer *accept_write(struct peer *peer, const struct header *header, uint64_t size, bool has_send_id)
+/* Creates the target's operation, with a reference for the caller. If a key is wrong, it has failed already. */
+static struct srd_rdm_op *accept_write(struct srd_peer *peer, const struct srd_header *header, uint64_t size,
+				       bool has_send_id)
 {
-	struct transfer *transfer =
-		transfer_new(peer, FI_RMA | FI_REMOTE_WRITE | (header->flags & HAS_CQ_DATA ? FI_REMOTE_CQ_DATA : 0));
+	struct srd_rdm_op *op = srd_rdm_op_alloc(
+		peer, FI_RMA | FI_REMOTE_WRITE | (header->flags & SRD_HAS_CQ_DATA ? FI_REMOTE_CQ_DATA : 0));
 
-	if (!transfer) {
-		endpoint_complain(&peer->rdm->endpoint, FI_SRD_ERR_NO_MEMORY);
+	if (!op) {
+		srd_ep_report_error(&peer->rdm->ep, FI_SRD_ERR_NO_MEMORY);
 		return NULL;
 	}
-	transfer->operation.size = size;
-	transfer->operation.data = header->cq_data;
+	op->base.size = size;
+	op->base.data = header->cq_data;
 	if (has_send_id)
-		transfer_name_peer_side(transfer, header->send_id);
-	if (!target_buffer(peer, header, FI_REMOTE_WRITE, &transfer->operation.buffer))
-		transfer_fail(transfer, FI_SRD_ERR_BAD_KEY);
-	return transfer;
+		srd_rdm_op_set_remote_id(op, header->send_id);
+	if (!srd_target_buffer(peer, header, FI_REMOTE_WRITE, &op->base.buffer))
+		srd_rdm_op_fail(op, FI_SRD_ERR_BAD_KEY);
+	return op;
 }
 
-static bool targets_add_up(const struct header *header, uint64_t size)
+static bool targets_add_up(const struct srd_header *header, uint64_t size)
 {
-	return pieces_length(header->targets, header->target_count) == size;
+	return srd_rma_iov_length(header->targets, header->target_count) == size;
 }
 
-bool eager_write_arrived(struct peer *peer, const struct header *header)
+bool srd_eager_write_arrived(struct srd_peer *peer, const struct srd_header *header)
 {
-	const bool wants_receipt = is_delivery_complete(header->type);
-	struct transfer *transfer;
+	const bool wants_receipt = srd_pkt_is_delivery_complete(header->type);
+	struct srd_rdm_op *op;
 
 	if (!targets_add_up(header, header->payload_size))
 		return false;
-	transfer = accept_write(peer, header, header->payload_size, wants_receipt);
-	if (transfer) {
-		transfer->farewell = wants_receipt ? RECEIPT : 0;
-		transfer_place(transfer, 0, header->payload, header->payload_size);
-		transfer_put(transfer);
+	op = accept_write(peer, header, header->payload_size, wants_receipt);
+	if (op) {
+		op->final_ack = wants_receipt ? RECEIPT : 0;
+		srd_rdm_op_copy_in(op, 0, header->payload, header->payload_size);
+		srd_rdm_op_put(op);
 	}
 	return true;
 }
 
-bool long_cts_write_arrived(struct peer *peer, const struct header *header)
+bool srd_long_cts_write_arrived(struct srd_peer *peer, const struct srd_header *header)
 {
-	struct transfer *transfer;
+	struct srd_rdm_op *op;
 
 	if (!targets_add_up(header, header->size) || header->payload_size >= header->size)
 		return false;
-	transfer = accept_write(peer, header, header->size, true);
-	if (transfer) {
-		long_cts_accept(transfer, header);
-		long_cts_grant(transfer);
-		transfer_put(transfer);
+	op = accept_write(peer, header, header->size, true);
+	if (op) {
+		srd_long_cts_accept(op, header);
+		srd_long_cts_grant(op);
+		srd_rdm_op_put(op);
 	}
 	return true;
 }
 
-bool long_read_write_arrived(struct peer *peer, const struct header *header)
+bool srd_long_read_write_arrived(struct srd_peer *peer, const struct srd_header *header)
 {
-	struct transfer *transfer;
+	struct srd_rdm_op *op;
 
 	if (!targets_add_up(header, header->size) ||
-	    pieces_length(header->sources, header->source_count) != header->size)
+	    srd_rma_iov_length(header->sources, header->source_count) != header->size)
 		return false;
-	transfer = accept_write(peer, header, header->size, true);
-	if (transfer) {
-		transfer->farewell = EOR;
-		transfer_take_sources(transfer, header);
-		long_read_fetch(transfer);
-		transfer_put(transfer);
+	op = accept_write(peer, header, header->size, true);
+	if (op) {
+		op->final_ack = EOR;
+		srd_rdm_op_take_sources(op, header);
+		srd_long_read_fetch(op);
+		srd_rdm_op_put(op);
 	}
 	return true;
 }

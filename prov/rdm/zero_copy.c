@@ -1,87 +1,86 @@
 /*
- * Zero-copy receive. An endpoint that needs nothing of a header posts the application's buffers straight to a second
- * queue, and names that queue in its handshake. Messages then go there as bare payloads, with any CQ data as the
- * immediate:
+ * Zero-copy receive. An endpoint that needs nothing from a header posts the application's buffers straight to a second
+ * QP, and names that QP in its handshake. Messages then go there without a header, with any CQ data as the immediate:
  *
- *                                            <--  HANDSHAKE, with the second queue
- *     the payload alone, to that queue       -->
+ *                                            <--  HANDSHAKE, with the zero-copy QP
+ *     the payload alone, to that QP          -->
  *
- * The first queue goes on serving handshakes and RMA from the provider's own buffers. Each queue stages its own
- * receives, so a refill of the one can neither flush nor misdirect what FI_MORE keeps back for the other.
+ * The first QP goes on serving handshakes and RMA from the provider's own buffers. Each QP stages its own receives, so
+ * a refill of the first can neither flush nor misdirect what FI_MORE has staged for the second.
  */
-#include "rdm/rdm.h"
+#include "direct/direct.h"
+#include "rdm/protocols.h"
 
 #define COMPLETIONS_PER_POLL 32
 
-bool sends_only_bare_messages(const struct rdm *rdm)
+bool srd_zero_copy_is_likely(const struct srd_rdm_ep *rdm)
 {
-	return !(rdm->endpoint.caps & FI_TAGGED) && rdm->endpoint.options.max_size[KIND_MSG] <= rdm->mtu;
+	return !(rdm->ep.caps & FI_TAGGED) && rdm->ep.options.max_size[SRD_KIND_MSG] <= rdm->mtu;
 }
 
-/* The conditions of libfabric 2.1, which sends bare payloads only if it receives them too. */
-static bool is_suited(struct rdm *rdm)
+/* These are upstream 2.1's conditions. It sends headerless messages only if it receives them too. */
+static bool is_suited(struct srd_rdm_ep *rdm)
 {
-	const struct endpoint *endpoint = &rdm->endpoint;
+	const struct srd_ep *ep = &rdm->ep;
 	const bool may_use_shm =
-		endpoint->options.shm_permitted && tunables.enable_shm_transfer && endpoint->caps & FI_LOCAL_COMM;
+		ep->options.shm_permitted && srd_tunables.enable_shm_transfer && ep->caps & FI_LOCAL_COMM;
 
-	if (!tunables.use_zcpy_rx || endpoint->imported || !sends_only_bare_messages(rdm) || endpoint->keeps_order ||
-	    may_use_shm || endpoint->caps & (FI_ATOMIC | FI_DIRECTED_RECV | FI_MULTI_RECV) ||
-	    !endpoint->gets_descriptors)
+	if (!srd_tunables.use_zcpy_rx || rdm->srx.imported || !srd_zero_copy_is_likely(rdm) || ep->keeps_order ||
+	    may_use_shm || ep->caps & (FI_ATOMIC | FI_DIRECTED_RECV | FI_MULTI_RECV) || !ep->has_mr_local)
 		return false;
-	return !(endpoint->caps & FI_HMEM) ||
-	       (endpoint->options.p2p != FI_HMEM_P2P_DISABLED && domain_has_p2p(endpoint->domain));
+	return !(ep->caps & FI_HMEM) ||
+	       (ep->options.p2p != FI_HMEM_P2P_DISABLED && srd_mr_table_has_p2p(&ep->domain->mr_table));
 }
 
-int zero_copy_enable(struct rdm *rdm)
+int srd_zero_copy_enable(struct srd_rdm_ep *rdm)
 {
-	struct endpoint *endpoint = &rdm->endpoint;
-	const struct offer bare = offer_of(endpoint->domain->nic.card, PATH_DIRECT);
-	struct ibv_sge nothing = rdm->outgoing.first_free->span;
+	struct srd_ep *ep = &rdm->ep;
+	const struct srd_card *card = ep->domain->nic.card;
+	struct ibv_sge empty_sge = rdm->tx_pkts.first_free->sge;
 	int error;
 
 	if (!is_suited(rdm))
 		return 0;
-	endpoint->rx.size = MIN(endpoint->rx.size, bare.rx_size);
-	error = endpoint_open_queue(
-		endpoint,
-		(struct queue_wishes){ .sends = 1, .receives = endpoint->rx.size, .receive_spans = bare.rx_pieces },
-		&endpoint->second_queue);
-	nothing.length = 0;
+	ep->rx.size = MIN(ep->rx.size, srd_direct_rx_size(card));
+	error = srd_ep_create_qp(ep,
+				 (struct srd_qp_init_attr){ .max_send_wr = 1,
+							    .max_recv_wr = ep->rx.size,
+							    .max_recv_sge = card->max_recv_sge },
+				 &rdm->zero_copy_qp);
+	empty_sge.length = 0;
 	if (!error)
-		bare_receives_init(&rdm->zero_copy, endpoint, endpoint->second_queue, nothing);
+		srd_direct_rq_init(&rdm->zero_copy_rq, ep, rdm->zero_copy_qp, empty_sge);
 	return error;
 }
 
-void zero_copy_disable(struct rdm *rdm)
+void srd_zero_copy_disable(struct srd_rdm_ep *rdm)
 {
-	struct queue *queue = rdm->endpoint.second_queue;
+	struct srd_qp *qp = rdm->zero_copy_qp;
 
-	if (!queue)
+	if (!qp)
 		return;
-	queue->driver->close_queue(queue);
-	rdm->endpoint.second_queue = NULL;
-	bare_receives_destroy(&rdm->zero_copy);
+	qp->ops->destroy_qp(qp);
+	rdm->zero_copy_qp = NULL;
+	srd_direct_rq_destroy(&rdm->zero_copy_rq);
 }
 
-HOT APART bool zero_copy_progress(struct rdm *rdm)
+HOT NOINLINE bool srd_zero_copy_progress(struct srd_rdm_ep *rdm)
 {
-	struct nic_completion completions[COMPLETIONS_PER_POLL];
-	struct queue *queue = rdm->endpoint.second_queue;
-	const size_t count = queue->driver->poll(queue, completions, ARRAY_SIZE(completions));
+	struct srd_wc wcs[COMPLETIONS_PER_POLL];
+	struct srd_qp *qp = rdm->zero_copy_qp;
+	const size_t count = qp->ops->poll(qp, wcs, ARRAY_SIZE(wcs));
 
 	for (size_t i = 0; i < count; i++)
-		bare_receives_complete(&rdm->zero_copy, &completions[i], NULL);
+		srd_direct_rq_complete(&rdm->zero_copy_rq, &wcs[i], NULL);
 	return count;
 }
 
-/* The card's acknowledgement says that the data is in the receive's buffer, which is all that delivery-complete asks.
- */
-bool zero_copy_send(struct transfer *transfer)
+/* The card's acknowledgement means that the data is in the receive's buffer, which satisfies delivery-complete. */
+bool srd_zero_copy_send(struct srd_rdm_op *op)
 {
-	if (transfer->operation.flags & FI_TAGGED || transfer->operation.size > transfer->peer->rdm->mtu) {
-		transfer_fail(transfer, FI_SRD_ERR_NOT_BARE);
+	if (op->base.flags & FI_TAGGED || op->base.size > op->peer->rdm->mtu) {
+		srd_rdm_op_fail(op, FI_SRD_ERR_NOT_BARE);
 		return true;
 	}
-	return post_data(transfer, NULL, transfer->operation.size);
+	return srd_rdm_post_data(op, NULL, op->base.size);
 }

@@ -17,7 +17,7 @@
 		type before, after; \
 \
 		memcpy(target + 1, &given[0], sizeof(type)); \
-		arithmetic_apply(datatype, op, target + 1, &given[1], &given[2], &before); \
+		srd_arithmetic_apply(datatype, op, target + 1, &given[1], &given[2], &before); \
 		memcpy(&after, target + 1, sizeof(type)); \
 		assert_true(before == (old) && after == (expected)); \
 	} while (0)
@@ -37,14 +37,15 @@ static void wide_and_complex_types(void **state)
 
 static void only_meaningful_operations_exist(void **state)
 {
-	assert_int_equal(arithmetic_size(FI_LONG_DOUBLE_COMPLEX, FI_SUM, ATOMIC_PLAIN), sizeof(long double complex));
-	assert_int_equal(arithmetic_size(FI_FLOAT, FI_BOR, ATOMIC_PLAIN), 0);
-	assert_int_equal(arithmetic_size(FI_FLOAT_COMPLEX, FI_CSWAP_LE, ATOMIC_COMPARE), 0);
-	assert_int_equal(arithmetic_size(FI_INT8, FI_ATOMIC_READ, ATOMIC_PLAIN), 0);
-	assert_int_equal(arithmetic_size(FI_INT8, FI_CSWAP, ATOMIC_FETCH), 0);
-	assert_int_equal(arithmetic_size(FI_INT8, FI_SUM, ATOMIC_COMPARE), 0);
-	assert_int_equal(arithmetic_size(UINT32_MAX, FI_SUM, ATOMIC_PLAIN), 0);
-	assert_int_equal(arithmetic_size(FI_INT8, 32 + FI_SUM, ATOMIC_PLAIN), 0);
+	assert_int_equal(srd_arithmetic_size(FI_LONG_DOUBLE_COMPLEX, FI_SUM, SRD_ATOMIC_PLAIN),
+			 sizeof(long double complex));
+	assert_int_equal(srd_arithmetic_size(FI_FLOAT, FI_BOR, SRD_ATOMIC_PLAIN), 0);
+	assert_int_equal(srd_arithmetic_size(FI_FLOAT_COMPLEX, FI_CSWAP_LE, SRD_ATOMIC_COMPARE), 0);
+	assert_int_equal(srd_arithmetic_size(FI_INT8, FI_ATOMIC_READ, SRD_ATOMIC_PLAIN), 0);
+	assert_int_equal(srd_arithmetic_size(FI_INT8, FI_CSWAP, SRD_ATOMIC_FETCH), 0);
+	assert_int_equal(srd_arithmetic_size(FI_INT8, FI_SUM, SRD_ATOMIC_COMPARE), 0);
+	assert_int_equal(srd_arithmetic_size(UINT32_MAX, FI_SUM, SRD_ATOMIC_PLAIN), 0);
+	assert_int_equal(srd_arithmetic_size(FI_INT8, 32 + FI_SUM, SRD_ATOMIC_PLAIN), 0);
 }
 
 int main(void)

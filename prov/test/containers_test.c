@@ -14,38 +14,38 @@ static void map_agrees_with_an_array(void **state)
 {
 	void *expected[KEYS] = { 0 };
 	unsigned int seed = 1;
-	struct map map = { 0 };
+	struct srd_map map = { 0 };
 
 	for (uint64_t step = 1; step < 200000; step++) {
 		const uint64_t key = rand_r(&seed) % KEYS, probe = rand_r(&seed) % KEYS;
 
 		if (rand_r(&seed) % 2) {
 			expected[key] = as_pointer(step);
-			assert_true(map_put(&map, key << 16, expected[key]));
+			assert_true(srd_map_put(&map, key << 16, expected[key]));
 		} else {
-			assert_ptr_equal(map_take(&map, key << 16), expected[key]);
+			assert_ptr_equal(srd_map_take(&map, key << 16), expected[key]);
 			expected[key] = NULL;
 		}
-		assert_ptr_equal(map_get(&map, probe << 16), expected[probe]);
+		assert_ptr_equal(srd_map_get(&map, probe << 16), expected[probe]);
 	}
-	map_clear(&map, NULL);
+	srd_map_clear(&map, NULL);
 }
 
 static void an_old_id_does_not_find_its_slots_next_object(void **state)
 {
-	struct pool pool = { .object_size = 8 };
-	void *object = pool_take(&pool);
-	const uint32_t old_id = pool_id(object);
+	struct srd_pool pool = { .object_size = 8 };
+	void *object = srd_pool_alloc(&pool);
+	const uint32_t old_id = srd_pool_id(object);
 
-	assert_ptr_equal(pool_find(&pool, old_id), object);
-	pool_give_back(&pool, object);
-	assert_null(pool_find(&pool, old_id));
-	assert_ptr_equal(pool_take(&pool), object);
-	assert_null(pool_find(&pool, old_id));
-	assert_null(pool_find(&pool, pool_id(object) + 1));
-	assert_ptr_equal(pool_find(&pool, pool_id(object)), object);
-	pool_give_back(&pool, object);
-	pool_destroy(&pool);
+	assert_ptr_equal(srd_pool_find(&pool, old_id), object);
+	srd_pool_free(&pool, object);
+	assert_null(srd_pool_find(&pool, old_id));
+	assert_ptr_equal(srd_pool_alloc(&pool), object);
+	assert_null(srd_pool_find(&pool, old_id));
+	assert_null(srd_pool_find(&pool, srd_pool_id(object) + 1));
+	assert_ptr_equal(srd_pool_find(&pool, srd_pool_id(object)), object);
+	srd_pool_free(&pool, object);
+	srd_pool_destroy(&pool);
 }
 
 int main(void)

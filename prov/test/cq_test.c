@@ -1,4 +1,4 @@
-/* The CQ's ring against two counters: it grows with its head at any place, and errors keep their turn. */
+/* The CQ's ring against two counts: it grows wherever its head is, and errors stay in order. */
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stddef.h>
@@ -6,7 +6,7 @@
 #include <cmocka.h>
 
 #include "core/cq.h"
-#include "test/station.h"
+#include "test/fixture.h"
 
 #define SEEDS 50
 #define STEPS 4000
@@ -17,7 +17,7 @@ static bool is_error(uint64_t number)
 	return number % 37 == 0;
 }
 
-/* Returns the number of the entry that is next then. */
+/* Returns the number of the first entry that is left. */
 static uint64_t read_some(struct fid_cq *cq, size_t count, uint64_t next, uint64_t end)
 {
 	struct fi_cq_tagged_entry entries[MAX_BATCH];
@@ -43,24 +43,25 @@ static void entries_leave_in_the_order_that_they_came(void **state)
 	for (unsigned int first = 1; first <= SEEDS; first++) {
 		unsigned int seed = first;
 		uint64_t written = 0, read = 0;
-		struct station station;
-		struct cq *cq;
+		struct srd_fixture fixture;
+		struct srd_cq *cq;
 		size_t first_capacity;
 
-		stations_reset();
-		station_open(&station, 0);
-		cq = to_cq(&station.cq->fid);
+		srd_fixture_reset();
+		srd_fixture_open(&fixture, 0);
+		cq = srd_to_cq(&fixture.cq->fid);
 		first_capacity = cq->capacity;
 		for (int step = 0; step < STEPS || read < written; step++) {
 			for (int left = step < STEPS ? rand_r(&seed) % (MAX_BATCH + 1) : 0; left; left--, written++)
-				cq_write(cq,
-					 &(struct completion){ .entry.tag = written,
-							       .cause = is_error(written) ? FI_SRD_ERR_CANCELED : 0 },
-					 NULL);
-			read = read_some(station.cq, 1 + rand_r(&seed) % MAX_BATCH, read, written);
+				srd_cq_write(cq,
+					     &(struct srd_completion){
+						     .entry.tag = written,
+						     .prov_errno = is_error(written) ? FI_SRD_ERR_CANCELED : 0 },
+					     NULL);
+			read = read_some(fixture.cq, 1 + rand_r(&seed) % MAX_BATCH, read, written);
 		}
 		assert_true(cq->capacity > 2 * first_capacity);
-		station_close(&station);
+		srd_fixture_close(&fixture);
 	}
 }
 

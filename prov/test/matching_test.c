@@ -8,8 +8,8 @@
 
 #include <cmocka.h>
 
-#include "rdm/match.h"
-#include "test/station.h"
+#include "srx/match.h"
+#include "test/fixture.h"
 
 #define SEEDS 60
 #define STEPS 500
@@ -26,7 +26,7 @@ struct item {
 	struct item *claimed;
 };
 
-static struct station receiver, senders[SENDERS];
+static struct srd_fixture receiver, senders[SENDERS];
 static fi_addr_t names_of_receiver[SENDERS];
 static struct item messages[STEPS], receives[STEPS];
 static size_t step;
@@ -40,13 +40,13 @@ static size_t draw(size_t limit)
 	return rand_r(&seed) % limit;
 }
 
-/* Few, so that they meet; the last shares the first's bucket. */
+/* There are few tags, so that they often match. The last one shares the first one's bucket. */
 static uint64_t draw_tag(void)
 {
 	static uint64_t tags[] = { 0, 1, 2, 3, 1ULL << 63, 4 };
 	uint64_t *last = &tags[ARRAY_SIZE(tags) - 1];
 
-	while (hash(*last) % TAG_BUCKETS != hash(tags[0]) % TAG_BUCKETS)
+	while (srd_hash(*last) % SRD_TAG_BUCKETS != srd_hash(tags[0]) % SRD_TAG_BUCKETS)
 		++*last;
 	return tags[draw(ARRAY_SIZE(tags))];
 }
@@ -70,7 +70,7 @@ static struct fi_cq_err_entry expect(const struct item *receive, int error, cons
 {
 	struct fi_cq_err_entry entry;
 
-	assert_true(station_next(&receiver, &entry));
+	assert_true(srd_fixture_next(&receiver, &entry));
 	assert_ptr_equal(entry.op_context, receive);
 	assert_int_equal(entry.err, error);
 	if (message) {
@@ -104,9 +104,9 @@ static void send_one(void)
 	assert_int_equal(is_tagged ? fi_tinject(ep, &word, sizeof(word), names_of_receiver[from], tag) :
 				     fi_inject(ep, &word, sizeof(word), names_of_receiver[from]),
 			 0);
-	while (flight_count())
-		flight_deliver(0);
-	assert_false(station_next(&senders[from], &entry));
+	while (srd_mock_inflight())
+		srd_mock_deliver(0);
+	assert_false(srd_fixture_next(&senders[from], &entry));
 	for (struct item *receive = receives; receive < receives + step; receive++) {
 		if (receive->is_waiting && fits(&messages[step], receive)) {
 			expect_match(receive, &messages[step]);
@@ -132,10 +132,11 @@ static struct item *draw_receive(bool is_tagged)
 
 static void post(struct item *receive, uint64_t flags)
 {
-	const struct iovec piece = { receive->words, receive->room * sizeof(uint64_t) };
-	const struct fi_msg plain = { &piece, NULL, 1, receive->source, receive, 0 };
-	const struct fi_msg_tagged tagged = { &piece,	       NULL,	1, receive->source, receive->tag,
-					      receive->ignore, receive, 0 };
+	const struct iovec iov = { receive->words, receive->room * sizeof(uint64_t) };
+	const struct fi_msg plain = { &iov, NULL, 1, receive->source, receive, 0 };
+	const struct fi_msg_tagged tagged = {
+		&iov, NULL, 1, receive->source, receive->tag, receive->ignore, receive, 0
+	};
 
 	assert_int_equal(receive->is_tagged ? fi_trecvmsg(receiver.ep, &tagged, flags) :
 					      fi_recvmsg(receiver.ep, &plain, flags),
@@ -199,7 +200,7 @@ static void play(void)
 			(draw(2) ? peek : claim_or_cancel)();
 		else
 			(draw(10) < sends_in_ten ? send_one : receive_one)();
-		assert_false(station_next(&receiver, &entry));
+		assert_false(srd_fixture_next(&receiver, &entry));
 	}
 }
 
@@ -207,20 +208,20 @@ static void matching_agrees_with_two_lists(void **state)
 {
 	for (unsigned int first = 1; first <= SEEDS; first++) {
 		seed = first;
-		stations_reset();
-		station_open(&receiver, SENDERS);
+		srd_fixture_reset();
+		srd_fixture_open(&receiver, SENDERS);
 		assert_int_equal(fi_setopt(&receiver.ep->fid, FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV,
 					   &(size_t){ sizeof(uint64_t) }, sizeof(size_t)),
 				 0);
 		for (size_t i = 0; i < SENDERS; i++) {
-			station_open(&senders[i], i);
-			names_of_receiver[i] = station_meet(&senders[i], &receiver);
-			assert_int_equal(station_meet(&receiver, &senders[i]), i);
+			srd_fixture_open(&senders[i], i);
+			names_of_receiver[i] = srd_fixture_insert(&senders[i], &receiver);
+			assert_int_equal(srd_fixture_insert(&receiver, &senders[i]), i);
 		}
 		play();
 		for (size_t i = 0; i < SENDERS; i++)
-			station_close(&senders[i]);
-		station_close(&receiver);
+			srd_fixture_close(&senders[i]);
+		srd_fixture_close(&receiver);
 	}
 	assert_true(seen.expected && seen.unexpected && seen.parts && seen.claimed && seen.discarded && seen.canceled);
 }

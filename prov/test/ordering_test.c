@@ -8,8 +8,8 @@
 
 #include <cmocka.h>
 
-#include "rdm/rdm.h"
-#include "test/station.h"
+#include "rdm/peer.h"
+#include "test/fixture.h"
 
 #define SEEDS 200
 #define MESSAGES 60
@@ -22,7 +22,7 @@ static struct message {
 	bool has_left, has_arrived;
 } messages[MESSAGES];
 
-static struct station sender, receiver;
+static struct srd_fixture sender, receiver;
 static fi_addr_t name_of_receiver, name_of_sender;
 static size_t sends, receives, completions;
 static unsigned int seed;
@@ -35,11 +35,11 @@ static size_t draw(size_t limit)
 static void send_next(void)
 {
 	struct message *message = &messages[sends];
-	const struct iovec piece = { message->sent, draw(draw(2) ? MEMORY_MTU : MAX_SIZE) };
-	const struct fi_msg_tagged tagged = { &piece, NULL, 1, name_of_receiver, sends, 0, message, 0 };
+	const struct iovec iov = { message->sent, draw(draw(2) ? MOCK_MTU : MAX_SIZE) };
+	const struct fi_msg_tagged tagged = { &iov, NULL, 1, name_of_receiver, sends, 0, message, 0 };
 	ssize_t result;
 
-	message->size = piece.iov_len;
+	message->size = iov.iov_len;
 	memset(message->sent, 0, MAX_SIZE);
 	for (size_t i = 0; i < message->size; i++)
 		message->sent[i] = draw(UINT8_MAX) + 1;
@@ -56,16 +56,16 @@ static void receive_next(void)
 		fi_trecv(receiver.ep, message->received, MAX_SIZE, NULL, FI_ADDR_UNSPEC, 0, UINT64_MAX, message), 0);
 }
 
-static void take_completions(struct station *station)
+static void take_completions(struct srd_fixture *fixture)
 {
-	for (struct fi_cq_err_entry entry; station_next(station, &entry); completions++) {
+	for (struct fi_cq_err_entry entry; srd_fixture_next(fixture, &entry); completions++) {
 		struct message *message = entry.op_context;
-		bool *is_done = station == &sender ? &message->has_left : &message->has_arrived;
+		bool *is_done = fixture == &sender ? &message->has_left : &message->has_arrived;
 
 		assert_int_equal(entry.err, 0);
 		assert_false(*is_done);
 		*is_done = true;
-		if (station == &receiver) {
+		if (fixture == &receiver) {
 			assert_int_equal(entry.tag, message - messages);
 			assert_int_equal(entry.len, message->size);
 			assert_memory_equal(message->received, message->sent, MAX_SIZE);
@@ -76,30 +76,30 @@ static void take_completions(struct station *station)
 /* Some seeds starve the oldest packet, so that many others get ahead of it. */
 static void move_a_packet(bool starves)
 {
-	const size_t spared = starves && flight_count() > 1, flight = spared + draw(flight_count() - spared);
+	const size_t spared = starves && srd_mock_inflight() > 1, index = spared + draw(srd_mock_inflight() - spared);
 
 	if (draw(16))
-		flight_deliver(flight);
+		srd_mock_deliver(index);
 	else
-		flight_end(flight, NIC_NOT_READY);
+		srd_mock_complete(index, SRD_WC_RNR);
 }
 
-static struct peer *peer_of(const struct station *station, fi_addr_t address)
+static struct srd_peer *peer_of(const struct srd_fixture *fixture, fi_addr_t address)
 {
-	struct endpoint *endpoint = container_of(station->ep, struct endpoint, fid);
+	struct srd_ep *ep = container_of(fixture->ep, struct srd_ep, fid);
 
-	return peer_for(to_rdm(endpoint), av_place(endpoint->av, address), address);
+	return srd_peer_get_or_create(srd_to_rdm_ep(ep), srd_av_entry_at(ep->av, address), address);
 }
 
-static void open_stations(uint32_t first_msg_id)
+static void open_fixtures(uint32_t first_msg_id)
 {
-	stations_reset();
-	tunables.runt_size = draw(2) * 2 * MEMORY_MTU;
-	world.cards[0].reads = world.cards[1].reads = draw(3);
-	station_open(&sender, 0);
-	station_open(&receiver, 1);
-	name_of_receiver = station_meet(&sender, &receiver);
-	name_of_sender = station_meet(&receiver, &sender);
+	srd_fixture_reset();
+	srd_tunables.runt_size = draw(2) * 2 * MOCK_MTU;
+	srd_mock.cards[0].has_rdma_read = srd_mock.cards[1].has_rdma_read = draw(3);
+	srd_fixture_open(&sender, 0);
+	srd_fixture_open(&receiver, 1);
+	name_of_receiver = srd_fixture_insert(&sender, &receiver);
+	name_of_sender = srd_fixture_insert(&receiver, &sender);
 	peer_of(&sender, name_of_receiver)->next_msg_id = first_msg_id;
 	peer_of(&receiver, name_of_sender)->expected_msg_id = first_msg_id;
 }
@@ -113,12 +113,12 @@ static void play(void)
 	sends = receives = completions = 0;
 	for (size_t step = 0; completions < 2 * MESSAGES; step++) {
 		assert_true(step < MAX_STEPS);
-		world.now_ns += 20 * NS_PER_US;
+		srd_mock.now_ns += 20 * NS_PER_US;
 		if (sends < MESSAGES && !draw(3))
 			send_next();
 		if (receives < MESSAGES && !draw(receive_odds))
 			receive_next();
-		if (flight_count())
+		if (srd_mock_inflight())
 			move_a_packet(starves);
 		take_completions(draw(2) ? &sender : &receiver);
 	}
@@ -140,13 +140,13 @@ static void keeps_order_from(uint32_t first_msg_id)
 
 	for (unsigned int first = 1; first <= SEEDS; first++) {
 		seed = first;
-		open_stations(first_msg_id);
+		open_fixtures(first_msg_id);
 		play();
 		for (size_t i = 0; i < ARRAY_SIZE(evidence); i++)
-			totals[i] += station_stat(&receiver, evidence[i]);
-		assert_int_equal(station_stat(&receiver, "stale_packets"), 0);
-		station_close(&sender);
-		station_close(&receiver);
+			totals[i] += srd_fixture_stat(&receiver, evidence[i]);
+		assert_int_equal(srd_fixture_stat(&receiver, "stale_packets"), 0);
+		srd_fixture_close(&sender);
+		srd_fixture_close(&receiver);
 	}
 	for (size_t i = 0; i < ARRAY_SIZE(evidence); i++)
 		if (!totals[i])

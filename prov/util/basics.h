@@ -17,12 +17,12 @@
 #endif
 
 /*
- * A HOT function is compiled in one piece with all that it calls, across files, except for those that are APART or
- * RARE. So the way of a small message costs no calls, however finely it is divided for the reader.
+ * A HOT function has all that it calls inlined, across files, except for NOINLINE and COLD functions. The path of a
+ * small message thus costs no calls, however finely it is divided for the reader.
  */
 #define HOT __attribute__((flatten))
-#define APART __attribute__((noinline))
-#define RARE __attribute__((noinline, cold))
+#define NOINLINE __attribute__((noinline))
+#define COLD __attribute__((noinline, cold))
 
 #define NS_PER_US 1000ULL
 #define NS_PER_MS 1000000ULL

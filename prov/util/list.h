@@ -5,15 +5,15 @@
 #include "util/basics.h"
 
 struct list {
-	struct list *next, *previous;
+	struct list *next, *prev;
 };
 
 static inline void list_init(struct list *list)
 {
-	list->next = list->previous = list;
+	list->next = list->prev = list;
 }
 
-/* Also says of an element that it is in no list. */
+/* Of an element, true if it is in no list. */
 static inline bool list_empty(const struct list *list)
 {
 	return list->next == list;
@@ -22,19 +22,19 @@ static inline bool list_empty(const struct list *list)
 static inline void list_prepend(struct list *list, struct list *element)
 {
 	*element = (struct list){ list->next, list };
-	list->next->previous = element;
+	list->next->prev = element;
 	list->next = element;
 }
 
 static inline void list_append(struct list *list, struct list *element)
 {
-	list_prepend(list->previous, element);
+	list_prepend(list->prev, element);
 }
 
 static inline void list_remove(struct list *element)
 {
-	element->previous->next = element->next;
-	element->next->previous = element->previous;
+	element->prev->next = element->next;
+	element->next->prev = element->prev;
 	list_init(element);
 }
 
@@ -55,7 +55,7 @@ static inline void *list_pop_at(struct list *list, size_t offset)
 	if (first == list)
 		return NULL;
 	list->next = first->next;
-	first->next->previous = list;
+	first->next->prev = list;
 	list_init(first);
 	return (char *)first - offset;
 }

@@ -2,44 +2,44 @@
 
 #define FIRST_CAPACITY 8
 
-static bool grow(struct map *map)
+static bool grow(struct srd_map *map)
 {
-	struct map larger = { .count = map->count, .capacity = MAX(2 * map->capacity, FIRST_CAPACITY) };
+	struct srd_map larger = { .count = map->count, .capacity = MAX(2 * map->capacity, FIRST_CAPACITY) };
 
 	larger.slots = calloc(larger.capacity, sizeof(*larger.slots));
 	if (!larger.slots)
 		return false;
 	for (size_t i = 0; i < map->capacity; i++)
 		if (map->slots[i].value)
-			*map_slot(&larger, map->slots[i].key) = map->slots[i];
+			*srd_map_slot(&larger, map->slots[i].key) = map->slots[i];
 	free(map->slots);
 	*map = larger;
 	return true;
 }
 
-APART bool map_put(struct map *map, uint64_t key, void *value)
+NOINLINE bool srd_map_put(struct srd_map *map, uint64_t key, void *value)
 {
-	if (!map_get(map, key)) {
+	if (!srd_map_get(map, key)) {
 		if (4 * (map->count + 1) > 3 * map->capacity && !grow(map))
 			return false;
 		map->count++;
 	}
-	*map_slot(map, key) = (struct map_slot){ key, value };
+	*srd_map_slot(map, key) = (struct srd_map_slot){ key, value };
 	return true;
 }
 
-APART void *map_take(struct map *map, uint64_t key)
+NOINLINE void *srd_map_take(struct srd_map *map, uint64_t key)
 {
-	void *const value = map_get(map, key);
+	void *const value = srd_map_get(map, key);
 	const size_t mask = map->capacity - 1;
 	size_t hole;
 
 	if (!value)
 		return NULL;
-	/* Entries that had to pass the hole on their way from their home slot move back into it. */
-	hole = map_slot(map, key) - map->slots;
+	/* Later entries whose probe sequence passes the hole move back into it. */
+	hole = srd_map_slot(map, key) - map->slots;
 	for (size_t i = (hole + 1) & mask; map->slots[i].value; i = (i + 1) & mask) {
-		if (((i - hash(map->slots[i].key)) & mask) >= ((i - hole) & mask)) {
+		if (((i - srd_hash(map->slots[i].key)) & mask) >= ((i - hole) & mask)) {
 			map->slots[hole] = map->slots[i];
 			hole = i;
 		}
@@ -49,11 +49,11 @@ APART void *map_take(struct map *map, uint64_t key)
 	return value;
 }
 
-void map_clear(struct map *map, void (*release)(void *value))
+void srd_map_clear(struct srd_map *map, void (*release)(void *value))
 {
-	const struct map old = *map;
+	const struct srd_map old = *map;
 
-	*map = (struct map){ 0 };
+	*map = (struct srd_map){ 0 };
 	for (size_t i = 0; release && i < old.capacity; i++)
 		if (old.slots[i].value)
 			release(old.slots[i].value);

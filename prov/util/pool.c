@@ -3,19 +3,19 @@
 #include <sanitizer/asan_interface.h>
 #include <stdalign.h>
 
-/* An id is the slot's index, below a generation that moves on each time the slot is given back. */
+/* An id is the slot's index in its low bits, and above them a generation that counts how often the slot was freed. */
 #define MAX_SLOTS (1U << 22)
 
-struct pool_slot {
-	struct pool_slot *next_free;
+struct srd_pool_slot {
+	struct srd_pool_slot *next_free;
 	uint32_t id;
 	bool taken;
 	alignas(max_align_t) char object[];
 };
 
-static RARE struct pool_slot *new_slot(struct pool *pool)
+static COLD struct srd_pool_slot *new_slot(struct srd_pool *pool)
 {
-	struct pool_slot *slot;
+	struct srd_pool_slot *slot;
 
 	if (pool->count == pool->capacity) {
 		const uint32_t capacity = MAX(2 * pool->capacity, 64);
@@ -34,9 +34,9 @@ static RARE struct pool_slot *new_slot(struct pool *pool)
 	return slot;
 }
 
-void *pool_take(struct pool *pool)
+void *srd_pool_alloc(struct srd_pool *pool)
 {
-	struct pool_slot *slot = pool->first_free;
+	struct srd_pool_slot *slot = pool->first_free;
 
 	if (slot)
 		pool->first_free = slot->next_free;
@@ -47,9 +47,9 @@ void *pool_take(struct pool *pool)
 	return slot->object;
 }
 
-void pool_give_back(struct pool *pool, void *object)
+void srd_pool_free(struct srd_pool *pool, void *object)
 {
-	struct pool_slot *slot = container_of(object, struct pool_slot, object);
+	struct srd_pool_slot *slot = container_of(object, struct srd_pool_slot, object);
 
 	slot->id += MAX_SLOTS;
 	slot->taken = false;
@@ -58,31 +58,31 @@ void pool_give_back(struct pool *pool, void *object)
 	ASAN_POISON_MEMORY_REGION(object, pool->object_size);
 }
 
-uint32_t pool_id(const void *object)
+uint32_t srd_pool_id(const void *object)
 {
-	return container_of(object, struct pool_slot, object)->id;
+	return container_of(object, struct srd_pool_slot, object)->id;
 }
 
-uint32_t pool_index(const void *object)
+uint32_t srd_pool_index(const void *object)
 {
-	return pool_id(object) % MAX_SLOTS;
+	return srd_pool_id(object) % MAX_SLOTS;
 }
 
-void *pool_at(const struct pool *pool, uint32_t index)
+void *srd_pool_at(const struct srd_pool *pool, uint32_t index)
 {
 	return index < pool->count && pool->slots[index]->taken ? pool->slots[index]->object : NULL;
 }
 
-void *pool_find(const struct pool *pool, uint32_t id)
+void *srd_pool_find(const struct srd_pool *pool, uint32_t id)
 {
-	void *object = pool_at(pool, id % MAX_SLOTS);
+	void *object = srd_pool_at(pool, id % MAX_SLOTS);
 
-	return object && pool_id(object) == id ? object : NULL;
+	return object && srd_pool_id(object) == id ? object : NULL;
 }
 
-void pool_destroy(struct pool *pool)
+void srd_pool_destroy(struct srd_pool *pool)
 {
-	/* One that is still taken is left for the leak checker to find. */
+	/* An object that is still allocated is left for the leak checker to find. */
 	for (uint32_t i = 0; i < pool->count; i++)
 		if (!pool->slots[i]->taken)
 			free(pool->slots[i]);

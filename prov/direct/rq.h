@@ -1,0 +1,28 @@
+/* A receive queue that posts the application's buffers straight to the card. FI_MORE stages several for one post. */
+#ifndef PROV_DIRECT_RQ_H
+#define PROV_DIRECT_RQ_H
+
+#include "core/ep.h"
+#include "util/pool.h"
+
+struct srd_direct_rq {
+	struct srd_ep *ep;
+	struct srd_qp *qp;
+	struct ibv_sge empty_sge; /* for a receive of 0 bytes: the card ignores one without an SGE */
+	struct srd_pool pool;
+	size_t count;
+	int max_sge;
+	struct ibv_recv_wr *first_staged, **staged_end;
+};
+
+void srd_direct_rq_init(struct srd_direct_rq *rq, struct srd_ep *ep, struct srd_qp *qp, struct ibv_sge empty_sge);
+/* After the QP is destroyed. */
+void srd_direct_rq_destroy(struct srd_direct_rq *rq);
+int srd_direct_rq_post(struct srd_direct_rq *rq, const struct srd_request *request);
+/* For a completion of SRD_OPCODE_RECV or SRD_OPCODE_RECV_RDMA_IMM. reader may be NULL. */
+void srd_direct_rq_complete(struct srd_direct_rq *rq, const struct srd_wc *wc, struct srd_cq_reader *reader);
+
+/* Fills sg_list from iovs, which need descriptors, without their first skipped bytes. Returns a count or -FI_EINVAL. */
+int srd_direct_sg_list(const struct srd_iov_list *iovs, size_t skipped, struct ibv_sge *sg_list);
+
+#endif

@@ -1,0 +1,37 @@
+/* Accelerator memory (FI_HMEM). Another kind of accelerator needs a struct srd_hmem_ops, and a line in hmem.c. */
+#ifndef PROV_MR_HMEM_H
+#define PROV_MR_HMEM_H
+
+#include <infiniband/verbs.h>
+#include <rdma/fi_domain.h>
+
+#include "util/basics.h"
+
+/* device is the number in fi_mr_attr. Calls that return bool say whether they succeeded. */
+struct srd_hmem_ops {
+	enum fi_hmem_iface iface;
+	/* Opens the vendor's library without initialising it. The other calls may be made only after this. */
+	bool (*load)(void);
+	/* Whether the address is this accelerator's. If so, its memory is prepared for RDMA. */
+	bool (*adopt)(uintptr_t address);
+	/* Synchronous. */
+	bool (*copy)(int device, void *to, const void *from, size_t length, bool to_device);
+	/* A new descriptor for a dmabuf that holds this address, and the address's offset there. */
+	bool (*export_dmabuf)(int device, uintptr_t address, int *fd, uint64_t *offset);
+	/* For the P2P probe. 0 if it fails. */
+	uintptr_t (*allocate)(size_t length);
+	void (*release)(uintptr_t address);
+};
+
+extern const struct srd_hmem_ops srd_cuda_ops;
+
+/* NULL unless the accelerator's library is installed. */
+const struct srd_hmem_ops *srd_hmem_ops_for(enum fi_hmem_iface iface);
+bool srd_hmem_is_present(void);
+/* By pointer, or else by dmabuf. NULL, with errno set, if the card cannot reach that memory. */
+struct ibv_mr *srd_hmem_register(const struct srd_hmem_ops *hmem, int device, struct ibv_pd *pd, uintptr_t start,
+				 size_t length, int ibv_access);
+/* Whether the card can reach the memory of every accelerator that is present. */
+bool srd_hmem_has_p2p(struct ibv_pd *pd);
+
+#endif

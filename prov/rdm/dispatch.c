@@ -1,0 +1,83 @@
+/*
+ * From the receive queue to the handler of each packet type. A handler copies what it must keep, so that every packet
+ * buffer can be reposted.
+ */
+#include "rdm/protocols.h"
+
+#define AS_ENTRY(name, id, handler, ...) [id] = (handler),
+static bool (*const handlers[SRD_PACKET_TYPE_LIMIT])(struct srd_peer *,
+						     const struct srd_header *) = { SRD_PACKETS(AS_ENTRY) };
+
+static COLD void count_malformed(struct srd_rdm_ep *rdm)
+{
+	if (!rdm->counts.malformed_packets++)
+		srd_warn(FI_LOG_EP_DATA, "dropped a malformed packet; any more will only be counted");
+}
+
+bool srd_pkt_handle(struct srd_peer *peer, const struct srd_header *header)
+{
+	if (handlers[header->type](peer, header))
+		return true;
+	count_malformed(peer->rdm);
+	return false;
+}
+
+static void dispatch(struct srd_rdm_ep *rdm, const struct srd_wc *wc, const struct srd_pkt *pkt)
+{
+	struct srd_header header;
+	struct srd_peer *peer;
+
+	if (!srd_header_read(&header, srd_pkt_bytes(pkt), MIN(wc->length, pkt->sge.length))) {
+		count_malformed(rdm);
+		return;
+	}
+	rdm->counts.received[header.type]++;
+	peer = srd_peer_of_packet(rdm, wc, &header);
+	if (!peer) {
+		rdm->counts.stale_packets++;
+		return;
+	}
+	peer->was_active = true;
+	/* The sender may be a local upstream peer, whose earlier messages are still in shm's queue. */
+	if (unlikely(peer->address == FI_ADDR_NOTAVAIL) && rdm->shm)
+		srd_shm_progress(rdm->shm);
+	srd_handshake_answer(peer, &header);
+	if (srd_pkt_is_sequenced(header.type))
+		srd_sequence_arrived(peer, &header);
+	else
+		srd_pkt_handle(peer, &header);
+	if (unlikely(!list_empty(&peer->pending_errors)))
+		srd_failure_post_pending(peer);
+}
+
+void srd_pkt_arrived(struct srd_rdm_ep *rdm, const struct srd_wc *wc)
+{
+	if (unlikely(wc->status))
+		count_malformed(rdm);
+	else if (wc->opcode == SRD_OPCODE_RECV_RDMA_IMM)
+		srd_ep_complete_remote_write(&rdm->ep, wc, NULL);
+	else if (!rdm->closing)
+		dispatch(rdm, wc, wc->wr);
+	if (wc->wr) {
+		srd_pkt_free(&rdm->rx_pkts, wc->wr);
+		rdm->receives_used++;
+	}
+}
+
+void srd_rdm_refill_rq(struct srd_rdm_ep *rdm)
+{
+	struct srd_qp *qp = rdm->ep.qp;
+	struct ibv_recv_wr *first = NULL, *bad_wr;
+	struct srd_pkt *pkt;
+
+	while ((pkt = srd_pkt_alloc(&rdm->rx_pkts))) {
+		pkt->wr.next = first;
+		first = &pkt->wr;
+	}
+	rdm->receives_used = 0;
+	if (!first || !SRD_QP_CALL(qp, post_recv, first, &bad_wr))
+		return;
+	for (; bad_wr; bad_wr = bad_wr->next, rdm->receives_used++)
+		srd_pkt_free(&rdm->rx_pkts, container_of(bad_wr, struct srd_pkt, wr));
+	srd_ep_report_error(&rdm->ep, FI_SRD_ERR_POST);
+}

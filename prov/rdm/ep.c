@@ -1,0 +1,262 @@
+/* The rdm path as core/ sees it. */
+#include "rdm/protocols.h"
+#include "srx/imported.h"
+
+#define PATH (&srd_rdm_path)
+#include "core/msg_calls.h"
+
+#define COMPLETIONS_PER_POLL 64
+/* shm has no descriptor to sleep on. */
+#define SHM_POLL_NS (100 * NS_PER_US)
+#define FIRST_SEND_BUFFERS 64
+/* How long closing waits to send the final acks of operations that the application has already seen complete. */
+#define LINGER_NS (500 * NS_PER_MS)
+
+static HOT NOINLINE void flush(struct srd_ep *ep)
+{
+	srd_rdm_ring_doorbell(srd_to_rdm_ep(ep));
+}
+
+static bool has_local_peers(const struct srd_rdm_ep *rdm)
+{
+	return rdm->shm && rdm->shm->local_peer_count;
+}
+
+static HOT NOINLINE bool progress(struct srd_ep *ep)
+{
+	struct srd_wc wcs[COMPLETIONS_PER_POLL];
+	struct srd_rdm_ep *rdm = srd_to_rdm_ep(ep);
+	const size_t count = SRD_QP_CALL(ep->qp, poll, wcs, ARRAY_SIZE(wcs));
+
+	/* Poll shm first: a local upstream peer may switch to the card, and its earlier messages must match first. */
+	if (rdm->shm && srd_shm_should_poll(rdm->shm))
+		srd_shm_progress(rdm->shm);
+	for (const struct srd_wc *wc = wcs; wc < wcs + count; wc++) {
+		if (wc->opcode == SRD_OPCODE_SEND)
+			srd_rdm_wr_complete(wc->wr, wc->status);
+		else
+			srd_pkt_arrived(rdm, wc);
+	}
+	if (unlikely(rdm->srx.imported))
+		srd_imported_srx_forward(&rdm->srx);
+	if (rdm->receives_used >= rdm->refill_threshold && srd_flood_admits_packets(rdm))
+		srd_rdm_refill_rq(rdm);
+	if (!list_empty(&rdm->busy_peers))
+		srd_backlog_progress(rdm);
+	if (ep->domain->mr_table.cache.count)
+		srd_mr_cache_refresh(&ep->domain->mr_table.cache);
+	if (rdm->op_count || rdm->has_pending_errors || has_local_peers(rdm))
+		srd_failure_probe_silent_peers(rdm);
+	srd_rdm_ring_doorbell(rdm);
+	return (rdm->zero_copy_qp && srd_zero_copy_progress(rdm)) || count;
+}
+
+static uint64_t due_ns(const struct srd_ep *ep)
+{
+	const struct srd_rdm_ep *rdm = srd_to_rdm_ep(ep);
+
+	return MIN(srd_backlog_due_ns(rdm), has_local_peers(rdm) ? now_ns() + SHM_POLL_NS : NEVER);
+}
+
+static HOT NOINLINE int transmit(struct srd_ep *ep, const struct srd_request *request, const struct srd_av_entry *to)
+{
+	struct srd_rdm_ep *rdm = srd_to_rdm_ep(ep);
+	struct srd_peer *peer;
+
+	if (rdm->shm && srd_shm_takes(rdm->shm, request))
+		return srd_shm_transmit(rdm->shm, request);
+	if (rdm->posted_count >= ep->tx.size)
+		return -FI_EAGAIN;
+	peer = srd_peer_get_or_create(rdm, to, request->peer);
+	if (!peer)
+		return -FI_ENOMEM;
+	if (peer->backlog_size >= ep->tx.size)
+		return -FI_EAGAIN;
+	if (unlikely(!list_empty(&peer->pending_errors)))
+		srd_failure_post_pending(peer);
+
+	if (request->flags & FI_SEND)
+		return srd_message_send(peer, request);
+	if (request->flags & FI_ATOMIC)
+		return srd_atomic_start(peer, request);
+	return request->flags & FI_READ ? srd_rma_read_start(peer, request) : srd_rma_write_start(peer, request);
+}
+
+static HOT NOINLINE int receive(struct srd_ep *ep, const struct srd_request *request)
+{
+	struct srd_rdm_ep *rdm = srd_to_rdm_ep(ep);
+	int error;
+
+	if (rdm->srx.imported)
+		return -FI_EOPNOTSUPP;
+	if (rdm->zero_copy_qp)
+		return request->flags & (FI_TAGGED | FI_MULTI_RECV) ? -FI_EOPNOTSUPP :
+								      srd_direct_rq_post(&rdm->zero_copy_rq, request);
+	/* A program may do nothing but peek, so a peek must make progress. */
+	if (request->flags & FI_PEEK)
+		progress(ep);
+	error = srd_srx_post_recv(&rdm->srx, request);
+	srd_rdm_ring_doorbell(rdm);
+	return error;
+}
+
+static int cancel(struct srd_ep *ep, void *context)
+{
+	if (srd_to_rdm_ep(ep)->zero_copy_qp) /* its receives are posted to the card */
+		return -FI_EOPNOTSUPP;
+	if (context)
+		srd_srx_cancel(&srd_to_rdm_ep(ep)->srx, context);
+	return 0;
+}
+
+static struct srd_qp *qp_at(const struct srd_ep *ep, size_t index)
+{
+	return index == 0 ? ep->qp : index == 1 ? srd_to_rdm_ep(ep)->zero_copy_qp : NULL;
+}
+
+static int bind_srx(struct srd_ep *ep, struct fid *srx)
+{
+	return srd_imported_srx_bind(srx, ep, &srd_to_rdm_ep(ep)->srx);
+}
+
+static void unbind_srx(struct srd_ep *ep)
+{
+	srd_imported_srx_unbind(&srd_to_rdm_ep(ep)->srx);
+}
+
+static void address_inserted(struct srd_ep *ep, const struct srd_av_entry *av_entry, fi_addr_t index)
+{
+	struct srd_peer *peer = srd_peer_find(srd_to_rdm_ep(ep), av_entry);
+
+	if (peer)
+		peer->address = index;
+	if (srd_to_rdm_ep(ep)->shm)
+		srd_shm_address_inserted(srd_to_rdm_ep(ep)->shm, av_entry, index);
+}
+
+static void address_removed(struct srd_ep *ep, const struct srd_av_entry *av_entry, fi_addr_t index)
+{
+	struct srd_peer *peer = srd_peer_find(srd_to_rdm_ep(ep), av_entry);
+
+	srd_srx_cancel_from(&srd_to_rdm_ep(ep)->srx, index);
+	if (srd_to_rdm_ep(ep)->shm)
+		srd_shm_address_removed(srd_to_rdm_ep(ep)->shm, index);
+	if (peer)
+		srd_peer_remove(peer, FI_SRD_ERR_ADDRESS_REMOVED);
+	srd_rdm_ring_doorbell(srd_to_rdm_ep(ep));
+}
+
+static void add_stats(const struct srd_ep *ep, struct srd_stats *stats)
+{
+	const struct srd_rdm_ep *rdm = srd_to_rdm_ep(ep);
+
+	srd_stats_add(stats, "operations", rdm->op_count + rdm->zero_copy_rq.count);
+	srd_stats_add(stats, "unexpected_messages", rdm->srx.unexpected_count);
+	srd_stats_add(stats, "unexpected_bytes", rdm->srx.held_bytes);
+	srd_stats_add(stats, "unexpected_overflows", rdm->srx.overflows);
+	srd_stats_add(stats, "shm.sent", rdm->shm ? rdm->shm->sent : 0);
+	srd_stats_add(stats, "shm.received", rdm->shm ? rdm->shm->received : 0);
+	srd_stats_add(stats, "shm.bounced", rdm->shm ? rdm->shm->bounced : 0);
+#define AS_COUNT(name) srd_stats_add(stats, #name, rdm->counts.name);
+	SRD_RDM_STATS(AS_COUNT)
+#define AS_PACKET_COUNTS(name, ...) \
+	srd_stats_add(stats, "sent." #name, rdm->counts.sent[name]); \
+	srd_stats_add(stats, "received." #name, rdm->counts.received[name]);
+	SRD_PACKETS(AS_PACKET_COUNTS)
+}
+
+static int enable(struct srd_ep *ep)
+{
+	struct srd_rdm_ep *rdm = srd_to_rdm_ep(ep);
+	const struct srd_card *card = ep->domain->nic.card;
+	const struct srd_shm_domain *shm_domain = srd_to_rdm_domain(ep->domain)->shm;
+	const size_t receives = MIN(srd_tunables.rx_size ?: card->default_recv_wr,
+				    MIN(card->max_recv_wr, (size_t)card->dev_attr.max_cqe / 2));
+	int error;
+
+	rdm->mtu = card->mtu;
+	rdm->tx_pkts.mr_table = rdm->rx_pkts.mr_table = &ep->domain->mr_table;
+	error = srd_pkt_pool_grow(&rdm->tx_pkts, FIRST_SEND_BUFFERS) ?: srd_pkt_pool_grow(&rdm->rx_pkts, receives);
+	if (error)
+		srd_warn(FI_LOG_EP_CTRL, "cannot register packet buffers: %s", strerror(-error));
+	else
+		error = srd_ep_create_qp(ep,
+					 (struct srd_qp_init_attr){ .max_send_wr = ep->tx.size,
+								    .max_recv_wr = receives,
+								    .max_recv_sge = 1 },
+					 &ep->qp);
+	if (!error && (error = srd_zero_copy_enable(rdm)))
+		ep->qp->ops->destroy_qp(ep->qp);
+	if (error) {
+		srd_pkt_pool_destroy(&rdm->rx_pkts);
+		srd_pkt_pool_destroy(&rdm->tx_pkts);
+		return error;
+	}
+
+	rdm->features = srd_rdm_features(rdm);
+	rdm->op_pool.object_size = sizeof(struct srd_rdm_op);
+	rdm->refill_threshold = MAX(MIN(srd_tunables.internal_rx_refill_threshold, receives / 4), 1);
+	list_init(&rdm->peers);
+	list_init(&rdm->busy_peers);
+	list_init(&rdm->dormant_peers);
+	srd_rdm_wr_init(rdm);
+	srd_srx_init(&rdm->srx, ep);
+	srd_rdm_refill_rq(rdm);
+	if (shm_domain && ep->options.shm_permitted && !rdm->srx.imported && !rdm->zero_copy_qp)
+		rdm->shm = srd_shm_open(shm_domain, ep, &rdm->srx);
+	return 0;
+}
+
+static void disable(struct srd_ep *ep)
+{
+	struct srd_rdm_ep *rdm = srd_to_rdm_ep(ep);
+	const uint64_t deadline_ns = now_ns() + LINGER_NS;
+
+	rdm->closing = true;
+	srd_zero_copy_disable(rdm);
+	srd_srx_drop_messages(&rdm->srx);
+	if (rdm->srx.imported)
+		srd_imported_srx_drop_messages(&rdm->srx);
+	if (rdm->shm)
+		srd_shm_close(rdm->shm);
+	rdm->shm = NULL;
+	list_for_each(struct srd_peer, peer, &rdm->peers, link)
+		srd_peer_remove(peer, FI_SRD_ERR_CANCELED);
+	while (rdm->counts.peers && now_ns() < deadline_ns)
+		progress(ep);
+
+	ep->qp->ops->destroy_qp(ep->qp);
+	ep->qp = NULL;
+	srd_rdm_wr_flush_all(rdm);
+	srd_srx_destroy(&rdm->srx);
+	srd_peers_destroy(rdm);
+	srd_pool_destroy(&rdm->wr_pool);
+	srd_pool_destroy(&rdm->op_pool);
+	srd_pkt_pool_destroy(&rdm->rx_pkts);
+	srd_pkt_pool_destroy(&rdm->tx_pkts);
+}
+
+const struct srd_path_ops srd_rdm_path = {
+	.describe = srd_rdm_describe,
+	.domain_size = sizeof(struct srd_rdm_domain),
+	.domain_init = srd_rdm_domain_init,
+	.domain_destroy = srd_rdm_domain_destroy,
+	.mr_registered = srd_rdm_mr_registered,
+	.srx_open = srd_imported_srx_open,
+	.ep_size = sizeof(struct srd_rdm_ep),
+	.msg_calls = &msg_calls,
+	.enable = enable,
+	.bind_srx = bind_srx,
+	.unbind_srx = unbind_srx,
+	.disable = disable,
+	.qp_at = qp_at,
+	.progress = progress,
+	.due_ns = due_ns,
+	.transmit = transmit,
+	.receive = receive,
+	.flush = flush,
+	.add_stats = add_stats,
+	.cancel = cancel,
+	.address_inserted = address_inserted,
+	.address_removed = address_removed,
+};

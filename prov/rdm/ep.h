@@ -1,0 +1,89 @@
+/*
+ * The rdm path: ordered messages of any size, RMA and atomics, over a card that carries single packets in no order.
+ *
+ * An endpoint has peers (peer.h), and a peer has operations (operation.h), which its protocols (protocols.h) turn into
+ * work requests. Whatever cannot be posted now, for any reason, is a job in its peer's backlog.
+ */
+#ifndef PROV_RDM_EP_H
+#define PROV_RDM_EP_H
+
+#include "core/path.h"
+#include "direct/rq.h"
+#include "rdm/pkt_pool.h"
+#include "rdm/wire.h"
+#include "shm/shm.h"
+
+struct srd_rdm_domain {
+	struct srd_domain domain;
+	struct srd_shm_domain *shm; /* or NULL */
+};
+
+// clang-format off
+#define SRD_RDM_STATS(X) \
+	X(peers) X(rdma_reads) X(rdma_writes) X(bare_sends) X(rnr_retries) X(device_errors) X(registration_fallbacks) \
+	X(early_packets) X(stale_packets) X(malformed_packets) X(probes)
+// clang-format on
+
+struct srd_rdm_ep {
+	struct srd_ep ep;
+	size_t mtu;
+	uint64_t features;
+
+	struct srd_map peers_by_qp; /* from srd_qp_key() to the latest peer with that QP number */
+	struct list peers;
+	struct list busy_peers; /* those with a backlog */
+	struct srd_map dormant_by_key;
+	struct list dormant_peers; /* the oldest first */
+	uint64_t next_probe_ns;
+	bool has_pending_errors; /* some peer may have a PEER_ERROR pending */
+
+	struct srd_pool op_pool, wr_pool;
+	size_t op_count;
+	size_t posted_count;
+	struct srd_wr *first_staged, **staged_end;
+	struct srd_pkt_pool tx_pkts, rx_pkts;
+	size_t receives_used, refill_threshold;
+	bool short_of_memory, closing;
+	struct srd_shm *shm;		   /* or NULL */
+	struct srd_qp *zero_copy_qp;	   /* or NULL */
+	struct srd_direct_rq zero_copy_rq; /* of zero_copy_qp */
+
+#define AS_FIELD(name) uint64_t name;
+	struct {
+		SRD_RDM_STATS(AS_FIELD)
+		uint64_t sent[SRD_PACKET_TYPE_LIMIT], received[SRD_PACKET_TYPE_LIMIT];
+	} counts;
+#undef AS_FIELD
+	struct srd_srx srx;
+};
+
+extern const struct srd_path_ops srd_rdm_path;
+
+static inline struct srd_rdm_domain *srd_to_rdm_domain(struct srd_domain *domain)
+{
+	return container_of(domain, struct srd_rdm_domain, domain);
+}
+
+static inline struct srd_rdm_ep *srd_to_rdm_ep(const struct srd_ep *ep)
+{
+	return container_of(ep, struct srd_rdm_ep, ep);
+}
+
+/* domain.c: entries of srd_rdm_path */
+
+void srd_rdm_describe(struct srd_prov_info *prov_info);
+void srd_rdm_domain_init(struct srd_domain *domain, const struct fi_info *info);
+void srd_rdm_domain_destroy(struct srd_domain *domain);
+void srd_rdm_mr_registered(struct srd_domain *domain, struct srd_mr *mr, const struct fi_mr_attr *attr, uint64_t flags);
+
+/* dispatch.c */
+
+void srd_pkt_arrived(struct srd_rdm_ep *rdm, const struct srd_wc *wc);
+void srd_rdm_refill_rq(struct srd_rdm_ep *rdm);
+
+/* flood.c */
+
+/* Whether used packet buffers may be reposted to the receive queue. */
+bool srd_flood_admits_packets(const struct srd_rdm_ep *rdm);
+
+#endif

@@ -1,0 +1,119 @@
+/*
+ * An operation is this endpoint's side of one send, receive, RMA or atomic. It ends when it awaits no packet and has no
+ * reference, so none of its work requests can outlive it. Packets name it by an id that dies with it.
+ */
+#ifndef PROV_RDM_OPERATION_H
+#define PROV_RDM_OPERATION_H
+
+#include "rdm/peer.h"
+
+/* What an operation is waiting for. */
+enum srd_await {
+	SRD_AWAITS_CTS = 1 << 0,      /* a window in which to send more data */
+	SRD_AWAITS_RECEIPT = 1 << 1,  /* the final ack of delivery-complete */
+	SRD_AWAITS_EOR = 1 << 2,      /* the final ack of a long read, or READ_NACK */
+	SRD_AWAITS_SEGMENTS = 1 << 3, /* the other packets of a medium message or a runt */
+	SRD_AWAITS_DATA = 1 << 4,     /* the packets that a CTS or a read request has asked for */
+	SRD_AWAITS_FALLBACK = 1 << 5, /* the long CTS request that answers our READ_NACK */
+	SRD_AWAITS_RESULT = 1 << 6,   /* the values that an atomic fetched */
+	SRD_AWAITS_BUFFER = 1 << 7,   /* a receive to read into, for which the peer must stay alive */
+};
+
+/* base is near the end, so that one memset() covers all that must start as zeroes. */
+struct srd_rdm_op {
+	struct srd_job job;
+	bool (*step)(struct srd_rdm_op *op); /* what job runs next; NULL unless scheduled */
+	struct srd_peer *peer;
+	struct list in_peer;
+	uint32_t refcount; /* its WRs and jobs, any function that is using it, and the SRX */
+	uint8_t awaits;
+	uint8_t final_ack; /* EOR or RECEIPT, to send on success; or 0 */
+	int prov_errno;	   /* 0 until it fails */
+
+	uint32_t msg_id, remote_id; /* remote_id names the peer's side of the operation */
+	bool has_msg_id, has_remote_id;
+	bool reached_peer, may_have_reached_peer; /* said of its REQ packets */
+	bool started_remote_op;			  /* its emulated read or write makes the peer start an operation */
+	bool unmatched;
+
+	uint64_t position; /* the next byte to post */
+	uint64_t missing;  /* bytes that have yet to come in packets */
+	uint64_t window;   /* long CTS: bytes that are granted, and have not come or gone yet */
+	uint64_t window_start, window_end;
+	uint64_t runt_size;
+	bool cannot_read;
+
+	size_t rma_iov_count;
+	struct srd_segment *early_data; /* payloads that came before the message was matched */
+	size_t held_bytes;		/* charged to the SRX */
+	void (*when_matched)(struct srd_rdm_op *op);
+	void *inject_copy;	   /* of injected data that had to wait */
+	struct srd_rdm_op *parent; /* of one part of a compare; held */
+	struct srd_op base;
+	struct fi_rma_iov rma_iov[SRD_IOV_LIMIT]; /* the peer's memory */
+};
+
+/* operation.c */
+
+/* The caller gets a reference, to drop with srd_rdm_op_put(). NULL for want of memory. */
+struct srd_rdm_op *srd_rdm_op_alloc(struct srd_peer *peer, uint64_t flags);
+/* The same, filled in from the application's request. */
+struct srd_rdm_op *srd_rdm_op_for_request(struct srd_peer *peer, const struct srd_request *request);
+/* Finds and holds the peer's operation with that id, if it awaits such a packet. Otherwise counts a stale packet. */
+struct srd_rdm_op *srd_rdm_op_awaiting(struct srd_peer *peer, uint32_t id, enum srd_await wait);
+void srd_rdm_op_put(struct srd_rdm_op *op);
+/* Runs step, now or from the backlog, until it returns true. */
+void srd_rdm_op_schedule(struct srd_rdm_op *op, bool (*step)(struct srd_rdm_op *op));
+/* The caller must hold the operation. Only the first prov_errno counts. */
+void srd_rdm_op_fail(struct srd_rdm_op *op, int prov_errno);
+/* The same, unless the operation needs nothing more from its peer and can end as it would have. */
+void srd_rdm_op_abandon(struct srd_rdm_op *op, int prov_errno);
+/* Copies the header's sources to op->rma_iov. */
+void srd_rdm_op_take_sources(struct srd_rdm_op *op, const struct srd_header *header);
+
+static inline struct srd_rdm_op *srd_rdm_op_hold(struct srd_rdm_op *op)
+{
+	if (op)
+		op->refcount++;
+	return op;
+}
+
+static inline void srd_rdm_op_set_remote_id(struct srd_rdm_op *op, uint32_t id)
+{
+	op->remote_id = id;
+	op->has_remote_id = true;
+}
+
+static inline uint64_t srd_rdm_op_left(const struct srd_rdm_op *op)
+{
+	return op->base.size - op->position;
+}
+
+/* failure.c */
+
+/* Sends a PEER_ERROR for a failed operation, if the peer may be waiting and knows that packet. */
+void srd_failure_report(struct srd_rdm_op *op);
+
+/* work_request.c. A post returns false if it must wait. It may also fail the operation, and then returns true. */
+
+void srd_rdm_wr_init(struct srd_rdm_ep *rdm);
+/* Stages a WR for a header and header->payload. op may be NULL. */
+bool srd_rdm_post_pkt(struct srd_peer *peer, struct srd_rdm_op *op, const struct srd_header *header);
+/*
+ * Stages a WR for length bytes at op->position, and advances that. Without a header, the WR goes to the zero-copy QP.
+ */
+bool srd_rdm_post_data(struct srd_rdm_op *op, const struct srd_header *header, size_t length);
+/* The same for an RDMA read or write. Unregistered memory goes through a packet buffer, so at most an MTU of it. */
+bool srd_rdm_post_rdma(struct srd_rdm_op *op, enum srd_opcode opcode, const struct fi_rma_iov *rma_iov, size_t length);
+/* Posts all staged WRs. */
+void srd_rdm_ring_doorbell(struct srd_rdm_ep *rdm);
+void srd_rdm_wr_complete(struct srd_wr *wr, int status);
+/* Completes every posted WR as flushed, after the QP is destroyed. */
+void srd_rdm_wr_flush_all(struct srd_rdm_ep *rdm);
+
+/* control.c */
+
+/* Posts one packet, now or from the backlog, with a copy of all that the header points to. op may be NULL. */
+void srd_control_post(struct srd_peer *peer, struct srd_rdm_op *op, const struct srd_header *header);
+
+#endif

@@ -1,0 +1,173 @@
+/* A peer: a remote endpoint that this one has exchanged packets with, and all that is kept for it. */
+#ifndef PROV_RDM_PEER_H
+#define PROV_RDM_PEER_H
+
+#include "rdm/ep.h"
+
+enum srd_peer_state {
+	SRD_PEER_ACTIVE,  /* it holds a reference to itself */
+	SRD_PEER_REMOVED, /* its operations are cancelled; with its last reference it becomes dormant */
+	SRD_PEER_DEAD,	  /* removed because its QP is gone; with its last reference it is freed */
+};
+
+/* Each side sends one HANDSHAKE, in answer to the other's first packet. handshake.c has the table of transitions. */
+enum srd_handshake_state {
+	SRD_HANDSHAKE_NONE,	    /* neither is sent, and no packet of ours is asking for the peer's */
+	SRD_HANDSHAKE_AWAITED,	    /* a packet of ours is posted, which the peer will answer with its HANDSHAKE */
+	SRD_HANDSHAKE_SENT,	    /* ours is sent, but is still in the backlog or a packet has failed */
+	SRD_HANDSHAKE_SENT_AWAITED, /* ours is sent, and the peer's is awaited */
+	/* From here on, the peer's has been received. */
+	SRD_HANDSHAKE_OWED,	  /* ours has failed, and is sent again after the peer's next packet */
+	SRD_HANDSHAKE_DONE,	  /* both are exchanged, so requests need no raw address */
+	SRD_HANDSHAKE_STALE,	  /* the peer may have forgotten us, so requests carry the raw address again */
+	SRD_HANDSHAKE_STALE_OWED, /* stale, and ours has failed */
+};
+
+enum srd_handshake_event {
+	SRD_ON_WR_POSTED,      /* any work request for the peer */
+	SRD_ON_HANDSHAKE_SENT, /* ours is posted, or is in the backlog */
+	SRD_ON_HANDSHAKE_RECEIVED,
+	SRD_ON_CONTROL_FAILED, /* a control packet other than our HANDSHAKE */
+	SRD_ON_HANDSHAKE_FAILED,
+	SRD_ON_PEER_RESET, /* the peer is taken to have dropped its state for us */
+	SRD_HANDSHAKE_EVENTS,
+};
+
+/*
+ * An old msg_id with a raw address normally means that the peer has restarted its count. These states say whether to
+ * believe that, and whether our own count has been reset for it already.
+ */
+enum srd_sequence_state {
+	SRD_SEQUENCE_OPENING,		/* every request so far has had the raw address */
+	SRD_SEQUENCE_ESTABLISHED,	/* one has come without it, so a loss can no longer mimic a restart */
+	SRD_SEQUENCE_OPENING_RESET,	/* opening, and fi_av_remove() has done our side of a restart */
+	SRD_SEQUENCE_ESTABLISHED_RESET, /* established, and fi_av_remove() has done the same */
+	SRD_SEQUENCE_AMBIGUOUS,		/* a message was lost while opening, so no restart is believed */
+};
+
+/* An entry of a peer's backlog: something to post. It holds a reference to its peer. */
+struct srd_job {
+	struct list link;
+	/* False if the job must wait and be run again. */
+	bool (*run)(struct srd_job *job);
+};
+
+struct srd_peer {
+	struct srd_rdm_ep *rdm;
+	struct srd_av_entry av_entry;
+	fi_addr_t address;	/* FI_ADDR_NOTAVAIL unless it is in the AV */
+	struct srd_peer *older; /* an earlier endpoint with the same AH and QP number */
+	struct list link, in_busy;
+	size_t refcount;
+	enum srd_peer_state state;
+	union ibv_gid gid; /* outlasts the AH, which a dormant peer gives up */
+
+	/* handshake.c */
+	enum srd_handshake_state handshake;
+	uint64_t features;
+	uint32_t device_version;
+	uint32_t zero_copy_qpn, zero_copy_qkey; /* of its QP for zero-copy receive */
+
+	/* sequence.c */
+	enum srd_sequence_state sequence;
+	uint32_t next_msg_id, expected_msg_id;
+	struct srd_map early;	   /* packets that are ahead of their turn, by msg_id */
+	struct srd_map unfinished; /* the peer's messages that need more packets, by msg_id */
+	int order_error;	   /* a prov_errno, if the peer waits for ever for a message of ours that was lost */
+
+	/* backlog.c */
+	struct list backlog;
+	struct list *last_refused; /* the latest job that met RNR, during a back-off */
+	size_t backlog_size, posted_count;
+	uint64_t back_off_ns, resume_ns;
+
+	/* failure.c */
+	struct list pending_errors; /* PEER_ERROR packets that are yet to be sent */
+	bool was_active;	    /* a packet has arrived or been acknowledged since the last round of probes */
+
+	struct list op_list; /* the unmatched ones first */
+	size_t runt_bytes;   /* in flight */
+};
+
+/* peer.c */
+
+struct srd_peer *srd_peer_find(const struct srd_rdm_ep *rdm, const struct srd_av_entry *av_entry);
+/* address is the peer's index in the AV, or FI_ADDR_NOTAVAIL. NULL for want of memory. */
+struct srd_peer *srd_peer_get_or_create(struct srd_rdm_ep *rdm, const struct srd_av_entry *av_entry, fi_addr_t address);
+/* The sender of a packet. NULL if that cannot be told. */
+struct srd_peer *srd_peer_of_packet(struct srd_rdm_ep *rdm, const struct srd_wc *wc, const struct srd_header *header);
+/* Fails the peer's operations. The peer lives on until they and its WRs have ended. */
+void srd_peer_remove(struct srd_peer *peer, int prov_errno);
+void srd_peer_put(struct srd_peer *peer);
+/* Frees the dormant peers, once no others are left. */
+void srd_peers_destroy(struct srd_rdm_ep *rdm);
+
+static inline bool srd_peer_is_removed(const struct srd_peer *peer)
+{
+	return peer->state != SRD_PEER_ACTIVE;
+}
+
+static inline struct srd_peer *srd_peer_hold(struct srd_peer *peer)
+{
+	peer->refcount++;
+	return peer;
+}
+
+/* handshake.c */
+
+uint64_t srd_rdm_features(const struct srd_rdm_ep *rdm);
+/* Sends our HANDSHAKE if it is due. Called for every packet that arrives. */
+void srd_handshake_answer(struct srd_peer *peer, const struct srd_header *header);
+void srd_handshake_send(struct srd_peer *peer);
+void srd_handshake_advance(struct srd_peer *peer, enum srd_handshake_event event);
+/* Adds our raw address or our connid, which changes the size of the header. */
+void srd_header_set_source(const struct srd_peer *peer, struct srd_header *header);
+/* True once the peer's features are known. Until then it triggers the handshake, unless a packet has done so. */
+bool srd_handshake_require(struct srd_peer *peer);
+bool srd_peer_supports(const struct srd_peer *peer, enum srd_feature feature);
+/* Sends an empty EAGER_RTW, which any peer accepts and ignores. It also serves as the probe. */
+void srd_handshake_trigger(struct srd_peer *peer);
+
+/* Whether the peer's features are known from its HANDSHAKE. */
+static inline bool srd_handshake_received(const struct srd_peer *peer)
+{
+	return peer->handshake >= SRD_HANDSHAKE_OWED;
+}
+
+/* backlog.c */
+
+/* Runs the job now if it can, or queues it. An urgent job goes ahead of others, and waits only for a back-off. */
+void srd_backlog_submit(struct srd_peer *peer, struct srd_job *job, bool urgent);
+void srd_backlog_withdraw(struct srd_peer *peer, struct srd_job *job);
+/* After RNR. Starts a back-off, after which the refused jobs go first, in the order of their refusal. */
+void srd_backlog_retry(struct srd_peer *peer, struct srd_job *job);
+void srd_backlog_progress(struct srd_rdm_ep *rdm);
+uint64_t srd_backlog_due_ns(const struct srd_rdm_ep *rdm);
+
+static inline bool srd_backlog_is_clear(const struct srd_peer *peer)
+{
+	return !peer->resume_ns && !peer->backlog_size;
+}
+
+/* sequence.c */
+
+/* Handles a message or an atomic if it is next by msg_id, and otherwise keeps a copy until it is. */
+void srd_sequence_arrived(struct srd_peer *peer, const struct srd_header *header);
+/* The peer's message with that msg_id will never come, or never be whole. */
+void srd_sequence_skip(struct srd_peer *peer, uint32_t msg_id);
+void srd_sequence_lose_message(struct srd_peer *peer);
+void srd_sequence_address_removed(struct srd_peer *peer);
+void srd_sequence_forget(struct srd_peer *peer);
+
+/* failure.c */
+
+void srd_peer_fail_ops(struct srd_peer *peer, int prov_errno);
+/* Handles the failed work completion of a control packet that belongs to no operation. */
+void srd_failure_of_control(struct srd_peer *peer, const void *pkt, size_t size, int status);
+/* Sends a PEER_ERROR for a request that we refuse outright. id names the peer's operation. */
+void srd_failure_refuse(struct srd_peer *peer, uint32_t id, int prov_errno);
+void srd_failure_post_pending(struct srd_peer *peer);
+void srd_failure_forget(struct srd_peer *peer);
+void srd_failure_probe_silent_peers(struct srd_rdm_ep *rdm);
+
+#endif

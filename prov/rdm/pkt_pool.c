@@ -1,0 +1,63 @@
+#include "rdm/pkt_pool.h"
+
+#include <sys/mman.h>
+
+#define CACHE_LINE 64
+
+struct srd_pkt_slab {
+	struct srd_pkt_slab *next;
+	struct srd_mr *mr;
+	struct srd_pkt pkts[];
+};
+
+COLD int srd_pkt_pool_grow(struct srd_pkt_pool *pool, size_t count)
+{
+	const size_t mtu = pool->mr_table->nic->card->mtu, stride = roundup(mtu, CACHE_LINE), size = count * stride;
+	struct srd_pkt_slab *slab = malloc(sizeof(*slab) + count * sizeof(struct srd_pkt));
+	char *memory;
+	int error = -FI_ENOMEM;
+
+	if (!slab)
+		return error;
+	/* Whole pages, so that no other data is pinned with the packets. */
+	memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	if (memory == MAP_FAILED)
+		goto free_slab;
+	/* Receive buffers are used in turn, so with small pages each packet would miss the TLB, ours or the card's. */
+	madvise(memory, size, MADV_HUGEPAGE);
+	error = srd_mr_create(pool->mr_table, (uintptr_t)memory, (uintptr_t)memory + size, IBV_ACCESS_LOCAL_WRITE,
+			      &slab->mr);
+	if (error)
+		goto unmap;
+
+	while (count--) {
+		struct srd_pkt *pkt = &slab->pkts[count];
+
+		pkt->sge = (struct ibv_sge){ (uintptr_t)memory + count * stride, mtu, slab->mr->ibv_mr->lkey };
+		pkt->wr = (struct ibv_recv_wr){ .wr_id = (uintptr_t)pkt, .sg_list = &pkt->sge, .num_sge = 1 };
+		srd_pkt_free(pool, pkt);
+	}
+	slab->next = pool->slabs;
+	pool->slabs = slab;
+	return 0;
+
+unmap:
+	munmap(memory, size);
+free_slab:
+	free(slab);
+	return error;
+}
+
+void srd_pkt_pool_destroy(struct srd_pkt_pool *pool)
+{
+	while (pool->slabs) {
+		struct srd_pkt_slab *slab = pool->slabs;
+		const uintptr_t start = slab->mr->start, end = slab->mr->end;
+
+		pool->slabs = slab->next;
+		srd_mr_put(slab->mr);
+		munmap(as_pointer(start), end - start);
+		free(slab);
+	}
+	pool->first_free = NULL;
+}

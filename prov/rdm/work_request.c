@@ -1,0 +1,321 @@
+/* Work requests (WRs): staging them, ringing the doorbell, their completions, and reposting after RNR. */
+#include "rdm/protocols.h"
+
+#define SEND_BUFFERS_PER_SLAB 64
+
+struct rdm_wr {
+	struct srd_wr base;
+	struct srd_job job; /* for the repost after RNR */
+	struct srd_peer *peer;
+	struct srd_rdm_op *op; /* held; or NULL */
+	struct srd_pkt *pkt;   /* or NULL, for RDMA on registered memory */
+	uint64_t offset;       /* in the operation's buffer */
+	uint8_t type;	       /* of the packet; 0 for RDMA and for headerless sends */
+	bool is_posted, was_refused;
+};
+
+void srd_rdm_wr_init(struct srd_rdm_ep *rdm)
+{
+	rdm->wr_pool.object_size = sizeof(struct rdm_wr);
+	rdm->staged_end = &rdm->first_staged;
+}
+
+static bool has_room(const struct srd_rdm_ep *rdm)
+{
+	return rdm->posted_count < rdm->ep.tx.size;
+}
+
+static void stage(struct rdm_wr *wr)
+{
+	struct srd_rdm_ep *rdm = wr->peer->rdm;
+
+	wr->base.next = NULL;
+	*rdm->staged_end = &wr->base;
+	rdm->staged_end = &wr->base.next;
+	wr->is_posted = true;
+	rdm->posted_count++;
+	wr->peer->posted_count++;
+	if (unlikely(!srd_handshake_received(wr->peer)))
+		srd_handshake_advance(wr->peer, SRD_ON_WR_POSTED);
+}
+
+static struct srd_pkt *alloc_pkt(struct srd_rdm_ep *rdm)
+{
+	if (unlikely(!rdm->tx_pkts.first_free))
+		srd_pkt_pool_grow(&rdm->tx_pkts, SEND_BUFFERS_PER_SLAB);
+	return srd_pkt_alloc(&rdm->tx_pkts);
+}
+
+static struct rdm_wr *alloc_wr(struct srd_peer *peer, struct srd_rdm_op *op, enum srd_opcode opcode, bool needs_packet)
+{
+	struct srd_rdm_ep *rdm = peer->rdm;
+	struct srd_pkt *pkt = NULL;
+	struct rdm_wr *wr;
+
+	if (!has_room(rdm))
+		return NULL;
+	if (unlikely(needs_packet && !(pkt = alloc_pkt(rdm))) || !(wr = srd_pool_alloc(&rdm->wr_pool))) {
+		if (pkt)
+			srd_pkt_free(&rdm->tx_pkts, pkt);
+		rdm->short_of_memory = true;
+		return NULL;
+	}
+	*wr = (struct rdm_wr){
+		.base = { .ah = &peer->av_entry.ah_entry->ah,
+			  .qpn = peer->av_entry.qpn,
+			  .qkey = peer->av_entry.qkey,
+			  .opcode = opcode,
+			  .num_sge = 1 },
+		.peer = srd_peer_hold(peer),
+		.op = srd_rdm_op_hold(op),
+		.pkt = pkt,
+		.offset = op ? op->position : 0,
+	};
+	if (wr->pkt)
+		wr->base.sg_list[0] = wr->pkt->sge;
+	return wr;
+}
+
+static void release(struct rdm_wr *wr)
+{
+	struct srd_rdm_op *op = wr->op;
+	struct srd_peer *peer = wr->peer;
+
+	if (wr->pkt)
+		srd_pkt_free(&peer->rdm->tx_pkts, wr->pkt);
+	srd_pool_free(&peer->rdm->wr_pool, wr);
+	if (op)
+		srd_rdm_op_put(op);
+	srd_peer_put(peer);
+}
+
+static COLD bool give_up(struct rdm_wr *wr, int prov_errno)
+{
+	srd_rdm_op_fail(wr->op, prov_errno);
+	release(wr);
+	return true;
+}
+
+static void stage_packet(struct rdm_wr *wr, const struct srd_header *header, size_t size, bool is_whole)
+{
+	wr->type = header ? header->type : 0;
+	if (wr->op && header)
+		wr->op->started_remote_op |= header->type == LONGCTS_RTW || header->type == DC_LONGCTS_RTW ||
+					     header->type == LONGCTS_RTR || header->type == LONGREAD_RTW;
+	wr->base.sg_list[0].length = size;
+	wr->base.is_inline = is_whole && size <= wr->peer->rdm->ep.domain->nic.card->max_inline;
+	stage(wr);
+}
+
+bool srd_rdm_post_pkt(struct srd_peer *peer, struct srd_rdm_op *op, const struct srd_header *header)
+{
+	struct rdm_wr *wr = alloc_wr(peer, op, SRD_OPCODE_SEND, true);
+	size_t size;
+
+	if (!wr)
+		return false;
+	size = srd_header_write(header, srd_pkt_bytes(wr->pkt));
+	if (header->payload_size)
+		memcpy(srd_pkt_bytes(wr->pkt) + size, header->payload, header->payload_size);
+	stage_packet(wr, header, size + header->payload_size, true);
+	return true;
+}
+
+/* Whether to send these bytes by an SGE of their own, and not copy them into the packet. */
+static bool can_gather(const struct srd_rdm_op *op, size_t length, struct srd_iov *iov)
+{
+	const struct srd_buffer *buffer = &op->base.buffer;
+
+	if (length <= (srd_buffer_is_hmem(buffer) ? 0 : srd_tunables.max_memcpy_size) || op->base.flags & FI_INJECT ||
+	    !srd_rdma_is_permitted(op) || op->peer->rdm->ep.domain->nic.card->max_send_sge < 2)
+		return false;
+	*iov = srd_buffer_iov_at(buffer, op->position);
+	return iov->length >= length && srd_iov_is_registered(iov, 0);
+}
+
+static void address_zero_copy_qp(struct rdm_wr *wr)
+{
+	const struct srd_op *base = &wr->op->base;
+
+	wr->base.qpn = wr->peer->zero_copy_qpn;
+	wr->base.qkey = wr->peer->zero_copy_qkey;
+	wr->base.has_imm = base->flags & FI_REMOTE_CQ_DATA;
+	wr->base.imm_data = base->data;
+}
+
+HOT bool srd_rdm_post_data(struct srd_rdm_op *op, const struct srd_header *header, size_t length)
+{
+	struct rdm_wr *wr = alloc_wr(op->peer, op, SRD_OPCODE_SEND, true);
+	struct srd_iov iov;
+	size_t size;
+	int prov_errno;
+
+	if (!wr)
+		return false;
+	size = header ? srd_header_write(header, srd_pkt_bytes(wr->pkt)) : 0;
+	if (!header)
+		address_zero_copy_qp(wr);
+	if (can_gather(op, length, &iov)) {
+		wr->base.sg_list[size > 0] = srd_iov_sge(&iov, length);
+		wr->base.num_sge += size > 0;
+		stage_packet(wr, header, size ?: length, false);
+	} else if ((prov_errno =
+			    srd_buffer_read(&op->base.buffer, op->position, srd_pkt_bytes(wr->pkt) + size, length))) {
+		return give_up(wr, prov_errno);
+	} else {
+		stage_packet(wr, header, size + length, true);
+	}
+	op->position += length;
+	return true;
+}
+
+HOT bool srd_rdm_post_rdma(struct srd_rdm_op *op, enum srd_opcode opcode, const struct fi_rma_iov *rma_iov,
+			   size_t length)
+{
+	const struct srd_op *base = &op->base;
+	const struct srd_iov iov = srd_buffer_iov_at(&base->buffer, op->position);
+	const bool copies = base->flags & FI_INJECT || !srd_rdma_is_permitted(op) ||
+			    !srd_iov_is_registered(&iov, opcode == SRD_OPCODE_RDMA_READ ? IBV_ACCESS_LOCAL_WRITE : 0);
+	struct rdm_wr *wr = alloc_wr(op->peer, op, opcode, copies);
+	int prov_errno;
+
+	if (!wr)
+		return false;
+	if (!srd_buffer_is_open(&base->buffer))
+		return give_up(wr, FI_SRD_ERR_MR_CLOSED);
+	if (copies)
+		wr->base.sg_list[0].length = length;
+	else
+		wr->base.sg_list[0] = srd_iov_sge(&iov, length);
+	if (copies && opcode == SRD_OPCODE_RDMA_WRITE &&
+	    (prov_errno = srd_buffer_read(&base->buffer, op->position, srd_pkt_bytes(wr->pkt), length)))
+		return give_up(wr, prov_errno);
+	wr->base.remote_addr = rma_iov->addr;
+	wr->base.rkey = rma_iov->key;
+	wr->base.has_imm = opcode == SRD_OPCODE_RDMA_WRITE && base->flags & FI_REMOTE_CQ_DATA;
+	wr->base.imm_data = base->data;
+	op->position += length;
+	stage(wr);
+	return true;
+}
+
+static bool post_again(struct srd_job *job)
+{
+	struct rdm_wr *wr = container_of(job, struct rdm_wr, job);
+	struct srd_rdm_op *op = wr->op;
+
+	if (op && !srd_buffer_is_open(&op->base.buffer))
+		return give_up(wr, FI_SRD_ERR_MR_CLOSED);
+	if (op && (srd_peer_is_removed(wr->peer) || !wr->peer->rdm->ep.qp))
+		srd_rdm_op_fail(op, FI_SRD_ERR_ADDRESS_REMOVED);
+	if ((op && op->prov_errno) || !wr->peer->rdm->ep.qp)
+		release(wr);
+	else if (has_room(wr->peer->rdm))
+		stage(wr);
+	else
+		return false;
+	return true;
+}
+
+/* With FI_RM_DISABLED, RNR fails the application's own requests. Responses and control packets are still retried. */
+static bool is_worth_retrying(const struct rdm_wr *wr)
+{
+	const struct srd_rdm_op *op = wr->op;
+
+	if (!op)
+		return true;
+	return !op->prov_errno && (wr->peer->rdm->ep.manages_resources || (wr->type && !srd_pkt_is_req(wr->type)));
+}
+
+static void succeeded(struct rdm_wr *wr)
+{
+	struct srd_rdm_ep *rdm = wr->peer->rdm;
+	struct srd_rdm_op *op = wr->op;
+
+	wr->peer->was_active = true;
+	if (unlikely(wr->was_refused))
+		wr->peer->back_off_ns = 0;
+	if (wr->type)
+		rdm->counts.sent[wr->type]++;
+	else if (wr->base.opcode == SRD_OPCODE_SEND)
+		rdm->counts.bare_sends++;
+	else
+		++*(wr->base.opcode == SRD_OPCODE_RDMA_READ ? &rdm->counts.rdma_reads : &rdm->counts.rdma_writes);
+	if (op && srd_pkt_is_req(wr->type))
+		op->reached_peer = op->may_have_reached_peer = true;
+	if (op && wr->base.opcode == SRD_OPCODE_RDMA_READ && wr->pkt)
+		srd_rdm_op_copy_in(op, wr->offset, srd_pkt_bytes(wr->pkt), wr->base.sg_list[0].length);
+}
+
+static COLD void failed(struct rdm_wr *wr, int status)
+{
+	struct srd_rdm_op *op = wr->op;
+
+	wr->peer->rdm->counts.device_errors++;
+	if (!op) {
+		srd_failure_of_control(wr->peer, srd_pkt_bytes(wr->pkt), wr->base.sg_list[0].length, status);
+		return;
+	}
+	/* With any other status, the packet may have arrived all the same. */
+	if (status != SRD_WC_RNR && status != SRD_WC_BAD_DEST_QPN && status != SRD_WC_UNREACHABLE &&
+	    status != FI_SRD_ERR_POST)
+		op->may_have_reached_peer = true;
+	srd_rdm_op_fail(op, srd_buffer_is_open(&op->base.buffer) ? status : FI_SRD_ERR_MR_CLOSED);
+	if (status == SRD_WC_BAD_DEST_QPN)
+		srd_peer_fail_ops(wr->peer, status);
+}
+
+void srd_rdm_wr_complete(struct srd_wr *nic_wr, int status)
+{
+	struct rdm_wr *wr = container_of(nic_wr, struct rdm_wr, base);
+	struct srd_peer *peer = wr->peer;
+
+	wr->is_posted = false;
+	peer->rdm->posted_count--;
+	peer->posted_count--;
+	if (unlikely(status == SRD_WC_RNR) && is_worth_retrying(wr)) {
+		peer->rdm->counts.rnr_retries++;
+		wr->was_refused = true;
+		wr->job.run = post_again;
+		srd_backlog_retry(peer, &wr->job);
+		return;
+	}
+	if (unlikely(status))
+		failed(wr, status);
+	else
+		succeeded(wr);
+	release(wr);
+}
+
+static COLD void fail_unposted(struct srd_wr *nic_wr, int error)
+{
+	srd_warn(FI_LOG_EP_DATA, "cannot post to the send queue: %s", strerror(-error));
+	for (struct srd_wr *next; nic_wr; nic_wr = next) {
+		next = nic_wr->next;
+		srd_rdm_wr_complete(nic_wr, FI_SRD_ERR_POST);
+	}
+}
+
+void srd_rdm_ring_doorbell(struct srd_rdm_ep *rdm)
+{
+	struct srd_qp *qp = rdm->ep.qp;
+	struct srd_wr *first = rdm->first_staged;
+	int error;
+
+	if (!first)
+		return;
+	rdm->first_staged = NULL;
+	rdm->staged_end = &rdm->first_staged;
+	error = SRD_QP_CALL(qp, post_send, first);
+	if (error)
+		fail_unposted(first, error);
+}
+
+/* Once the QP is gone, every job in a backlog ends as soon as it is run. */
+void srd_rdm_wr_flush_all(struct srd_rdm_ep *rdm)
+{
+	srd_pool_for_each(struct rdm_wr, wr, &rdm->wr_pool)
+		if (wr->is_posted)
+			srd_rdm_wr_complete(&wr->base, SRD_WC_FLUSHED);
+	srd_backlog_progress(rdm);
+}

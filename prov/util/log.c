@@ -1,0 +1,3 @@
+#include "util/log.h"
+
+struct fi_provider srd_provider = { .version = FI_VERSION(0, 1), .name = "srd" };
