@@ -32,6 +32,9 @@ build/%.o: %.c $(filter %.mk,$(MAKEFILE_LIST))
 	$(call say,CC)
 	@$(COMPILE) $(call includes,$<) -MMD -c -o $@ $<
 
+# An earlier build's dependency files may name a header that has since been renamed.
+%.h: ;
+
 # Tells the package where the stack's tools and libraries are.
 $(OUT)/prefixes: FORCE
 	@mkdir -p $(@D) && printf '%s\n' $(PREFIXES) | cmp -s - $@ || printf '%s\n' $(PREFIXES) >$@
