@@ -8,7 +8,7 @@ $(OUT)/bin/srdlab-reaper: build/pytest/programs/reaper.o
 	@$(LINK) -o $@ $^
 
 $(OUT)/bin/srdlab-transfer $(OUT)/bin/srdlab-workload: $(OUT)/bin/srdlab-%: build/pytest/programs/%.o \
-		build/pytest/programs/link.o build/pytest/programs/party.o
+		build/pytest/programs/endpoint.o build/pytest/programs/oob.o
 	$(call say,LD)
 	@$(LINK) $(STACK_LIBRARIES) -Wl,--enable-new-dtags -o $@ $^ -ldl
 

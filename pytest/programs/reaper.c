@@ -1,10 +1,12 @@
 /*
- * srdlab-reaper LINE ENVIRONMENT LIFELINE COMMAND...: runs a command, and sees that nothing it starts outlives the run.
+ * srdlab-reaper CONTROL ENVIRONMENT KEEPALIVE COMMAND...: runs a command, and ends its whole process tree with the run.
  *
- * The first three are descriptors. On LINE, a socket, the reaper writes the command's pid and later its wait status;
- * when the launcher shuts its end, or dies, the reaper ends every descendant. ENVIRONMENT holds the command's
- * variables, each ended by a NUL, so that LD_PRELOAD does not touch the reaper. LIFELINE is only held: the run's files
- * are removed once everyone has let go of it.
+ * The first three arguments are descriptors:
+ *
+ * CONTROL      A socket, on which the reaper sends the command's pid and later its wait status. When the launcher shuts
+ *              its end down, or dies, the reaper ends every descendant.
+ * ENVIRONMENT  The command's variables, each ended by a NUL. They come this way so that LD_PRELOAD spares the reaper.
+ * KEEPALIVE    Only held open. The run's files are removed once every process has closed it.
  *
  * With "adopt" for ENVIRONMENT, COMMAND is the pid of a child that was forked before this program was executed.
  */
@@ -27,15 +29,15 @@
 #define STEP_MS 2
 #define CANNOT_RUN 125
 
-static int line;
+static int control_fd;
 static pid_t command;
 
-static void tell(int value)
+static void send_to_launcher(int value)
 {
-	send(line, &value, sizeof(value), MSG_NOSIGNAL);
+	send(control_fd, &value, sizeof(value), MSG_NOSIGNAL);
 }
 
-static void take_environment(int fd)
+static void load_environment(int fd)
 {
 	FILE *stream = fdopen(fd, "r");
 	char *entry = NULL;
@@ -57,7 +59,7 @@ static void run_command(char **argv, int environment_fd, pid_t reaper)
 		_exit(CANNOT_RUN);
 	sigemptyset(&none);
 	sigprocmask(SIG_SETMASK, &none, NULL);
-	take_environment(environment_fd);
+	load_environment(environment_fd);
 	execvp(argv[0], argv);
 	fprintf(stderr, "srdlab: cannot run %s: %m\n", argv[0]);
 	_exit(errno == ENOENT ? 127 : 126);
@@ -73,19 +75,19 @@ static pid_t start(char **argv, int environment_fd)
 	return child;
 }
 
-/* False once no child is left. */
-static bool collect_children(void)
+/* Returns false once no child is left. */
+static bool reap_children(void)
 {
 	int status;
 	pid_t child;
 
 	while ((child = waitpid(-1, &status, WNOHANG)) > 0)
 		if (child == command)
-			tell(status);
+			send_to_launcher(status);
 	return child == 0;
 }
 
-static pid_t parent_in(const char *stat_path)
+static pid_t read_parent_pid(const char *stat_path)
 {
 	FILE *file = fopen(stat_path, "re");
 	char text[512] = "";
@@ -99,7 +101,7 @@ static pid_t parent_in(const char *stat_path)
 }
 
 /*
- * Only children are signalled: their pids cannot be reused until they are collected here, and as each one ends, its own
+ * Only children are signalled: their pids cannot be reused until they are reaped here, and as each one ends, its own
  * children become the reaper's.
  */
 static void signal_children(int signal)
@@ -111,7 +113,7 @@ static void signal_children(int signal)
 	for (size_t i = 0; i < found.gl_pathc; i++) {
 		const pid_t pid = (pid_t)strtol(found.gl_pathv[i] + strlen("/proc/"), NULL, 10);
 
-		if (parent_in(found.gl_pathv[i]) == getpid()) {
+		if (read_parent_pid(found.gl_pathv[i]) == getpid()) {
 			kill(pid, signal);
 			kill(pid, SIGCONT);
 		}
@@ -122,7 +124,7 @@ static void signal_children(int signal)
 /* SIGTERM comes first, so that an MPI launcher can remove its files. */
 static void end_descendants(void)
 {
-	for (int waited_ms = 0; collect_children(); waited_ms += STEP_MS) {
+	for (int waited_ms = 0; reap_children(); waited_ms += STEP_MS) {
 		if (waited_ms >= GRACE_MS)
 			signal_children(SIGKILL);
 		else if (waited_ms % (GRACE_MS / 5) == 0)
@@ -131,9 +133,9 @@ static void end_descendants(void)
 	}
 }
 
-static void watch(int signal_fd)
+static void wait_for_shutdown(int signal_fd)
 {
-	struct pollfd events[] = { { line, POLLIN, 0 }, { signal_fd, POLLIN, 0 } };
+	struct pollfd events[] = { { control_fd, POLLIN, 0 }, { signal_fd, POLLIN, 0 } };
 	struct signalfd_siginfo received;
 
 	for (;;) {
@@ -142,7 +144,7 @@ static void watch(int signal_fd)
 		if (events[0].revents || read(signal_fd, &received, sizeof(received)) < 0 ||
 		    received.ssi_signo != SIGCHLD)
 			return;
-		collect_children();
+		reap_children();
 	}
 }
 
@@ -151,11 +153,11 @@ int main(int argc, char **argv)
 	sigset_t handled;
 
 	if (argc < 5) {
-		fprintf(stderr, "usage: srdlab-reaper LINE ENVIRONMENT LIFELINE COMMAND...\n");
+		fprintf(stderr, "usage: srdlab-reaper CONTROL ENVIRONMENT KEEPALIVE COMMAND...\n");
 		return CANNOT_RUN;
 	}
-	line = (int)strtol(argv[1], NULL, 10);
-	fcntl(line, F_SETFD, FD_CLOEXEC);
+	control_fd = (int)strtol(argv[1], NULL, 10);
+	fcntl(control_fd, F_SETFD, FD_CLOEXEC);
 	fcntl((int)strtol(argv[3], NULL, 10), F_SETFD, FD_CLOEXEC);
 
 	sigemptyset(&handled);
@@ -173,13 +175,15 @@ int main(int argc, char **argv)
 		perror("srdlab: fork");
 		return CANNOT_RUN;
 	}
-	/* The command stays in the launcher's group, for the terminal; the reaper must survive a signal to that group.
+	/*
+	 * The command stays in the launcher's process group, so that it can use the terminal. The reaper leaves the
+	 * group, to survive a signal to it.
 	 */
 	setpgid(0, 0);
-	tell(command);
-	collect_children();
+	send_to_launcher(command);
+	reap_children();
 
-	watch(signalfd(-1, &handled, SFD_CLOEXEC));
+	wait_for_shutdown(signalfd(-1, &handled, SFD_CLOEXEC));
 	end_descendants();
 	return 0;
 }

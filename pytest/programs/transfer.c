@@ -10,27 +10,28 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "party.h"
+#include "oob.h"
 
 #define NEWEST_API FI_VERSION(1, 18)
-#define TAG_GREETING 1
+#define TAG_WARM_UP 1
 #define TAG_MESSAGE 2
 
-static void transfer(const struct party *party, bool sending, void *buffer, size_t size, uint64_t tag)
+static void transfer(const struct oob *oob, bool sending, void *buffer, size_t size, uint64_t tag)
 {
-	const struct link *link = party->link;
-	const fi_addr_t peer = party->peers[!party->rank];
+	const struct endpoint *endpoint = oob->endpoint;
+	const fi_addr_t peer = oob->peers[!oob->rank];
 	ssize_t result;
 
-	while ((result = sending ? fi_tsend(link->ep, buffer, size, NULL, peer, tag, NULL) :
-				   fi_trecv(link->ep, buffer, size, NULL, FI_ADDR_UNSPEC, tag, 0, NULL)) == -FI_EAGAIN)
-		link_progress(link);
+	while ((result = sending ? fi_tsend(endpoint->ep, buffer, size, NULL, peer, tag, NULL) :
+				   fi_trecv(endpoint->ep, buffer, size, NULL, FI_ADDR_UNSPEC, tag, 0, NULL)) ==
+	       -FI_EAGAIN)
+		endpoint_progress(endpoint);
 	check(sending ? "fi_tsend" : "fi_trecv", result);
-	while (!link_poll(link, sending ? "the send" : "the receive"))
+	while (!endpoint_poll_cq(endpoint, sending ? "the send" : "the receive"))
 		;
 }
 
-/* No two pieces of the message look alike, so data in the wrong place is noticed too. */
+/* The pattern depends on the offset, so misplaced data is noticed too. */
 static uint8_t pattern(size_t offset)
 {
 	return (offset + 1) * 0x9e3779b97f4a7c15 >> 56;
@@ -38,18 +39,18 @@ static uint8_t pattern(size_t offset)
 
 int main(int argc, char **argv)
 {
-	struct link_wishes wishes = { .provider = "efa", .newest_api = NEWEST_API };
+	struct endpoint_options options = { .provider = "efa", .newest_api = NEWEST_API };
 	const char *own_address = "127.0.0.1", *server;
 	size_t size = 4 << 20;
-	struct link link;
-	struct party party = { .link = &link, .ranks = 2 };
-	char greeting = 0;
+	struct endpoint endpoint;
+	struct oob oob = { .endpoint = &endpoint, .ranks = 2 };
+	char warm_up = 0;
 	uint8_t *message;
 	int option;
 
 	while ((option = getopt(argc, argv, "p:s:l:")) != -1 && option != '?') {
 		if (option == 'p')
-			wishes.provider = optarg;
+			options.provider = optarg;
 		else if (option == 'l')
 			own_address = optarg;
 		else
@@ -64,17 +65,17 @@ int main(int argc, char **argv)
 	for (size_t i = 0; server && i < size; i++)
 		message[i] = pattern(i);
 
-	link_load_libfabric();
-	link = link_open(link_find(&wishes));
-	party.rank = server != NULL;
-	party_join(&party, server ? server : own_address, argv[optind]);
-	party_barrier(&party);
-	/* A greeting each way gets the handshakes done, so that the sender knows what the receiver can do. */
-	transfer(&party, server, &greeting, 1, TAG_GREETING);
-	transfer(&party, !server, &greeting, 1, TAG_GREETING);
-	transfer(&party, server, message, size, TAG_MESSAGE);
-	party_barrier(&party);
-	link_close(&link);
+	load_libfabric();
+	endpoint = endpoint_open(endpoint_getinfo(&options));
+	oob.rank = server != NULL;
+	oob_connect(&oob, server ? server : own_address, argv[optind]);
+	oob_barrier(&oob);
+	/* One byte each way completes the handshakes, so that the sender knows the receiver's capabilities. */
+	transfer(&oob, server, &warm_up, 1, TAG_WARM_UP);
+	transfer(&oob, !server, &warm_up, 1, TAG_WARM_UP);
+	transfer(&oob, server, message, size, TAG_MESSAGE);
+	oob_barrier(&oob);
+	endpoint_close(&endpoint);
 
 	for (size_t i = 0; i < size; i++)
 		if (message[i] != pattern(i))

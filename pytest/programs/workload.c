@@ -1,8 +1,8 @@
 /*
  * srdlab-workload [OPTIONS] WORKLOAD [HOST PORT]: what `srdlab bench` measures where no program of fabtests fits.
  *
- * It prints lines of "figure NAME NUMBER". Whatever is measured for each iteration runs inside counted(), by which name
- * callgrind is told where to start and stop.
+ * It prints lines of "figure NAME NUMBER". Each measured iteration runs inside counted(), the function to which
+ * `srdlab bench` limits callgrind's counting.
  */
 #include <errno.h>
 #include <stdio.h>
@@ -11,35 +11,35 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "party.h"
+#include "oob.h"
 
 #define WARM_UP_MESSAGES 300
 #define COUNTED_EMPTY_POLLS 2048
-#define NAP_US 200
+#define SLEEP_US 200
 #define USAGE \
 	"[-p PROVIDER] [-d] [-u] [-s] [-n ITERATIONS] [-b BACKLOG] [-q QPS] [-r RANK] [-R RANKS] WORKLOAD [HOST PORT]"
 
 static struct {
-	struct link_wishes wishes;
+	struct endpoint_options endpoint;
 	bool unexpected; /* a message arrives before its receive is posted */
-	bool naps;	 /* after an empty poll, so that there are few of them */
+	bool sleeps;	 /* after each empty poll, to keep empty polls few */
 	unsigned int iterations, backlog, qps, rank, ranks;
 	const char *host, *port;
 } options = {
-	.wishes = { .provider = "efa", .newest_api = FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION), .tuned = true },
+	.endpoint = { .provider = "efa", .newest_api = FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION), .tuned = true },
 	.iterations = 1,
 	.qps = 1,
 	.ranks = 2,
 };
 
-/* An endpoint, and registered room for 8-byte messages with their contexts. */
+/* An endpoint, and registered slots for 8-byte messages with their contexts. */
 struct side {
-	struct link link;
+	struct endpoint endpoint;
 	struct slot {
 		struct fi_context2 context;
 		uint64_t word;
 	} * slots;
-	void *descriptor;
+	void *desc;
 	struct fid_mr *mr;
 };
 
@@ -87,46 +87,46 @@ static double counted(void (*step)(void *), void *state, unsigned int iterations
 	return (now_ns() - start_ns) / iterations;
 }
 
-/* Returns the nanoseconds for each step. The compiler can neither inline nor rename what is called this way. */
+/* Returns nanoseconds per step. The volatile pointer keeps the compiler from inlining or renaming counted(). */
 static __typeof__(&counted) const volatile measure = counted;
 
 static struct side open_side(struct fi_info *info, size_t slots)
 {
-	struct side side = { .link = link_open(info), .slots = calloc(slots, sizeof(struct slot)) };
+	struct side side = { .endpoint = endpoint_open(info), .slots = calloc(slots, sizeof(struct slot)) };
 
 	if (!side.slots)
 		fail("the buffers", strerror(ENOMEM));
-	check("fi_mr_reg", fi_mr_reg(side.link.domain, side.slots, slots * sizeof(struct slot), FI_SEND | FI_RECV, 0, 0,
-				     0, &side.mr, NULL));
-	side.descriptor = fi_mr_desc(side.mr);
+	check("fi_mr_reg", fi_mr_reg(side.endpoint.domain, side.slots, slots * sizeof(struct slot), FI_SEND | FI_RECV,
+				     0, 0, 0, &side.mr, NULL));
+	side.desc = fi_mr_desc(side.mr);
 	return side;
 }
 
 static void post_send(const struct side *side, size_t index, fi_addr_t peer, uint64_t tag)
 {
 	struct slot *slot = &side->slots[index];
-	struct fid_ep *ep = side->link.ep;
+	struct fid_ep *ep = side->endpoint.ep;
 	ssize_t result;
 
 	slot->word = tag;
-	while ((result = options.wishes.direct ?
-				 fi_send(ep, &slot->word, sizeof(slot->word), side->descriptor, peer, &slot->context) :
-				 fi_tsend(ep, &slot->word, sizeof(slot->word), side->descriptor, peer, tag,
+	while ((result = options.endpoint.direct ?
+				 fi_send(ep, &slot->word, sizeof(slot->word), side->desc, peer, &slot->context) :
+				 fi_tsend(ep, &slot->word, sizeof(slot->word), side->desc, peer, tag,
 					  &slot->context)) == -FI_EAGAIN)
-		link_progress(&side->link);
+		endpoint_progress(&side->endpoint);
 	check("posting a send", result);
 }
 
 static void post_receive(const struct side *side, size_t index, uint64_t tag)
 {
 	struct slot *slot = &side->slots[index];
-	struct fid_ep *ep = side->link.ep;
+	struct fid_ep *ep = side->endpoint.ep;
+	const ssize_t result = options.endpoint.direct ? fi_recv(ep, &slot->word, sizeof(slot->word), side->desc,
+								 FI_ADDR_UNSPEC, &slot->context) :
+							 fi_trecv(ep, &slot->word, sizeof(slot->word), side->desc,
+								  FI_ADDR_UNSPEC, tag, 0, &slot->context);
 
-	check("posting a receive",
-	      options.wishes.direct ?
-		      fi_recv(ep, &slot->word, sizeof(slot->word), side->descriptor, FI_ADDR_UNSPEC, &slot->context) :
-		      fi_trecv(ep, &slot->word, sizeof(slot->word), side->descriptor, FI_ADDR_UNSPEC, tag, 0,
-			       &slot->context));
+	check("posting a receive", result);
 }
 
 /* A message carries its own tag. */
@@ -142,22 +142,22 @@ static unsigned long await(const struct side *side, unsigned int completions)
 	unsigned long empty_polls = 0;
 
 	while (completions) {
-		if (link_poll(&side->link, "a transfer")) {
+		if (endpoint_poll_cq(&side->endpoint, "a transfer")) {
 			completions--;
 			continue;
 		}
 		empty_polls++;
-		if (options.naps)
-			usleep(NAP_US);
+		if (options.sleeps)
+			usleep(SLEEP_US);
 	}
 	return empty_polls;
 }
 
-static void send_ahead(struct pair *pair, uint64_t tag)
+static void send_unexpected(struct pair *pair, uint64_t tag)
 {
 	post_send(&pair->sender, 0, pair->to_receiver, tag);
 	pair->empty_polls += await(&pair->sender, 1);
-	link_progress(&pair->receiver.link);
+	endpoint_progress(&pair->receiver.endpoint);
 }
 
 static void pass_message(void *state)
@@ -166,7 +166,7 @@ static void pass_message(void *state)
 	const uint64_t tag = pair->next_tag++;
 
 	if (options.unexpected) {
-		send_ahead(pair, tag);
+		send_unexpected(pair, tag);
 		post_receive(&pair->receiver, 0, tag);
 	} else {
 		post_receive(&pair->receiver, 0, tag);
@@ -177,24 +177,25 @@ static void pass_message(void *state)
 	check_received(&pair->receiver, 0, tag);
 }
 
-static void poll_in_vain(void *side)
+static void poll_empty_cq(void *side)
 {
-	if (link_poll(&((struct side *)side)->link, "an idle endpoint"))
+	if (endpoint_poll_cq(&((struct side *)side)->endpoint, "an idle endpoint"))
 		fail("an idle endpoint", "it had a completion");
 }
 
-/* One process has both ends, so neither spins while the other works. The backlog's tags never match. */
+/* One process has both endpoints, so neither spins while the other works. The backlog's tags never match. */
 static void messages(void)
 {
-	struct fi_info *info = link_find(&options.wishes);
+	struct fi_info *info = endpoint_getinfo(&options.endpoint);
 	struct pair pair = { open_side(info, 1), open_side(info, 1 + options.backlog), .next_tag = 1 };
-	const struct link_name sender = link_name(&pair.sender.link), receiver = link_name(&pair.receiver.link);
+	const struct endpoint_name sender = endpoint_getname(&pair.sender.endpoint),
+				   receiver = endpoint_getname(&pair.receiver.endpoint);
 
-	pair.to_receiver = link_insert(&pair.sender.link, &receiver);
-	link_insert(&pair.receiver.link, &sender);
+	pair.to_receiver = endpoint_av_insert(&pair.sender.endpoint, &receiver);
+	endpoint_av_insert(&pair.receiver.endpoint, &sender);
 	for (unsigned int i = 1; i <= options.backlog; i++) {
 		if (options.unexpected)
-			send_ahead(&pair, pair.next_tag++);
+			send_unexpected(&pair, pair.next_tag++);
 		else
 			post_receive(&pair.receiver, i, pair.next_tag++);
 	}
@@ -204,21 +205,22 @@ static void messages(void)
 	pair.empty_polls = 0;
 	report("ns", measure(pass_message, &pair, options.iterations));
 	report("empty_polls", (double)pair.empty_polls);
-	/* So that their cost can be taken off again. */
-	measure(poll_in_vain, &pair.receiver, COUNTED_EMPTY_POLLS);
+	/* Counts a known number of empty polls, so that the caller can subtract the cost of those above. */
+	measure(poll_empty_cq, &pair.receiver, COUNTED_EMPTY_POLLS);
 	report("counted_empty_polls", COUNTED_EMPTY_POLLS);
 }
 
 /* Each new endpoint shares the first one's CQ, sends it one message, and is idle from then on. */
 static void add_idle_qps(const struct side *first, unsigned int count)
 {
-	const struct link_name name = link_name(&first->link);
+	const struct endpoint_name name = endpoint_getname(&first->endpoint);
 
 	for (unsigned int i = 1; i <= count; i++) {
-		const struct side idle = { link_open_beside(&first->link), first->slots, first->descriptor, first->mr };
+		const struct side idle = { endpoint_open_sharing_cq(&first->endpoint), first->slots, first->desc,
+					   first->mr };
 
 		post_receive(first, 0, i);
-		post_send(&idle, 1, link_insert(&idle.link, &name), i);
+		post_send(&idle, 1, endpoint_av_insert(&idle.endpoint, &name), i);
 		await(first, 2);
 		check_received(first, 0, i);
 	}
@@ -226,15 +228,15 @@ static void add_idle_qps(const struct side *first, unsigned int count)
 
 static void polls(void)
 {
-	struct side side = open_side(link_find(&options.wishes), 2);
+	struct side side = open_side(endpoint_getinfo(&options.endpoint), 2);
 
 	add_idle_qps(&side, options.qps);
-	report("ns", measure(poll_in_vain, &side, options.iterations));
+	report("ns", measure(poll_empty_cq, &side, options.iterations));
 }
 
 static void qp_memory(void)
 {
-	const struct side side = open_side(link_find(&options.wishes), 2);
+	const struct side side = open_side(endpoint_getinfo(&options.endpoint), 2);
 	double bytes[3];
 
 	for (int i = 0; i < 3; i++) {
@@ -249,59 +251,58 @@ static void qp_memory(void)
 static void startup(void)
 {
 	const double start_bytes = memory_bytes("Rss"), start_ns = now_ns();
-	struct fi_info *info = link_find(&options.wishes);
+	struct fi_info *info = endpoint_getinfo(&options.endpoint);
 	const double found_ns = now_ns();
 	const struct side side = open_side(info, 1);
-	struct party party = { .link = &side.link, .rank = options.rank, .ranks = 2 };
+	struct oob oob = { .endpoint = &side.endpoint, .rank = options.rank, .ranks = 2 };
 
-	if (!party.rank)
+	if (!oob.rank)
 		post_receive(&side, 0, 1);
-	party_join(&party, options.host, options.port);
-	if (party.rank)
-		post_send(&side, 0, party.peers[0], 1);
+	oob_connect(&oob, options.host, options.port);
+	if (oob.rank)
+		post_send(&side, 0, oob.peers[0], 1);
 	await(&side, 1);
 	report("ns", now_ns() - start_ns);
 	report("getinfo_ns", found_ns - start_ns);
 	report("bytes", memory_bytes("Rss") - start_bytes);
 	check_received(&side, 0, 1);
-	party_barrier(&party);
+	oob_barrier(&oob);
 	/* On a real host, nobody else would remove the endpoint's shared memory. */
 	check("fi_close", fi_close(&side.mr->fid));
-	link_close(&side.link);
+	endpoint_close(&side.endpoint);
 }
 
-static void exchange_with_all(const struct side *side, const struct party *party, uint64_t first_tag)
+static void exchange_with_all(const struct side *side, const struct oob *oob, uint64_t first_tag)
 {
-	for (unsigned int step = 1; step < party->ranks; step++)
-		post_receive(side, step, first_tag + (party->rank + step) % party->ranks);
-	for (unsigned int step = 1; step < party->ranks; step++)
-		post_send(side, party->ranks + step, party->peers[(party->rank + step) % party->ranks],
-			  first_tag + party->rank);
-	await(side, 2 * (party->ranks - 1));
-	for (unsigned int step = 1; step < party->ranks; step++)
-		check_received(side, step, first_tag + (party->rank + step) % party->ranks);
+	for (unsigned int step = 1; step < oob->ranks; step++)
+		post_receive(side, step, first_tag + (oob->rank + step) % oob->ranks);
+	for (unsigned int step = 1; step < oob->ranks; step++)
+		post_send(side, oob->ranks + step, oob->peers[(oob->rank + step) % oob->ranks], first_tag + oob->rank);
+	await(side, 2 * (oob->ranks - 1));
+	for (unsigned int step = 1; step < oob->ranks; step++)
+		check_received(side, step, first_tag + (oob->rank + step) % oob->ranks);
 }
 
 static void all_to_all(void)
 {
-	const struct side side = open_side(link_find(&options.wishes), 2UL * options.ranks);
-	struct party party = { .link = &side.link, .rank = options.rank, .ranks = options.ranks };
+	const struct side side = open_side(endpoint_getinfo(&options.endpoint), 2UL * options.ranks);
+	struct oob oob = { .endpoint = &side.endpoint, .rank = options.rank, .ranks = options.ranks };
 	double start_ns;
 
-	party_join(&party, options.host, options.port);
-	party_barrier(&party);
+	oob_connect(&oob, options.host, options.port);
+	oob_barrier(&oob);
 	start_ns = now_ns();
 	for (uint64_t round = 1; round <= options.iterations; round++)
-		exchange_with_all(&side, &party, round * party.ranks);
-	party_barrier(&party);
+		exchange_with_all(&side, &oob, round * oob.ranks);
+	oob_barrier(&oob);
 	report("ns", (now_ns() - start_ns) / options.iterations);
 	report("bytes", memory_bytes("Pss"));
-	party_barrier(&party);
+	oob_barrier(&oob);
 }
 
 static void version(void)
 {
-	const uint32_t number = link_load_libfabric();
+	const uint32_t number = load_libfabric();
 
 	report("major", FI_MAJOR(number));
 	report("minor", FI_MINOR(number));
@@ -333,16 +334,16 @@ static void read_options(int argc, char **argv)
 	for (int option; (option = getopt(argc, argv, "p:dusn:b:q:r:R:")) != -1;) {
 		switch (option) {
 		case 'p':
-			options.wishes.provider = optarg;
+			options.endpoint.provider = optarg;
 			break;
 		case 'd':
-			options.wishes.direct = true;
+			options.endpoint.direct = true;
 			break;
 		case 'u':
 			options.unexpected = true;
 			break;
 		case 's':
-			options.naps = true;
+			options.sleeps = true;
 			break;
 		case 'n':
 			options.iterations = number(1, many);
@@ -354,10 +355,10 @@ static void read_options(int argc, char **argv)
 			options.qps = number(1, many);
 			break;
 		case 'r':
-			options.rank = number(0, PARTY_MAX_RANKS - 1);
+			options.rank = number(0, OOB_MAX_RANKS - 1);
 			break;
 		case 'R':
-			options.ranks = number(2, PARTY_MAX_RANKS);
+			options.ranks = number(2, OOB_MAX_RANKS);
 			break;
 		default:
 			fail("usage", USAGE);
@@ -377,7 +378,7 @@ int main(int argc, char **argv)
 			options.host = argv[optind + 1];
 			options.port = argv[optind + 2];
 		}
-		link_load_libfabric();
+		load_libfabric();
 		workloads[i].run();
 		/* Endpoints may still be open, and libfabric's destructors do not expect that. */
 		_exit(fflush(stdout) != 0);

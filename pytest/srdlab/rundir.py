@@ -1,4 +1,4 @@
-"""A run's private folder: its nodes' sysfs, and the link by which its processes find the fabric."""
+"""A run's private folder: its nodes' sysfs, and the symlink by which its processes find the fabric."""
 
 import errno
 import os
@@ -11,15 +11,18 @@ from srdlab.control.fabric import Fabric
 from srdlab.spec.config import check_name
 from srdlab.util.errors import SrdlabError, UsageError, unknown
 
+__all__ = ["RunDirectory", "connect"]
+
 MAX_PATH = 480
 
-# Waits until the launcher and all reapers are gone, however they went. sim/preload/shm_hook.c writes the notes.
-JANITOR = """
+# Waits for a line or the end of its input, and then removes the folder and the run's shared memory objects. For each
+# object that a process creates, the preload library leaves a symlink shm.NAME whose target is the object's inode.
+CLEANUP_SCRIPT = """
 trap '' HUP INT TERM
 read -r _
-for note in "$FOLDER"/node*/shm.*; do
-    object=/dev/shm/${note#"$FOLDER"/node*/shm.}
-    [ -e "$object" ] && [ "$(stat -c %i "$object")" = "$(readlink "$note")" ] && rm -f "$object"
+for record in "$FOLDER"/node*/shm.*; do
+    object=/dev/shm/${record#"$FOLDER"/node*/shm.}
+    [ -e "$object" ] && [ "$(stat -c %i "$object")" = "$(readlink "$record")" ] && rm -f "$object"
 done
 rm -rf "$FOLDER"
 """
@@ -45,6 +48,8 @@ def _is_live(path: Path) -> bool:
 
 
 class RunDirectory:
+    """The folder lasts until `remove`, or until every process has closed `keepalive_fd`, as a killed one does."""
+
     def __init__(self, fabric: Fabric | None, name: str | None) -> None:
         self.name = name or f"run-{os.urandom(4).hex()}"
         self.path = _named(self.name)
@@ -57,10 +62,10 @@ class RunDirectory:
         if os.path.lexists(self.path):
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(self.path))
 
-        # The janitor comes first, so that a SIGKILL at any moment leaves no folder.
-        read_end, self.lifeline = os.pipe()
-        self._janitor = subprocess.Popen(
-            ["/bin/sh", "-c", JANITOR],
+        # The cleanup process starts first, so that a SIGKILL at any moment leaves no folder.
+        read_end, self.keepalive_fd = os.pipe()
+        self._cleanup = subprocess.Popen(
+            ["/bin/sh", "-c", CLEANUP_SCRIPT],
             env={"PATH": os.defpath, "FOLDER": str(self.path)},
             stdin=read_end,
             stdout=subprocess.DEVNULL,
@@ -72,21 +77,21 @@ class RunDirectory:
         try:
             self.path.mkdir(mode=0o700)
         except OSError:
-            self._janitor.kill()
-            self._janitor.wait()
-            os.close(self.lifeline)
+            self._cleanup.kill()
+            self._cleanup.wait()
+            os.close(self.keepalive_fd)
             raise
         if fabric:
             (self.path / "fabric").symlink_to(fabric.path)
 
     def remove(self) -> None:
-        # A line does what the end of the pipe would, even if a forked child still holds it open.
-        os.write(self.lifeline, b"\n")
-        os.close(self.lifeline)
-        self._janitor.wait()
+        # Closing the pipe would not start the cleanup while a forked child still holds the pipe open.
+        os.write(self.keepalive_fd, b"\n")
+        os.close(self.keepalive_fd)
+        self._cleanup.wait()
 
 
-def live_names() -> list[str]:
+def _live_names() -> list[str]:
     return sorted(
         path.name.removeprefix(_prefix()) for path in _named("").parent.glob(f"{_prefix()}*") if _is_live(path)
     )
@@ -96,10 +101,10 @@ def connect(name: str | None = None) -> Fabric:
     """The fabric of the run with that name, or else of the run that this process is in."""
     if name is None:
         if "SRDLAB_RUN" not in os.environ:
-            names = ", ".join(live_names()) or "none"
+            names = ", ".join(_live_names()) or "none"
             raise UsageError(f"this is not inside a run, so --name must say which one; going now: {names}")
         return Fabric.open(Path(os.environ["SRDLAB_RUN"], "fabric"))
     check_name(name)
     if not _is_live(_named(name)):
-        raise unknown("run", name, live_names()) if live_names() else UsageError(f"no run named '{name}' is going")
+        raise unknown("run", name, _live_names()) if _live_names() else UsageError(f"no run named '{name}' is going")
     return Fabric.open(_named(name) / "fabric")

@@ -21,7 +21,7 @@ ON_A_NODE = ("LD_PRELOAD", "LD_LIBRARY_PATH", "SRDLAB_RUN", "SRDLAB_NODE", "SRDL
 
 @dataclass
 class Hosts:
-    """one and two have cards, bare has none, and nothing listens for absent."""
+    """The hosts 'one' and 'two' have cards, 'bare' has none, and 'absent' has no sshd."""
 
     model: Lab
     folder: Path
@@ -101,8 +101,8 @@ def hosts(lab, tmp_path_factory):
 
     sshds, ports = [], {"absent": pairing.free_port()}
     for node, name in ((0, "one"), (1, "two"), (0, "bare")):
-        theirs = dict(entry.partition("=")[::2] for entry in lab.run("env -0", node).output.split("\0"))
-        variables = {key: theirs[key] for key in ON_A_NODE if key in theirs and name != "bare"}
+        node_env = dict(entry.partition("=")[::2] for entry in lab.run("env -0", node).output.split("\0"))
+        variables = {key: node_env[key] for key in ON_A_NODE if key in node_env and name != "bare"}
         variables["LD_PRELOAD"] = f"{guard}:{variables.get('LD_PRELOAD', '')}"
         sshd, ports[name] = start_sshd(
             lab, folder, name, node, variables | {"SYSFS_PATH": folder} if name == "bare" else variables

@@ -1,4 +1,4 @@
-"""A validation engineer's commands with --hosts: ready hosts, hosts that vanish, and words that must stay words."""
+"""A validation engineer's commands with --hosts: ready hosts, lost hosts, and arguments that no shell may expand."""
 
 import json
 import os
@@ -104,7 +104,7 @@ def test_suite_keeps_its_results(hosts, tmp_path, how):
 @pytest.mark.parametrize("how", SLOW_LOSSES)
 def test_conform_keeps_its_answers(hosts, tmp_path, how):
     words = "--output", tmp_path / "card.toml", "--report", tmp_path / "card.json"
-    # Its second half is the model's, so the controller has no guard here.
+    # conform goes on to probe the model, so the controller needs the control API here.
     with hosts.start("conform", *words, hosts="one", env=os.environ) as controller:
         eventually(lambda: hosts.model.counters(0)["tx_pkts"], timeout=60)
         assert "the host was lost first" in output_after_loss(hosts, controller, 0, how)
@@ -147,7 +147,7 @@ def test_slow_reader_is_not_taken_for_a_silent_host(hosts):
 
 @pytest.mark.parametrize("subcommand", ["doctor", "conform", "test", "bench"])
 def test_names_and_paths_stay_words_for_ssh_and_its_shell(tmp_path, subcommand):
-    """The stand-in for ssh notes its words, and gives the last to a shell as sshd would."""
+    """The stand-in for ssh records its arguments, and gives the last to a shell as sshd would."""
     (tmp_path / "my ssh").write_text('printf "%s\\0" "$@" >>words; for last; do :; done; exec bash -c "$last"')
     (tmp_path / ODD).write_text("#!/bin/sh\necho this is the odd python >&2")
     (tmp_path / ODD).chmod(0o755)

@@ -292,7 +292,7 @@ def processes_with(marker):
 
 @pytest.mark.parametrize("ending", ["SIGINT", "SIGTERM", "SIGKILL", "group SIGKILL", "Ctrl-C", "timeout"])
 def test_nothing_is_left_behind(tmp_path, ending):
-    """Not even a daemon with a cleared environment that ignores SIGTERM, nor the file of a killed libfabric."""
+    """This includes a daemon that ignores SIGTERM and has no environment, and a killed libfabric's shm file."""
     marker, temporary = f"1000.{os.getpid()}", tmp_path / "tmp"
     temporary.mkdir()
     script = f"""

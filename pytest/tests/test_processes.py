@@ -18,21 +18,21 @@ from support import build, eventually, fabric, without_randomisation
 MEGABYTE = 2**20
 
 
-def sleep_with_memory(note):
+def sleep_with_memory(address_file):
     """Offers a buffer and eight receives to node 0, and then never calls verbs again."""
     qp = QueuePair(Card())
     AddressHandle(qp.card, socket.inet_pton(socket.AF_INET6, fabric().card(0).gid))
     memory = Buffer(qp.card, b"t" * MEGABYTE)
     for _ in range(8):
         qp.recv(memory.part(0, 8))
-    note.with_suffix(".new").write_bytes(pickle.dumps((qp.card.gid, qp.number, memory.remote)))
-    note.with_suffix(".new").rename(note)
+    address_file.with_suffix(".new").write_bytes(pickle.dumps((qp.card.gid, qp.number, memory.remote)))
+    address_file.with_suffix(".new").rename(address_file)
     time.sleep(120)
 
 
-def use_memory(note):
+def use_memory(address_file):
     """A read, a write, a read of that, and a send; returns their statuses."""
-    gid, qpn, remote = pickle.loads(note.read_bytes())
+    gid, qpn, remote = pickle.loads(address_file.read_bytes())
     qp, payload = QueuePair(Card()), os.urandom(MEGABYTE)
     peer, first, source, second = (
         Peer(AddressHandle(qp.card, gid), qpn),
@@ -52,37 +52,37 @@ def use_memory(note):
     return statuses
 
 
-def start_sleeper(lab, child, note, wrapper=()):
-    sleeper = lab.start([*wrapper, *child.command(sleep_with_memory, note)], node=1)
-    eventually(note.exists)
+def start_sleeper(lab, child, address_file, wrapper=()):
+    sleeper = lab.start([*wrapper, *child.command(sleep_with_memory, address_file)], node=1)
+    eventually(address_file.exists)
     return sleeper
 
 
 @pytest.mark.parametrize("stopped", [False, True], ids=["asleep", "stopped"])
 def test_target_need_not_help(lab, child, tmp_path, stopped):
-    sleeper = start_sleeper(lab, child, tmp_path / "note")
+    sleeper = start_sleeper(lab, child, tmp_path / "address")
     if stopped:
         sleeper.send_signal(signal.SIGSTOP)
-    assert child.call(lab, use_memory, tmp_path / "note") == [0] * 4
+    assert child.call(lab, use_memory, tmp_path / "address") == [0] * 4
 
 
 def test_rdma_where_process_vm_readv_is_denied(lab, child, tmp_path):
-    def denied_and_working(note):
+    def denied_and_working(address_file):
         assert ctypes.CDLL(None).process_vm_readv(os.getpid(), None, 0, None, 0, 0) == -1
-        assert use_memory(note) == [0] * 4
+        assert use_memory(address_file) == [0] * 4
 
     deny = build("deny_remote_copy", tmp_path)
-    start_sleeper(lab, child, tmp_path / "note", [deny])
-    lab.run([deny, *child.command(denied_and_working, tmp_path / "note")])
+    start_sleeper(lab, child, tmp_path / "address", [deny])
+    lab.run([deny, *child.command(denied_and_working, tmp_path / "address")])
     assert "intact" in lab.pair([deny, "srdlab-transfer"]).output
     assert lab.counters(0)["rdma_read_bytes"] == 6 * MEGABYTE
 
 
 def test_dead_peer_gives_the_cards_status(lab, child, tmp_path):
-    sleeper = start_sleeper(lab, child, tmp_path / "note")
+    sleeper = start_sleeper(lab, child, tmp_path / "address")
     sleeper.send_signal(signal.SIGKILL)
     sleeper.wait()
-    assert child.call(lab, use_memory, tmp_path / "note") == [9] * 4
+    assert child.call(lab, use_memory, tmp_path / "address") == [9] * 4
     assert lab.fabric.qps() == []
 
 

@@ -20,9 +20,9 @@ TRANSFER_SECONDS = 30
 
 def _cards(options: Options) -> Findings:
     (host,) = factory.hosts(options)
-    cards = ", ".join(f"{card.name} ({card.device_id:#x})" for card in host.survey.cards)
-    yield OK, f"{host.name} runs this version of srdlab, and has {plural(len(host.survey.cards), 'card')}: {cards}"
-    for other in host.survey.others:
+    cards = ", ".join(f"{card.name} ({card.device_id:#x})" for card in host.inventory.cards)
+    yield OK, f"{host.name} runs this version of srdlab, and has {plural(len(host.inventory.cards), 'card')}: {cards}"
+    for other in host.inventory.rejected:
         yield NOTE, f"{host.name} has an RDMA device that will not be used: {other}"
     limit = host.call(resource.getrlimit, resource.RLIMIT_MEMLOCK)[0]
     if limit != resource.RLIM_INFINITY:

@@ -8,42 +8,45 @@ from srdlab.util import installation
 
 
 def joined(*parts: object) -> str:
+    """A search path of the parts that are not empty."""
     return ":".join(str(part) for part in parts if part)
 
 
 def preload(env: dict[str, str], library: Path, directory: Path) -> None:
+    """Puts the library last in LD_PRELOAD, by way of a symlink in the directory if its path needs one."""
     # LD_PRELOAD has no way to quote a space or a colon.
     if {" ", ":"} & set(str(library)):
         link = directory / library.name
         if not link.is_symlink():
             link.symlink_to(library)
         library = link
-    theirs = env.get("LD_PRELOAD", "").replace(" ", ":").split(":")
-    env["LD_PRELOAD"] = joined(*(entry for entry in theirs if not entry.endswith(library.name)), library)
+    inherited = env.get("LD_PRELOAD", "").replace(" ", ":").split(":")
+    env["LD_PRELOAD"] = joined(*(entry for entry in inherited if not entry.endswith(library.name)), library)
     # AddressSanitizer refuses to start behind any preloaded library; ours do not replace malloc.
     env["ASAN_OPTIONS"] = joined("verify_asan_link_order=0", env.get("ASAN_OPTIONS"))
 
 
-def for_any_node(own: Mapping[str, str], libfabric: Path | None, tap: Path | None) -> dict[str, str]:
-    """What the model and hardware have in common: this process's variables, the tools, the run-time and the tap."""
-    env = {**os.environ, **own}
-    runtime_tools = libfabric and libfabric.parent / "bin"
-    env["PATH"] = joined(env.get("PATH", os.defpath), runtime_tools, *installation.tool_folders())
-    # The variable replaces libfabric's own folder of providers, so that is named too.
-    own_providers = [
+def for_any_node(overrides: Mapping[str, str], libfabric: Path | None, tap: Path | None) -> dict[str, str]:
+    """A node's environment on any target: this process's, with srdlab's tools, the chosen libfabric and the tap."""
+    env = {**os.environ, **overrides}
+    libfabric_tools = libfabric and libfabric.parent / "bin"
+    env["PATH"] = joined(env.get("PATH", os.defpath), libfabric_tools, *installation.tool_folders())
+    # FI_PROVIDER_PATH replaces libfabric's default provider folder, so the value must name that folder too.
+    defaults = [
         path
         for folder in (libfabric, *installation.library_folders())
         if folder and (path := folder / "libfabric").is_dir()
     ]
-    env["FI_PROVIDER_PATH"] = joined(env.get("FI_PROVIDER_PATH") or joined(*own_providers[:1]), installation.PROVIDERS)
+    env["FI_PROVIDER_PATH"] = joined(env.get("FI_PROVIDER_PATH") or joined(*defaults[:1]), installation.PROVIDERS)
     if libfabric:
         env["LD_LIBRARY_PATH"] = joined(libfabric, env.get("LD_LIBRARY_PATH"))
     if tap:
         preload(env, installation.TAP, tap.parent)
-        # Otherwise newer releases of libfabric drive the rings themselves, past the tap.
+        # Otherwise newer releases of libfabric drive the rings directly, and bypass the tap.
         env |= {"SRDLAB_TAP": str(tap), "FI_EFA_USE_DATA_PATH_DIRECT": "0"}
     return env
 
 
 def encode(entries: Iterable[str]) -> bytes:
+    """NUL-terminated entries, as the reaper and the stand-in for ssh read them."""
     return b"".join(os.fsencode(entry) + b"\0" for entry in entries)

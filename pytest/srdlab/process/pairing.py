@@ -9,18 +9,18 @@ from dataclasses import dataclass
 from srdlab.util.errors import SrdlabError
 
 LOOPBACK = "127.0.0.1"
-# Below the range that the kernel hands out to clients, which could take a port between its choice and its use.
+# Below the ephemeral range, where an outgoing connection could take the port before the server binds it.
 PORTS = range(10000, 32000)
 
 
 @dataclass(frozen=True)
 class Tool:
-    """A family of programs, and how its server and client are told the port."""
+    """A family of programs, and the arguments that give the port to their server and client."""
 
-    names: str
+    names: str  # a regular expression
     server_port: tuple[str, ...]
     client_port: tuple[str, ...]
-    own_port_option: str
+    own_port_option: str  # a regular expression for an argument by which the user has chosen a port
 
 
 TOOLS = (
@@ -35,7 +35,7 @@ TOOLS = (
 class Pairing:
     server: list[str]
     client: list[str]
-    port: int | None  # None if the server chooses for itself
+    port: int | None  # None if the server chooses its own port
 
 
 def free_port(address: str = LOOPBACK) -> int:
@@ -55,7 +55,7 @@ def _mentions(command: Sequence[str], placeholder: str) -> bool:
 
 
 def _complete(command: Sequence[str], is_client: bool, address: str) -> list[str]:
-    """Adds the port and the address that a known tool lacks. It may stand behind env, taskset or gdb."""
+    """Adds any missing port and address to a known tool's arguments. The tool may follow env, taskset or gdb."""
     words = list(command)
     found = [
         (at, tool)

@@ -1,4 +1,4 @@
-"""A command of a run."""
+"""The processes of a run: their interface, and the local kind, which runs under a reaper."""
 
 import contextlib
 import os
@@ -27,33 +27,34 @@ class Process(ABC):
     def __init__(self, command: Sequence[str]) -> None:
         self.command = list(command)
         self.ended_at = float("inf")
-        self.signal: int | None = None  # that ended it
+        self.signal: int | None = None  # the signal that ended the command
         self._status: int | None = None
 
     @abstractmethod
     def fileno(self) -> int:
-        """Readable once the command has ended."""
+        """A descriptor that becomes readable when the command ends."""
 
     @abstractmethod
     def _exit_code(self) -> int:
-        """Of a command that has ended; negative for a signal."""
+        """The exit code of a command that has ended, or minus the number of the signal that ended it."""
 
     @abstractmethod
     def send_signal(self, number: int) -> None: ...
 
     @abstractmethod
     def listens(self, port: int | None = None) -> bool:
-        """Whether it, or something that it started, listens on that TCP port, or on any."""
+        """Whether the command or a descendant listens on that TCP port; with no port, on any."""
 
     @abstractmethod
-    def begin_close(self) -> None: ...
+    def begin_close(self) -> None:
+        """Starts what `close` waits for, so that several commands can end at once."""
 
     @abstractmethod
     def close(self) -> None:
         """Ends the command and everything that it started."""
 
     def wait(self, timeout: float | None = None) -> int | None:
-        """Its exit status, with 128 added to a signal's number; None if it is still running."""
+        """The exit status as a shell gives it (128 + N for signal N), or None if the command is still running."""
         if self._status is None and wait_for_any([self], timeout):
             code = self._exit_code()
             self.signal = -code if code < 0 else None
@@ -66,42 +67,45 @@ class Process(ABC):
 
 
 class LocalProcess(Process):
-    """Runs under a reaper (programs/reaper.c), which ends it and its descendants even if we are killed."""
+    """A command under a reaper (programs/reaper.c), which ends the command's process tree even if we are killed.
+
+    The reaper holds keepalive_fd open until the whole tree has ended.
+    """
 
     def __init__(
         self,
         command: Sequence[str],
         env: Mapping[str, str],
-        lifeline: int,
+        keepalive_fd: int,
         stdin: Stream = None,
         stdout: Stream = None,
         stderr: Stream = None,
         inherit: Sequence[int] = (),
     ) -> None:
         super().__init__(command)
-        self._line, theirs = socket.socketpair()
-        with theirs, open(os.memfd_create("environment"), "w+b") as variables:
-            variables.write(environment.encode(f"{name}={value}" for name, value in env.items()))
-            variables.seek(0)
-            descriptors = (theirs.fileno(), variables.fileno(), lifeline)
+        self._control, reaper_end = socket.socketpair()
+        with reaper_end, open(os.memfd_create("environment"), "w+b") as env_file:
+            env_file.write(environment.encode(f"{name}={value}" for name, value in env.items()))
+            env_file.seek(0)
+            reaper_fds = (reaper_end.fileno(), env_file.fileno(), keepalive_fd)
             try:
-                self._start_reaper(env, descriptors, (stdin, stdout, stderr), inherit)
+                self._start_reaper(env, reaper_fds, (stdin, stdout, stderr), inherit)
             except (OSError, ValueError) as error:
-                self._line.close()
+                self._control.close()
                 raise SrdlabError(f"cannot start {command[0]}: {error}") from None
-        pid = self._receive()
+        pid = self._receive_int()
         if pid is None:
             self.close()
             raise SrdlabError(f"cannot start {command[0]}")
         self.pid = pid
 
     def _start_reaper(
-        self, env: Mapping[str, str], own: Sequence[int], streams: Sequence[Stream], inherit: Sequence[int]
+        self, env: Mapping[str, str], reaper_fds: Sequence[int], streams: Sequence[Stream], inherit: Sequence[int]
     ) -> None:
         self._reaper = subprocess.Popen(
-            [installation.REAPER, *map(str, own), *self.command],
+            [installation.REAPER, *map(str, reaper_fds), *self.command],
             env={},
-            pass_fds=(*own, *inherit),
+            pass_fds=(*reaper_fds, *inherit),
             stdin=streams[0],
             stdout=streams[1],
             stderr=streams[2],
@@ -110,18 +114,18 @@ class LocalProcess(Process):
     def _tree_root_pid(self) -> int:
         return self._reaper.pid
 
-    def _await_reaper(self) -> None:
+    def _wait_for_reaper(self) -> None:
         self._reaper.wait()
 
-    def _receive(self) -> int | None:
-        data = self._line.recv(_INT.size, socket.MSG_WAITALL)
+    def _receive_int(self) -> int | None:
+        data = self._control.recv(_INT.size, socket.MSG_WAITALL)
         return _INT.unpack(data)[0] if len(data) == _INT.size else None
 
     def fileno(self) -> int:
-        return self._line.fileno()
+        return self._control.fileno()
 
     def _exit_code(self) -> int:
-        raw = self._receive()
+        raw = self._receive_int()
         return EXIT_FAILURE if raw is None else os.waitstatus_to_exitcode(raw)
 
     def send_signal(self, number: int) -> None:
@@ -130,14 +134,14 @@ class LocalProcess(Process):
                 os.kill(self.pid, number)
 
     def begin_close(self) -> None:
-        if self._line.fileno() >= 0:
-            self._line.shutdown(socket.SHUT_WR)
+        if self._control.fileno() >= 0:
+            self._control.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
         self.begin_close()
-        self._await_reaper()
+        self._wait_for_reaper()
         self.wait()
-        self._line.close()
+        self._control.close()
 
     def listens(self, port: int | None = None) -> bool:
         import psutil  # here, since `srdlab run` should not pay for the import

@@ -1,4 +1,4 @@
-"""What runs on a host: it surveys the cards, reads their counters, keeps the tap, and starts and ends commands."""
+"""The agent on a host: it lists the cards, reads their counters, owns the tap, and starts and ends commands."""
 
 import atexit
 import contextlib
@@ -33,16 +33,16 @@ CHUNK_SIZE = 1 << 16
 COUNTER_FOLDERS = ("hw_counters", "ports/1/hw_counters")
 LONGEST_JIFFY_MS = 10
 
-_visits: set["Visit"] = set()
+_host_nodes: set["HostNode"] = set()
 _processes: dict[int, LocalProcess] = {}
 
 
 @dataclass(frozen=True)
-class Survey:
-    address: str  # by which other hosts can reach this one
+class Inventory:
+    address: str  # the address at which other hosts reach this one
     cards: list[CardFacts]
-    others: list[str]  # why each other RDMA device does not count
-    env: dict[str, str] = field(default_factory=dict)  # that programs need to find these cards
+    rejected: list[str]  # each RDMA device that cannot be used, with the reason
+    env: dict[str, str] = field(default_factory=dict)  # the variables that programs need to find these cards
 
 
 def _own_address() -> str:
@@ -50,24 +50,24 @@ def _own_address() -> str:
     return connection[2] if connection else socket.gethostname()
 
 
-def survey() -> Survey:
-    cards, others = [], []
+def take_inventory() -> Inventory:
+    cards, rejected = [], []
     for name in sorted(os.listdir(CARDS) if CARDS.is_dir() else ()):
         try:
             card = verbs.Card(name)
         except OSError as error:
-            others.append(f"{name}: {error.strerror or error}")
+            rejected.append(f"{name}: {error.strerror or error}")
             continue
         abilities = card.can_read, card.can_write, card.can_write_unsolicited
         gid = str(ipaddress.IPv6Address(card.gid))
         cards.append(CardFacts(card.name, gid, card.attributes.vendor_part_id, card.port.max_msg_sz, *abilities))
         card.free_pd()
         card.close()
-    return Survey(_own_address(), cards, others)
+    return Inventory(_own_address(), cards, rejected)
 
 
 def _numbers_in(files: Iterable[Path]) -> dict[str, int]:
-    """A card refuses to give some counters, and drivers differ in which folders they have."""
+    """Skips what cannot be read: a card refuses some counters, and drivers differ in which folders they have."""
     numbers = {}
     for file in files:
         with contextlib.suppress(OSError, ValueError):
@@ -78,7 +78,7 @@ def _numbers_in(files: Iterable[Path]) -> dict[str, int]:
 def read_counters(cards: Sequence[str]) -> list[dict[str, int]]:
     folders = [[CARDS / card / folder for folder in COUNTER_FOLDERS] for card in cards]
     lifespans = [_numbers_in([folder / "lifespan"]).get("lifespan", 0) for pair in folders for folder in pair]
-    # The kernel answers from a copy for that many milliseconds, and until its clock next ticks.
+    # The kernel caches the counters for `lifespan` milliseconds, rounded up to its next clock tick.
     if longest_ms := max(lifespans):
         time.sleep((longest_ms + LONGEST_JIFFY_MS) / 1000)
     return [
@@ -86,35 +86,38 @@ def read_counters(cards: Sequence[str]) -> list[dict[str, int]]:
     ]
 
 
-class Visit:
-    """One lab's use of this host."""
+class HostNode:
+    """This host as a node of one run: its tap, environment and files, and its lock on the cards."""
 
     def __init__(
         self, cards: Sequence[CardFacts], node: int, seed: int, tapped: bool, libfabric: str, env: Mapping[str, str]
     ) -> None:
         library_folder = libfabric_in(libfabric) if libfabric else None
-        self._cards, self._leftovers = cards, list[str]()
-        self._claim = socket.socket(socket.AF_UNIX)
+        self._cards, self._shm_paths = cards, list[str]()
+        self._lock_socket = socket.socket(socket.AF_UNIX)
         self._folder = Path(tempfile.mkdtemp(prefix="srdlab-host-"))
-        _visits.add(self)
+        _host_nodes.add(self)
         if tapped:
             self._tap = Tap(self._folder, node, seed)
         self.env = environment.for_any_node(env, library_folder, self._tap.path if tapped else None)
 
-    def claim(self) -> bool:
-        """Counters are the whole card's, so labs take turns. The kernel frees this name however we end."""
+    def try_lock(self) -> bool:
+        """Counters cover a whole card, so only one run may use the cards at a time.
+
+        The lock is an abstract socket's name, which the kernel frees however the agent ends.
+        """
         try:
-            self._claim.bind(f"\0srdlab-{self._cards[0].gid}")
+            self._lock_socket.bind(f"\0srdlab-{self._cards[0].gid}")
         except OSError:
             return False
-        self._before = read_counters([card.name for card in self._cards])
+        self._baseline = read_counters([card.name for card in self._cards])
         return True
 
     def counters(self, nics: Sequence[int]) -> list[dict[str, int]]:
-        """Each of these cards', since the claim."""
+        """The change in each of these cards' counters since the lock was taken."""
         now = read_counters([self._cards[nic].name for nic in nics])
         return [
-            {name: value - self._before[nic][name] for name, value in card.items() if name in self._before[nic]}
+            {name: value - self._baseline[nic][name] for name, value in card.items() if name in self._baseline[nic]}
             for nic, card in zip(nics, now, strict=True)
         ]
 
@@ -137,18 +140,18 @@ class Visit:
         return self._tap.faults()
 
     def remove_afterwards(self, paths: Sequence[str]) -> None:
-        self._leftovers += paths
+        self._shm_paths += paths
 
     def close(self) -> None:
         try:
-            _visits.remove(self)
-        except KeyError:  # the lease ran out at the same moment
+            _host_nodes.remove(self)
+        except KeyError:  # watch_lease() is closing this node in another thread
             return
-        for path in self._leftovers:
+        for path in self._shm_paths:
             Path(path).unlink(missing_ok=True)
         shutil.rmtree(self._folder, ignore_errors=True)
-        self._claim.close()
-        vars(self).clear()  # its handle lasts as long as the agent
+        self._lock_socket.close()
+        vars(self).clear()  # frees the tap now: link.keep() holds this object until the agent exits
 
 
 def listens(pid: int, port: int | None) -> bool:
@@ -198,11 +201,11 @@ def _relay_output(channel: Channel, process: LocalProcess, outputs: dict[int, st
 
 def run_command(channel: Channel) -> None:
     """Serves one RemoteProcess; process.py lists the messages."""
-    visit, command, env, merged = channel.receive()
+    host_node, command, env, merged = channel.receive()
     (stdin, stdin_writer), (out, stdout), (closing, close_fd) = os.pipe(), os.pipe(), os.pipe()
     err, stderr = (out, os.dup(stdout)) if merged else os.pipe()
     try:
-        process = fork_client.launch(command, visit.env | env, closing, stdin=stdin, stdout=stdout, stderr=stderr)
+        process = fork_client.launch(command, host_node.env | env, closing, stdin=stdin, stdout=stdout, stderr=stderr)
     except SrdlabError as error:
         for fd in {stdin_writer, out, err, closing, close_fd}:
             os.close(fd)
@@ -228,8 +231,8 @@ def run_command(channel: Channel) -> None:
 
 @atexit.register
 def _clean_up() -> None:
-    for visit in list(_visits):
-        visit.close()
+    for host_node in list(_host_nodes):
+        host_node.close()
 
 
 def watch_lease(channel: Channel) -> None:

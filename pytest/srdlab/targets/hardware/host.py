@@ -46,12 +46,12 @@ class Host:
         name: str,
         command: list[str],
         python: str,
-        survey: tuple[Any, ...] = (agent.survey,),
+        inventory_call: tuple[Any, ...] = (agent.take_inventory,),
         explain_loss: Callable[[], str] | None = None,
     ) -> None:
         """The command's standard input and output must be the agent's.
 
-        The agent lists its cards by calling `survey`, a function with its arguments. `explain_loss` says why the
+        The agent lists its cards by `inventory_call`, a function with its arguments. `explain_loss` says why the
         connection was lost, where the command's standard error would not.
         """
         self.name, self.lost, self._explain_loss = name, False, explain_loss
@@ -73,13 +73,13 @@ class Host:
             raise SrdlabError(f"cannot reach {name}: cannot run {command[0]}: {error.strerror}") from None
         atexit.register(self.close)
         try:
-            self._handshake(python, survey)
+            self._handshake(python, inventory_call)
         except BaseException:
             self.lost = True  # the agent has started nothing, so there is no clean-up to wait for
             self.close()
             raise
 
-    def _handshake(self, python: str, survey: tuple[Any, ...]) -> None:
+    def _handshake(self, python: str, inventory_call: tuple[Any, ...]) -> None:
         try:
             self._link.connect(f"{PREAMBLE}\n".encode())
         except (Disconnected, TimedOut):
@@ -99,9 +99,9 @@ class Host:
         self.open_channel(agent.send_heartbeats, lambda _: heartbeat.set())
         start_thread(self._monitor, self.open_channel(agent.watch_lease), heartbeat)
 
-        self.survey: agent.Survey = self.call(*survey)
-        if not self.survey.cards:
-            found = "; ".join(self.survey.others) or "it has no RDMA device at all"
+        self.inventory: agent.Inventory = self.call(*inventory_call)
+        if not self.inventory.cards:
+            found = "; ".join(self.inventory.rejected) or "it has no RDMA device at all"
             raise SrdlabError(f"{self.name} has no EFA device that this user can open: {found}")
 
     def _monitor(self, lease: Channel, heartbeat: threading.Event) -> None:

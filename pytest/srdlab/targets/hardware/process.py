@@ -33,7 +33,7 @@ class RemoteProcess(Process):
     def __init__(
         self,
         host: Host,
-        visit: link.Handle,
+        host_node: link.Handle,
         command: Sequence[str],
         env: Mapping[str, str],
         stdin: Stream = subprocess.DEVNULL,
@@ -48,7 +48,7 @@ class RemoteProcess(Process):
         self._ended, self._ended_writer = os.pipe()
         self._pids = queue.SimpleQueue[int]()
         self._channel = host.open_channel(agent.run_command, self._on_message)
-        self._send((visit, self.command, dict(env), merged))
+        self._send((host_node, self.command, dict(env), merged))
         self.pid = 0
         with contextlib.suppress(queue.Empty):
             self.pid = self._pids.get(timeout=REPLY_SECONDS)

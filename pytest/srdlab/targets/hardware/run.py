@@ -19,7 +19,7 @@ from srdlab.spec import protocol
 from srdlab.spec.config import Config, check_node, spread
 from srdlab.spec.faults import Fault
 from srdlab.targets.hardware import host
-from srdlab.targets.hardware.agent import Visit
+from srdlab.targets.hardware.agent import HostNode
 from srdlab.targets.hardware.process import RemoteProcess
 from srdlab.targets.options import CARD_OPTIONS, HOST_OPTIONS, Options, host_names
 from srdlab.targets.testbed import CardFacts, HostLost, Testbed
@@ -38,7 +38,7 @@ def connect(options: Options) -> list[host.Host]:
     hosts = [host.connect(name, ssh_command, str(python)) for name in host_names(options)]
     for index, one in enumerate(hosts):
         for other in hosts[:index]:
-            if one.survey.cards[0].gid == other.survey.cards[0].gid:
+            if one.inventory.cards[0].gid == other.inventory.cards[0].gid:
                 raise UsageError(f"the hosts {other.name} and {one.name} are the same machine")
     return hosts
 
@@ -59,15 +59,15 @@ class HardwareRun(Testbed):
         prefixes = spread("--libfabric", options.get("libfabric"), len(self.hosts))
         del self.hosts[self.nodes :]
         for each in self.hosts:
-            if len(each.survey.cards) < config.nics:
-                raise Unavailable(f"needs {config.nics} cards, and {each.name} has {len(each.survey.cards)}")
+            if len(each.inventory.cards) < config.nics:
+                raise Unavailable(f"needs {config.nics} cards, and {each.name} has {len(each.inventory.cards)}")
 
-        self._visits: list[link.Handle] = []
+        self._host_nodes: list[link.Handle] = []
         try:
             for node, each in enumerate(self.hosts):
-                env = {**each.survey.env, **config.by_node[node].env}
+                env = {**each.inventory.env, **config.by_node[node].env}
                 settings = node, self.seed, self.tapped, str(prefixes[node] or ""), env
-                self._visits.append(link.Handle(each.call(link.keep, Visit, each.survey.cards, *settings)))
+                self._host_nodes.append(link.Handle(each.call(link.keep, HostNode, each.inventory.cards, *settings)))
             self._lock_cards()
             for rule in config.rules:
                 self.add_fault(rule)
@@ -87,7 +87,7 @@ class HardwareRun(Testbed):
         return connect(options)
 
     def _on(self, node: int, method: Callable[..., object], *arguments: object) -> Any:
-        return self.hosts[check_node(node, self.nodes)].call(method, self._visits[node], *arguments)
+        return self.hosts[check_node(node, self.nodes)].call(method, self._host_nodes[node], *arguments)
 
     def _on_each_tap(self, method: Callable[..., object], *arguments: object) -> list[Any]:
         self._require_tap()
@@ -101,7 +101,7 @@ class HardwareRun(Testbed):
         started, has_said_so = time.monotonic(), False
         # Every run locks its cards in the order of their GIDs, so two runs cannot deadlock.
         for node in sorted(range(self.nodes), key=lambda node: self.cards(node)[0].gid):
-            while not self._on(node, Visit.claim):
+            while not self._on(node, HostNode.try_lock):
                 name, waited = self.hosts[node].name, time.monotonic() - started
                 if waited > LOCK_SECONDS:
                     raise SrdlabError(f"another srdlab has been using {name} for {LOCK_SECONDS} s")
@@ -111,49 +111,49 @@ class HardwareRun(Testbed):
                 time.sleep(0.05)
 
     def _launch(self, command: Sequence[str], node: int, env: Mapping[str, str], **streams: Any) -> Process:
-        return RemoteProcess(self.hosts[node], self._visits[node], command, env, **streams)
+        return RemoteProcess(self.hosts[node], self._host_nodes[node], command, env, **streams)
 
     def server_address(self) -> tuple[str, int]:
-        return self.hosts[0].survey.address, self.hosts[0].call(pairing.free_port)
+        return self.hosts[0].inventory.address, self.hosts[0].call(pairing.free_port)
 
     def identity(self, node: int) -> dict[str, str | None]:
         return {"hostname": self.hosts[node].name, "device": hex(self.cards(node)[0].device_id), "libfabric": None}
 
     def cards(self, node: int) -> list[CardFacts]:
-        return self.hosts[check_node(node, self.nodes)].survey.cards
+        return self.hosts[check_node(node, self.nodes)].inventory.cards
 
     def counters(self, node: int, nic: int | None = None) -> dict[str, int]:
         nics = range(len(self.cards(node)))
         total = Counter[str]()
-        for card in self._on(node, Visit.counters, nics if nic is None else [values.integer(nic, high=nics[-1])]):
+        for card in self._on(node, HostNode.counters, nics if nic is None else [values.integer(nic, high=nics[-1])]):
             total.update(card)
         return dict(total)
 
     def counters_by_card(self, node: int) -> list[dict[str, int]]:
         """One call for all cards: each call waits for the kernel's cached counters to expire."""
-        return list(self._on(node, Visit.counters, range(len(self.cards(node)))))
+        return list(self._on(node, HostNode.counters, range(len(self.cards(node)))))
 
     def packets(self, node: int | None = None) -> Counter[str]:
         self._require_tap()
         senders = range(self.nodes) if node is None else [node]
-        return sum((self._on(sender, Visit.packets) for sender in senders), Counter())
+        return sum((self._on(sender, HostNode.packets) for sender in senders), Counter())
 
     def posts(self, node: int, start: int) -> tuple[list[Post], int]:
         self._require_tap()
-        posts, end = self._on(node, Visit.posts, start)
+        posts, end = self._on(node, HostNode.posts, start)
         return posts, end
 
     def add_fault(self, fault: Fault) -> int:
         fault.check_nodes(self.nodes)
-        return int(self._on_each_tap(Visit.add_fault, fault.spec)[0])
+        return int(self._on_each_tap(HostNode.add_fault, fault.spec)[0])
 
     def remove_fault(self, fault_id: int) -> None:
-        self._on_each_tap(Visit.remove_fault, fault_id)
+        self._on_each_tap(HostNode.remove_fault, fault_id)
 
     def faults(self) -> list[FaultState]:
         return [
             replace(states[0], matched=sum(each.matched for each in states), fired=sum(each.fired for each in states))
-            for states in zip(*(self._on_each_tap(Visit.faults) if self.tapped else ()), strict=True)
+            for states in zip(*(self._on_each_tap(HostNode.faults) if self.tapped else ()), strict=True)
         ]
 
     def events(self) -> list[reader.Event]:
@@ -207,11 +207,11 @@ class HardwareRun(Testbed):
         return HangReport("idle", f"no packets are arriving ({facts})", [])
 
     def remove_afterwards(self, node: int, paths: Sequence[str]) -> None:
-        self._on(node, Visit.remove_afterwards, paths)
+        self._on(node, HostNode.remove_afterwards, paths)
 
     def close(self) -> None:
         self.stop()
-        for node in range(len(self._visits)):
+        for node in range(len(self._host_nodes)):
             with contextlib.suppress(HostLost):
-                self._on(node, Visit.close)
-        self._visits = []
+                self._on(node, HostNode.close)
+        self._host_nodes = []

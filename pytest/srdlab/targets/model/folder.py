@@ -17,7 +17,7 @@ from srdlab.targets.model import sysfs
 class RunFolder(NamedTuple):
     name: str
     path: Path
-    lifeline: int  # the folder is removed once every process has closed this descriptor
+    keepalive_fd: int  # the folder is removed once every process has closed this descriptor
 
 
 def _cards_by_node(fabric: Fabric) -> list[list[CardInfo]]:
@@ -35,7 +35,7 @@ def temporary(fabric: Fabric, config: Config) -> Iterator[RunFolder]:
     directory = RunDirectory(fabric, config.name)
     try:
         _write_sysfs(directory.path, fabric, config)
-        yield RunFolder(directory.name, directory.path, directory.lifeline)
+        yield RunFolder(directory.name, directory.path, directory.keepalive_fd)
     finally:
         directory.remove()
 
@@ -62,4 +62,4 @@ def cached(fabric: Fabric, config: Config) -> RunFolder:
     link = paths[key] / "fabric"
     link.unlink(missing_ok=True)
     link.symlink_to(fabric.path)
-    return RunFolder(directory.name, paths[key], directory.lifeline)
+    return RunFolder(directory.name, paths[key], directory.keepalive_fd)

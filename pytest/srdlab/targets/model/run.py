@@ -67,7 +67,7 @@ class Run(Testbed):
     def _launch(self, command: Sequence[str], node: int, env: Mapping[str, str], **streams: Any) -> Process:
         whole_env = {**environment.on_node(self._env, node), **env}
         with aslr.disabled() if self.config.deterministic else nullcontext():
-            return fork_client.launch(command, whole_env, self._directory.lifeline, **streams)
+            return fork_client.launch(command, whole_env, self._directory.keepalive_fd, **streams)
 
     def server_address(self) -> tuple[str, int]:
         return pairing.LOOPBACK, pairing.free_port()
@@ -101,7 +101,7 @@ class Run(Testbed):
         super().tick()
 
     def remove_afterwards(self, node: int, paths: Sequence[str]) -> None:
-        """The run's janitor knows of them already."""
+        """The run's cleanup process knows of them already."""
 
     @classmethod
     def prepare(cls, options: Options, needs: Collection[str]) -> Callable[[], Self]:

@@ -17,7 +17,7 @@ from srdlab.util import installation
 
 NODES = 4
 MEMORY = "4G"
-CPU = "Nehalem"  # libc's routines for later ones are slow to emulate
+CPU = "Nehalem"  # libc's routines for newer CPUs are slow to emulate
 CONSOLE_LINES = 40
 NETWORK = "192.0.2"
 # Without tsc=reliable, newer kernels can crash on several emulated CPUs. With norandmaps, QEMU need not
@@ -52,7 +52,7 @@ def _option(*parts: object) -> str:
 
 
 class Guest:
-    """It starts at once, and ends with this process."""
+    """The guest boots when this is constructed, and ends with this process."""
 
     def __init__(self) -> None:
         qemu = image.tool("qemu-system-x86_64", "qemu-system-x86")
@@ -63,7 +63,7 @@ class Guest:
         (self._folder / "start").write_text(_start_script(sys.executable, NODES))
         shared = "security_model=none", "readonly=on", "multidevs=remap"
         command = [
-            "setsid",  # so that it outlives Ctrl-C, and the agents can still clean up
+            "setsid",  # so that QEMU outlives Ctrl-C, and the agents can still clean up
             *(qemu, "-accel", "tcg", "-cpu", CPU, "-smp", "2", "-m", MEMORY, "-nic", "none", "-nodefaults"),
             *("-display", "none", "-serial", "stdio", "-no-reboot", "-append", KERNEL_OPTIONS),
             *("-kernel", str(boot / image.KERNEL), "-initrd", str(boot / image.INITRAMFS), "-device", "virtio-serial"),
@@ -75,17 +75,17 @@ class Guest:
                 os.mkfifo(self._folder / f"node{node}.{end}")
             command += ["-chardev", _option("pipe", f"id=node{node}", f"path={self._folder}/node{node}")]
             command += ["-device", f"virtserialport,chardev=node{node},nr={node + 1}"]
-        lifeline, self._held = os.pipe()
+        keepalive_fd, self._keepalive_writer = os.pipe()
         with (self._folder / "console").open("wb") as console:
-            self._qemu = LocalProcess(command, os.environ, lifeline, subprocess.DEVNULL, console, console)
-        os.close(lifeline)
+            self._qemu = LocalProcess(command, os.environ, keepalive_fd, subprocess.DEVNULL, console, console)
+        os.close(keepalive_fd)
         atexit.register(self._qemu.close)
 
-    def way_to(self, node: int) -> list[str]:
-        """A command whose standard streams are those of that node's agent, which starts on its first line."""
+    def agent_command(self, node: int) -> list[str]:
+        """A command whose input and output are those of the node's agent. The line that it sends starts the agent."""
         return ["/bin/sh", "-c", 'cat "$0.out" & exec >"$0.in"; echo; exec cat', f"{self._folder}/node{node}"]
 
-    def last_words(self) -> str:
+    def explain_loss(self) -> str:
         self._qemu.wait(1)
         state = "does not answer" if self._qemu.status is None else "has stopped"
         lines = (self._folder / "console").read_text(errors="replace").splitlines()[-CONSOLE_LINES:]

@@ -13,7 +13,7 @@ from srdlab.util.errors import SrdlabError, say
 
 INIT = Path(__file__).with_name("init")
 KERNEL, INITRAMFS = "vmlinuz", "initramfs.cpio"
-# rdma_rxe needs crc32_generic without saying so.
+# rdma_rxe needs crc32_generic, but does not declare the dependency.
 MODULES = ("virtio_pci", "virtio_console", "9pnet_virtio", "9p", "dummy", "crc32_generic", "rdma_rxe")
 STEP_SECONDS = 600
 SEARCH_PATH = os.pathsep.join((os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"))
@@ -26,13 +26,13 @@ def tool(name: str, package: str) -> str:
     return path
 
 
-def _run(folder: Path, *command: object, feed: bytes = b"") -> bytes:
+def _run(folder: Path, *command: object, stdin: bytes = b"") -> bytes:
     words = [str(word) for word in command]
     try:
         done = subprocess.run(
             words,
             cwd=folder,
-            input=feed,
+            input=stdin,
             env={**os.environ, "LC_ALL": "C"},
             capture_output=True,
             timeout=STEP_SECONDS,
@@ -78,13 +78,13 @@ def _make(work: Path) -> Path:
     busybox = shutil.copy(next(root.glob("**/bin/busybox")), tree)
     Path(shutil.copy(INIT, tree)).chmod(0o755)
     names = "\n".join(os.listdir(tree)).encode()
-    (made / INITRAMFS).write_bytes(_run(tree, busybox, "cpio", "-o", "-H", "newc", feed=names))
+    (made / INITRAMFS).write_bytes(_run(tree, busybox, "cpio", "-o", "-H", "newc", stdin=names))
     shutil.copy(kernel, made / KERNEL)
     return made
 
 
 def folder() -> Path:
-    """The one that has KERNEL and INITRAMFS."""
+    """The cache folder with KERNEL and INITRAMFS, which the first call builds."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "srdlab")
     wanted = cache / f"rxe-{zlib.crc32(INIT.read_bytes() + repr(MODULES).encode()):08x}"
     if wanted.is_dir():
@@ -95,6 +95,6 @@ def folder() -> Path:
         with tempfile.TemporaryDirectory(dir=cache) as work:
             _make(Path(work)).rename(wanted)
     except OSError as error:
-        if not wanted.is_dir():  # or another process was faster
+        if not wanted.is_dir():  # if the folder exists, another process built it first
             raise SrdlabError(f"cannot make the guest in {cache}: {error}") from None
     return wanted

@@ -6,7 +6,7 @@ from functools import cache
 from typing import ClassVar
 
 from srdlab.targets.hardware import host
-from srdlab.targets.hardware.agent import Visit
+from srdlab.targets.hardware.agent import HostNode
 from srdlab.targets.hardware.run import HardwareRun
 from srdlab.targets.options import Options
 from srdlab.targets.rxe import device
@@ -23,9 +23,9 @@ def guest() -> Guest | None:
 @cache
 def _node(node: int) -> host.Host:
     booted = guest()
-    command = booted.way_to(node) if booted else host.command_for(host.THIS_HOST, "", sys.executable)
-    last_words = booted.last_words if booted else None
-    return host.Host(f"rxe node {node}", command, sys.executable, (device.survey, node), last_words)
+    command = booted.agent_command(node) if booted else host.command_for(host.THIS_HOST, "", sys.executable)
+    explain_loss = booted.explain_loss if booted else None
+    return host.Host(f"rxe node {node}", command, sys.executable, (device.take_inventory, node), explain_loss)
 
 
 class RxeRun(HardwareRun):
@@ -61,4 +61,4 @@ class RxeRun(HardwareRun):
         return self.counters_by_card(node)[0]
 
     def counters_by_card(self, node: int) -> list[dict[str, int]]:
-        return [self._on(node, Visit.tap_counters) if self.tapped else {}]
+        return [self._on(node, HostNode.tap_counters) if self.tapped else {}]
