@@ -1,28 +1,33 @@
 # The model's libraries, its unit tests and the objects of its fuzzers. native.mk includes this.
 
-MODEL := $(call objects,sim/fabric/*.c sim/device/*.c sim/fault/*.c sim/trace/*.c)
-TAP := $(call objects,sim/tap/*.c sim/fault/rule.c sim/device/packets.c)
+DEVICE := $(call objects,sim/fabric/*.c sim/proto/*.c sim/trace/*.c sim/fault/*.c sim/device/*.c)
+# The device with the control API.
+MODEL := $(DEVICE) $(call objects,sim/control/*.c sim/tap/file.c)
 DRIVER := $(call objects,sim/uverbs/*.c sim/preload/*.c sim/accel/memory.c)
-SCHEDULER := $(filter-out %/ticker.o,$(DRIVER)) $(call objects,sim/scheduler/*.c)
+SCHEDULER := $(call objects,sim/scheduler/*.c)
+TAP := $(call objects,sim/tap/*.c sim/fault/*.c sim/proto/packets.c)
 ACCEL := $(addprefix $(OUT)/accel/,libcuda.so.1 libcuda.so libnvidia-ml.so.1 libcudart.so.12 libcudart.so.13 libcudart.so \
 	libgdrapi.so.2 libgdrapi.so)
 
 all: $(OUT)/libsrdlab.so $(OUT)/libsrdlab-preload.so $(OUT)/libsrdlab-tap.so $(OUT)/include/srdlab.h $(ACCEL)
+
+# An old dependency file may name a header that has since moved.
+sim/%.h: ;
 
 # libc declares paths as never NULL, and yet programs pass NULL and expect EFAULT.
 build/sim/preload/%.o: CFLAGS += -fno-delete-null-pointer-checks
 # Not sim/preload: LTO would merge its constructors, and drop their arguments.
 $(MODEL) $(OUT)/libsrdlab%: private FLAGS += $(TUNING)
 
-$(OUT)/libsrdlab.so: $(MODEL) build/sim/tap/file.o
+$(OUT)/libsrdlab.so: $(MODEL)
 	$(call say,LD)
 	@$(LINK) -shared -Wl,-soname,$(@F),-Bsymbolic,-z,defs -o $@ $^
 
-$(OUT)/libsrdlab-preload.so: $(MODEL) $(DRIVER) sim/preload/exports.map
+$(OUT)/libsrdlab-preload.so: $(DEVICE) $(DRIVER) sim/preload/exports.map
 	$(call say,LD)
 	@$(LINK) -shared -Wl,-soname,$(@F),-z,defs,--version-script=sim/preload/exports.map -o $@ $(filter %.o,$^) -ldl
 
-$(OUT)/libsrdlab-scheduler.so: $(MODEL) $(SCHEDULER)
+$(OUT)/libsrdlab-scheduler.so: $(MODEL) $(DRIVER) $(SCHEDULER)
 	$(call say,LD)
 	@$(LINK) -shared -Wl,-soname,$(@F),-z,defs -o $@ $^ -ldl
 

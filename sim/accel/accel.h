@@ -10,7 +10,7 @@
 
 #include <stdbool.h>
 
-#include "fabric/util.h"
+#include "util/util.h"
 
 #define ACCEL_PAGE_SIZE (64 << 10)
 
@@ -18,7 +18,7 @@ struct srdlab_accel_buffer {
 	uint64_t address, size;
 	uint64_t backing, mapped_size;
 	uint64_t id;
-	void *placed_by; /* as given to srdlab_accel_place(); NULL for any other buffer */
+	void *vmm_handle; /* as given to srdlab_accel_map(); NULL for any other buffer */
 	int device;
 };
 
@@ -46,11 +46,11 @@ EXPORT int srdlab_accel_export_dmabuf(uint64_t address, uint64_t size, int *fd);
 EXPORT int srdlab_accel_share(uint64_t address, struct srdlab_accel_share *share);
 EXPORT int srdlab_accel_import(const struct srdlab_accel_share *share, uint64_t *address);
 
-/* Allocating in three steps: memory, addresses, and a buffer that joins them. The last two leave both to the caller. */
+/* For CUDA's VMM API: memory, addresses, and a buffer that maps one at the other. The caller keeps fd and addresses. */
 EXPORT int srdlab_accel_create(uint64_t size, int *fd);
 EXPORT int srdlab_accel_reserve(uint64_t size, uint64_t alignment, uint64_t *address);
-EXPORT int srdlab_accel_place(int fd, uint64_t address, uint64_t size, int device, void *placed_by);
-EXPORT int srdlab_accel_displace(uint64_t address);
+EXPORT int srdlab_accel_map(int fd, uint64_t address, uint64_t size, int device, void *vmm_handle);
+EXPORT int srdlab_accel_unmap(uint64_t address);
 
 /* A mapping of part of an exported buffer that the CPU can use, and which keeps the memory alive. */
 EXPORT int srdlab_accel_map_dmabuf(int fd, uint64_t offset, uint64_t length, void **mapping);

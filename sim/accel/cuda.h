@@ -109,14 +109,14 @@ static inline int pci_bus_id(char *text, int size, int device)
 /* Libraries that must load without a driver find its calls by name. */
 static inline int find_driver_entry(const char *name, void **entry, int *missing)
 {
-	void *driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NODELETE);
+	void *sim_driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NODELETE);
 	char second_version[128];
 
-	if (!driver)
+	if (!sim_driver)
 		return CUDA_NOT_FOUND;
 	snprintf(second_version, sizeof(second_version), "%s_v2", name);
-	*entry = dlsym(driver, second_version) ?: dlsym(driver, name);
-	dlclose(driver);
+	*entry = dlsym(sim_driver, second_version) ?: dlsym(sim_driver, name);
+	dlclose(sim_driver);
 	if (missing)
 		*missing = !*entry;
 	return *entry ? CUDA_OK : CUDA_NOT_FOUND;

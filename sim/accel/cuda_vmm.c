@@ -1,4 +1,4 @@
-/* libcuda.so.1: virtual memory management, in which memory and addresses are had apart and then joined. */
+/* libcuda.so.1: virtual memory management, in which memory and addresses are allocated separately, and then mapped. */
 #include <pthread.h>
 #include <sys/mman.h>
 #include <sys/param.h>
@@ -18,20 +18,20 @@ struct properties {
 };
 
 /* Memory, whose handle is this struct's address; or a reservation of addresses. */
-struct piece {
+struct vmm_object {
 	uint64_t key, size;
 	int fd;
 	uint32_t references; /* its handles and its mappings */
 	struct properties properties;
-	LIST_ENTRY(piece) link;
+	LIST_ENTRY(vmm_object) link;
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static LIST_HEAD(pieces, piece) memories, reservations;
+static LIST_HEAD(vmm_objects, vmm_object) memories, reservations;
 
-static struct piece *memory_of(uint64_t handle)
+static struct vmm_object *memory_of(uint64_t handle)
 {
-	struct piece *memory;
+	struct vmm_object *memory;
 
 	LIST_FOREACH(memory, &memories, link)
 		if (memory->key == handle)
@@ -39,9 +39,9 @@ static struct piece *memory_of(uint64_t handle)
 	return memory;
 }
 
-static struct piece *reservation_around(uint64_t address, uint64_t size)
+static struct vmm_object *reservation_around(uint64_t address, uint64_t size)
 {
-	struct piece *range;
+	struct vmm_object *range;
 
 	LIST_FOREACH(range, &reservations, link)
 		if (address - range->key < range->size && size <= range->size - (address - range->key))
@@ -79,7 +79,7 @@ static bool is_mapped(uint64_t address, uint64_t size)
 
 static int create(uint64_t *handle, size_t size, const struct properties *properties)
 {
-	struct piece *memory;
+	struct vmm_object *memory;
 	int error;
 
 	if (!handle || !properties || !is_granular(0, size))
@@ -91,7 +91,9 @@ static int create(uint64_t *handle, size_t size, const struct properties *proper
 	memory = malloc(sizeof(*memory));
 	if (!memory)
 		return CUDA_OUT_OF_MEMORY;
-	*memory = (struct piece){ .key = (uintptr_t)memory, .size = size, .references = 1, .properties = *properties };
+	*memory = (struct vmm_object){
+		.key = (uintptr_t)memory, .size = size, .references = 1, .properties = *properties
+	};
 	error = srdlab_accel_create(size, &memory->fd);
 	if (error) {
 		free(memory);
@@ -101,7 +103,7 @@ static int create(uint64_t *handle, size_t size, const struct properties *proper
 	return STORE(handle, memory->key);
 }
 
-static int release(struct piece *memory)
+static int release(struct vmm_object *memory)
 {
 	if (!memory)
 		return CUDA_INVALID_VALUE;
@@ -116,7 +118,7 @@ static int release(struct piece *memory)
 static int retain(uint64_t *handle, uint64_t address)
 {
 	struct srdlab_accel_buffer buffer;
-	struct piece *memory = srdlab_accel_find(address, &buffer) ? buffer.placed_by : NULL;
+	struct vmm_object *memory = srdlab_accel_find(address, &buffer) ? buffer.vmm_handle : NULL;
 
 	if (!handle || !memory)
 		return CUDA_INVALID_VALUE;
@@ -124,14 +126,14 @@ static int retain(uint64_t *handle, uint64_t address)
 	return STORE(handle, memory->key);
 }
 
-static int get_properties(struct properties *properties, const struct piece *memory)
+static int get_properties(struct properties *properties, const struct vmm_object *memory)
 {
 	return memory ? STORE(properties, memory->properties) : CUDA_INVALID_VALUE;
 }
 
 static int reserve(uint64_t *address, size_t size, size_t alignment)
 {
-	struct piece *range;
+	struct vmm_object *range;
 
 	if (!address || !is_granular(0, size) || !powerof2(alignment))
 		return CUDA_INVALID_VALUE;
@@ -147,7 +149,7 @@ static int reserve(uint64_t *address, size_t size, size_t alignment)
 
 static int unreserve(uint64_t address, size_t size)
 {
-	struct piece *range = reservation_around(address, size);
+	struct vmm_object *range = reservation_around(address, size);
 
 	if (!range || range->size != size || bytes_mapped(address, size))
 		return CUDA_INVALID_VALUE;
@@ -157,14 +159,14 @@ static int unreserve(uint64_t address, size_t size)
 	return CUDA_OK;
 }
 
-static int map(uint64_t address, size_t size, size_t offset, struct piece *memory)
+static int map(uint64_t address, size_t size, size_t offset, struct vmm_object *memory)
 {
 	int error;
 
 	if (!memory || offset || size > memory->size || !is_granular(address, size) ||
 	    !reservation_around(address, size) || bytes_mapped(address, size))
 		return CUDA_INVALID_VALUE;
-	error = srdlab_accel_place(memory->fd, address, size, memory->properties.device, memory);
+	error = srdlab_accel_map(memory->fd, address, size, memory->properties.device, memory);
 	memory->references += !error;
 	return from_errno(error);
 }
@@ -176,8 +178,8 @@ static int unmap(uint64_t address, size_t size)
 	if (!is_mapped(address, size))
 		return CUDA_INVALID_VALUE;
 	for (uint64_t at = address; at < address + size && srdlab_accel_find(at, &buffer); at += buffer.size) {
-		srdlab_accel_displace(at);
-		release(buffer.placed_by);
+		srdlab_accel_unmap(at);
+		release(buffer.vmm_handle);
 	}
 	return CUDA_OK;
 }

@@ -1,7 +1,4 @@
-/*
- * Each buffer is a memfd. A dmabuf is a new descriptor of it, whose file position marks where the exported range
- * starts.
- */
+/* The accelerator's buffers. Each is a memfd, and a dmabuf of it is a new descriptor of that memfd. */
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -9,14 +6,13 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "accel/accel.h"
 #include "preload/driver.h"
 #include "preload/run.h"
+#include "uverbs/peer_memory.h"
 
-#define MEMFD_NAME "srdlab-accel"
 #define MAX_BUFFER_SIZE (80ULL << 30)
 
 struct allocation {
@@ -31,14 +27,14 @@ static _Atomic uint64_t last_id;
 
 int srdlab_accel_count(void)
 {
-	const struct srdlab_fabric *fabric = run_fabric();
+	const struct model *model = sim_run_model();
 
-	return fabric ? (int)fabric->shared->accels : 0;
+	return model ? (int)model->accels : 0;
 }
 
 struct srdlab_accel_pci srdlab_accel_pci(int device)
 {
-	return (struct srdlab_accel_pci){ PCI_DOMAIN, run_fabric()->shared->accel_buses[device] };
+	return (struct srdlab_accel_pci){ PCI_DOMAIN, sim_run_model()->accel_buses[device] };
 }
 
 int *srdlab_accel_current(void)
@@ -84,20 +80,30 @@ bool srdlab_accel_find(uint64_t address, struct srdlab_accel_buffer *buffer)
 	return true;
 }
 
+static bool find_peer_memory(uint64_t address, struct peer_memory *memory)
+{
+	struct srdlab_accel_buffer buffer;
+
+	if (!srdlab_accel_find(address, &buffer))
+		return false;
+	*memory = (struct peer_memory){ buffer.address, buffer.mapped_size, buffer.backing };
+	return true;
+}
+
 int srdlab_accel_reserve(uint64_t size, uint64_t alignment, uint64_t *address)
 {
-	char *roomy = size + alignment < size ? MAP_FAILED :
-						mmap(NULL, size + alignment, PROT_NONE,
-						     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+	char *padded = size + alignment < size ? MAP_FAILED :
+						 mmap(NULL, size + alignment, PROT_NONE,
+						      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
 	uint64_t lead;
 
-	if (roomy == MAP_FAILED)
+	if (padded == MAP_FAILED)
 		return ENOMEM;
-	*address = align_up((uintptr_t)roomy, alignment);
-	lead = *address - (uintptr_t)roomy;
+	*address = align_up((uintptr_t)padded, alignment);
+	lead = *address - (uintptr_t)padded;
 	if (lead)
-		munmap(roomy, lead);
-	munmap(roomy + lead + size, alignment - lead);
+		munmap(padded, lead);
+	munmap(padded + lead + size, alignment - lead);
 	return 0;
 }
 
@@ -114,6 +120,8 @@ static int add_buffer(int fd, struct srdlab_accel_buffer buffer)
 		close(fd);
 		return ENOMEM;
 	}
+	/* Not in a constructor, which would run after those of the program's libraries. */
+	sim_peer_memory_register(find_peer_memory);
 	buffer.backing = (uintptr_t)backing;
 	buffer.id = atomic_fetch_add(&last_id, 1) + 1;
 	*allocation = (struct allocation){ .buffer = buffer, .fd = fd };
@@ -139,10 +147,10 @@ static int add_at_new_address(int fd, uint64_t size, int device, uint64_t *addre
 	return error;
 }
 
-int srdlab_accel_place(int fd, uint64_t address, uint64_t size, int device, void *placed_by)
+int srdlab_accel_map(int fd, uint64_t address, uint64_t size, int device, void *vmm_handle)
 {
 	const struct srdlab_accel_buffer buffer = {
-		.address = address, .size = size, .device = device, .placed_by = placed_by
+		.address = address, .size = size, .device = device, .vmm_handle = vmm_handle
 	};
 	const int own_fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
 
@@ -152,7 +160,7 @@ int srdlab_accel_place(int fd, uint64_t address, uint64_t size, int device, void
 /* The descriptors are the model's doing, so they should not run the program out of its usual 1024. */
 static int create_memfd(void)
 {
-	const int fd = memfd_create(MEMFD_NAME, MFD_CLOEXEC);
+	const int fd = memfd_create(DMABUF_MEMFD_NAME, MFD_CLOEXEC);
 	struct rlimit limit;
 
 	if (fd >= 0 && !getrlimit(RLIMIT_NOFILE, &limit) && (rlim_t)fd > limit.rlim_cur / 2) {
@@ -185,13 +193,13 @@ int srdlab_accel_allocate(uint64_t size, uint64_t *address)
 	return srdlab_accel_create(size, &fd) ?: add_at_new_address(fd, size, *srdlab_accel_current(), address);
 }
 
-static int remove_buffer(uint64_t address, bool placed)
+static int remove_buffer(uint64_t address, bool by_vmm)
 {
 	struct allocation *allocation;
 
 	pthread_mutex_lock(&lock);
 	allocation = containing(address);
-	if (allocation && allocation->buffer.address == address && placed == !!allocation->buffer.placed_by)
+	if (allocation && allocation->buffer.address == address && by_vmm == !!allocation->buffer.vmm_handle)
 		LIST_REMOVE(allocation, link);
 	else
 		allocation = NULL;
@@ -199,9 +207,9 @@ static int remove_buffer(uint64_t address, bool placed)
 	if (!allocation)
 		return EINVAL;
 
-	driver_revoke(allocation->buffer.backing, allocation->buffer.mapped_size);
+	sim_driver_revoke(allocation->buffer.backing, allocation->buffer.mapped_size);
 	munmap(as_pointer(allocation->buffer.backing), allocation->buffer.mapped_size);
-	if (!placed)
+	if (!by_vmm)
 		munmap(as_pointer(address), allocation->buffer.mapped_size);
 	close(allocation->fd);
 	free(allocation);
@@ -213,13 +221,13 @@ int srdlab_accel_free(uint64_t address)
 	return remove_buffer(address, false);
 }
 
-int srdlab_accel_displace(uint64_t address)
+int srdlab_accel_unmap(uint64_t address)
 {
 	return remove_buffer(address, true);
 }
 
 /* Where the CPU can reach these bytes; NULL if they run past the end of a buffer. */
-static void *reach(uint64_t address, uint64_t size)
+static void *cpu_address(uint64_t address, uint64_t size)
 {
 	struct srdlab_accel_buffer buffer;
 	uint64_t offset;
@@ -232,8 +240,8 @@ static void *reach(uint64_t address, uint64_t size)
 
 int srdlab_accel_copy(uint64_t to, uint64_t from, uint64_t size)
 {
-	void *destination = reach(to, size);
-	const void *source = reach(from, size);
+	void *destination = cpu_address(to, size);
+	const void *source = cpu_address(from, size);
 
 	if (!destination || !source)
 		return size ? EINVAL : 0;
@@ -243,7 +251,7 @@ int srdlab_accel_copy(uint64_t to, uint64_t from, uint64_t size)
 
 int srdlab_accel_fill(uint64_t address, uint8_t value, uint64_t size)
 {
-	void *destination = reach(address, size);
+	void *destination = cpu_address(address, size);
 
 	if (!destination)
 		return size ? EINVAL : 0;
@@ -257,14 +265,6 @@ static int reopen(int pid, int fd)
 
 	snprintf(path, sizeof(path), "/proc/%d/fd/%d", pid, fd);
 	return open(path, O_RDWR | O_CLOEXEC);
-}
-
-static bool is_buffer(int fd)
-{
-	char path[32], target[sizeof("/memfd:" MEMFD_NAME)] = "";
-
-	snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
-	return readlink(path, target, sizeof(target) - 1) > 0 && !strcmp(target, "/memfd:" MEMFD_NAME);
 }
 
 int srdlab_accel_export_dmabuf(uint64_t address, uint64_t size, int *fd)
@@ -286,16 +286,7 @@ int srdlab_accel_export_dmabuf(uint64_t address, uint64_t size, int *fd)
 
 int srdlab_accel_map_dmabuf(int fd, uint64_t offset, uint64_t length, void **mapping)
 {
-	struct stat status;
-	off_t start;
-
-	if (fstat(fd, &status))
-		return EBADF;
-	start = is_buffer(fd) ? lseek(fd, 0, SEEK_CUR) : -1;
-	if (start < 0 || start > status.st_size || offset + length > (uint64_t)(status.st_size - start))
-		return EINVAL;
-	*mapping = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_SHARED, fd, start + (off_t)offset);
-	return *mapping == MAP_FAILED ? ENOMEM : 0;
+	return sim_dmabuf_map(fd, offset, length, mapping);
 }
 
 int srdlab_accel_share(uint64_t address, struct srdlab_accel_share *share)
@@ -315,7 +306,7 @@ int srdlab_accel_import(const struct srdlab_accel_share *share, uint64_t *addres
 
 	if (fd < 0)
 		return EINVAL;
-	if (!is_buffer(fd)) {
+	if (!sim_dmabuf_is_valid(fd)) {
 		close(fd);
 		return EINVAL;
 	}

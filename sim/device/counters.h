@@ -4,9 +4,9 @@
 
 #include <stdalign.h>
 
-#include "fabric/util.h"
+#include "util/util.h"
 
-/* The first sixteen fill two cache lines, so that a card's own senders and its peers never share one. */
+/* The first sixteen, mostly written by the card's own senders, fill two cache lines; its peers write the rest. */
 // clang-format off
 #define PORT_COUNTERS(X) \
 	X(tx_bytes) X(tx_pkts) X(send_bytes) X(send_wrs) X(rdma_read_wrs) X(rdma_read_bytes) X(rdma_read_wr_err) \
@@ -23,36 +23,39 @@
 enum counter { PORT_COUNTERS(AS_COUNTER) DRIVER_COUNTERS(AS_COUNTER) COUNTER_COUNT };
 #undef AS_COUNTER
 
-#define count(card, name, amount) add_relaxed(&(card)->counters[COUNTER_##name], amount)
+#define counter_add(card, name, amount) add_relaxed(&(card)->counters[COUNTER_##name], amount)
 
-struct flow {
+struct traffic {
 	_Atomic uint64_t packets, bytes;
 };
 
 /*
- * Sends are counted for each QP number, through all its lives, and added up when a counter is read. Each word then has
- * one writer at a time, and needs no locked instruction.
+ * Sends are counted for each QPN, over all the QPs that have had it, and added up when a counter is read. Each word
+ * then has one writer at a time, and needs no locked instruction.
  */
-struct tally {
-	alignas(CACHE_LINE) struct flow received; /* under the owner's inbox lock */
-	alignas(CACHE_LINE) struct flow sent;
+struct qp_counters {
+	alignas(CACHE_LINE) struct traffic received; /* under the owner's inbox lock */
+	alignas(CACHE_LINE) struct traffic sent;
 	_Atomic uint64_t delivered_by_type[256];
 };
 
-static inline void tally_add(_Atomic uint64_t *word, uint64_t amount)
+/* For a word that has one writer at a time. */
+static inline void sim_counter_add_exclusive(_Atomic uint64_t *word, uint64_t amount)
 {
 	store_relaxed(word, load_relaxed(word) + amount);
 }
 
-static inline void tally_packet(struct flow *flow, uint32_t length)
+static inline void sim_count_packet(struct traffic *traffic, uint32_t length)
 {
-	tally_add(&flow->packets, 1);
-	tally_add(&flow->bytes, length);
+	sim_counter_add_exclusive(&traffic->packets, 1);
+	sim_counter_add_exclusive(&traffic->bytes, length);
 }
 
 struct card;
-struct fabric;
+struct model;
 
-uint64_t counter_value(struct fabric *fabric, const struct card *card, enum counter counter);
+uint64_t sim_counter_value(struct model *model, const struct card *card, enum counter counter);
+/* RDM packets of that type which the card sent and their targets accepted. */
+uint64_t sim_counter_packets_delivered(struct model *model, const struct card *card, uint8_t type);
 
 #endif

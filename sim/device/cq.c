@@ -42,33 +42,33 @@ static bool config_valid(const struct srdlab_profile *profile, const struct cq_c
 		(config->entry_size == SHORT_CQE_SIZE && !config->with_sgid));
 }
 
-int cq_create(struct engine *engine, struct context *context, const struct cq_config *config, struct cq **created)
+int sim_cq_create(struct engine *engine, struct context *context, const struct cq_config *config, struct cq **created)
 {
-	struct card *card = &engine->fabric->cards[context->card];
+	struct card *card = &engine->model->cards[context->card];
 	struct cq *cq;
 
 	if (!config_valid(&card->profile, config))
 		return EINVAL;
-	cq = object_claim(engine, card, OBJECT_CQ, context);
+	cq = sim_object_claim(engine, card, OBJECT_CQ, context);
 	if (!cq)
 		return ENOMEM;
 	if (!open_channel(cq, config)) {
 		close_channel(cq);
-		object_free(&cq->slot);
+		sim_object_free(&cq->obj);
 		return EMFILE;
 	}
 
-	/* libefa keeps its mapping a little longer than the CQ, so the last user may have left something. */
-	fabric_clear(engine->fabric, &card->cq_memory, cq->slot.index);
+	/* libefa unmaps a CQ only after destroying it, so the slot's last user may have written here since. */
+	sim_fabric_clear_element(engine->fabric, &card->cq_memory, cq->obj.index);
 	cq->depth = config->entries;
 	cq->entry_size = config->entry_size;
 	cq->sub_count = config->sub_count;
 	cq->with_sgid = config->with_sgid;
 	cq->user_handle = config->user_handle;
-	cq->doorbell = array_at(engine->fabric, &card->cq_memory, cq->slot.index);
+	cq->doorbell = sim_fabric_element(engine->fabric, &card->cq_memory, cq->obj.index);
 	cq->rings = (char *)cq->doorbell + engine->fabric->page_size;
 	LIST_INSERT_HEAD(&engine->cqs, cq, link);
-	object_publish(&cq->slot);
+	sim_object_publish(&cq->obj);
 	*created = cq;
 	return 0;
 }
@@ -89,31 +89,32 @@ static uint32_t withdraw_events(const struct cq *cq)
 	return withdrawn;
 }
 
-int cq_destroy(struct engine *engine, struct card *card, struct cq *cq, uint32_t *events_read)
+int sim_cq_destroy(struct engine *engine, struct card *card, struct cq *cq, uint32_t *events_read)
 {
 	if (cq->users)
 		return EBUSY;
 	*events_read = cq->events ? cq->events - withdraw_events(cq) : 0;
 	close_channel(cq);
 	LIST_REMOVE(cq, link);
-	fabric_clear(engine->fabric, &card->cq_memory, cq->slot.index);
-	object_free(&cq->slot);
+	sim_fabric_clear_element(engine->fabric, &card->cq_memory, cq->obj.index);
+	sim_object_free(&cq->obj);
 	return 0;
 }
 
-/* An arming doorbell carries the count of what has been read by then. */
+/* For a direct CQ, the arming doorbell's consumer count is all there is to go by. */
 static bool has_unread(const struct cq *cq, uint32_t doorbell)
 {
-	return load_relaxed(&cq->by_verbs) ? cq_unread(cq) : load_relaxed(&cq->produced_total) != (uint16_t)doorbell;
+	return !sim_ring_is_direct(&cq->access) ? sim_cq_unread(cq) :
+						  load_relaxed(&cq->produced_total) != (uint16_t)doorbell;
 }
 
-void cq_notify(struct fabric *fabric, struct cq *cq)
+void sim_cq_notify(struct model *model, struct cq *cq)
 {
 	uint32_t doorbell;
 
 	if (cq->event_fd < 0)
 		return;
-	/* Pairs with the program, which arms and then polls: one of us sees the other's write. */
+	/* Pairs with the program, which arms and then polls: the card or the program sees the other's write. */
 	atomic_thread_fence(memory_order_seq_cst);
 	doorbell = load_relaxed(cq->doorbell);
 	if ((doorbell & CQ_DOORBELL_ARM) &&
@@ -122,24 +123,24 @@ void cq_notify(struct fabric *fabric, struct cq *cq)
 	if (!cq->armed)
 		return;
 	if (!has_unread(cq, doorbell)) {
-		store_relaxed(&process_by_number(fabric, load_relaxed(&cq->slot.owner))->wants_wake, true);
+		store_relaxed(&sim_process_by_number(&model->fabric, load_relaxed(&cq->obj.owner))->wants_wake, true);
 	} else if (post_event(cq, cq->user_handle)) {
 		cq->armed = false;
 		cq->events++;
 	}
 }
 
-static void check_overflow(struct engine *engine, struct cq *cq, const struct culprit *culprit)
+static void check_overflow(struct engine *engine, struct cq *cq, const struct misuse_site *site)
 {
-	/* Which sub-CQ was read from is not known, so only what exceeds them all is certain. */
-	if (!load_relaxed(&cq->by_verbs) || cq_unread(cq) < cq->depth * MIN(cq->sub_count, cq->queues_assigned))
+	/* Which sub-CQ was read is unknown, so an overflow is certain only beyond the size of all together. */
+	if (sim_ring_is_direct(&cq->access) || sim_cq_unread(cq) < cq->depth * MIN(cq->sub_count, cq->queues_assigned))
 		return;
 	cq->overflowed = true;
-	misuse(engine, culprit, MISUSE_CQ_OVERFLOW, "its completion overwrote an unread one in CQ %u, which holds %u",
-	       cq->slot.index, cq->depth);
+	sim_report_misuse(engine, site, MISUSE_CQ_OVERFLOW,
+			  "its completion overwrote an unread one in CQ %u, which holds %u", cq->obj.index, cq->depth);
 }
 
-void cq_write(struct engine *engine, struct qp *qp, const struct cqe *entry, uint32_t request)
+void sim_cq_write(struct engine *engine, struct qp *qp, const struct cqe *entry, uint32_t sequence)
 {
 	const bool receive = entry->flags & CQE_RECV_QUEUE;
 	struct cq *cq = receive ? qp->recv_cq : qp->send_cq;
@@ -150,14 +151,14 @@ void cq_write(struct engine *engine, struct qp *qp, const struct cqe *entry, uin
 		(struct cqe *)(cq->rings + (size_t)(sub * cq->depth + (position & (cq->depth - 1))) * cq->entry_size);
 	const size_t body = offsetof(struct cqe, qpn);
 
-	if (unlikely(cq_unread(cq) >= cq->depth))
-		check_overflow(engine, cq, &(struct culprit){ qp->card, qp, request, receive });
+	if (unlikely(sim_cq_unread(cq) >= cq->depth))
+		check_overflow(engine, cq, &(struct misuse_site){ qp->card, qp, sequence, receive });
 	if (unlikely(entry->status)) {
 		qp->errors++;
 		add_relaxed(&qp->card->statuses[entry->status], 1);
 		qp->last_error = entry->status;
 		if (entry->status != STATUS_RNR && entry->status != STATUS_FLUSHED)
-			store_relaxed(&engine->fabric->nodes[engine->node].last_error, entry->status);
+			store_relaxed(&engine->model->nodes[engine->node].last_error, entry->status);
 	}
 
 	store_relaxed(&cq->produced_total, load_relaxed(&cq->produced_total) + 1);
@@ -167,5 +168,5 @@ void cq_write(struct engine *engine, struct qp *qp, const struct cqe *entry, uin
 	if (cq->entry_size == sizeof(*entry))
 		memcpy(slot->source_gid, entry->source_gid, sizeof(slot->source_gid));
 	store_release((_Atomic uint8_t *)&slot->flags, entry->flags | phase);
-	cq_notify(engine->fabric, cq);
+	sim_cq_notify(engine->model, cq);
 }

@@ -3,167 +3,108 @@
 #include <infiniband/verbs.h>
 #include <string.h>
 
+#include "device/faults.h"
 #include "device/misuse.h"
-#include "fault/fault.h"
-#include "trace/trace.h"
+#include "device/tracepoints.h"
 
-/* A queue that has been empty for this many sweeps is idle. */
-#define SWEEPS_UNTIL_IDLE 1024
+/* A queue that has been empty for this many scans is idle. */
+#define SCANS_UNTIL_IDLE 1024
 
-void engine_init(struct engine *engine, struct fabric *fabric, struct process *self, uint32_t node)
+void sim_engine_init(struct engine *engine, struct model *model, struct process *self, uint32_t node)
 {
 	memset(engine, 0, sizeof(*engine));
-	engine->fabric = fabric;
+	engine->model = model;
+	engine->fabric = &model->fabric;
 	engine->self = self;
-	engine->number = process_number(fabric, self);
+	engine->number = sim_process_number(&model->fabric, self);
 	engine->node = node;
-	engine->next_due_ns = NEVER;
+	engine->inbox = sim_inbox_by_number(model, engine->number);
 	engine->round = 1;
-	TAILQ_INIT(&engine->waiting);
-	trace_fault_in(fabric);
+	sim_wait_queue_init(&engine->waiting);
+	sim_trace_populate(&model->fabric, &model->trace);
 }
 
-/* Does the work of the request's current stage. False if it has to wait. */
-static inline bool run_stage(struct engine *engine, struct request *request)
+/* Runs the handler of the work request's state. False if the work request has to wait. */
+static inline bool run_state(struct engine *engine, struct work_request *wr)
 {
-	switch (request->stage) {
-	case STAGE_FETCHED:
-		return request_transmit(engine, request);
-	case STAGE_ON_WIRE:
-		return request->op == SRDLAB_OP_SEND ? receive_deliver(engine, request) : rdma_arrive(engine, request);
-	case STAGE_REFUSED:
-		return request_retry(request);
-	case STAGE_ACCEPTED:
-		return rdma_move(engine, request);
-	case STAGE_PLACED:
-		return request->op == SRDLAB_OP_WRITE_IMM ? receive_deliver(engine, request) :
-							    request_end(request, STATUS_OK);
+	switch (wr->state) {
+	case WR_FETCHED:
+		return sim_sq_transmit(engine, wr);
+	case WR_ON_WIRE:
+		return wr->op == SRDLAB_OP_SEND ? sim_rq_deliver(engine, wr) : sim_rdma_accept(engine, wr);
+	case WR_RNR_BACKOFF:
+		return sim_wire_retransmit(wr);
+	case WR_ACCEPTED:
+		return sim_rdma_copy(engine, wr);
+	case WR_PLACED:
+		return wr->op == SRDLAB_OP_WRITE_IMM ? sim_rq_deliver(engine, wr) : sim_wr_finish(wr, STATUS_OK);
 	default:
-		return request_complete(engine, request);
+		return sim_sq_complete(engine, wr);
 	}
 }
 
-static void note_due(struct engine *engine, uint64_t due_ns)
+void sim_engine_retire(struct engine *engine, struct work_request *wr)
 {
-	if (due_ns < load_relaxed(&engine->next_due_ns))
-		store_relaxed(&engine->next_due_ns, due_ns);
-}
-
-static void park(struct engine *engine, struct request *request)
-{
-	if (!request->queued) {
-		request->queued = true;
-		TAILQ_INSERT_TAIL(&engine->waiting, request, link);
-		store_relaxed(&engine->has_waiting, true);
+	if (wr->wait.queued) {
+		sim_wait_queue_remove(&engine->waiting, wr);
+		sim_rdma_abandon_copy(engine, wr);
 	}
-	note_due(engine, request->due_ns);
+	sim_wr_free(wr);
 }
 
-void engine_retire(struct engine *engine, struct request *request)
-{
-	if (request->queued) {
-		TAILQ_REMOVE(&engine->waiting, request, link);
-		store_relaxed(&engine->has_waiting, !TAILQ_EMPTY(&engine->waiting));
-		rdma_abandon_copy(engine, request);
-		if (request->qp->stalled == request) {
-			request->qp->stalled = NULL;
-			engine->revisit = true;
-			note_due(engine, 0);
-		}
-	}
-	request_free(request);
-}
-
-/* Inlined for both values of with_faults, so that the healthy path has no trace of them. */
-static inline __attribute__((always_inline)) void advance(struct engine *engine, struct request *request,
+/* Inlined for both values of with_faults, so that the healthy path looks at no rule. */
+static inline __attribute__((always_inline)) void advance(struct engine *engine, struct work_request *wr,
 							  bool with_faults)
 {
-	while (request->stage != STAGE_COMPLETED) {
-		if ((with_faults && !fault_admit(engine, request)) || !run_stage(engine, request)) {
-			park(engine, request);
+	while (wr->state != WR_COMPLETED) {
+		if ((with_faults && !sim_faults_admit(engine, wr)) || !run_state(engine, wr)) {
+			sim_wait_queue_add(&engine->waiting, wr);
 			return;
 		}
 	}
-	engine_retire(engine, request);
+	sim_engine_retire(engine, wr);
 }
 
-static void advance_with_faults(struct engine *engine, struct request *request)
+void sim_engine_advance(struct engine *engine, struct work_request *wr)
 {
-	advance(engine, request, true);
+	advance(engine, wr, true);
 }
 
-void engine_abort(struct engine *engine, struct request *request, enum status status)
+void sim_engine_abort(struct engine *engine, struct work_request *wr, enum status status)
 {
-	if (request->stage != STAGE_ACKNOWLEDGED)
-		request_end(request, status);
-	request_complete(engine, request);
-	engine_retire(engine, request);
+	if (wr->state != WR_ACKED)
+		sim_wr_finish(wr, status);
+	sim_sq_complete(engine, wr);
+	sim_engine_retire(engine, wr);
 }
 
-/* One pass over the waiting list, cut short when an earlier request has become due. */
-static bool resume_round(struct engine *engine)
-{
-	const uint64_t now_ns = fabric_now_ns(engine->fabric);
-	bool moved = false;
-
-	engine->round++;
-	engine->revisit = false;
-	store_relaxed(&engine->fault_epoch_seen, load_acquire(&engine->fabric->fault_epoch));
-	store_relaxed(&engine->next_due_ns, NEVER);
-
-	for_each_waiting(engine, request, next) {
-		struct request *chosen = fault_choose_to_resume(engine, request, now_ns);
-
-		if (!chosen) {
-			note_due(engine, request->due_ns);
-			continue;
-		}
-		advance_with_faults(engine, chosen);
-		moved |= chosen->wait != SRDLAB_WAIT_ROOM && chosen->wait != SRDLAB_WAIT_COPY;
-		engine->revisit |= chosen != request;
-		if (engine->revisit)
-			break;
-	}
-	return moved;
-}
-
-static bool resume(struct engine *engine)
-{
-	const bool was_careful = engine->careful;
-	bool moved = false;
-
-	/* A buffer that faults have kept waiting may well be gone. */
-	engine->careful |= load_relaxed(&engine->fabric->rule_count) != 0;
-	do
-		moved |= resume_round(engine);
-	while (engine->revisit);
-	engine->careful = was_careful;
-	return moved;
-}
-
-/* libefa splits its batches correctly, and the model sees only the last of their doorbells. */
+/*
+ * False if the doorbell is nonsense. max_tx_batch is checked only on a direct ring: libefa splits its batches itself,
+ * and the hooks see only the last of its doorbells.
+ */
 static bool check_batch(struct engine *engine, struct qp *qp, uint32_t batch)
 {
 	const uint64_t limit = qp->card->profile.max_tx_batch * WQE_SIZE / qp->wqe_size;
-	const struct culprit culprit = { qp->card, qp, qp->sequence + 1, false };
+	const struct misuse_site site = { qp->card, qp, qp->sequence + 1, false };
 
 	if (batch > qp->sq_depth) {
-		misuse(engine, &culprit, MISUSE_OVERSIZED_BATCH, "a doorbell announced %u requests on a ring of %u",
-		       batch, qp->sq_depth);
+		sim_report_misuse(engine, &site, MISUSE_OVERSIZED_BATCH,
+				  "a doorbell announced %u requests on a ring of %u", batch, qp->sq_depth);
 		return false;
 	}
-	if (limit && batch > limit && !load_relaxed(&qp->posts_by_verbs))
-		misuse(engine, &culprit, MISUSE_OVERSIZED_BATCH,
-		       "a doorbell announced %u requests; the card takes %u at once", batch, (uint32_t)limit);
+	if (limit && batch > limit && sim_ring_is_direct(&qp->sq_access))
+		sim_report_misuse(engine, &site, MISUSE_OVERSIZED_BATCH,
+				  "a doorbell announced %u requests; the card takes %u at once", batch,
+				  (uint32_t)limit);
 	return true;
 }
 
-bool engine_ring(struct engine *engine, struct qp *qp)
+bool sim_engine_process_sq(struct engine *engine, struct qp *qp)
 {
 	const uint16_t rung = load_acquire(&qp->doorbells->sq);
 	const uint16_t batch = rung - qp->sq_fetched;
 	const uint32_t state = load_relaxed(&qp->state);
-	struct request *request;
+	struct work_request *wr;
 
 	if (!batch || (state != IBV_QPS_RTS && state != IBV_QPS_ERR))
 		return false;
@@ -171,94 +112,94 @@ bool engine_ring(struct engine *engine, struct qp *qp)
 		qp->sq_fetched = rung;
 		return true;
 	}
-	trace_expect_packet(engine->fabric);
-	while (qp->sq_fetched != rung && (request = request_fetch(engine, qp))) {
-		if (unlikely(load_relaxed(&engine->fabric->active_rules) | (uintptr_t)qp->stalled) &&
-		    fault_concerns(engine, request)) {
-			advance_with_faults(engine, request);
-			if (engine->revisit)
-				resume(engine);
+	sim_trace_prefetch(engine->fabric, &engine->model->trace);
+	while (qp->sq_fetched != rung && (wr = sim_sq_fetch(engine, qp))) {
+		if (unlikely(load_relaxed(&engine->model->rules.active) | (uintptr_t)qp->stalled) &&
+		    sim_faults_concern(engine, wr)) {
+			sim_engine_advance(engine, wr);
+			if (engine->waiting.rescan)
+				sim_wait_queue_resume(engine);
 		} else {
-			advance(engine, request, false);
+			advance(engine, wr, false);
 		}
 	}
-	if (engine->cold_qp)
-		receive_warm(engine);
+	if (engine->prefetch_qp)
+		sim_rq_prefetch(engine);
 	return true;
 }
 
-bool engine_ring_all(struct engine *engine)
+bool sim_engine_process_all_sqs(struct engine *engine)
 {
 	bool found = false;
 	struct qp *qp;
 
 	LIST_FOREACH(qp, &engine->qps, link)
-		found |= engine_ring(engine, qp);
+		found |= sim_engine_process_sq(engine, qp);
 	return found;
 }
 
-static bool sweep_queue(struct engine *engine, struct qp *qp)
+static bool scan_sq(struct engine *engine, struct qp *qp)
 {
-	if (load_relaxed(&qp->posts_by_verbs) || !engine_ring(engine, qp))
+	if (!sim_ring_is_direct(&qp->sq_access) || !sim_engine_process_sq(engine, qp))
 		return false;
-	qp->rung_in_sweep = engine->sweeps;
+	qp->last_busy_scan = engine->scans;
 	LIST_REMOVE(qp, link);
 	LIST_INSERT_HEAD(&engine->qps, qp, link);
 	return true;
 }
 
-bool engine_sweep(struct engine *engine)
+bool sim_engine_scan_sqs(struct engine *engine)
 {
 	struct qp *qp = LIST_FIRST(&engine->qps), *next;
 	bool found = false;
 
-	engine->sweeps++;
-	for (; qp && engine->sweeps - qp->rung_in_sweep < SWEEPS_UNTIL_IDLE; qp = next) {
+	engine->scans++;
+	for (; qp && engine->scans - qp->last_busy_scan < SCANS_UNTIL_IDLE; qp = next) {
 		next = LIST_NEXT(qp, link);
-		found |= sweep_queue(engine, qp);
+		found |= scan_sq(engine, qp);
 	}
-	qp = engine->next_to_sweep ?: qp;
+	qp = engine->next_to_scan ?: qp;
 	if (!qp)
 		return found;
-	engine->next_to_sweep = LIST_NEXT(qp, link);
-	return sweep_queue(engine, qp) || found;
+	engine->next_to_scan = LIST_NEXT(qp, link);
+	return scan_sq(engine, qp) || found;
 }
 
-bool engine_place(struct engine *engine)
+bool sim_engine_drain_inbox(struct engine *engine)
 {
-	const uint64_t start = load_relaxed(&engine->self->inbox_head);
-	const struct record *record;
+	const uint64_t start = load_relaxed(&engine->inbox->head);
+	const struct inbox_entry *entry;
 	uint64_t taken = 0;
 
-	/* One lap takes all that was there at the start; a fast sender must not keep the caller here. */
-	while (taken < INBOX_SIZE && (record = inbox_peek(engine->fabric, engine->self))) {
-		if (record->kind == RECORD_ARRIVAL)
-			receive_place(engine, record);
+	/* Stops after one lap of the ring, so that a fast sender cannot keep the caller here. */
+	while (taken < INBOX_SIZE && (entry = sim_inbox_peek(engine->model, engine->inbox))) {
+		if (entry->kind == INBOX_RECV)
+			sim_rq_place(engine, entry);
 		else
-			rdma_serve_copy(engine, record);
-		inbox_consume(engine->self, record);
-		taken = load_relaxed(&engine->self->inbox_head) - start;
+			sim_rdma_serve_copy(engine, entry);
+		sim_inbox_consume(engine->inbox, entry);
+		taken = load_relaxed(&engine->inbox->head) - start;
 	}
 	return taken;
 }
 
-bool engine_progress(struct engine *engine)
+bool sim_engine_progress(struct engine *engine)
 {
-	bool found = engine_place(engine);
+	bool found = sim_engine_drain_inbox(engine);
 
-	if (load_relaxed(&engine->has_waiting) && engine_has_work(engine))
-		found |= resume(engine);
+	if (load_relaxed(&engine->waiting.occupied) && sim_engine_has_work(engine))
+		found |= sim_wait_queue_resume(engine);
 	return found;
 }
 
-bool engine_step(struct engine *engine)
+bool sim_engine_step(struct engine *engine)
 {
-	bool found = engine_progress(engine);
+	bool found = sim_engine_progress(engine);
 	struct cq *cq;
 
-	found |= engine_ring_all(engine);
-	found |= engine_place(engine);
+	found |= sim_engine_process_all_sqs(engine);
+	found |= sim_engine_drain_inbox(engine);
 	LIST_FOREACH(cq, &engine->cqs, link)
-		cq_notify(engine->fabric, cq);
+		sim_cq_notify(engine->model, cq);
 	return found;
 }

@@ -1,8 +1,8 @@
-/* Findings: things that a program did wrong, and that a card would punish silently or with a bare status. */
+/* Misuses: things that a program did wrong, and that a card would punish silently or with a bare status. */
 #ifndef SIM_DEVICE_MISUSE_H
 #define SIM_DEVICE_MISUSE_H
 
-#include "device/request.h"
+#include "device/work_request.h"
 
 #define MISUSE_CQ_OVERFLOW "cq-overflow"
 #define MISUSE_MR_DESTROYED "mr-destroyed"
@@ -12,17 +12,24 @@
 #define MISUSE_OVERSIZED_BATCH "oversized-batch"
 #define MISUSE_BAD_KEY "bad-key"
 
-struct culprit {
+struct misuse_site {
 	const struct card *card;
 	const struct qp *qp;
-	uint32_t request;
-	bool receive;
+	uint32_t sequence; /* the work request's number in its queue, from 1 */
+	bool receive;	   /* that queue is the receive queue */
 };
 
-__attribute__((cold, format(printf, 4, 5))) void misuse(struct engine *engine, const struct culprit *culprit,
-							const char *kind, const char *format, ...);
+__attribute__((cold, format(printf, 4, 5))) void
+sim_report_misuse(struct engine *engine, const struct misuse_site *site, const char *kind, const char *format, ...);
 
-#define misuse_by(engine, request, ...) \
-	misuse(engine, &(struct culprit){ (request)->qp->card, (request)->qp, (request)->sequence, false }, __VA_ARGS__)
+#define report_wr_misuse(engine, wr, ...) \
+	sim_report_misuse(engine, &(struct misuse_site){ (wr)->qp->card, (wr)->qp, (wr)->sequence, false }, __VA_ARGS__)
+
+static inline uint32_t sim_misuses_stored(const struct model *model)
+{
+	const uint32_t claimed = load_acquire(&model->misuse_count);
+
+	return MIN(claimed, MAX_MISUSES);
+}
 
 #endif

@@ -5,10 +5,10 @@
 
 #include "device/engine.h"
 
-void *object_next(struct fabric *fabric, const struct card *card, enum object_kind kind, uint32_t *index)
+void *sim_object_next(struct model *model, const struct card *card, enum object_kind kind, uint32_t *index)
 {
 	while (*index < load_acquire(&card->tables[kind].high_water)) {
-		void *object = object_find(fabric, card, kind, (*index)++);
+		void *object = sim_object_find(model, card, kind, (*index)++);
 
 		if (object)
 			return object;
@@ -16,95 +16,96 @@ void *object_next(struct fabric *fabric, const struct card *card, enum object_ki
 	return NULL;
 }
 
-static struct slot *claim_from(struct engine *engine, struct card *card, enum object_kind kind, uint32_t start)
+static struct object *claim_from(struct engine *engine, struct card *card, enum object_kind kind, uint32_t start)
 {
-	struct table *table = &card->tables[kind];
+	struct object_table *table = &card->tables[kind];
 
 	for (uint32_t step = 0, index = start; step < table->capacity; step++, index++) {
-		struct slot *slot;
-		uint32_t nobody = 0;
+		struct object *obj;
+		uint32_t no_owner = 0;
 
 		if (index >= table->capacity)
 			index = 0;
-		slot = object_at(engine->fabric, card, kind, index);
-		if (load_relaxed(&slot->owner))
+		obj = sim_object_at(engine->model, card, kind, index);
+		if (load_relaxed(&obj->owner))
 			continue;
 		raise_to(&table->high_water, index + 1);
-		if (atomic_compare_exchange_strong(&slot->owner, &nobody, engine->number)) {
-			slot->index = index;
-			return slot;
+		if (atomic_compare_exchange_strong(&obj->owner, &no_owner, engine->number)) {
+			obj->index = index;
+			return obj;
 		}
 	}
 	return NULL;
 }
 
-void *object_claim(struct engine *engine, struct card *card, enum object_kind kind, const struct context *context)
+void *sim_object_claim(struct engine *engine, struct card *card, enum object_kind kind, const struct context *context)
 {
-	struct table *table = &card->tables[kind];
-	struct slot *slot;
+	struct object_table *table = &card->tables[kind];
+	struct object *obj;
 
-	process_reap_dead(engine->fabric);
-	/* Other numbers are reused at once, as QPNs are on a card. Keys go round, so that a stale one stays invalid. */
-	slot = claim_from(engine, card, kind, kind == OBJECT_MR ? load_relaxed(&table->cursor) : 0);
-	if (!slot)
+	sim_reap_dead_processes(engine->model);
+	/* Indices are reused at once, as QPNs are on a card. MR indices go round, so a stale key stays invalid. */
+	obj = claim_from(engine, card, kind, kind == OBJECT_MR ? load_relaxed(&table->cursor) : 0);
+	if (!obj)
 		return NULL;
-	store_relaxed(&table->cursor, slot->index + 1);
+	store_relaxed(&table->cursor, obj->index + 1);
 
-	memset(slot + 1, 0, table->slots.stride - sizeof(*slot));
-	slot->generation = slot->generation % UINT16_MAX + 1;
-	slot->context = context ? context->slot.index : slot->index;
-	slot->pd = 0;
-	return slot;
+	memset(obj + 1, 0, table->slots.stride - sizeof(*obj));
+	obj->generation = obj->generation % UINT16_MAX + 1;
+	obj->context = context ? context->obj.index : obj->index;
+	obj->pd = 0;
+	return obj;
 }
 
-void object_publish(struct slot *slot)
+void sim_object_publish(struct object *obj)
 {
-	store_release(&slot->live, true);
+	store_release(&obj->live, true);
 }
 
-void object_free(struct slot *slot)
+void sim_object_free(struct object *obj)
 {
-	store_release(&slot->live, false);
-	store_release(&slot->owner, 0);
+	store_release(&obj->live, false);
+	store_release(&obj->owner, 0);
 }
 
-static uint32_t reap_table(struct fabric *fabric, struct card *card, enum object_kind kind, uint32_t owner)
+static uint32_t reap_table(struct model *model, struct card *card, enum object_kind kind, uint32_t owner)
 {
 	uint32_t reaped = 0;
 
 	for (uint32_t index = 0; index < load_acquire(&card->tables[kind].high_water); index++) {
-		struct slot *slot = object_at(fabric, card, kind, index);
+		struct object *obj = sim_object_at(model, card, kind, index);
 
-		if (load_acquire(&slot->owner) != owner)
+		if (load_acquire(&obj->owner) != owner)
 			continue;
-		store_release(&slot->live, false);
+		store_release(&obj->live, false);
 		if (kind == OBJECT_QP || kind == OBJECT_CQ)
-			fabric_clear(fabric, kind == OBJECT_QP ? &card->qp_memory : &card->cq_memory, index);
-		object_free(slot);
+			sim_fabric_clear_element(&model->fabric,
+						 kind == OBJECT_QP ? &card->qp_memory : &card->cq_memory, index);
+		sim_object_free(obj);
 		reaped++;
 	}
 	return reaped;
 }
 
-static bool has_context(struct fabric *fabric, const struct card *card, uint32_t owner)
+static bool has_context(struct model *model, const struct card *card, uint32_t owner)
 {
 	for (uint32_t index = 0; index < load_acquire(&card->tables[OBJECT_CONTEXT].high_water); index++)
-		if (load_acquire(&((struct slot *)object_at(fabric, card, OBJECT_CONTEXT, index))->owner) == owner)
+		if (load_acquire(&((struct object *)sim_object_at(model, card, OBJECT_CONTEXT, index))->owner) == owner)
 			return true;
 	return false;
 }
 
-void objects_reap(struct fabric *fabric, uint32_t owner)
+void sim_objects_reap(struct model *model, uint32_t owner)
 {
 	struct node *lost_on = NULL;
 
-	for (struct card *card = fabric->cards; card < fabric->cards + fabric->card_count; card++) {
-		if (!has_context(fabric, card, owner))
+	for (struct card *card = model->cards; card < model->cards + model->card_count; card++) {
+		if (!has_context(model, card, owner))
 			continue;
-		/* Contexts go last, since they show that there is more to do. */
+		/* Contexts go last: if this process dies too, they lead the next one to what is left. */
 		for (int kind = OBJECT_QP; kind >= OBJECT_CONTEXT; kind--)
-			if (reap_table(fabric, card, kind, owner) && kind == OBJECT_QP)
-				lost_on = &fabric->nodes[card->node];
+			if (reap_table(model, card, kind, owner) && kind == OBJECT_QP)
+				lost_on = &model->nodes[card->node];
 	}
 	if (lost_on)
 		add_relaxed(&lost_on->lost_processes, 1);

@@ -9,43 +9,57 @@
 
 #include <sys/queue.h>
 
+#include "device/model.h"
 #include "device/rings.h"
-#include "fabric/fabric.h"
 
 struct engine;
-struct request;
+struct work_request;
 
 /* The head of every object. */
-struct slot {
+struct object {
 	_Atomic uint32_t owner; /* a process number; 0 while free */
 	_Atomic bool live;	/* set once the rest is filled in */
 	uint32_t index, generation;
 	uint32_t context; /* index of the context that made it */
-	uint32_t pd;	  /* pd_id() of the PD that it belongs to, or 0 */
+	uint32_t pd;	  /* sim_pd_id() of the PD that it belongs to, or 0 */
 };
 
+/*
+ * How the program drives a ring. A ring starts out direct, and the first verbs hook to see it in use moves it to
+ * RING_VERBS for good.
+ */
+enum ring_access {
+	RING_DIRECT, /* the program may write WQEs or read CQEs itself, so only the ring's memory shows what it does */
+	RING_VERBS,  /* through libefa's functions, whose hooks report every doorbell and every CQE read */
+} __attribute__((packed));
+
+static inline bool sim_ring_is_direct(const _Atomic enum ring_access *access)
+{
+	return load_relaxed(access) == RING_DIRECT;
+}
+
 struct context {
-	struct slot slot;
+	struct object obj;
 	uint32_t card;
-	uint32_t family; /* shared with the contexts that forked children make from the same descriptor */
+	uint32_t file_id; /* shared with the contexts that forked children make from the same descriptor */
 	_Atomic uint64_t pinned_pages;
 };
 
 struct pd {
-	struct slot slot;
-	uint32_t family;
-	_Atomic bool has_twin_ahs;	/* two of the family have made one for the same card */
+	struct object obj;
+	uint32_t file_id;
+	_Atomic bool has_duplicate_ahs; /* two processes have each made one for the same card */
 	_Atomic uint16_t ahn_by_card[]; /* a hint, checked against the AH itself */
 };
 
 struct ah {
-	struct slot slot;
+	struct object obj;
 	uint32_t card; /* the destination */
 	uint32_t references;
 };
 
 struct mr {
-	struct slot slot;
+	struct object obj;
 	_Atomic uint32_t lkey; /* 0 once revoked */
 	uint16_t access;
 	bool owns_mapping; /* of a dmabuf */
@@ -54,17 +68,14 @@ struct mr {
 };
 
 struct cq {
-	struct slot slot;
+	struct object obj;
 	uint32_t depth, entry_size, sub_count; /* depth is that of each sub-CQ */
 	bool with_sgid, armed, overflowed;
-	uint32_t users, queues_assigned;
+	uint32_t users, queues_assigned; /* send and receive queues: now, and ever */
 	uint32_t produced[MAX_SUB_CQS];
 	_Atomic uint16_t produced_total;
-	/*
-	 * A poll that runs dry rings no doorbell, so only the hooks can count what has been read. For a program that
-	 * reads the ring itself there is no telling.
-	 */
-	_Atomic bool by_verbs;
+	_Atomic enum ring_access access;
+	/* CQEs read so far. Only the verbs hooks can count them, since a poll need not ring the doorbell. */
 	_Atomic uint16_t polled;
 	uint32_t events;
 	int event_fd, channel_fd; /* both ends of its completion channel, or -1 */
@@ -84,35 +95,35 @@ struct recent_packet {
 
 struct qp {
 	/* Read by senders */
-	struct slot slot;
+	struct object obj;
 	_Atomic uint32_t state, qkey;
 	uint32_t rq_depth; /* in descriptors */
 	bool datagram, unsolicited_write_recv;
 
 	/* Written by senders, under the owner's inbox lock */
-	alignas(CACHE_LINE) uint16_t rq_taken, rq_rung_seen;
-	uint32_t receives_taken;
+	alignas(CACHE_LINE) uint16_t rq_consumed, rq_doorbell_seen;
+	uint32_t recvs_consumed; /* a receive takes a descriptor for each SGE */
 
 	/* The owner's */
 	alignas(CACHE_LINE) struct card *card;
 	struct qp_doorbells *doorbells;
-	struct tally *tally;
+	struct qp_counters *counters;
 	const char *sq_ring;
-	struct request *requests, *free_requests;
-	struct request *stalled; /* the request that a fault stopped the queue at */
+	struct work_request *wrs, *free_wrs;
+	struct work_request *stalled; /* the work request that a fault stopped the queue at */
 	struct cq *send_cq, *recv_cq;
 	uint32_t send_cq_index, recv_cq_index, send_sub_cq, recv_sub_cq;
-	uint32_t sq_depth, wqe_size, requests_used;
-	uint32_t sequence; /* requests fetched so far */
+	uint32_t sq_depth, wqe_size, wrs_used;
+	uint32_t sequence; /* work requests fetched so far */
 	uint16_t sq_fetched;
 	uint8_t sq_phase, rnr_retry;
 	uint32_t sq_psn;
-	uint64_t rung_in_sweep; /* see engine_sweep() */
+	uint64_t last_busy_scan; /* see sim_engine_scan_sqs() */
 	struct qp_limits {
 		uint32_t send_wr, recv_wr, send_sge, recv_sge, inline_data;
 	} limits;
-	_Atomic bool posts_by_verbs;
-	_Atomic uint32_t unrung; /* requests in libefa's open batch */
+	_Atomic enum ring_access sq_access;
+	_Atomic uint32_t unrung; /* work requests in libefa's open batch */
 	uint64_t user_handle;
 	uint64_t errors;
 	uint32_t last_error, recent_count;
@@ -122,47 +133,51 @@ struct qp {
 
 /* Tables (objects.c) */
 
-static inline void *object_at(struct fabric *fabric, const struct card *card, enum object_kind kind, uint32_t index)
+static inline void *sim_object_at(struct model *model, const struct card *card, enum object_kind kind, uint32_t index)
 {
-	return array_at(fabric, &card->tables[kind].slots, index);
+	return sim_fabric_element(&model->fabric, &card->tables[kind].slots, index);
 }
 
 /* NULL unless index names a live object. */
-static inline void *object_find(struct fabric *fabric, const struct card *card, enum object_kind kind, uint32_t index)
+static inline void *sim_object_find(struct model *model, const struct card *card, enum object_kind kind, uint32_t index)
 {
-	struct slot *slot;
+	struct object *obj;
 
 	if (index >= card->tables[kind].capacity)
 		return NULL;
-	slot = object_at(fabric, card, kind, index);
-	return load_acquire(&slot->live) ? slot : NULL;
+	obj = sim_object_at(model, card, kind, index);
+	return load_acquire(&obj->live) ? obj : NULL;
 }
 
 /* The first live object at or after *index, which moves past it. */
-void *object_next(struct fabric *fabric, const struct card *card, enum object_kind kind, uint32_t *index);
+void *sim_object_next(struct model *model, const struct card *card, enum object_kind kind, uint32_t *index);
 /* Takes a free slot for this process, zeroed past its head. NULL when the card's limit is reached. */
-void *object_claim(struct engine *engine, struct card *card, enum object_kind kind, const struct context *context);
-void object_publish(struct slot *slot);
-void object_free(struct slot *slot);
-void objects_reap(struct fabric *fabric, uint32_t owner);
+void *sim_object_claim(struct engine *engine, struct card *card, enum object_kind kind, const struct context *context);
+void sim_object_publish(struct object *obj);
+void sim_object_free(struct object *obj);
+void sim_objects_reap(struct model *model, uint32_t owner);
 
-/* Contexts, protection domains and address handles (domain.c) */
+/* Contexts and protection domains (context.c) */
 
-static inline uint32_t pd_id(const struct pd *pd)
+static inline uint32_t sim_pd_id(const struct pd *pd)
 {
-	return pd->slot.generation << 16 | pd->slot.index;
+	return pd->obj.generation << 16 | pd->obj.index;
 }
 
-/* A family of 0 starts a new one. */
-int context_create(struct engine *engine, struct card *card, uint32_t family, struct context **context);
+/* file_id is 0 for a new descriptor, and the parent's in a forked child. */
+int sim_context_create(struct engine *engine, struct card *card, uint32_t file_id, struct context **context);
 /* Destroys whatever the context still has. */
-void context_destroy(struct engine *engine, struct context *context);
-int pd_create(struct engine *engine, struct context *context, struct pd **pd);
-int pd_destroy(struct engine *engine, struct card *card, struct pd *pd);
-int ah_create(struct engine *engine, struct context *context, struct pd *pd, const uint8_t gid[16], struct ah **ah);
-void ah_destroy(struct engine *engine, struct card *card, struct ah *ah);
+void sim_context_destroy(struct engine *engine, struct context *context);
+int sim_pd_create(struct engine *engine, struct context *context, struct pd **pd);
+int sim_pd_destroy(struct engine *engine, struct card *card, struct pd *pd);
+
+/* Address handles (ah.c) */
+
+int sim_ah_create(struct engine *engine, struct context *context, struct pd *pd, const uint8_t gid[16], struct ah **ah);
+void sim_ah_destroy(struct engine *engine, struct card *card, struct ah *ah);
 /* The AH that a QP's PD holds for the source card, or UNKNOWN_AH. */
-uint16_t ah_reverse(struct fabric *fabric, const struct card *card, const struct qp *qp, const struct card *source);
+uint16_t sim_ah_reverse_lookup(struct model *model, const struct card *card, const struct qp *qp,
+			       const struct card *source);
 
 /* Memory regions (mr.c) */
 
@@ -175,27 +190,27 @@ struct mr_range {
 	bool owns_mapping;
 };
 
-enum key_verdict { KEY_OK, KEY_UNKNOWN, KEY_STALE, KEY_OTHER_PD, KEY_NO_ACCESS, KEY_OUT_OF_BOUNDS };
+enum key_status { KEY_OK, KEY_UNKNOWN, KEY_STALE, KEY_OTHER_PD, KEY_NO_ACCESS, KEY_OUT_OF_BOUNDS };
 
-int mr_check_access(const struct card *card, uint32_t access);
-int mr_create(struct engine *engine, struct context *context, struct pd *pd, const struct mr_range *range,
-	      struct mr **mr);
-void mr_destroy(struct engine *engine, struct card *card, struct mr *mr);
-/* Makes the keys of this process's regions within that memory stop working. */
-void mr_revoke_range(struct engine *engine, uint64_t address, uint64_t length);
+int sim_mr_check_access(const struct card *card, uint32_t access);
+int sim_mr_create(struct engine *engine, struct context *context, struct pd *pd, const struct mr_range *range,
+		  struct mr **mr);
+void sim_mr_destroy(struct engine *engine, struct card *card, struct mr *mr);
+/* Makes the keys of this process's MRs within that memory stop working. */
+void sim_mr_revoke_range(struct engine *engine, uint64_t address, uint64_t length);
 
 /* The slot that a key of either kind points into, whatever is in it; NULL if none. */
-static inline struct mr *mr_slot(struct fabric *fabric, const struct card *card, uint32_t key)
+static inline struct mr *sim_mr_slot(struct model *model, const struct card *card, uint32_t key)
 {
 	uint32_t index = key & ((1U << card->key_index_bits) - 1);
 
-	return index < card->tables[OBJECT_MR].capacity ? object_at(fabric, card, OBJECT_MR, index) : NULL;
+	return index < card->tables[OBJECT_MR].capacity ? sim_object_at(model, card, OBJECT_MR, index) : NULL;
 }
 
-/* Checks a buffer for use by a QP, and gives its address in the QP's process. Remote access takes a remote key. */
-enum key_verdict mr_resolve(struct fabric *fabric, const struct card *card, const struct qp *qp,
-			    const struct wqe_buffer *buffer, uint32_t access, uint64_t *address);
-const char *key_verdict_text(enum key_verdict verdict);
+/* Checks an SGE for use by a QP, and gives its address in the QP's process. Remote access takes a remote key. */
+enum key_status sim_mr_resolve(struct model *model, const struct card *card, const struct qp *qp,
+			       const struct wqe_sge *sge, uint32_t access, uint64_t *address);
+const char *sim_key_status_text(enum key_status check);
 
 /* Completion queues (cq.c) */
 
@@ -206,15 +221,15 @@ struct cq_config {
 	uint64_t user_handle;
 };
 
-int cq_create(struct engine *engine, struct context *context, const struct cq_config *config, struct cq **cq);
-int cq_destroy(struct engine *engine, struct card *card, struct cq *cq, uint32_t *events_read);
-/* request counts the queue's requests from 1, for the finding if the CQ overflows. */
-void cq_write(struct engine *engine, struct qp *qp, const struct cqe *entry, uint32_t request);
+int sim_cq_create(struct engine *engine, struct context *context, const struct cq_config *config, struct cq **cq);
+int sim_cq_destroy(struct engine *engine, struct card *card, struct cq *cq, uint32_t *events_read);
+/* sequence is the work request's number in its queue, for the misuse if the CQ overflows. */
+void sim_cq_write(struct engine *engine, struct qp *qp, const struct cqe *entry, uint32_t sequence);
 /* Acts on an arming doorbell. */
-void cq_notify(struct fabric *fabric, struct cq *cq);
+void sim_cq_notify(struct model *model, struct cq *cq);
 
-/* Means nothing unless the CQ is read by verbs. */
-static inline uint16_t cq_unread(const struct cq *cq)
+/* Means nothing unless the CQ's access is RING_VERBS. */
+static inline uint16_t sim_cq_unread(const struct cq *cq)
 {
 	return load_relaxed(&cq->produced_total) - load_relaxed(&cq->polled);
 }
@@ -234,17 +249,17 @@ struct qp_change {
 	uint32_t state, current_state, port, pkey_index, qkey, sq_psn, rnr_retry;
 };
 
-int qp_create(struct engine *engine, struct context *context, struct pd *pd, const struct qp_config *config,
-	      struct qp **qp);
-int qp_modify(struct engine *engine, struct qp *qp, const struct qp_change *change);
-void qp_destroy(struct engine *engine, struct qp *qp);
+int sim_qp_create(struct engine *engine, struct context *context, struct pd *pd, const struct qp_config *config,
+		  struct qp **qp);
+int sim_qp_modify(struct engine *engine, struct qp *qp, const struct qp_change *change);
+void sim_qp_destroy(struct engine *engine, struct qp *qp);
 
-static inline char *qp_memory(struct fabric *fabric, const struct card *card, const struct qp *qp)
+static inline char *sim_qp_memory(struct model *model, const struct card *card, const struct qp *qp)
 {
-	return array_at(fabric, &card->qp_memory, qp->slot.index);
+	return sim_fabric_element(&model->fabric, &card->qp_memory, qp->obj.index);
 }
 
-static inline void qp_remember(struct qp *qp, struct recent_packet packet)
+static inline void sim_qp_log_packet(struct qp *qp, struct recent_packet packet)
 {
 	qp->recent[qp->recent_count++ % SRDLAB_RECENT_PACKETS] = packet;
 }

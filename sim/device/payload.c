@@ -1,20 +1,21 @@
-/* Reading a request's send buffers, which the card may do at any time until it completes. */
+/* Reading a work request's send buffers, which the card may do at any time until it completes. */
+#include "device/dma.h"
 #include "device/engine.h"
-#include "device/memory.h"
 #include "device/misuse.h"
 
-bool payload_read(struct engine *engine, const struct request *request, uint32_t offset, void *into, uint32_t length)
+bool sim_payload_read(struct engine *engine, const struct work_request *wr, uint32_t offset, void *into,
+		      uint32_t length)
 {
-	if (length && request_is_inline(request)) {
-		memcpy(into, as_pointer(request->local[0].address + offset), length);
+	if (length && sim_wr_is_inline(wr)) {
+		memcpy(into, as_pointer(wr->sgl[0].address + offset), length);
 		return true;
 	}
-	for (const struct span *part = request->local; length; part++) {
-		const uint32_t skipped = MIN(offset, part->length), size = MIN(length, part->length - skipped);
+	for (const struct sge *sge = wr->sgl; length; sge++) {
+		const uint32_t skipped = MIN(offset, sge->length), size = MIN(length, sge->length - skipped);
 
-		if (size && !memory_copy(into, as_pointer(part->address + skipped), size, engine->careful)) {
-			misuse_by(engine, request, MISUSE_BUFFER_UNMAPPED,
-				  "its send buffer at %#lx is no longer mapped", (uint64_t)part->address);
+		if (size && !sim_dma_copy(into, as_pointer(sge->address + skipped), size, engine->copy_by_syscall)) {
+			report_wr_misuse(engine, wr, MISUSE_BUFFER_UNMAPPED,
+					 "its send buffer at %#lx is no longer mapped", (uint64_t)sge->address);
 			return false;
 		}
 		into = (char *)into + size;
@@ -24,46 +25,46 @@ bool payload_read(struct engine *engine, const struct request *request, uint32_t
 	return true;
 }
 
-void payload_corrupt(const struct request *request, uint32_t offset, uint8_t *bytes, uint32_t length)
+void sim_payload_corrupt(const struct work_request *wr, uint32_t offset, uint8_t *bytes, uint32_t length)
 {
-	const uint64_t start = request->faults.corrupt_offset, end = start + request->faults.corrupt_bytes;
+	const uint64_t start = wr->faults.corrupt_offset, end = start + wr->faults.corrupt_bytes;
 
 	for (uint64_t at = MAX(start, offset); at < MIN(end, (uint64_t)offset + length); at++)
 		bytes[at - offset] ^= 0xff;
 }
 
-static bool take_fingerprint(struct engine *engine, const struct request *request, uint64_t *fingerprint)
+static bool compute_checksum(struct engine *engine, const struct work_request *wr, uint64_t *checksum)
 {
 	uint64_t words[1024];
 
-	*fingerprint = 0;
-	for (uint32_t offset = 0, size; offset < request->length; offset += size) {
-		size = MIN(sizeof(words), request->length - offset);
+	*checksum = 0;
+	for (uint32_t offset = 0, size; offset < wr->length; offset += size) {
+		size = MIN(sizeof(words), wr->length - offset);
 		words[(size - 1) / sizeof(words[0])] = 0;
-		if (!payload_read(engine, request, offset, words, size))
+		if (!sim_payload_read(engine, wr, offset, words, size))
 			return false;
 		for (size_t i = 0; i * sizeof(words[0]) < size; i++)
-			*fingerprint = mix(*fingerprint, words[i]);
+			*checksum = mix(*checksum, words[i]);
 	}
 	return true;
 }
 
-void payload_watch(struct engine *engine, struct request *request)
+void sim_payload_check_unchanged(struct engine *engine, struct work_request *wr)
 {
-	const bool was_careful = engine->careful;
-	uint64_t fingerprint;
+	const bool was_by_syscall = engine->copy_by_syscall;
+	uint64_t checksum;
 	bool readable;
 
-	if (request->op == SRDLAB_OP_READ || request_is_inline(request) || request->status != STATUS_OK)
+	if (wr->op == SRDLAB_OP_READ || sim_wr_is_inline(wr) || wr->status != STATUS_OK)
 		return;
-	engine->careful = true;
-	readable = take_fingerprint(engine, request, &fingerprint);
-	engine->careful = was_careful;
+	engine->copy_by_syscall = true;
+	readable = compute_checksum(engine, wr, &checksum);
+	engine->copy_by_syscall = was_by_syscall;
 
-	if (readable && request->faults.fingerprinted && fingerprint != request->faults.fingerprint)
-		misuse_by(engine, request, MISUSE_BUFFER_CHANGED,
-			  "its send buffer (%u bytes at %#lx) changed before it completed", request->length,
-			  (uint64_t)request->local[0].address);
-	request->faults.fingerprint = fingerprint;
-	request->faults.fingerprinted = readable;
+	if (readable && wr->faults.has_checksum && checksum != wr->faults.checksum)
+		report_wr_misuse(engine, wr, MISUSE_BUFFER_CHANGED,
+				 "its send buffer (%u bytes at %#lx) changed before it completed", wr->length,
+				 (uint64_t)wr->sgl[0].address);
+	wr->faults.checksum = checksum;
+	wr->faults.has_checksum = readable;
 }

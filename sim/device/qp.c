@@ -52,16 +52,16 @@ static bool config_valid(const struct srdlab_profile *profile, const struct qp_c
 	       limits->inline_data <= (wide ? profile->inline_size_ex : profile->inline_size);
 }
 
-static uint32_t join_cq(struct cq *cq)
+static uint32_t attach_to_cq(struct cq *cq)
 {
 	cq->users++;
 	return cq->queues_assigned++ % cq->sub_count;
 }
 
-int qp_create(struct engine *engine, struct context *context, struct pd *pd, const struct qp_config *config,
-	      struct qp **created)
+int sim_qp_create(struct engine *engine, struct context *context, struct pd *pd, const struct qp_config *config,
+		  struct qp **created)
 {
-	struct card *card = &engine->fabric->cards[context->card];
+	struct card *card = &engine->model->cards[context->card];
 	struct qp *qp;
 	char *memory;
 
@@ -69,13 +69,13 @@ int qp_create(struct engine *engine, struct context *context, struct pd *pd, con
 		return EINVAL;
 	if (config->unsolicited_write_recv && !card->profile.unsolicited_write_recv)
 		return EOPNOTSUPP;
-	qp = object_claim(engine, card, OBJECT_QP, context);
+	qp = sim_object_claim(engine, card, OBJECT_QP, context);
 	if (!qp)
 		return ENOMEM;
 
-	fabric_clear(engine->fabric, &card->qp_memory, qp->slot.index);
-	memory = qp_memory(engine->fabric, card, qp);
-	qp->slot.pd = pd_id(pd);
+	sim_fabric_clear_element(engine->fabric, &card->qp_memory, qp->obj.index);
+	memory = sim_qp_memory(engine->model, card, qp);
+	qp->obj.pd = sim_pd_id(pd);
 	qp->card = card;
 	qp->datagram = config->datagram;
 	qp->unsolicited_write_recv = config->unsolicited_write_recv;
@@ -86,51 +86,51 @@ int qp_create(struct engine *engine, struct context *context, struct pd *pd, con
 	qp->wqe_size = qp->sq_depth ? config->sq_ring_size / qp->sq_depth : WQE_SIZE;
 	qp->rq_depth = config->rq_ring_size / sizeof(struct rx_desc);
 	qp->doorbells = (struct qp_doorbells *)memory;
-	qp->tally = array_at(engine->fabric, &card->tallies, qp->slot.index);
-	qp->rung_in_sweep = engine->sweeps;
+	qp->counters = sim_fabric_element(engine->fabric, &card->qp_counters, qp->obj.index);
+	qp->last_busy_scan = engine->scans;
 	qp->sq_ring = memory + engine->fabric->page_size;
-	qp->requests = (struct request *)(memory + card->requests_offset);
+	qp->wrs = (struct work_request *)(memory + card->wrs_offset);
 	qp->send_cq = config->send_cq;
 	qp->recv_cq = config->recv_cq;
-	qp->send_cq_index = qp->send_cq->slot.index;
-	qp->recv_cq_index = qp->recv_cq->slot.index;
-	qp->send_sub_cq = join_cq(qp->send_cq);
-	qp->recv_sub_cq = join_cq(qp->recv_cq);
+	qp->send_cq_index = qp->send_cq->obj.index;
+	qp->recv_cq_index = qp->recv_cq->obj.index;
+	qp->send_sub_cq = attach_to_cq(qp->send_cq);
+	qp->recv_sub_cq = attach_to_cq(qp->recv_cq);
 	LIST_INSERT_HEAD(&engine->qps, qp, link);
-	object_publish(&qp->slot);
+	sim_object_publish(&qp->obj);
 	*created = qp;
 	return 0;
 }
 
-/* Stops arrivals, and places those already accepted. */
-static void close_to_senders(struct engine *engine, struct qp *qp, enum ibv_qp_state state)
+/* Makes senders find the QP in that state, and places what they have staged for it already. */
+static void stop_receiving(struct engine *engine, struct qp *qp, enum ibv_qp_state state)
 {
-	inbox_lock(engine->fabric, engine->self);
+	sim_inbox_lock(engine->model, engine->inbox);
 	store_release(&qp->state, state);
-	inbox_unlock(engine->self);
-	engine_place(engine);
+	sim_inbox_unlock(engine->inbox);
+	sim_engine_drain_inbox(engine);
 }
 
 static void enter_error(struct engine *engine, struct qp *qp)
 {
-	close_to_senders(engine, qp, IBV_QPS_ERR);
-	for_each_waiting(engine, request, next)
-		if (request->qp == qp)
-			engine_abort(engine, request, STATUS_FLUSHED);
-	receive_flush(engine, qp);
+	stop_receiving(engine, qp, IBV_QPS_ERR);
+	for_each_waiting(engine, wr, next)
+		if (wr->qp == qp)
+			sim_engine_abort(engine, wr, STATUS_FLUSHED);
+	sim_rq_flush(engine, qp);
 }
 
 /* libefa starts both queues again from 0, and keeps its send queue's phase. */
 static void enter_reset(struct engine *engine, struct qp *qp)
 {
-	close_to_senders(engine, qp, IBV_QPS_RESET);
-	for_each_waiting(engine, request, next)
-		if (request->qp == qp)
-			engine_retire(engine, request);
-	fabric_clear(engine->fabric, &qp->card->qp_memory, qp->slot.index);
-	qp->free_requests = NULL;
-	qp->requests_used = 0;
-	qp->sq_fetched = qp->rq_taken = qp->rq_rung_seen = 0;
+	stop_receiving(engine, qp, IBV_QPS_RESET);
+	for_each_waiting(engine, wr, next)
+		if (wr->qp == qp)
+			sim_engine_retire(engine, wr);
+	sim_fabric_clear_element(engine->fabric, &qp->card->qp_memory, qp->obj.index);
+	qp->free_wrs = NULL;
+	qp->wrs_used = 0;
+	qp->sq_fetched = qp->rq_consumed = qp->rq_doorbell_seen = 0;
 	qp->rnr_retry = RNR_RETRY_FOREVER;
 }
 
@@ -153,7 +153,7 @@ static int check_change(const struct qp *qp, const struct qp_change *change, uin
 	return 0;
 }
 
-int qp_modify(struct engine *engine, struct qp *qp, const struct qp_change *change)
+int sim_qp_modify(struct engine *engine, struct qp *qp, const struct qp_change *change)
 {
 	const uint32_t from = change->mask & IBV_QP_CUR_STATE ? change->current_state : load_relaxed(&qp->state);
 	const uint32_t to = change->mask & IBV_QP_STATE ? change->state : from;
@@ -175,17 +175,17 @@ int qp_modify(struct engine *engine, struct qp *qp, const struct qp_change *chan
 	else
 		store_release(&qp->state, to);
 	/* What was posted in SQD now goes out, or is flushed. */
-	engine_ring(engine, qp);
+	sim_engine_process_sq(engine, qp);
 	return 0;
 }
 
-void qp_destroy(struct engine *engine, struct qp *qp)
+void sim_qp_destroy(struct engine *engine, struct qp *qp)
 {
 	enter_reset(engine, qp);
 	qp->send_cq->users--;
 	qp->recv_cq->users--;
 	LIST_REMOVE(qp, link);
-	engine->next_to_sweep = NULL;
-	engine->cold_qp = NULL;
-	object_free(&qp->slot);
+	engine->next_to_scan = NULL;
+	engine->prefetch_qp = NULL;
+	sim_object_free(&qp->obj);
 }

@@ -5,7 +5,8 @@
 #include <assert.h>
 #include <stddef.h>
 
-#include "fabric/util.h"
+#include "proto/status.h"
+#include "util/util.h"
 
 #define WQE_SIZE 64
 #define MAX_INLINE 32
@@ -20,30 +21,9 @@
 #define RNR_RETRY_FOREVER 7
 #define FIRST_GENERATION 0xefa0
 
-/* What a CQE reports, and verbs pass on as vendor_err. */
-enum status {
-	STATUS_OK,
-	STATUS_FLUSHED,
-	STATUS_QP_INTERNAL_ERROR,
-	STATUS_UNSUPPORTED_OP,
-	STATUS_INVALID_AH,
-	STATUS_INVALID_LKEY,
-	STATUS_TOO_LONG,
-	STATUS_BAD_ADDRESS,
-	STATUS_REMOTE_ABORT,
-	STATUS_BAD_DEST_QP,
-	STATUS_RNR,
-	STATUS_SHORT_RECEIVE,
-	STATUS_BAD_RESPONSE,
-	STATUS_UNRESPONSIVE,
-	STATUS_UNKNOWN_PEER,
-	STATUS_UNREACHABLE,
-	STATUS_FEATURE_MISMATCH = 18,
-};
-
 enum wire_op { WIRE_SEND, WIRE_READ, WIRE_WRITE };
 
-struct wqe_buffer {
+struct wqe_sge {
 	uint32_t length, key;
 	uint64_t address;
 };
@@ -56,24 +36,24 @@ struct wqe {
 	uint16_t id;
 	uint8_t kind, control;
 	uint16_t qpn;
-	uint16_t count; /* of inline bytes, or else of buffers */
+	uint16_t count; /* of inline bytes, or else of SGEs */
 	uint32_t immediate;
 	uint16_t ahn, hints;
 	uint32_t qkey;
 	uint8_t reserved[12];
 	union {
-		struct wqe_buffer buffers[MAX_SEND_SGE];
+		struct wqe_sge sgl[MAX_SEND_SGE];
 		uint8_t bytes[MAX_WIDE_INLINE];
 		struct {
-			struct wqe_buffer remote;
+			struct wqe_sge remote;
 			union {
-				struct wqe_buffer local;
+				struct wqe_sge local;
 				uint8_t bytes[MAX_WIDE_INLINE];
 			};
 		} rdma;
 	};
 };
-static_assert(sizeof(struct wqe) == 128 && offsetof(struct wqe, buffers) == 32, "WQE layout");
+static_assert(sizeof(struct wqe) == 128 && offsetof(struct wqe, sgl) == 32, "WQE layout");
 
 #define RX_DESC_LAST 0x80000000
 

@@ -11,27 +11,12 @@ const char *srdlab_verb_name(uint32_t index)
 	return index < VERB_COUNT ? names[index] : NULL;
 }
 
-void srdlab_fault_init(struct srdlab_fault *fault, enum srdlab_fault_kind kind)
-{
-	*fault = (struct srdlab_fault){
-		.kind = kind,
-		.node = SRDLAB_ANY_NODE,
-		.to = SRDLAB_ANY_NODE,
-		.max_size = UINT64_MAX,
-		.count = UINT64_MAX,
-		.every = 1,
-		.probability = 1,
-		.window = 8,
-		.bytes = 1,
-	};
-}
-
 static bool node_valid(uint32_t node, uint32_t node_count)
 {
 	return node == SRDLAB_ANY_NODE || node < node_count;
 }
 
-bool fault_valid(const struct srdlab_fault *fault, uint32_t node_count)
+bool sim_fault_valid(const struct srdlab_fault *fault, uint32_t node_count)
 {
 	if (fault->kind == SRDLAB_FAULT_FAIL && (fault->verb >= VERB_COUNT || !fault->error))
 		return false;
@@ -43,46 +28,53 @@ bool fault_valid(const struct srdlab_fault *fault, uint32_t node_count)
 	       fault->probability <= 1;
 }
 
-int fault_error_for(const struct srdlab_fault *fault, uint32_t node, const struct command_facts *facts)
+static bool node_matches(uint32_t wanted, uint32_t node)
 {
-	if ((fault->node != SRDLAB_ANY_NODE && fault->node != node) || facts->size < fault->min_size ||
-	    facts->size > fault->max_size)
+	return wanted == SRDLAB_ANY_NODE || wanted == node;
+}
+
+static bool initiator_matches(const struct srdlab_fault *fault, struct card_id card)
+{
+	return node_matches(fault->node, card.node) && (!fault->nics || (fault->nics >> card.nic & 1));
+}
+
+static bool direction_matches(const struct srdlab_fault *fault, struct card_id from, struct card_id to)
+{
+	return initiator_matches(fault, from) && node_matches(fault->to, to.node);
+}
+
+static bool size_matches(const struct srdlab_fault *fault, uint64_t size)
+{
+	return size >= fault->min_size && size <= fault->max_size;
+}
+
+bool sim_fault_selects_wr(const struct srdlab_fault *fault, const struct wr_info *wr)
+{
+	return (direction_matches(fault, wr->from, wr->to) ||
+		(fault->both_ways && direction_matches(fault, wr->to, wr->from))) &&
+	       (!fault->ops || (fault->ops >> wr->op & 1)) && size_matches(fault, wr->length);
+}
+
+int sim_fault_command_error(const struct srdlab_fault *fault, const struct command_info *info)
+{
+	if (!initiator_matches(fault, info->card) || !size_matches(fault, info->size))
 		return 0;
 	switch (fault->kind) {
 	case SRDLAB_FAULT_MR_EXHAUSTED:
-		return facts->verb == VERB_reg_mr || facts->verb == VERB_reg_dmabuf_mr ? ENOMEM : 0;
+		return info->verb == VERB_reg_mr || info->verb == VERB_reg_dmabuf_mr ? ENOMEM : 0;
 	case SRDLAB_FAULT_NO_P2P:
 		/* With no peer-memory provider to claim a pointer, the error of ordinary pinning comes back. */
-		if (!facts->accelerator)
+		if (!info->accelerator)
 			return 0;
-		return facts->verb == VERB_reg_mr ? EFAULT : EOPNOTSUPP;
+		return info->verb == VERB_reg_mr ? EFAULT : EOPNOTSUPP;
 	case SRDLAB_FAULT_FAIL:
-		return facts->verb == fault->verb ? (int)fault->error : 0;
+		return info->verb == fault->verb ? (int)fault->error : 0;
 	default:
 		return 0;
 	}
 }
 
-void rule_activate(struct rule *rule, const struct srdlab_fault *fault)
-{
-	rule->fault = *fault;
-	rule->fault.spec[sizeof(fault->spec) - 1] = '\0';
-	store_release(&rule->written, true);
-	store_release(&rule->active, true);
-}
-
-void rule_get_state(const struct rule *rule, uint32_t node_count, struct srdlab_fault_state *state)
-{
-	*state = (struct srdlab_fault_state){ .active = load_acquire(&rule->active) };
-	if (load_acquire(&rule->written))
-		memcpy(state->spec, rule->fault.spec, sizeof(state->spec));
-	for (uint32_t node = 0; node < node_count; node++) {
-		state->matched += load_relaxed(&rule->by_node[node].matched);
-		state->fired += load_relaxed(&rule->by_node[node].fired);
-	}
-}
-
-bool rule_fires(struct rule *rule, uint64_t seed, uint32_t id, uint32_t node, struct decision *decision)
+bool sim_rule_fires(struct rule *rule, uint64_t seed, uint32_t id, uint32_t node, struct decision *decision)
 {
 	const struct srdlab_fault *fault = &rule->fault;
 	const uint64_t match = add_relaxed(&rule->by_node[node].matched, 1);
@@ -98,6 +90,6 @@ bool rule_fires(struct rule *rule, uint64_t seed, uint32_t id, uint32_t node, st
 			return false;
 	} while (!atomic_compare_exchange_weak(&rule->by_node[node].fired, &fired, fired + 1));
 
-	*decision = (struct decision){ match, mix(draw, 0) };
+	*decision = (struct decision){ id, match, mix(draw, 0) };
 	return true;
 }

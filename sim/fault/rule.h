@@ -1,10 +1,9 @@
-/* One fault rule and its decisions, apart from any device: the model and the tap both keep tables of these. */
+/* One fault rule: what it selects, and when it fires. What a fault then does is up to the device or the tap. */
 #ifndef SIM_FAULT_RULE_H
 #define SIM_FAULT_RULE_H
 
-#include <srdlab.h>
-
-#include "fabric/util.h"
+#include "srdlab.h"
+#include "util/util.h"
 
 /* The order is part of the control API: add at the end. */
 // clang-format off
@@ -26,29 +25,49 @@ struct rule {
 	} by_node[SRDLAB_MAX_NODES];
 };
 
+/* A rule's decision to fire. */
 struct decision {
+	uint32_t rule_id;
 	uint64_t match;	 /* its index for the rule and node, from 0 */
 	uint64_t random; /* for the effect to draw on */
 };
 
-struct command_facts {
-	enum verb verb;
-	uint64_t size;	  /* of a registration */
-	bool accelerator; /* of accelerator memory */
+struct card_id {
+	uint32_t node, nic;
 };
 
-static inline bool fault_selects_nic(const struct srdlab_fault *fault, uint32_t nic)
+/* What selectors see of a control command. */
+struct command_info {
+	enum verb verb;
+	uint64_t size;	  /* of a registration */
+	bool accelerator; /* a registration of accelerator memory */
+	struct card_id card;
+};
+
+/* What selectors see of a work request, apart from its packet type. */
+struct wr_info {
+	struct card_id from, to;
+	enum srdlab_op op;
+	uint32_t length;
+};
+
+bool sim_fault_valid(const struct srdlab_fault *fault, uint32_t node_count);
+/* The errno that the fault would give this command if it fired, or 0 if it does not select the command. */
+int sim_fault_command_error(const struct srdlab_fault *fault, const struct command_info *info);
+/* Tests every selector but that of packet types, for which the payload would have to be read. */
+bool sim_fault_selects_wr(const struct srdlab_fault *fault, const struct wr_info *wr);
+
+static inline bool sim_fault_names_packet_types(const struct srdlab_fault *fault)
 {
-	return !fault->nics || (fault->nics >> nic & 1);
+	return fault->packets[0] | fault->packets[1] | fault->packets[2] | fault->packets[3];
 }
 
-bool fault_valid(const struct srdlab_fault *fault, uint32_t node_count);
-/* The errno that the fault would give this command if it fired, or 0 if it does not select the command. */
-int fault_error_for(const struct srdlab_fault *fault, uint32_t node, const struct command_facts *facts);
+static inline bool sim_fault_selects_packet_type(const struct srdlab_fault *fault, uint8_t type)
+{
+	return type && (fault->packets[type / 64] >> type % 64 & 1);
+}
 
-void rule_activate(struct rule *rule, const struct srdlab_fault *fault);
-void rule_get_state(const struct rule *rule, uint32_t node_count, struct srdlab_fault_state *state);
-/* Counts a match on this node and applies the triggers. The outcome depends on seed, id, node and index alone. */
-bool rule_fires(struct rule *rule, uint64_t seed, uint32_t id, uint32_t node, struct decision *decision);
+/* Counts a match on this node and applies the triggers. The outcome depends on seed, id, node and match index alone. */
+bool sim_rule_fires(struct rule *rule, uint64_t seed, uint32_t id, uint32_t node, struct decision *decision);
 
 #endif

@@ -9,7 +9,7 @@
 
 #include "preload/run.h"
 
-struct driver driver = { .lock = PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP };
+struct driver sim_driver = { .lock = PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP, .progress = &sim_progress_thread_ops };
 
 /* Tells a vfork child, which shares this memory but not these descriptors, from its parent. */
 static pid_t own_pid;
@@ -26,16 +26,16 @@ static __thread int cancel_state;
 /* Takes the lock for a control command, which like a system call cannot be cancelled halfway. */
 static bool enter_kernel(void)
 {
-	if (!driver_lock())
+	if (!sim_driver_lock())
 		return false;
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
-	driver.engine.careful = true;
+	sim_driver.engine.copy_by_syscall = true;
 	return true;
 }
 
 static void leave_kernel(void)
 {
-	driver_unlock();
+	sim_driver_unlock();
 	pthread_setcancelstate(cancel_state, NULL);
 }
 
@@ -50,28 +50,36 @@ static int note_libfabric(struct dl_phdr_info *library, size_t size, void *argum
 	return 1;
 }
 
-static int attach(void)
+void sim_driver_start_engine(struct model *model, struct process *self, uint32_t node)
 {
-	return load_relaxed(&driver.attached) ? 0 : pacer_start(run_fabric()->shared, current_run()->node);
+	sim_engine_init(&sim_driver.engine, model, self, node);
+	store_relaxed(&sim_driver.polling.access, RING_DIRECT);
+	store_release(&sim_driver.attached, true);
 }
 
-int driver_open(uint32_t nic, int flags)
+static int attach(void)
 {
-	struct srdlab_fabric *fabric = run_fabric();
-	struct card *card = fabric ? fabric_card(fabric->shared, current_run()->node, nic) : NULL;
+	return load_relaxed(&sim_driver.attached) ? 0 :
+						    sim_driver.progress->start(sim_run_model(), sim_run_get()->node);
+}
+
+int sim_driver_open(uint32_t nic, int flags)
+{
+	struct model *model = sim_run_model();
+	struct card *card = model ? sim_card_at(model, sim_run_get()->node, nic) : NULL;
 	int fd, error = EDEADLK;
 
 	if (!card)
-		return fabric ? fail(ENOENT) : -1;
-	fd = open(current_run()->fabric_path, O_RDWR | (flags & O_CLOEXEC));
+		return model ? fail(ENOENT) : -1;
+	fd = open(sim_run_get()->fabric_path, O_RDWR | (flags & O_CLOEXEC));
 	if (fd < 0)
 		return -1;
 	/* The file cannot grow, so from here a stray write() fails and harms nothing. */
 	lseek(fd, 0, SEEK_END);
-	dl_iterate_phdr(note_libfabric, &fabric->shared->nodes[card->node]);
+	dl_iterate_phdr(note_libfabric, &model->nodes[card->node]);
 
 	if (enter_kernel()) {
-		error = attach() ?: file_add(&driver.engine, fd, card, -1);
+		error = attach() ?: sim_uverbs_file_add(&sim_driver.engine, fd, card, -1);
 		leave_kernel();
 	}
 	if (!error)
@@ -80,7 +88,7 @@ int driver_open(uint32_t nic, int flags)
 	return fail(error);
 }
 
-int driver_ioctl(struct file *file, struct ib_uverbs_ioctl_hdr *header)
+int sim_driver_ioctl(struct uverbs_file *file, struct ib_uverbs_ioctl_hdr *header)
 {
 	const int saved_errno = errno;
 	struct qp *modified = NULL;
@@ -90,29 +98,29 @@ int driver_ioctl(struct file *file, struct ib_uverbs_ioctl_hdr *header)
 		return fail(EBUSY);
 	error = attach();
 	if (!error)
-		error = uverbs_ioctl(&driver.engine, file, header, &modified);
+		error = sim_uverbs_ioctl(&sim_driver.engine, file, header, &modified);
 	/* libefa fills in its structs after creating a QP, and no QP is of use before it has been modified. */
 	if (modified)
-		verbs_hooks_install(modified);
+		sim_verbs_hooks_install(modified);
 	leave_kernel();
 	errno = saved_errno;
 	return error ? fail(error) : 0;
 }
 
-void driver_close(struct file *file)
+void sim_driver_close(struct uverbs_file *file)
 {
 	if (getpid() != own_pid || !enter_kernel())
 		return;
-	file_release(&driver.engine, file);
+	sim_uverbs_file_release(&sim_driver.engine, file);
 	leave_kernel();
 }
 
-void driver_revoke(uint64_t address, uint64_t length)
+void sim_driver_revoke(uint64_t address, uint64_t length)
 {
-	if (!load_acquire(&driver.attached) || !enter_kernel())
+	if (!load_acquire(&sim_driver.attached) || !enter_kernel())
 		return;
-	engine_step(&driver.engine);
-	mr_revoke_range(&driver.engine, address, length);
+	sim_engine_step(&sim_driver.engine);
+	sim_mr_revoke_range(&sim_driver.engine, address, length);
 	leave_kernel();
 }
 
@@ -133,9 +141,9 @@ static void after_fork_in_child(void)
 	own_pid = getpid();
 	if (locked_for_fork)
 		pthread_setcancelstate(cancel_state, NULL);
-	driver.lock = (pthread_mutex_t)PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP;
-	store_relaxed(&driver.attached, false);
-	files_forget_contexts();
+	sim_driver.lock = (pthread_mutex_t)PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP;
+	store_relaxed(&sim_driver.attached, false);
+	sim_uverbs_forget_contexts();
 }
 
 __attribute__((constructor)) static void driver_init(void)
@@ -144,12 +152,12 @@ __attribute__((constructor)) static void driver_init(void)
 	pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
 }
 
-/* A card would have taken the last doorbells before the process was gone. */
+/* A real card would have served the last doorbells before the process was gone. */
 __attribute__((destructor)) static void driver_finish(void)
 {
-	if (!load_acquire(&driver.attached) || !enter_kernel())
+	if (!load_acquire(&sim_driver.attached) || !enter_kernel())
 		return;
-	engine_ring_all(&driver.engine);
+	sim_engine_process_all_sqs(&sim_driver.engine);
 	leave_kernel();
 }
 

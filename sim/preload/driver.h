@@ -1,5 +1,4 @@
-/* This process's engine, and the lock that its three callers take turns under: commands, verbs hooks, and the ticker.
- */
+/* This process's engine, and the lock that serialises its callers: commands, hooks and the progress thread. */
 #ifndef SIM_PRELOAD_DRIVER_H
 #define SIM_PRELOAD_DRIVER_H
 
@@ -8,50 +7,61 @@
 #define UVERBS_MAJOR 231
 #define UVERBS_FIRST_MINOR 192
 
+/* Runs the engine for what no hook sees: the progress thread, unless a scheduler has taken its place. */
+struct progress_ops {
+	/* Attaches the process and calls sim_driver_start_engine(). Returns 0 or an errno. */
+	int (*start)(struct model *model, uint32_t node);
+	/* Called when the program keeps polling in vain. */
+	void (*yield)(void);
+};
+
+/* What the hooks on polling functions have seen. */
+struct polling {
+	_Atomic enum ring_access access; /* RING_VERBS once any CQ has been polled through verbs */
+	_Atomic bool recent;		 /* a hook has polled since the progress thread last looked */
+	_Atomic uint32_t empty;		 /* polls in a row that found nothing */
+	uint32_t hits; /* times that libfabric's hooks found work since the progress thread last looked */
+};
+
 struct driver {
 	pthread_mutex_t lock;
-	_Atomic bool attached; /* the engine is running */
-	_Atomic bool polled;   /* a hook has polled since the ticker last looked */
-	_Atomic bool crowded;  /* the run has more processes than cores */
-	_Atomic uint32_t empty_polls;
-	uint32_t served; /* times that libfabric's hooks have found work since the ticker last looked */
+	const struct progress_ops *progress;
+	_Atomic bool attached;	     /* the engine is running */
+	_Atomic bool oversubscribed; /* the run has more processes than cores */
+	struct polling polling;
 	struct engine engine;
 };
 
-extern struct driver driver;
+extern struct driver sim_driver;
+extern const struct progress_ops sim_progress_thread_ops;
 
-/* There under ThreadSanitizer, which would take the card's memcpy() for a race with the thread that owns the buffer. */
+/* Not NULL under ThreadSanitizer, which would take the card's memcpy() for a race with the buffer's owner. */
 EXPORT __attribute__((weak)) void __tsan_init(void);
 
 /* For the data path. False if this thread has the lock already, as when a signal handler calls exit(). */
-static inline bool driver_lock(void)
+static inline bool sim_driver_lock(void)
 {
-	if (pthread_mutex_lock(&driver.lock))
+	if (pthread_mutex_lock(&sim_driver.lock))
 		return false;
-	driver.engine.careful = __tsan_init;
+	sim_driver.engine.copy_by_syscall = __tsan_init;
 	return true;
 }
 
-static inline void driver_unlock(void)
+static inline void sim_driver_unlock(void)
 {
-	pthread_mutex_unlock(&driver.lock);
+	pthread_mutex_unlock(&sim_driver.lock);
 }
 
-/* These two return as the system calls do. */
-int driver_open(uint32_t nic, int flags);
-int driver_ioctl(struct file *file, struct ib_uverbs_ioctl_hdr *header);
-void driver_close(struct file *file);
-/* The memory is going away under any MRs that cover it. */
-void driver_revoke(uint64_t address, uint64_t length);
-
-/* The pacer runs the engine for what no hook sees. It is ticker.c, or in its place scheduler/scheduler.c. */
-
-/* Attaches the process to the fabric. Returns 0 or an errno. */
-int pacer_start(struct fabric *fabric, uint32_t node);
-/* The program keeps polling in vain. */
-void pacer_give_way(void);
+/* Sets the engine up for a process that has just been given its slot. */
+void sim_driver_start_engine(struct model *model, struct process *self, uint32_t node);
+/* These two return as open() and ioctl() do. */
+int sim_driver_open(uint32_t nic, int flags);
+int sim_driver_ioctl(struct uverbs_file *file, struct ib_uverbs_ioctl_hdr *header);
+void sim_driver_close(struct uverbs_file *file);
+/* Revokes the keys of the MRs in memory that is about to be freed. */
+void sim_driver_revoke(uint64_t address, uint64_t length);
 
 /* verbs_hooks.c: puts the hooks into the verbs structs of a QP, its CQs and its context. */
-void verbs_hooks_install(const struct qp *qp);
+void sim_verbs_hooks_install(const struct qp *qp);
 
 #endif

@@ -17,8 +17,8 @@
 #include <unistd.h>
 
 #include "preload/driver.h"
-#include "preload/next.h"
 #include "preload/paths.h"
+#include "util/hook.h"
 
 #define ALIAS(name, target) __asm__(".globl " #name "\n.type " #name ", %function\n.set " #name ", " #target)
 
@@ -26,13 +26,13 @@
 
 static int open_at(int directory, const char *path, int flags, mode_t mode)
 {
-	const int nic = path_uverbs_number(path);
+	const int nic = sim_path_uverbs_number(path);
 	int fd;
 
 	if (nic >= 0 && !(flags & (O_PATH | O_DIRECTORY)))
-		return driver_open(nic, flags);
+		return sim_driver_open(nic, flags);
 	fd = NEXT(openat)(directory, REDIRECT(path), flags, mode);
-	path_fill_counter(path, fd);
+	sim_path_fill_counter(path, fd);
 	return fd;
 }
 
@@ -66,7 +66,7 @@ EXPORT FILE *fopen(const char *path, const char *mode)
 	FILE *stream = NEXT(fopen)(REDIRECT(path), mode);
 
 	if (stream)
-		path_fill_counter(path, fileno(stream));
+		sim_path_fill_counter(path, fileno(stream));
 	return stream;
 }
 ALIAS(fopen64, fopen);
@@ -75,22 +75,22 @@ ALIAS(fopen64, fopen);
 
 EXPORT int ioctl(int fd, unsigned long request, ...)
 {
-	struct file *file = (uint32_t)request == RDMA_VERBS_IOCTL ? file_find(fd) : NULL;
+	struct uverbs_file *file = (uint32_t)request == RDMA_VERBS_IOCTL ? sim_uverbs_file_find(fd) : NULL;
 	va_list arguments;
 	void *argument;
 
 	va_start(arguments, request);
 	argument = va_arg(arguments, void *);
 	va_end(arguments);
-	return file && file->card ? driver_ioctl(file, argument) : NEXT(ioctl)(fd, request, argument);
+	return file && file->card ? sim_driver_ioctl(file, argument) : NEXT(ioctl)(fd, request, argument);
 }
 
 EXPORT int close(int fd)
 {
-	struct file *file = file_find(fd);
+	struct uverbs_file *file = sim_uverbs_file_find(fd);
 
 	if (file)
-		driver_close(file);
+		sim_driver_close(file);
 	return NEXT(close)(fd);
 }
 
@@ -108,7 +108,7 @@ static int as_device(int result, int nic, struct stat *status)
 
 EXPORT int fstat(int fd, struct stat *status)
 {
-	const struct file *file = file_find(fd);
+	const struct uverbs_file *file = sim_uverbs_file_find(fd);
 
 	return as_device(NEXT(fstat)(fd, status), file && file->card ? (int)file->card->nic : -1, status);
 }
@@ -116,7 +116,7 @@ ALIAS(fstat64, fstat);
 
 EXPORT int fstatat(int directory, const char *path, struct stat *status, int flags)
 {
-	return as_device(NEXT(fstatat)(directory, REDIRECT(path), status, flags), path_uverbs_number(path), status);
+	return as_device(NEXT(fstatat)(directory, REDIRECT(path), status, flags), sim_path_uverbs_number(path), status);
 }
 ALIAS(fstatat64, fstatat);
 
@@ -134,7 +134,8 @@ ALIAS(lstat64, lstat);
 
 EXPORT int statx(int directory, const char *path, int flags, unsigned int mask, struct statx *status)
 {
-	const int result = NEXT(statx)(directory, REDIRECT(path), flags, mask, status), nic = path_uverbs_number(path);
+	const int result = NEXT(statx)(directory, REDIRECT(path), flags, mask, status),
+		  nic = sim_path_uverbs_number(path);
 
 	if (!result && nic >= 0) {
 		status->stx_mode = S_IFCHR | 0666;
@@ -198,7 +199,7 @@ ALIAS(scandir64, scandir);
 EXPORT char *realpath(const char *path, char *resolved)
 {
 	resolved = NEXT(realpath)(REDIRECT(path), resolved);
-	path_restore(resolved);
+	sim_path_restore(resolved);
 	return resolved;
 }
 UNDECLARED(char *, __realpath_chk, (const char *path, char *resolved, size_t room), realpath(path, resolved))
@@ -214,7 +215,7 @@ EXPORT int glob(const char *pattern, int flags, int (*on_error)(const char *, in
 	const int result = NEXT(glob)(redirected, flags, on_error, found);
 
 	for (size_t i = 0; !result && redirected != pattern && i < found->gl_pathc; i++)
-		path_restore(found->gl_pathv[found->gl_offs + i]);
+		sim_path_restore(found->gl_pathv[found->gl_offs + i]);
 	return result;
 }
 ALIAS(glob64, glob);

@@ -5,7 +5,8 @@
  *
  *     fi_fabric() --> fi_domain() --> fi_cq_open(), fi_cntr_open() --> fi_cq_readfrom(), fi_cntr_read()
  *
- * Nothing rests on them but speed. For a program that has fi_fabric() from libfabric's own handle, the ticker serves.
+ * The hooks only add speed. If a program bypasses them, by looking fi_fabric() up in libfabric's own handle, the
+ * progress thread does their work.
  */
 #include <dlfcn.h>
 #include <rdma/fabric.h>
@@ -13,94 +14,94 @@
 #include <rdma/fi_errno.h>
 #include <string.h>
 
-#include "device/memory.h"
+#include "device/dma.h"
 #include "preload/polling.h"
 
 #define FIRST_TO_DRIVE_RINGS FI_VERSION(2, 3)
-#define MAX_DIVERSIONS 32
+#define MAX_PATCHES 32
 
-/* A provider has several tables of one type, so what a hook replaced is found by the place that it has taken. */
-static struct diversion {
-	const void *place;
+/* A provider has several tables of one type, so what a hook replaced is found by the address of its slot. */
+static struct patch {
+	const void *slot;
 	void *original;
-} diversions[MAX_DIVERSIONS];
+} patches[MAX_PATCHES];
 
-static void *original_at(const void *place)
+static void *original_at(const void *slot)
 {
-	const struct diversion *diversion = diversions;
+	const struct patch *patch = patches;
 
-	while (diversion->place != place)
-		diversion++;
-	return diversion->original;
+	while (patch->slot != slot)
+		patch++;
+	return patch->original;
 }
 
-/* The tables are changed where they are, since the provider tells its kinds of CQ apart by their address. */
-static void divert(void **place, void *hook)
+/* The tables are patched in place, since the provider tells its kinds of CQ apart by their address. */
+static void patch_slot(void **slot, void *hook)
 {
 	static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-	struct diversion *diversion = diversions;
+	struct patch *patch = patches;
 
 	pthread_mutex_lock(&lock);
-	while (diversion < diversions + MAX_DIVERSIONS && diversion->place && diversion->place != place)
-		diversion++;
-	if (diversion < diversions + MAX_DIVERSIONS && *place && *place != hook) {
-		*diversion = (struct diversion){ place, *place };
+	while (patch < patches + MAX_PATCHES && patch->slot && patch->slot != slot)
+		patch++;
+	if (patch < patches + MAX_PATCHES && *slot && *slot != hook) {
+		*patch = (struct patch){ slot, *slot };
 		atomic_thread_fence(memory_order_release);
 		/* A table in read-only memory stays as it is. */
-		memory_copy_quickly(place, &hook, sizeof(hook));
+		sim_dma_copy_guarded(slot, &hook, sizeof(hook));
 	}
 	pthread_mutex_unlock(&lock);
 }
 
-#define DIVERT(table, name, hook) \
+#define PATCH(table, name, hook) \
 	do { \
 		if ((table)->size > offsetof(__typeof__(*(table)), name)) \
-			divert((void **)&(table)->name, hook); \
+			patch_slot((void **)&(table)->name, hook); \
 	} while (0)
 #define ORIGINAL(table, name) ((__typeof__((table)->name))original_at(&(table)->name))
 
-/* Takes what has been posted, and places what has come. True if there was any. */
-static bool serve(void)
+/* Fetches new WQEs, and places what the inbox holds. True if there was any work. */
+static bool run_engine(void)
 {
 	bool found;
 
-	if (!load_acquire(&driver.attached) || !driver_lock())
+	if (!load_acquire(&sim_driver.attached) || !sim_driver_lock())
 		return false;
-	store_relaxed(&driver.polled, true);
-	found = engine_sweep(&driver.engine);
-	found |= engine_has_work(&driver.engine) && engine_progress(&driver.engine);
-	driver.served += found;
-	driver_unlock();
+	store_relaxed(&sim_driver.polling.recent, true);
+	found = sim_engine_scan_sqs(&sim_driver.engine);
+	found |= sim_engine_has_work(&sim_driver.engine) && sim_engine_progress(&sim_driver.engine);
+	sim_driver.polling.hits += found;
+	sim_driver_unlock();
 	return found;
 }
 
-/* A provider that polls through verbs has been counted there. */
-static void note_poll(bool fruitful)
+/* If the provider polls through verbs, the verbs hooks have counted this poll already. */
+static void note_poll(bool found_work)
 {
-	if (load_relaxed(&driver.engine.polled_by_verbs))
+	if (!sim_ring_is_direct(&sim_driver.polling.access))
 		return;
-	if (fruitful)
-		poll_found_something();
+	if (found_work)
+		sim_poll_found_something();
 	else
-		poll_found_nothing();
+		sim_poll_found_nothing();
 }
 
-/* fi_cq_read() and fi_cq_sread() come here too. The second serving is for what the provider sends as it progresses. */
+/* fi_cq_read() and fi_cq_sread() come here too. The second run is for what the provider posts as it progresses. */
 static ssize_t cq_readfrom(struct fid_cq *cq, void *entries, size_t count, fi_addr_t *sources)
 {
-	const bool served = serve();
+	const bool found = run_engine();
 	const ssize_t result = ORIGINAL(cq->ops, readfrom)(cq, entries, count, sources);
 
-	note_poll(serve() || served || (result && result != -FI_EAGAIN));
+	note_poll(run_engine() || found || (result && result != -FI_EAGAIN));
 	return result;
 }
 
 static uint64_t cntr_read(struct fid_cntr *counter)
 {
-	const bool served = serve();
+	const bool found = run_engine();
 	const uint64_t value = ORIGINAL(counter->ops, read)(counter);
 
-	note_poll(serve() || served);
+	note_poll(run_engine() || found);
 	return value;
 }
 
@@ -109,7 +110,7 @@ static int cq_open(struct fid_domain *domain, struct fi_cq_attr *attributes, str
 	const int error = ORIGINAL(domain->ops, cq_open)(domain, attributes, cq, context);
 
 	if (!error)
-		DIVERT((*cq)->ops, readfrom, cq_readfrom);
+		PATCH((*cq)->ops, readfrom, cq_readfrom);
 	return error;
 }
 
@@ -119,7 +120,7 @@ static int cntr_open(struct fid_domain *domain, struct fi_cntr_attr *attributes,
 	const int error = ORIGINAL(domain->ops, cntr_open)(domain, attributes, counter, context);
 
 	if (!error)
-		DIVERT((*counter)->ops, read, cntr_read);
+		PATCH((*counter)->ops, read, cntr_read);
 	return error;
 }
 
@@ -128,8 +129,8 @@ static int domain_open(struct fid_fabric *fabric, struct fi_info *info, struct f
 	const int error = ORIGINAL(fabric->ops, domain)(fabric, info, domain, context);
 
 	if (!error) {
-		DIVERT((*domain)->ops, cq_open, cq_open);
-		DIVERT((*domain)->ops, cntr_open, cntr_open);
+		PATCH((*domain)->ops, cq_open, cq_open);
+		PATCH((*domain)->ops, cntr_open, cntr_open);
 	}
 	return error;
 }
@@ -147,7 +148,7 @@ static void *symbol_near(const void *address, const char *name)
 }
 
 /* RTLD_NEXT misses a libfabric that came in with a plug-in, as MPI's and NCCL's do; a tail call hides the plug-in. */
-static void *hidden_definition(const void *caller, const char *name)
+static void *next_definition(const void *caller, const char *name)
 {
 	void *symbol = dlsym(RTLD_NEXT, name) ?: symbol_near(caller, name), *library;
 
@@ -159,11 +160,11 @@ static void *hidden_definition(const void *caller, const char *name)
 
 EXPORT int fi_fabric(struct fi_fabric_attr *attributes, struct fid_fabric **fabric, void *context)
 {
-	const __typeof__(&fi_fabric) open_fabric = hidden_definition(__builtin_return_address(0), __func__);
+	const __typeof__(&fi_fabric) open_fabric = next_definition(__builtin_return_address(0), __func__);
 	const __typeof__(&fi_version) version = symbol_near(open_fabric, "fi_version");
 	const int error = open_fabric ? open_fabric(attributes, fabric, context) : -FI_ENOSYS;
 
 	if (!error && version && version() >= FIRST_TO_DRIVE_RINGS && !strcmp(attributes->prov_name, "efa"))
-		DIVERT((*fabric)->ops, domain, domain_open);
+		PATCH((*fabric)->ops, domain, domain_open);
 	return error;
 }

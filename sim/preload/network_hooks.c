@@ -1,5 +1,4 @@
-/* Each node has a host name of its own, which resolves to loopback; and the host's real RDMA devices stay out of sight.
- */
+/* Gives each node a host name of its own, which resolves to loopback, and hides the host's real RDMA devices. */
 #undef _FORTIFY_SOURCE
 #include <errno.h>
 #include <linux/netlink.h>
@@ -11,8 +10,8 @@
 #include <sys/utsname.h>
 #include <unistd.h>
 
-#include "preload/next.h"
 #include "preload/run.h"
+#include "util/hook.h"
 
 #define HOST_PREFIX "srdlab-node"
 
@@ -20,8 +19,8 @@ EXPORT int uname(struct utsname *names)
 {
 	const int result = NEXT(uname)(names);
 
-	if (!result && current_run())
-		snprintf(names->nodename, sizeof(names->nodename), HOST_PREFIX "%u", current_run()->node);
+	if (!result && sim_run_get())
+		snprintf(names->nodename, sizeof(names->nodename), HOST_PREFIX "%u", sim_run_get()->node);
 	return result;
 }
 
@@ -46,7 +45,7 @@ int __gethostname_chk(char *name, size_t size, size_t room)
 
 static const char *resolve(const char *host)
 {
-	return host && current_run() && !strncmp(host, HOST_PREFIX, strlen(HOST_PREFIX)) ? "127.0.0.1" : host;
+	return host && sim_run_get() && !strncmp(host, HOST_PREFIX, strlen(HOST_PREFIX)) ? "127.0.0.1" : host;
 }
 
 EXPORT int getaddrinfo(const char *host, const char *service, const struct addrinfo *hints, struct addrinfo **result)
@@ -71,7 +70,7 @@ EXPORT int gethostbyname_r(const char *host, struct hostent *entry, char *buffer
  */
 EXPORT int socket(int domain, int type, int protocol)
 {
-	const bool is_rdma = domain == AF_NETLINK && protocol == NETLINK_RDMA && current_run();
+	const bool is_rdma = domain == AF_NETLINK && protocol == NETLINK_RDMA && sim_run_get();
 
 	return NEXT(socket)(domain, type, is_rdma ? NETLINK_USERSOCK : protocol);
 }
@@ -82,7 +81,7 @@ static const struct nlmsghdr *rdma_system_query(int fd, const struct msghdr *mes
 	const struct nlmsghdr *request;
 	int protocol;
 
-	if (!message || !message->msg_name || message->msg_namelen != sizeof(*target) || !current_run())
+	if (!message || !message->msg_name || message->msg_namelen != sizeof(*target) || !sim_run_get())
 		return NULL;
 	target = message->msg_name;
 	if (target->nl_family != AF_NETLINK || target->nl_pid || message->msg_iovlen != 1 ||
@@ -117,7 +116,7 @@ static int answer_copy_on_fork(int fd, const struct nlmsghdr *request)
 
 /*
  * One request is answered: whether fork() is safe with registered memory. A program that finds ibv_is_fork_initialized
- * by dlsym on libibverbs passes by the one in driver.c, and must hear the same.
+ * by dlsym on libibverbs bypasses the hook in driver.c, and must get the same answer.
  */
 EXPORT ssize_t sendmsg(int fd, const struct msghdr *message, int flags)
 {

@@ -10,7 +10,7 @@
 
 #include "preload/run.h"
 
-/* A card's name goes on with its PCI bus. */
+/* A card's name is rdmap followed by its PCI bus number. */
 #define CARD_FOLDER "/infiniband/rdmap"
 
 static const char *const prefixes[] = {
@@ -39,29 +39,29 @@ static const char *after_prefix(const char *path, const char *prefix)
 	return path;
 }
 
-const char *path_redirect(const char *path, char buffer[PATH_MAX])
+const char *sim_path_redirect(const char *path, char buffer[PATH_MAX])
 {
 	for (size_t i = 0; path && i < ARRAY_SIZE(prefixes); i++)
-		if (after_prefix(path, prefixes[i]) && current_run())
-			return snprintf(buffer, PATH_MAX, "%s%s", current_run()->root, path) < PATH_MAX ? buffer : path;
+		if (after_prefix(path, prefixes[i]) && sim_run_get())
+			return snprintf(buffer, PATH_MAX, "%s%s", sim_run_get()->root, path) < PATH_MAX ? buffer : path;
 	return path;
 }
 
-void path_restore(char *path)
+void sim_path_restore(char *path)
 {
-	const char *rest = path && current_run() ? after_prefix(path, current_run()->root) : NULL;
+	const char *rest = path && sim_run_get() ? after_prefix(path, sim_run_get()->root) : NULL;
 
 	if (rest && (after_prefix(rest, "/sys/") || after_prefix(rest, "/dev/")))
 		memmove(path, rest, strlen(rest) + 1);
 }
 
-int path_uverbs_number(const char *path)
+int sim_path_uverbs_number(const char *path)
 {
 	const char *digits = path ? after_prefix(path, "/dev/infiniband/uverbs") : NULL;
 	char *end;
 	unsigned long number;
 
-	if (!digits || !*digits || !current_run())
+	if (!digits || !*digits || !sim_run_get())
 		return -1;
 	number = strtoul(digits, &end, 10);
 	return *end || number >= SRDLAB_MAX_NICS ? -1 : (int)number;
@@ -82,7 +82,7 @@ static int counter_named(const char *name)
 	return -1;
 }
 
-/* Goes by where the descriptor really leads, since the program may have come by any link or relative path. */
+/* The PCI bus of the card that fd's file belongs to, or -1. Asks /proc, since the program may have used any path. */
 static int bus_behind(int fd)
 {
 	char link[32], target[PATH_MAX] = "";
@@ -91,32 +91,32 @@ static int bus_behind(int fd)
 	snprintf(link, sizeof(link), "/proc/self/fd/%d", fd);
 	if (readlink(link, target, sizeof(target) - 1) < 0)
 		return -1;
-	path_restore(target);
+	sim_path_restore(target);
 	rest = after_prefix(target, "/sys/devices/pci" PCI_DOMAIN_TEXT ":") ? strstr(target, CARD_FOLDER) : NULL;
 	return rest ? (int)strtoul(rest + strlen(CARD_FOLDER), NULL, 10) : -1;
 }
 
-static const struct card *card_on_bus(struct fabric *fabric, int bus)
+static const struct card *card_on_bus(struct model *model, int bus)
 {
 	const struct card *card;
 	uint32_t nic = 0;
 
-	while ((card = fabric_card(fabric, current_run()->node, nic)) && card->pci_bus != bus)
+	while ((card = sim_card_at(model, sim_run_get()->node, nic)) && card->pci_bus != bus)
 		nic++;
 	return card;
 }
 
-void path_fill_counter(const char *path, int fd)
+void sim_path_fill_counter(const char *path, int fd)
 {
-	const int counter = fd >= 0 && current_run() ? counter_named(last_part(path)) : -1;
+	const int counter = fd >= 0 && sim_run_get() ? counter_named(last_part(path)) : -1;
 	const int saved_errno = errno;
 	const int bus = counter >= 0 ? bus_behind(fd) : -1;
-	const struct srdlab_fabric *fabric = bus >= 0 ? run_fabric() : NULL;
-	const struct card *card = fabric ? card_on_bus(fabric->shared, bus) : NULL;
+	struct model *model = bus >= 0 ? sim_run_model() : NULL;
+	const struct card *card = model ? card_on_bus(model, bus) : NULL;
 	const int value_fd = card ? memfd_create(last_part(path), MFD_CLOEXEC) : -1;
 
 	if (value_fd >= 0) {
-		dprintf(value_fd, "%lu\n", srdlab_counter(fabric, card->node, card->nic, counter));
+		dprintf(value_fd, "%lu\n", sim_counter_value(model, card, counter));
 		lseek(value_fd, 0, SEEK_SET);
 		dup3(value_fd, fd, fcntl(fd, F_GETFD) & FD_CLOEXEC ? O_CLOEXEC : 0);
 		close(value_fd);

@@ -5,14 +5,14 @@
 #include <limits.h>
 
 /* The path to hand to the system: the given one, or its counterpart for this node, written into buffer. */
-const char *path_redirect(const char *path, char buffer[PATH_MAX]);
+const char *sim_path_redirect(const char *path, char buffer[PATH_MAX]);
 /* The reverse, in place. */
-void path_restore(char *path);
+void sim_path_restore(char *path);
 /* N for /dev/infiniband/uverbsN, and otherwise -1. */
-int path_uverbs_number(const char *path);
+int sim_path_uverbs_number(const char *path);
 /* If fd has just been opened on a hardware counter, makes it read as the counter's value now. */
-void path_fill_counter(const char *path, int fd);
+void sim_path_fill_counter(const char *path, int fd);
 
-#define REDIRECT(path) path_redirect(path, __builtin_alloca(PATH_MAX))
+#define REDIRECT(path) sim_path_redirect(path, __builtin_alloca(PATH_MAX))
 
 #endif

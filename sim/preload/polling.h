@@ -4,23 +4,24 @@
 
 #include "preload/driver.h"
 
-/* Empty polls in a row before giving up the core: with more processes than cores, and otherwise. */
-#define POLLS_WHEN_CROWDED 2
-#define POLLS_WITH_ROOM 512
+/* How many empty polls in a row make a program yield its core. */
+#define POLLS_WHEN_OVERSUBSCRIBED 2
+#define POLLS_WITH_SPARE_CORES 512
 
-static inline void poll_found_something(void)
+static inline void sim_poll_found_something(void)
 {
-	store_relaxed(&driver.empty_polls, 0);
+	store_relaxed(&sim_driver.polling.empty, 0);
 }
 
-static inline void poll_found_nothing(void)
+static inline void sim_poll_found_nothing(void)
 {
-	const uint32_t polls = load_relaxed(&driver.empty_polls) + 1;
-	const bool give_way = polls >= (load_relaxed(&driver.crowded) ? POLLS_WHEN_CROWDED : POLLS_WITH_ROOM);
+	const uint32_t polls = load_relaxed(&sim_driver.polling.empty) + 1;
+	const uint32_t limit =
+		load_relaxed(&sim_driver.oversubscribed) ? POLLS_WHEN_OVERSUBSCRIBED : POLLS_WITH_SPARE_CORES;
 
-	store_relaxed(&driver.empty_polls, give_way ? 0 : polls);
-	if (give_way)
-		pacer_give_way();
+	store_relaxed(&sim_driver.polling.empty, polls >= limit ? 0 : polls);
+	if (polls >= limit)
+		sim_driver.progress->yield();
 }
 
 #endif

@@ -43,7 +43,7 @@ static uint32_t choose_node(uint32_t node_count)
 }
 
 /* A process learns of its run while it has one thread: before main(), or as a worker that has just been forked. */
-const struct run *current_run(void)
+const struct run *sim_run_get(void)
 {
 	static bool known;
 
@@ -62,27 +62,36 @@ const struct run *current_run(void)
 	return run.node_count ? &run : NULL;
 }
 
-struct srdlab_fabric *run_fabric(void)
+/* Keeps no descriptor, since programs close those that they do not know. Returns 0 or an errno. */
+static int map_model(struct model **model)
 {
-	static struct srdlab_fabric *_Atomic mapped;
-	struct srdlab_fabric *fabric = load_acquire(&mapped), *none = NULL;
+	const int fd = open(run.fabric_path, O_RDWR | O_CLOEXEC);
 	int error;
 
-	if (fabric)
-		return fabric;
-	error = current_run() ? -srdlab_open(run.fabric_path, &fabric) : ENODEV;
+	if (fd < 0)
+		return errno;
+	error = -sim_model_map(fd, model);
+	close(fd);
+	return error;
+}
+
+struct model *sim_run_model(void)
+{
+	static struct model *_Atomic mapped;
+	struct model *model = load_acquire(&mapped), *earlier = NULL;
+	int error;
+
+	if (model)
+		return model;
+	error = sim_run_get() ? map_model(&model) : ENODEV;
 	if (error) {
 		errno = error;
 		return NULL;
 	}
-	if (!atomic_compare_exchange_strong(&mapped, &none, fabric)) {
-		srdlab_close(fabric);
-		return none;
-	}
-	/* The mapping is enough, and programs close descriptors that they do not know. */
-	close(fabric->fd);
-	fabric->fd = -1;
-	return fabric;
+	if (atomic_compare_exchange_strong(&mapped, &earlier, model))
+		return model;
+	sim_fabric_unmap(&model->fabric);
+	return earlier;
 }
 
 /* The node's own variables: NAME=VALUE to set or NAME to unset, each ended by a NUL. NULL if nodes do not differ. */
@@ -142,7 +151,7 @@ __attribute__((constructor)) static void move_to_rank_node(int argc, char **argv
 	char **entry = find_variable(environ, NODE_VARIABLE, strlen(NODE_VARIABLE)), *changes;
 	size_t size;
 
-	if (!current_run() || !entry || !argc || number_in(variable(NODE_VARIABLE)) == run.node)
+	if (!sim_run_get() || !entry || !argc || number_in(variable(NODE_VARIABLE)) == run.node)
 		return;
 	snprintf(assignment, sizeof(assignment), NODE_VARIABLE "=%u", run.node);
 	*entry = assignment;

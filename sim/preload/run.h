@@ -1,11 +1,11 @@
-/* Where this process stands in its run, as the launcher's environment variables tell it. */
+/* This process's node and run, as the launcher's environment variables tell it. */
 #ifndef SIM_PRELOAD_RUN_H
 #define SIM_PRELOAD_RUN_H
 
 #include <limits.h>
 #include <stdint.h>
 
-#include "fabric/fabric.h"
+#include "device/model.h"
 
 #define MAX_RUN_PATH 512
 
@@ -16,8 +16,8 @@ struct run {
 };
 
 /* NULL outside a run; every hook then passes its call on. */
-const struct run *current_run(void);
+const struct run *sim_run_get(void);
 /* Maps the fabric on first use. NULL, with errno set, if that fails. */
-struct srdlab_fabric *run_fabric(void);
+struct model *sim_run_model(void);
 
 #endif

@@ -1,6 +1,6 @@
 /*
- * Shared memory objects go when their node does. libfabric and MPI leave them behind when they are killed, so each one
- * that the run creates is noted in the node's folder, as a link from its name to its inode number.
+ * A node's shared memory objects are removed with the node. libfabric and MPI leave them behind when they are killed,
+ * so each one that the run creates is noted in the node's folder, as a link from its name to its inode number.
  */
 #include <errno.h>
 #include <fcntl.h>
@@ -10,8 +10,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "preload/next.h"
 #include "preload/run.h"
+#include "util/hook.h"
 
 static void note_creation(const char *name, int fd)
 {
@@ -20,7 +20,7 @@ static void note_creation(const char *name, int fd)
 
 	if (fstat(fd, &status))
 		return;
-	snprintf(path, sizeof(path), "%s/shm.%s", current_run()->root, name + strspn(name, "/"));
+	snprintf(path, sizeof(path), "%s/shm.%s", sim_run_get()->root, name + strspn(name, "/"));
 	snprintf(inode, sizeof(inode), "%lu", status.st_ino);
 	/* An earlier object of this name is gone. If the note cannot be made, the object merely stays. */
 	unlink(path);
@@ -32,7 +32,7 @@ EXPORT int shm_open(const char *name, int flags, mode_t mode)
 	const int saved_errno = errno;
 	int fd;
 
-	if (!(flags & O_CREAT) || !current_run())
+	if (!(flags & O_CREAT) || !sim_run_get())
 		return NEXT(shm_open)(name, flags, mode);
 	/* Only an exclusive open tells a new object from one that was there already. */
 	fd = NEXT(shm_open)(name, flags | O_EXCL, mode);

@@ -5,9 +5,9 @@
 #include <errno.h>
 #include <infiniband/verbs.h>
 
-#include "device/memory.h"
+#include "device/dma.h"
 #include "preload/polling.h"
-#include "preload/wrap.h"
+#include "util/hook.h"
 
 /* libefa's own functions, the same for every object. */
 static struct {
@@ -22,13 +22,13 @@ static struct {
 	__typeof__(((struct ibv_cq_ex *)0)->next_poll) next_poll;
 } libefa;
 
-/* NULL for what a forked child has inherited: the parent's ticker serves that. */
+/* NULL for what a forked child has inherited: the parent's progress thread serves that. */
 static void *own_object(enum object_kind kind, uint32_t handle)
 {
-	struct slot *slot =
-		load_acquire(&driver.attached) ? object_by_handle(driver.engine.fabric, kind, handle) : NULL;
+	struct object *obj =
+		load_acquire(&sim_driver.attached) ? sim_object_by_handle(sim_driver.engine.model, kind, handle) : NULL;
 
-	return slot && load_relaxed(&slot->owner) == driver.engine.number ? slot : NULL;
+	return obj && load_relaxed(&obj->owner) == sim_driver.engine.number ? obj : NULL;
 }
 
 static struct qp *before_post(const struct ibv_qp *verbs_qp)
@@ -36,8 +36,8 @@ static struct qp *before_post(const struct ibv_qp *verbs_qp)
 	struct qp *qp = own_object(OBJECT_QP, verbs_qp->handle);
 
 	if (qp) {
-		store_relaxed(&qp->posts_by_verbs, true);
-		store_relaxed(&qp->send_cq->by_verbs, true);
+		store_relaxed(&qp->sq_access, RING_VERBS);
+		store_relaxed(&qp->send_cq->access, RING_VERBS);
 		store_relaxed(&qp->unrung, 0);
 	}
 	return qp;
@@ -45,28 +45,28 @@ static struct qp *before_post(const struct ibv_qp *verbs_qp)
 
 static int after_post(struct qp *qp, int result)
 {
-	if (qp && driver_lock()) {
-		engine_ring(&driver.engine, qp);
-		driver_unlock();
+	if (qp && sim_driver_lock()) {
+		sim_engine_process_sq(&sim_driver.engine, qp);
+		sim_driver_unlock();
 	}
 	return result;
 }
 
-static int post_send(struct ibv_qp *verbs_qp, struct ibv_send_wr *request, struct ibv_send_wr **bad)
+static int post_send(struct ibv_qp *verbs_qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
 {
 	struct qp *qp = before_post(verbs_qp);
 
-	return after_post(qp, libefa.post_send(verbs_qp, request, bad));
+	return after_post(qp, libefa.post_send(verbs_qp, wr, bad));
 }
 
-/* Senders find receives by themselves. This only learns that the program goes through verbs. */
-static int post_recv(struct ibv_qp *verbs_qp, struct ibv_recv_wr *request, struct ibv_recv_wr **bad)
+/* Senders read the receive queue by themselves. This hook only learns that the CQ is driven through verbs. */
+static int post_recv(struct ibv_qp *verbs_qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
 {
 	struct qp *qp = own_object(OBJECT_QP, verbs_qp->handle);
 
 	if (qp)
-		store_relaxed(&qp->recv_cq->by_verbs, true);
-	return libefa.post_recv(verbs_qp, request, bad);
+		store_relaxed(&qp->recv_cq->access, RING_VERBS);
+	return libefa.post_recv(verbs_qp, wr, bad);
 }
 
 static int wr_complete(struct ibv_qp_ex *verbs_qp)
@@ -82,7 +82,7 @@ static void wr_abort(struct ibv_qp_ex *verbs_qp)
 	libefa.wr_abort(verbs_qp);
 }
 
-/* Called once for each request of a batch, under libefa's lock on the queue. */
+/* Called once for each work request of a batch, under libefa's lock on the queue. */
 static void wr_set_ud_addr(struct ibv_qp_ex *verbs_qp, struct ibv_ah *ah, uint32_t qpn, uint32_t qkey)
 {
 	struct qp *qp = own_object(OBJECT_QP, verbs_qp->qp_base.handle);
@@ -94,29 +94,29 @@ static void wr_set_ud_addr(struct ibv_qp_ex *verbs_qp, struct ibv_ah *ah, uint32
 
 static void before_poll(void)
 {
-	if (!load_acquire(&driver.attached))
+	if (!load_acquire(&sim_driver.attached))
 		return;
-	if (!load_relaxed(&driver.polled)) {
-		store_relaxed(&driver.polled, true);
-		store_relaxed(&driver.engine.polled_by_verbs, true);
+	if (!load_relaxed(&sim_driver.polling.recent)) {
+		store_relaxed(&sim_driver.polling.recent, true);
+		store_relaxed(&sim_driver.polling.access, RING_VERBS);
 	}
-	if (engine_has_work(&driver.engine) && driver_lock()) {
-		engine_progress(&driver.engine);
-		driver_unlock();
+	if (sim_engine_has_work(&sim_driver.engine) && sim_driver_lock()) {
+		sim_engine_progress(&sim_driver.engine);
+		sim_driver_unlock();
 	}
 }
 
 /* A finished ibv_poll_cq() has put its count in the doorbell, with any entries that it skipped. */
-static void found_entries(uint32_t cq_handle, bool poll_is_open)
+static void note_cqes_read(uint32_t cq_handle, bool poll_is_open)
 {
 	struct cq *cq = own_object(OBJECT_CQ, cq_handle);
 
-	poll_found_something();
+	sim_poll_found_something();
 	if (!cq)
 		return;
 	store_relaxed(&cq->polled, poll_is_open ? load_relaxed(&cq->polled) + 1U : load_relaxed(cq->doorbell));
-	/* The target of unsolicited writes never posts, so only this shows that it goes through verbs. */
-	store_relaxed(&cq->by_verbs, true);
+	/* The target of unsolicited writes never posts, so only a poll shows that it goes through verbs. */
+	store_relaxed(&cq->access, true);
 }
 
 static int poll_cq(struct ibv_cq *cq, int capacity, struct ibv_wc *completions)
@@ -125,11 +125,11 @@ static int poll_cq(struct ibv_cq *cq, int capacity, struct ibv_wc *completions)
 
 	before_poll();
 	found = libefa.poll_cq(cq, capacity, completions);
-	/* An error stands for one entry, of a QP that is gone, and rings no doorbell. */
+	/* libefa returns an error for a CQE whose QP is gone. It has then consumed that CQE, and rung no doorbell. */
 	if (found)
-		found_entries(cq->handle, found < 0);
+		note_cqes_read(cq->handle, found < 0);
 	else
-		poll_found_nothing();
+		sim_poll_found_nothing();
 	return found;
 }
 
@@ -140,9 +140,9 @@ static int start_poll(struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *attributes)
 	before_poll();
 	result = libefa.start_poll(cq, attributes);
 	if (result == ENOENT)
-		poll_found_nothing();
+		sim_poll_found_nothing();
 	else
-		found_entries(cq->handle, true);
+		note_cqes_read(cq->handle, true);
 	return result;
 }
 
@@ -151,24 +151,24 @@ static int next_poll(struct ibv_cq_ex *cq)
 	const int result = libefa.next_poll(cq);
 
 	if (result != ENOENT)
-		found_entries(cq->handle, true);
+		note_cqes_read(cq->handle, true);
 	return result;
 }
 
-/* The next poll rewrites the doorbell, so the arming is taken at once. */
+/* The next poll overwrites the CQ's doorbell, so the card must read the arm bit now. */
 static int req_notify_cq(struct ibv_cq *verbs_cq, int solicited_only)
 {
 	const int result = libefa.req_notify_cq(verbs_cq, solicited_only);
 	struct cq *cq = own_object(OBJECT_CQ, verbs_cq->handle);
 
-	if (cq && driver_lock()) {
-		cq_notify(driver.engine.fabric, cq);
-		engine_progress(&driver.engine);
-		/* The program is about to sleep, and leave waiting requests to the ticker. */
-		store_relaxed(&driver.polled, false);
-		if (load_relaxed(&driver.engine.has_waiting))
-			process_wake(driver.engine.self);
-		driver_unlock();
+	if (cq && sim_driver_lock()) {
+		sim_cq_notify(sim_driver.engine.model, cq);
+		sim_engine_progress(&sim_driver.engine);
+		/* The program is about to sleep, and leave waiting work requests to the progress thread. */
+		store_relaxed(&sim_driver.polling.recent, false);
+		if (load_relaxed(&sim_driver.engine.waiting.occupied))
+			sim_process_wake(sim_driver.engine.self);
+		sim_driver_unlock();
 	}
 	return result;
 }
@@ -181,13 +181,13 @@ static void wrap_cq(struct ibv_cq *plain)
 	WRAP(libefa, cq, next_poll);
 }
 
-void verbs_hooks_install(const struct qp *qp)
+void sim_verbs_hooks_install(const struct qp *qp)
 {
 	struct ibv_qp_ex *verbs_qp = as_pointer(qp->user_handle), copy;
 
 	/* libibverbs passes its struct as the user handle; a program that makes the ioctl itself may pass anything. */
-	if (!verbs_qp || !memory_copy_carefully(&copy, verbs_qp, sizeof(copy)) ||
-	    copy.qp_base.handle != handle_of(qp->card, &qp->slot) ||
+	if (!verbs_qp || !sim_dma_copy_by_syscall(&copy, verbs_qp, sizeof(copy)) ||
+	    copy.qp_base.handle != sim_object_handle(qp->card, &qp->obj) ||
 	    (uintptr_t)copy.qp_base.send_cq != qp->send_cq->user_handle)
 		return;
 	WRAP(libefa, verbs_qp, wr_set_ud_addr);
@@ -199,6 +199,6 @@ void verbs_hooks_install(const struct qp *qp)
 	WRAP(libefa, &copy.qp_base.context->ops, post_recv);
 	WRAP(libefa, &copy.qp_base.context->ops, poll_cq);
 	WRAP(libefa, &copy.qp_base.context->ops, req_notify_cq);
-	/* It may be sleeping long, for want of any QP. */
-	process_wake(driver.engine.self);
+	/* The progress thread sleeps long while the process has no QP. */
+	sim_process_wake(sim_driver.engine.self);
 }

@@ -1,30 +1,30 @@
-/* The scheduler. Whoever has the turn draws the next holder, so there is no process in charge that could be late. */
-#include "scheduler/turns.h"
+/* The running node draws its successor from the seed, so no process is in charge that could be late. */
+#include "scheduler/thread.h"
 
 #include <errno.h>
 #include <sys/prctl.h>
 
-#include "device/memory.h"
+#include "device/dma.h"
 #include "preload/run.h"
 
-#define LONGEST_TURN_NS (8 * NS_PER_US)
+#define LONGEST_SLICE_NS (8 * NS_PER_US)
 #define LONGEST_LEAP_NS NS_PER_S
-/* Turns with nothing happening, for each node, before time starts to leap. */
-#define IDLE_TURNS 4
+/* Time starts to leap once every node has had this many slices without progress. */
+#define IDLE_SLICES 4
 #define DEATH_CHECK_NS NS_PER_MS
 
-__thread bool takes_turns;
-static void (*turn_callback)(void);
+__thread bool sim_sched_joined;
+static void (*scheduled_callback)(void);
 
 /* A node's process has the slot of that number. */
 static struct process *process_of(uint32_t node)
 {
-	return &driver.engine.fabric->processes[node];
+	return &sim_driver.engine.fabric->processes[node];
 }
 
 bool srdlab_sched_node_alive(uint32_t node)
 {
-	return process_alive(process_of(node));
+	return sim_process_alive(process_of(node));
 }
 
 static uint32_t first_alive_from(const struct fabric *fabric, uint64_t start)
@@ -36,33 +36,33 @@ static uint32_t first_alive_from(const struct fabric *fabric, uint64_t start)
 
 uint64_t srdlab_sched_bytes_delivered(void)
 {
-	struct fabric *fabric = driver.engine.fabric;
+	struct model *model = sim_driver.engine.model;
 	uint64_t sum = 0;
 
-	for (const struct card *card = fabric->cards; card < fabric->cards + fabric->card_count; card++)
-		sum += counter_value(fabric, card, COUNTER_recv_bytes) +
-		       counter_value(fabric, card, COUNTER_rdma_read_resp_bytes) +
-		       counter_value(fabric, card, COUNTER_rdma_write_recv_bytes);
+	for (const struct card *card = model->cards; card < model->cards + model->card_count; card++)
+		sum += sim_counter_value(model, card, COUNTER_recv_bytes) +
+		       sim_counter_value(model, card, COUNTER_rdma_read_resp_bytes) +
+		       sim_counter_value(model, card, COUNTER_rdma_write_recv_bytes);
 	return sum;
 }
 
 void srdlab_sched_note_progress(void)
 {
-	driver.engine.fabric->turns.idle = 0;
+	sim_driver.engine.fabric->schedule.idle_slices = 0;
 }
 
-/* While things happen, a node keeps the turn for as long as the seed likes. Otherwise it goes round, and time leaps. */
-static void hand_on(struct fabric *fabric)
+/* While the run makes progress, the seed decides when to switch nodes. When idle, they go in turn, and time leaps. */
+static void schedule_next(struct fabric *fabric)
 {
-	struct turns *turns = &fabric->turns;
-	const uint64_t draw = mix(fabric->seed, turns->count++), carried = srdlab_sched_bytes_delivered();
+	struct schedule *schedule = &fabric->schedule;
+	const uint64_t draw = mix(fabric->seed, schedule->slices++), delivered = srdlab_sched_bytes_delivered();
 	const uint64_t switch_odds = 1 << mix(fabric->seed, UINT64_MAX - 1) % 4;
-	uint64_t next = load_relaxed(&turns->holder), time_ns = NS_PER_US + (draw >> 32) % LONGEST_TURN_NS;
+	uint64_t next = load_relaxed(&schedule->running), time_ns = NS_PER_US + (draw >> 32) % LONGEST_SLICE_NS;
 
-	turns->idle = carried == turns->carried ? turns->idle + 1 : 0;
-	turns->carried = carried;
-	if (turns->idle / fabric->node_count >= IDLE_TURNS) {
-		const uint64_t doublings = turns->idle / fabric->node_count - IDLE_TURNS;
+	schedule->idle_slices = delivered == schedule->delivered ? schedule->idle_slices + 1 : 0;
+	schedule->delivered = delivered;
+	if (schedule->idle_slices / fabric->node_count >= IDLE_SLICES) {
+		const uint64_t doublings = schedule->idle_slices / fabric->node_count - IDLE_SLICES;
 
 		time_ns = MIN(time_ns << MIN(doublings, 32), LONGEST_LEAP_NS / fabric->node_count);
 		next++;
@@ -71,105 +71,116 @@ static void hand_on(struct fabric *fabric)
 	}
 	add_relaxed(&fabric->virtual_ns, time_ns);
 	next = first_alive_from(fabric, next);
-	store_release(&turns->holder, next);
-	if (next != driver.engine.node)
-		process_wake(process_of(next));
+	store_release(&schedule->running, next);
+	if (next != sim_driver.engine.node)
+		sim_process_wake(process_of(next));
 }
 
-static void await_turn(struct fabric *fabric)
+static void wait_until_scheduled(struct fabric *fabric)
 {
 	for (;;) {
-		const uint32_t futex_seen = atomic_load(&driver.engine.self->wake_futex);
+		const uint32_t futex_seen = atomic_load(&sim_driver.engine.self->wake_futex);
 
-		if (load_acquire(&fabric->turns.joined) == fabric->node_count) {
-			const uint32_t holder = load_acquire(&fabric->turns.holder);
+		if (load_acquire(&fabric->schedule.joined) == fabric->node_count) {
+			const uint32_t running = load_acquire(&fabric->schedule.running);
 
-			if (holder == driver.engine.node)
+			if (running == sim_driver.engine.node)
 				return;
-			/* The second look tells one that died with the turn from one that handed it on and then died.
+			/*
+			 * If the running node has died, the first live one schedules for it. The second read rules out
+			 * that it had chosen a successor before it died.
 			 */
-			if (!srdlab_sched_node_alive(holder) && first_alive_from(fabric, 0) == driver.engine.node &&
-			    load_acquire(&fabric->turns.holder) == holder) {
-				hand_on(fabric);
+			if (!srdlab_sched_node_alive(running) &&
+			    first_alive_from(fabric, 0) == sim_driver.engine.node &&
+			    load_acquire(&fabric->schedule.running) == running) {
+				schedule_next(fabric);
 				continue;
 			}
 		}
-		process_sleep(driver.engine.self, futex_seen, DEATH_CHECK_NS);
+		sim_process_sleep(sim_driver.engine.self, futex_seen, DEATH_CHECK_NS);
 	}
 }
 
 static void step_device(void)
 {
-	if (driver_lock()) {
-		engine_step(&driver.engine);
-		driver_unlock();
+	if (sim_driver_lock()) {
+		sim_engine_step(&sim_driver.engine);
+		sim_driver_unlock();
 	}
 }
 
 void srdlab_sched_yield(void)
 {
-	hand_on(driver.engine.fabric);
-	await_turn(driver.engine.fabric);
+	schedule_next(sim_driver.engine.fabric);
+	wait_until_scheduled(sim_driver.engine.fabric);
 	step_device();
-	turn_callback();
+	scheduled_callback();
 }
 
-struct srdlab_fabric *srdlab_sched_join(void (*on_turn)(void))
+struct srdlab_fabric *srdlab_sched_join(void (*on_scheduled)(void))
 {
-	struct srdlab_fabric *fabric = run_fabric();
+	static struct srdlab_fabric handle = { .fd = -1 };
+	struct model *model = sim_run_model();
 	struct process *self;
 
-	if (!fabric)
+	if (!model)
 		return NULL;
-	self = &fabric->shared->processes[current_run()->node];
-	if (!fabric->shared->virtual_clock || !process_attach_to(fabric->shared, self, current_run()->node)) {
+	self = &model->fabric.processes[sim_run_get()->node];
+	if (!model->fabric.virtual_clock || !sim_attach_process_at(model, self, sim_run_get()->node)) {
 		errno = EINVAL;
 		return NULL;
 	}
-	prctl(PR_SET_PTRACER, (unsigned long)fabric->shared->launcher_pid);
-	memory_guard_copies();
-	engine_init(&driver.engine, fabric->shared, self, current_run()->node);
-	store_relaxed(&driver.crowded, true);
-	store_release(&driver.attached, true);
-	turn_callback = on_turn;
+	prctl(PR_SET_PTRACER, (unsigned long)model->fabric.launcher_pid);
+	sim_dma_install_guard();
+	store_relaxed(&sim_driver.oversubscribed, true);
+	sim_driver_start_engine(model, self, sim_run_get()->node);
+	scheduled_callback = on_scheduled;
 
-	atomic_fetch_add(&fabric->shared->turns.joined, 1);
-	process_wake(process_of(0));
-	await_turn(fabric->shared);
-	takes_turns = true;
-	return fabric;
+	atomic_fetch_add(&model->fabric.schedule.joined, 1);
+	sim_process_wake(process_of(0));
+	wait_until_scheduled(&model->fabric);
+	sim_sched_joined = true;
+	handle.model = model;
+	return &handle;
 }
 
 /* A process that has not joined cannot be given a card. */
-int pacer_start(struct fabric *fabric, uint32_t node)
+static int refuse_start(struct model *model, uint32_t node)
 {
 	return ENODEV;
 }
 
-void pacer_give_way(void)
+static void yield_if_joined(void)
 {
-	if (takes_turns)
+	if (sim_sched_joined)
 		srdlab_sched_yield();
+}
+
+__attribute__((constructor)) static void replace_progress_thread(void)
+{
+	static const struct progress_ops ops = { .start = refuse_start, .yield = yield_if_joined };
+
+	sim_driver.progress = &ops;
 }
 
 uint64_t srdlab_sched_now_ns(void)
 {
-	return fabric_now_ns(driver.engine.fabric);
+	return sim_fabric_now_ns(sim_driver.engine.fabric);
 }
 
 bool srdlab_sched_read_memory(uint32_t node, uint64_t address, void *copy, size_t length)
 {
 	return srdlab_sched_node_alive(node) &&
-	       !memory_copy_remote(process_of(node)->pid, address, copy, length, false);
+	       !sim_dma_copy_remote(process_of(node)->pid, address, copy, length, false);
 }
 
 static uint32_t count_own(enum object_kind kind)
 {
-	struct fabric *fabric = driver.engine.fabric;
-	const struct card *card = fabric_card(fabric, driver.engine.node, 0);
+	struct model *model = sim_driver.engine.model;
+	const struct card *card = sim_card_at(model, sim_driver.engine.node, 0);
 	uint32_t found = 0;
 
-	for (uint32_t index = 0; object_next(fabric, card, kind, &index);)
+	for (uint32_t index = 0; sim_object_next(model, card, kind, &index);)
 		found++;
 	return found;
 }

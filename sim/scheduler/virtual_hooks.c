@@ -1,27 +1,27 @@
-/* The clocks, sleeps and random bytes of a thread that takes turns. */
+/* The clocks, sleeps and random bytes of the thread that has joined the scheduler. */
 #include <string.h>
 #include <sys/random.h>
 #include <sys/time.h>
 #include <unistd.h>
 
-#include "preload/next.h"
-#include "scheduler/turns.h"
+#include "scheduler/thread.h"
+#include "util/hook.h"
 
 #define UPTIME_NS (1000 * NS_PER_S)
 #define EPOCH_NS (1700000000 * NS_PER_S)
-/* So that a loop which only watches the clock comes to an end. */
+/* Each reading advances the clock, so that a loop which only watches the clock comes to an end. */
 #define READING_NS 20
 
 static uint64_t read_clock(bool of_day)
 {
-	return add_relaxed(&driver.engine.fabric->virtual_ns, READING_NS) + (of_day ? EPOCH_NS : UPTIME_NS);
+	return add_relaxed(&sim_driver.engine.fabric->virtual_ns, READING_NS) + (of_day ? EPOCH_NS : UPTIME_NS);
 }
 
 EXPORT int clock_gettime(clockid_t clock, struct timespec *now)
 {
 	uint64_t now_ns;
 
-	if (!takes_turns)
+	if (!sim_sched_joined)
 		return NEXT(clock_gettime)(clock, now);
 	now_ns = read_clock(clock == CLOCK_REALTIME || clock == CLOCK_REALTIME_COARSE);
 	*now = (struct timespec){ (time_t)(now_ns / NS_PER_S), (long)(now_ns % NS_PER_S) };
@@ -51,7 +51,7 @@ EXPORT int nanosleep(const struct timespec *length, struct timespec *left)
 {
 	uint64_t end_ns;
 
-	if (!takes_turns)
+	if (!sim_sched_joined)
 		return NEXT(nanosleep)(length, left);
 	end_ns = srdlab_sched_now_ns() + length->tv_sec * NS_PER_S + length->tv_nsec;
 	while (srdlab_sched_now_ns() < end_ns)
@@ -70,10 +70,10 @@ EXPORT ssize_t getrandom(void *bytes, size_t length, unsigned int flags)
 {
 	static uint64_t draws;
 
-	if (!takes_turns)
+	if (!sim_sched_joined)
 		return NEXT(getrandom)(bytes, length, flags);
 	for (size_t done = 0; done < length; done += sizeof(uint64_t)) {
-		const uint64_t word = mix(mix(~driver.engine.fabric->seed, driver.engine.node), draws++);
+		const uint64_t word = mix(mix(~sim_driver.engine.fabric->seed, sim_driver.engine.node), draws++);
 
 		memcpy((char *)bytes + done, &word, MIN(sizeof(word), length - done));
 	}

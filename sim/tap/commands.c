@@ -18,7 +18,7 @@
 
 static struct srdlab_tap *tap;
 
-__attribute__((noreturn)) static void give_up(const char *what, const char *why)
+__attribute__((noreturn)) static void die(const char *what, const char *why)
 {
 	fprintf(stderr, "srdlab: the tap cannot find %s: %s\n", what, why);
 	_exit(125);
@@ -30,7 +30,7 @@ static void *find_verb(const char *name)
 	void *function = library ? dlsym(library, name) : NULL;
 
 	if (!function)
-		give_up(name, "no libibverbs.so.1 with it is loaded");
+		die(name, "no libibverbs.so.1 with it is loaded");
 	dlclose(library);
 	return function;
 }
@@ -38,13 +38,13 @@ static void *find_verb(const char *name)
 static void open_tap(void)
 {
 	const char *path = getenv("SRDLAB_TAP");
-	const int error = path ? -tap_open(path, &tap) : 0;
+	const int error = path ? -sim_tap_open(path, &tap) : 0;
 
 	if (error)
-		give_up(path, strerror(error));
+		die(path, strerror(error));
 }
 
-struct srdlab_tap *current_tap(void)
+struct srdlab_tap *sim_tap_get(void)
 {
 	static pthread_once_t once = PTHREAD_ONCE_INIT;
 
@@ -52,7 +52,7 @@ struct srdlab_tap *current_tap(void)
 	return tap;
 }
 
-bool read_own_memory(void *to, uint64_t address, size_t length)
+bool sim_tap_read_memory(void *to, uint64_t address, size_t length)
 {
 	const struct iovec local = { to, length }, remote = { as_pointer(address), length };
 	const int errno_before = errno;
@@ -77,18 +77,23 @@ bool read_own_memory(void *to, uint64_t address, size_t length)
 }
 
 /* Returns the error, which is also left in errno, or 0. */
-static int refusal_of(struct command_facts facts)
+static int injected_error_for(struct command_info info)
 {
-	const int error = current_tap() ? tap_fault_command(tap, &facts) : 0;
+	struct decision decision;
+	int error;
 
+	if (!sim_tap_get())
+		return 0;
+	info.card.node = tap->node;
+	error = sim_rule_table_fail_command(&tap->rules, tap->seed, &info, &decision);
 	if (error)
 		errno = error;
 	return error;
 }
 
-static int refusal(enum verb verb)
+static int injected_error(enum verb verb)
 {
-	return refusal_of((struct command_facts){ .verb = verb });
+	return injected_error_for((struct command_info){ .verb = verb });
 }
 
 EXPORT struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t length, uint64_t iova,
@@ -96,9 +101,9 @@ EXPORT struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t 
 {
 	uint8_t byte;
 	/* What the CPU cannot read, the kernel cannot pin; only a peer-memory provider can register it. */
-	const bool accelerator = length && !read_own_memory(&byte, (uintptr_t)address, 1);
+	const bool accelerator = length && !sim_tap_read_memory(&byte, (uintptr_t)address, 1);
 
-	if (refusal_of((struct command_facts){ VERB_reg_mr, length, accelerator }))
+	if (injected_error_for((struct command_info){ VERB_reg_mr, length, .accelerator = accelerator }))
 		return NULL;
 	return REAL(ibv_reg_mr_iova2)(pd, address, length, iova, access);
 }
@@ -116,45 +121,45 @@ EXPORT struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t length
 EXPORT struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t length, uint64_t iova, int fd,
 					int access)
 {
-	if (refusal_of((struct command_facts){ VERB_reg_dmabuf_mr, length, true }))
+	if (injected_error_for((struct command_info){ VERB_reg_dmabuf_mr, length, .accelerator = true }))
 		return NULL;
 	return REAL(ibv_reg_dmabuf_mr)(pd, offset, length, iova, fd, access);
 }
 
 EXPORT struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attributes)
 {
-	struct ibv_ah *ah = refusal(VERB_create_ah) ? NULL : REAL(ibv_create_ah)(pd, attributes);
+	struct ibv_ah *ah = injected_error(VERB_create_ah) ? NULL : REAL(ibv_create_ah)(pd, attributes);
 
 	if (ah && tap)
-		ledger_note_peer(ah, &attributes->grh.dgid, 0);
+		sim_tap_set_peer(ah, &attributes->grh.dgid, 0);
 	return ah;
 }
 
 /* Every QP is modified before it is used, however it was made. */
 EXPORT int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attributes, int mask)
 {
-	const int error = refusal(VERB_modify_qp) ?: REAL(ibv_modify_qp)(qp, attributes, mask);
+	const int error = injected_error(VERB_modify_qp) ?: REAL(ibv_modify_qp)(qp, attributes, mask);
 
 	if (error || !tap)
 		return error;
 	if (mask & IBV_QP_PORT)
-		ledger_note_cq(qp->send_cq,
-			       qp->qp_type == IBV_QPT_UD && attributes->qkey && !REAL(ibv_qp_to_qp_ex)(qp));
+		sim_tap_set_cq_ignored(qp->send_cq,
+				       qp->qp_type == IBV_QPT_UD && attributes->qkey && !REAL(ibv_qp_to_qp_ex)(qp));
 	if (mask & IBV_QP_AV)
-		ledger_note_peer(qp, &attributes->ah_attr.grh.dgid, attributes->dest_qp_num);
-	posts_watch(qp, REAL(ibv_qp_to_qp_ex)(qp));
+		sim_tap_set_peer(qp, &attributes->ah_attr.grh.dgid, attributes->dest_qp_num);
+	sim_tap_hook_qp(qp, REAL(ibv_qp_to_qp_ex)(qp));
 	return 0;
 }
 
 #define MAKER(made, verb, from) \
 	EXPORT struct made *ibv_##verb(struct from *owner) \
 	{ \
-		return refusal(VERB_##verb) ? NULL : REAL(ibv_##verb)(owner); \
+		return injected_error(VERB_##verb) ? NULL : REAL(ibv_##verb)(owner); \
 	}
 #define DESTROYER(verb, type) \
 	EXPORT int ibv_##verb(struct type *object) \
 	{ \
-		return refusal(VERB_##verb) ?: REAL(ibv_##verb)(object); \
+		return injected_error(VERB_##verb) ?: REAL(ibv_##verb)(object); \
 	}
 
 MAKER(ibv_context, open_device, ibv_device)

@@ -38,7 +38,7 @@ static void bring_up(struct side *side)
 	};
 
 	for (size_t i = 0; i < ARRAY_SIZE(steps); i++)
-		assert_int_equal(qp_modify(&side->engine, side->qp, &steps[i]), 0);
+		assert_int_equal(sim_qp_modify(&side->engine, side->qp, &steps[i]), 0);
 }
 
 void side_open(struct side *side, struct srdlab_fabric *fabric, uint32_t node)
@@ -55,14 +55,14 @@ void side_open(struct side *side, struct srdlab_fabric *fabric, uint32_t node)
 	struct context *context;
 	struct pd *pd;
 
-	engine_init(engine, fabric->shared, process_attach(fabric->shared, node), node);
-	assert_int_equal(context_create(engine, fabric_card(fabric->shared, node, 0), 0, &context), 0);
-	assert_int_equal(pd_create(engine, context, &pd), 0);
-	assert_int_equal(cq_create(engine, context, &cq, &qp.send_cq), 0);
+	sim_engine_init(engine, fabric->model, sim_attach_process(fabric->model, node), node);
+	assert_int_equal(sim_context_create(engine, sim_card_at(fabric->model, node, 0), 0, &context), 0);
+	assert_int_equal(sim_pd_create(engine, context, &pd), 0);
+	assert_int_equal(sim_cq_create(engine, context, &cq, &qp.send_cq), 0);
 	qp.recv_cq = qp.send_cq;
-	assert_int_equal(qp_create(engine, context, pd, &qp, &side->qp), 0);
-	assert_int_equal(mr_create(engine, context, pd, &range, &side->mr), 0);
-	assert_int_equal(ah_create(engine, context, pd, fabric_card(fabric->shared, !node, 0)->gid, &side->ah), 0);
+	assert_int_equal(sim_qp_create(engine, context, pd, &qp, &side->qp), 0);
+	assert_int_equal(sim_mr_create(engine, context, pd, &range, &side->mr), 0);
+	assert_int_equal(sim_ah_create(engine, context, pd, sim_card_at(fabric->model, !node, 0)->gid, &side->ah), 0);
 	side->sq_written = side->rq_written = side->cq_read = 0;
 	bring_up(side);
 }
@@ -87,7 +87,7 @@ int bench_tear_down(void **state)
 
 	/* glibc keeps a list of the robust mutexes that a thread holds. */
 	for (size_t i = 0; i < ARRAY_SIZE(bench->sides); i++)
-		pthread_mutex_unlock(&bench->sides[i].engine.self->life);
+		sim_process_unlock_slot(bench->sides[i].engine.self);
 	srdlab_close(bench->fabric);
 	free(bench);
 	return 0;
@@ -108,9 +108,9 @@ void side_post_send(struct side *side, uint16_t id, uint32_t length)
 		.id = id,
 		.kind = WQE_VALID | WIRE_SEND,
 		.count = 1,
-		.ahn = side->ah->slot.index,
+		.ahn = side->ah->obj.index,
 		.qkey = QKEY,
-		.buffers = { { length, side->mr->lkey, (uintptr_t)side->memory[id] } },
+		.sgl = { { length, side->mr->lkey, (uintptr_t)side->memory[id] } },
 	};
 
 	memcpy((char *)side->qp->sq_ring + side->sq_written++ % BENCH_DEPTH * WQE_SIZE, &wqe, WQE_SIZE);

@@ -23,10 +23,10 @@ static void expect_completion(struct side *side, uint16_t id, enum status status
 static void pass_time(struct bench *bench, struct side *side, uint64_t time_ns)
 {
 	srdlab_advance_clock(bench->fabric, time_ns - 1);
-	assert_false(engine_step(&side->engine));
+	assert_false(sim_engine_step(&side->engine));
 	assert_null(side_next_completion(side));
 	srdlab_advance_clock(bench->fabric, 1);
-	assert_true(engine_step(&side->engine));
+	assert_true(sim_engine_step(&side->engine));
 }
 
 static void send_completes_before_the_receiver_runs(void **state)
@@ -36,12 +36,12 @@ static void send_completes_before_the_receiver_runs(void **state)
 	memcpy(sender->memory[3], "staged", 7);
 	side_post_receive(receiver, 5);
 	side_post_send(sender, 3, 7);
-	engine_step(&sender->engine);
+	sim_engine_step(&sender->engine);
 	expect_completion(sender, 3, STATUS_OK);
 	assert_null(side_next_completion(receiver));
 
 	memset(sender->memory[3], 0, 7);
-	engine_step(&receiver->engine);
+	sim_engine_step(&receiver->engine);
 	expect_completion(receiver, 5, STATUS_OK);
 	assert_string_equal((char *)receiver->memory[5], "staged");
 }
@@ -51,11 +51,11 @@ static void rnr_retries_are_spaced_by_the_clock(void **state)
 	SIDES(state);
 
 	side_post_send(sender, 0, 1);
-	engine_step(&sender->engine);
+	sim_engine_step(&sender->engine);
 	pass_time(bench, sender, BENCH_RNR_DELAY_NS);
 	pass_time(bench, sender, BENCH_RNR_DELAY_NS);
 	expect_completion(sender, 0, STATUS_RNR);
-	assert_false(engine_step(&receiver->engine));
+	assert_false(sim_engine_step(&receiver->engine));
 }
 
 static void delay_and_partition_follow_the_clock(void **state)
@@ -70,11 +70,11 @@ static void delay_and_partition_follow_the_clock(void **state)
 	assert_int_equal(srdlab_fault_add(bench->fabric, &fault), 2);
 
 	side_post_send(sender, 0, 1);
-	engine_step(&sender->engine);
+	sim_engine_step(&sender->engine);
 	pass_time(bench, sender, 777);
 	pass_time(bench, sender, BENCH_TIMEOUT_NS);
 	expect_completion(sender, 0, STATUS_UNREACHABLE);
-	assert_false(engine_step(&receiver->engine));
+	assert_false(sim_engine_step(&receiver->engine));
 }
 
 static void full_inbox_delays_and_keeps_order(void **state)
@@ -87,10 +87,10 @@ static void full_inbox_delays_and_keeps_order(void **state)
 		/* A small one would fit where a large one did not. */
 		side_post_send(sender, id, id % 4 ? BENCH_SLOT_SIZE : 1);
 	}
-	engine_step(&sender->engine);
-	assert_true(sender->engine.has_waiting);
-	while (engine_step(&receiver->engine))
-		engine_step(&sender->engine);
+	sim_engine_step(&sender->engine);
+	assert_true(sender->engine.waiting.occupied);
+	while (sim_engine_step(&receiver->engine))
+		sim_engine_step(&sender->engine);
 	for (int id = 0; id < BENCH_DEPTH; id++) {
 		expect_completion(sender, id, STATUS_OK);
 		expect_completion(receiver, id, STATUS_OK);
@@ -108,29 +108,29 @@ static struct qp *add_idle_qp(struct side *side)
 		.sq_ring_size = BENCH_DEPTH * WQE_SIZE,
 		.rq_ring_size = BENCH_DEPTH * sizeof(struct rx_desc),
 	};
-	struct fabric *fabric = side->engine.fabric;
+	struct model *model = side->engine.model;
 	struct qp *qp;
 
-	assert_int_equal(qp_create(&side->engine, object_find(fabric, busy->card, OBJECT_CONTEXT, busy->slot.context),
-				   object_find(fabric, busy->card, OBJECT_PD, busy->slot.pd & UINT16_MAX), &config,
-				   &qp),
-			 0);
+	assert_int_equal(
+		sim_qp_create(&side->engine, sim_object_find(model, busy->card, OBJECT_CONTEXT, busy->obj.context),
+			      sim_object_find(model, busy->card, OBJECT_PD, busy->obj.pd & UINT16_MAX), &config, &qp),
+		0);
 	return qp;
 }
 
-static int sweeps_until_sent(struct side *sender, struct side *receiver)
+static int scans_until_sent(struct side *sender, struct side *receiver)
 {
-	int sweeps = 1;
+	int scans = 1;
 
 	side_post_receive(receiver, 0);
 	side_post_send(sender, 0, 1);
-	while (!engine_sweep(&sender->engine))
-		assert_in_range(++sweeps, 0, 100);
+	while (!sim_engine_scan_sqs(&sender->engine))
+		assert_in_range(++scans, 0, 100);
 	expect_completion(sender, 0, STATUS_OK);
-	return sweeps;
+	return scans;
 }
 
-static void sweeps_visit_idle_queues_in_turn_and_busy_ones_always(void **state)
+static void scans_visit_idle_sqs_in_turn_and_busy_ones_always(void **state)
 {
 	SIDES(state);
 	struct qp *idle[] = { add_idle_qp(sender), add_idle_qp(sender), add_idle_qp(sender) };
@@ -138,17 +138,17 @@ static void sweeps_visit_idle_queues_in_turn_and_busy_ones_always(void **state)
 
 	for (int pause = 5000; pause < 5008; pause++) {
 		for (int i = 0; i < pause; i++)
-			assert_false(engine_sweep(&sender->engine));
-		const int sweeps = sweeps_until_sent(sender, receiver);
+			assert_false(sim_engine_scan_sqs(&sender->engine));
+		const int scans = scans_until_sent(sender, receiver);
 
-		slowest = MAX(slowest, sweeps);
-		assert_int_equal(sweeps_until_sent(sender, receiver), 1);
+		slowest = MAX(slowest, scans);
+		assert_int_equal(scans_until_sent(sender, receiver), 1);
 	}
 	assert_in_range(slowest, 2, 1 + ARRAY_SIZE(idle));
 
 	for (size_t i = 0; i < ARRAY_SIZE(idle); i++) {
-		qp_destroy(&sender->engine, idle[i]);
-		assert_int_equal(sweeps_until_sent(sender, receiver), 1);
+		sim_qp_destroy(&sender->engine, idle[i]);
+		assert_int_equal(scans_until_sent(sender, receiver), 1);
 	}
 }
 
@@ -159,12 +159,12 @@ static void counters_outlive_the_qp(void **state)
 
 	side_post_receive(receiver, 0);
 	side_post_send(sender, 0, 77);
-	engine_step(&sender->engine);
-	qp_destroy(&sender->engine, sender->qp);
-	qp_destroy(&receiver->engine, receiver->qp);
-	assert_int_equal(counter_value(bench->fabric->shared, from, COUNTER_send_bytes), 77);
-	assert_int_equal(counter_value(bench->fabric->shared, to, COUNTER_recv_bytes), 77);
-	assert_int_equal(counter_value(bench->fabric->shared, to, COUNTER_rx_pkts), 1);
+	sim_engine_step(&sender->engine);
+	sim_qp_destroy(&sender->engine, sender->qp);
+	sim_qp_destroy(&receiver->engine, receiver->qp);
+	assert_int_equal(sim_counter_value(bench->fabric->model, from, COUNTER_send_bytes), 77);
+	assert_int_equal(sim_counter_value(bench->fabric->model, to, COUNTER_recv_bytes), 77);
+	assert_int_equal(sim_counter_value(bench->fabric->model, to, COUNTER_rx_pkts), 1);
 }
 
 static void in_dying_process(struct bench *bench, void (*act)(struct bench *bench))
@@ -182,10 +182,10 @@ static void in_dying_process(struct bench *bench, void (*act)(struct bench *benc
 
 static void lock_and_reserve(struct bench *bench)
 {
-	struct process *target = bench->sides[1].engine.self;
+	struct inbox *target = bench->sides[1].engine.inbox;
 
-	inbox_lock(bench->fabric->shared, target);
-	memset(inbox_reserve(bench->fabric->shared, target, 64)->payload, 0xff, 64);
+	sim_inbox_lock(bench->fabric->model, target);
+	memset(sim_inbox_reserve(bench->fabric->model, target, 64)->payload, 0xff, 64);
 }
 
 /* Leaves things as they are between writing the stamp and the bookkeeping after it. */
@@ -195,9 +195,9 @@ static void commit_halfway(struct bench *bench)
 
 	side_open(&bench->sides[0], bench->fabric, 0);
 	side_post_send(&bench->sides[0], 0, 1);
-	engine_step(&bench->sides[0].engine);
-	inbox_lock(bench->fabric->shared, receiver->engine.self);
-	receiver->engine.self->inbox_tail = receiver->qp->rq_taken = 0;
+	sim_engine_step(&bench->sides[0].engine);
+	sim_inbox_lock(bench->fabric->model, receiver->engine.inbox);
+	receiver->engine.inbox->tail = receiver->qp->rq_consumed = 0;
 }
 
 static void sender_dies_holding_the_lock(void **state, void (*act)(struct bench *), int delivered)
@@ -208,10 +208,10 @@ static void sender_dies_holding_the_lock(void **state, void (*act)(struct bench 
 	side_post_receive(receiver, 1);
 	in_dying_process(bench, act);
 	side_post_send(sender, 9, 1);
-	engine_step(&sender->engine);
+	sim_engine_step(&sender->engine);
 	expect_completion(sender, 9, STATUS_OK);
 
-	engine_step(&receiver->engine);
+	sim_engine_step(&receiver->engine);
 	for (int id = 0; id <= delivered; id++)
 		expect_completion(receiver, id, STATUS_OK);
 	assert_null(side_next_completion(receiver));
@@ -232,7 +232,7 @@ static void claim_without_publishing(struct bench *bench)
 	struct side *side = &bench->sides[0];
 
 	side_open(side, bench->fabric, 0);
-	while (object_claim(&side->engine, side->qp->card, OBJECT_MR, NULL))
+	while (sim_object_claim(&side->engine, side->qp->card, OBJECT_MR, NULL))
 		;
 }
 
@@ -243,7 +243,7 @@ static void half_made_objects_are_reaped(void **state)
 	int claimed = 0;
 
 	in_dying_process(bench, claim_without_publishing);
-	while (object_claim(&side->engine, side->qp->card, OBJECT_MR, NULL))
+	while (sim_object_claim(&side->engine, side->qp->card, OBJECT_MR, NULL))
 		claimed++;
 	assert_int_equal(claimed, side->qp->card->profile.max_mr - 1);
 }
@@ -280,7 +280,7 @@ int main(void)
 		ON_BENCH(rnr_retries_are_spaced_by_the_clock),
 		ON_BENCH(delay_and_partition_follow_the_clock),
 		ON_BENCH(full_inbox_delays_and_keeps_order),
-		ON_BENCH(sweeps_visit_idle_queues_in_turn_and_busy_ones_always),
+		ON_BENCH(scans_visit_idle_sqs_in_turn_and_busy_ones_always),
 		ON_BENCH(counters_outlive_the_qp),
 		ON_BENCH(death_before_the_stamp_delivers_nothing),
 		ON_BENCH(death_after_the_stamp_delivers_once),

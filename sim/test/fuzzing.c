@@ -103,18 +103,18 @@ static void open_fabric(uint8_t bits)
 
 	REQUIRE(!srdlab_create(&config, &the_fabric));
 	for (uint32_t node = 0; node < NODES; node++)
-		engine_init(&engines[node], the_fabric->shared, process_attach(the_fabric->shared, node), node);
+		sim_engine_init(&engines[node], the_fabric->model, sim_attach_process(the_fabric->model, node), node);
 }
 
 static void close_fabric(void)
 {
 	for (uint32_t node = 0; node < NODES; node++) {
 		for (enum object_kind kind = 0; kind < OBJECT_KINDS; kind++)
-			REQUIRE(!object_next(the_fabric->shared, fabric_card(the_fabric->shared, node, 0), kind,
-					     &(uint32_t){ 0 }));
-		REQUIRE(!engines[node].has_waiting);
+			REQUIRE(!sim_object_next(the_fabric->model, sim_card_at(the_fabric->model, node, 0), kind,
+						 &(uint32_t){ 0 }));
+		REQUIRE(!engines[node].waiting.occupied);
 		/* glibc keeps a list of the robust mutexes that a thread holds. */
-		pthread_mutex_unlock(&engines[node].self->life);
+		sim_process_unlock_slot(engines[node].self);
 	}
 	srdlab_close(the_fabric);
 }

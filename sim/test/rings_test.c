@@ -14,7 +14,7 @@ static struct {
 	uint32_t sends, receives, sent, received;
 	uint32_t lengths[2 * BENCH_DEPTH];
 	bool inbox_was_full;
-} books;
+} counts;
 static unsigned int seed;
 
 static uint32_t draw(uint32_t limit)
@@ -24,7 +24,7 @@ static uint32_t draw(uint32_t limit)
 
 static uint32_t *length_of(uint32_t number)
 {
-	return &books.lengths[number % ARRAY_SIZE(books.lengths)];
+	return &counts.lengths[number % ARRAY_SIZE(counts.lengths)];
 }
 
 static uint8_t content_of(uint32_t number)
@@ -34,9 +34,9 @@ static uint8_t content_of(uint32_t number)
 
 static void post_receives(struct side *side, uint32_t burst)
 {
-	for (; burst && books.receives - books.received < BENCH_DEPTH; burst--) {
-		memset(side->memory[books.receives % BENCH_DEPTH], 0, BENCH_SLOT_SIZE);
-		side_post_receive(side, books.receives++ % BENCH_DEPTH);
+	for (; burst && counts.receives - counts.received < BENCH_DEPTH; burst--) {
+		memset(side->memory[counts.receives % BENCH_DEPTH], 0, BENCH_SLOT_SIZE);
+		side_post_receive(side, counts.receives++ % BENCH_DEPTH);
 	}
 }
 
@@ -45,8 +45,8 @@ static void post_sends(struct side *side, uint32_t burst)
 {
 	const uint32_t limit = draw(2) ? BENCH_SLOT_SIZE : 100;
 
-	for (; burst && books.sends < books.receives && books.sends - books.sent < BENCH_DEPTH; burst--) {
-		const uint32_t number = books.sends++;
+	for (; burst && counts.sends < counts.receives && counts.sends - counts.sent < BENCH_DEPTH; burst--) {
+		const uint32_t number = counts.sends++;
 
 		*length_of(number) = limit - draw(MIN(limit, 2000) + 1);
 		memset(side->memory[number % BENCH_DEPTH], content_of(number), *length_of(number));
@@ -65,12 +65,12 @@ static const struct cqe *take_completion(struct side *side, uint32_t number)
 	return entry;
 }
 
-static void take_arrivals(struct side *side, uint32_t burst)
+static void take_recv_completions(struct side *side, uint32_t burst)
 {
 	static uint8_t expected[BENCH_SLOT_SIZE];
 
-	for (const struct cqe *entry; burst && (entry = take_completion(side, books.received)); burst--) {
-		const uint32_t number = books.received++, length = *length_of(number);
+	for (const struct cqe *entry; burst && (entry = take_completion(side, counts.received)); burst--) {
+		const uint32_t number = counts.received++, length = *length_of(number);
 
 		assert_int_equal(entry->length, length);
 		memset(expected, content_of(number), length);
@@ -91,18 +91,18 @@ static void step(struct side *sender, struct side *receiver)
 		post_sends(sender, burst);
 		break;
 	case 2:
-		engine_step(&sender->engine);
-		books.inbox_was_full |= sender->engine.has_waiting;
+		sim_engine_step(&sender->engine);
+		counts.inbox_was_full |= sender->engine.waiting.occupied;
 		break;
 	case 3:
-		engine_step(&receiver->engine);
+		sim_engine_step(&receiver->engine);
 		break;
 	case 4:
-		while (burst-- && take_completion(sender, books.sent))
-			books.sent++;
+		while (burst-- && take_completion(sender, counts.sent))
+			counts.sent++;
 		break;
 	default:
-		take_arrivals(receiver, burst);
+		take_recv_completions(receiver, burst);
 	}
 }
 
@@ -112,13 +112,13 @@ static void the_nth_send_fills_the_nth_receive(void **state)
 		struct bench *bench;
 
 		seed = first;
-		memset(&books, 0, sizeof(books));
+		memset(&counts, 0, sizeof(counts));
 		assert_int_equal(bench_set_up((void **)&bench), 0);
-		for (uint32_t steps = 0; books.received < MESSAGES; steps++) {
+		for (uint32_t steps = 0; counts.received < MESSAGES; steps++) {
 			assert_true(steps < 10 * MESSAGES);
 			step(&bench->sides[0], &bench->sides[1]);
 		}
-		assert_true(books.inbox_was_full);
+		assert_true(counts.inbox_was_full);
 		bench_tear_down((void **)&bench);
 	}
 }

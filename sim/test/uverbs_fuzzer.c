@@ -14,13 +14,14 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "accel/accel.h"
 #include "test/fuzzing.h"
 #include "uverbs/call.h"
+#include "uverbs/peer_memory.h"
 
 #define MAX_ATTRIBUTES 10
 #define MAX_CHANNELS 4
 #define DMABUF_FD 1000
+#define DMABUF_SIZE (1L << 40)
 
 /* The request that is being made. */
 static struct call call;
@@ -34,20 +35,20 @@ static uint32_t latest[OBJECT_KINDS]; /* handles */
 static int channels[MAX_CHANNELS], channel_count;
 static char memory[4096];
 
-/* These two stand in for the accelerator, which needs a whole run. */
-
-bool srdlab_accel_find(uint64_t address, struct srdlab_accel_buffer *buffer)
+static bool find_peer_memory(uint64_t address, struct peer_memory *peer)
 {
-	*buffer = (struct srdlab_accel_buffer){ .backing = (uintptr_t)memory, .mapped_size = sizeof(memory) };
+	*peer = (struct peer_memory){ .size = sizeof(memory), .backing = (uintptr_t)memory };
 	return address < sizeof(memory);
 }
 
-int srdlab_accel_map_dmabuf(int fd, uint64_t offset, uint64_t length, void **mapping)
+/* Stands in for the accelerator, which needs a whole run. */
+__attribute__((constructor)) static void offer_peer_memory(void)
 {
-	if (fd != DMABUF_FD)
-		return EBADF;
-	*mapping = mmap(NULL, length, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-	return *mapping == MAP_FAILED ? ENOMEM : 0;
+	const int fd = memfd_create(DMABUF_MEMFD_NAME, 0);
+
+	REQUIRE(!ftruncate(fd, DMABUF_SIZE) && dup2(fd, DMABUF_FD) == DMABUF_FD);
+	close(fd);
+	sim_peer_memory_register(find_peer_memory);
 }
 
 static void add_number(uint16_t id, uint64_t value)
@@ -98,7 +99,7 @@ static enum object_kind prepare(uint32_t command, uint8_t bits)
 
 	switch (command) {
 	case IB_USER_VERBS_CMD_GET_CONTEXT:
-		call.driver_in.context.knows = EFA_KNOWS_TX_BATCH;
+		call.driver_in.context.comp_mask = EFA_COMP_TX_BATCH;
 		break;
 	case IB_USER_VERBS_CMD_QUERY_PORT:
 		call.in.query_port.port_num = 1;
@@ -112,7 +113,7 @@ static enum object_kind prepare(uint32_t command, uint8_t bits)
 	case IB_USER_VERBS_CMD_CREATE_CQ:
 		call.in.create_cq.cqe = DEPTH;
 		call.in.create_cq.comp_channel = bits % 8 < channel_count ? channels[bits % 8] : -1;
-		call.driver_in.cq = (struct efa_cq_request){ .entry_size = sizeof(struct cqe), .sub_cqs = 2 };
+		call.driver_in.cq = (struct efa_cq_cmd){ .entry_size = sizeof(struct cqe), .sub_cqs = 2 };
 		return OBJECT_CQ;
 	case IB_USER_VERBS_CMD_CREATE_QP:
 		call.in.create_qp =
@@ -121,13 +122,13 @@ static enum object_kind prepare(uint32_t command, uint8_t bits)
 						      .recv_cq_handle = latest[OBJECT_CQ],
 						      .max_send_wr = DEPTH,
 						      .qp_type = bits & 1 ? IBV_QPT_UD : EFA_QP_TYPE_DRIVER };
-		call.driver_in.qp = (struct efa_qp_request){ .rq_ring_size = DEPTH * sizeof(struct rx_desc),
-							     .sq_ring_size = DEPTH * WQE_SIZE };
+		call.driver_in.qp = (struct efa_qp_cmd){ .rq_ring_size = DEPTH * sizeof(struct rx_desc),
+							 .sq_ring_size = DEPTH * WQE_SIZE };
 		return OBJECT_QP;
 	case IB_USER_VERBS_CMD_CREATE_AH:
 		call.in.create_ah.pd_handle = latest[OBJECT_PD];
 		call.in.create_ah.attr = (struct ib_uverbs_ah_attr){ .is_global = true, .port_num = 1 };
-		memcpy(call.in.create_ah.attr.grh.dgid, fabric_card(the_fabric->shared, bits % NODES, 0)->gid, 16);
+		memcpy(call.in.create_ah.attr.grh.dgid, sim_card_at(the_fabric->model, bits % NODES, 0)->gid, 16);
 		return OBJECT_AH;
 	case IB_USER_VERBS_CMD_MODIFY_QP:
 		call.in.modify_qp = take_qp_change(bits);
@@ -145,7 +146,7 @@ static size_t live_objects(void)
 
 	for (enum object_kind kind = 0; kind < OBJECT_KINDS; kind++)
 		for (uint32_t index = 0;
-		     object_next(the_fabric->shared, fabric_card(the_fabric->shared, 0, 0), kind, &index);)
+		     sim_object_next(the_fabric->model, sim_card_at(the_fabric->model, 0, 0), kind, &index);)
 			count++;
 	return count;
 }
@@ -163,7 +164,7 @@ static void damage_message(void)
 		message.header.method_id = UINT16_MAX;
 }
 
-static int submit(struct file *file, bool damages)
+static int submit(struct uverbs_file *file, bool damages)
 {
 	const size_t size = sizeof(message.header) + message.header.num_attrs * sizeof(message.attributes[0]);
 	const size_t objects_before = live_objects();
@@ -175,7 +176,7 @@ static int submit(struct file *file, bool damages)
 	if (damages)
 		damage_message();
 	copy = memcpy(malloc(size), &message, size);
-	error = uverbs_ioctl(&engines[0], file, copy, &modified);
+	error = sim_uverbs_ioctl(&engines[0], file, copy, &modified);
 	free(copy);
 	REQUIRE(error >= 0 && (!error || live_objects() == objects_before));
 	return error;
@@ -190,7 +191,7 @@ static int next_descriptor(void)
 	return fd;
 }
 
-static void write_command(struct file *file, uint32_t command, uint8_t harm)
+static void write_command(struct uverbs_file *file, uint32_t command, uint8_t mutation)
 {
 	const enum object_kind made = prepare(command, take(1));
 	const int fd = next_descriptor();
@@ -198,17 +199,17 @@ static void write_command(struct file *file, uint32_t command, uint8_t harm)
 
 	if (command == IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL && channel_count == MAX_CHANNELS)
 		return;
-	if (harm == 1 || harm == 2)
-		alter(&call.in, harm == 1 ? sizeof(call.in.reg_mr) : sizeof(call.in));
-	if (harm == 3)
+	if (mutation == 1 || mutation == 2)
+		alter(&call.in, mutation == 1 ? sizeof(call.in.reg_mr) : sizeof(call.in));
+	if (mutation == 3)
 		alter(&call.driver_in, sizeof(call.driver_in));
 	start_message(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_INVOKE_WRITE);
 	add_number(UVERBS_ATTR_WRITE_CMD, command);
-	add_buffer(UVERBS_ATTR_CORE_IN, &call.in, sizeof(call.in), harm == 4);
-	add_buffer(UVERBS_ATTR_UHW_IN, &call.driver_in, sizeof(call.driver_in), harm == 5);
-	response = add_buffer(UVERBS_ATTR_CORE_OUT, NULL, sizeof(call.out), harm == 6);
-	add_buffer(UVERBS_ATTR_UHW_OUT, NULL, sizeof(call.driver_out), harm == 6);
-	if (submit(file, harm == 7))
+	add_buffer(UVERBS_ATTR_CORE_IN, &call.in, sizeof(call.in), mutation == 4);
+	add_buffer(UVERBS_ATTR_UHW_IN, &call.driver_in, sizeof(call.driver_in), mutation == 5);
+	response = add_buffer(UVERBS_ATTR_CORE_OUT, NULL, sizeof(call.out), mutation == 6);
+	add_buffer(UVERBS_ATTR_UHW_OUT, NULL, sizeof(call.driver_out), mutation == 6);
+	if (submit(file, mutation == 7))
 		return;
 	if (command == IB_USER_VERBS_CMD_GET_CONTEXT)
 		close(fd);
@@ -218,40 +219,40 @@ static void write_command(struct file *file, uint32_t command, uint8_t harm)
 		latest[made] = *response;
 }
 
-static void register_dmabuf(struct file *file, uint8_t harm)
+static void register_dmabuf(struct uverbs_file *file, uint8_t mutation)
 {
-	struct dmabuf_request *request = &call.in.reg_dmabuf_mr;
+	struct dmabuf_cmd *cmd = &call.in.reg_dmabuf_mr;
 
-	*request = (struct dmabuf_request){ .length = sizeof(memory), .pd_handle = latest[OBJECT_PD], .fd = DMABUF_FD };
-	if (harm && harm < 6)
-		alter(request, sizeof(*request));
+	*cmd = (struct dmabuf_cmd){ .length = sizeof(memory), .pd_handle = latest[OBJECT_PD], .fd = DMABUF_FD };
+	if (mutation && mutation < 6)
+		alter(cmd, sizeof(*cmd));
 	start_message(UVERBS_OBJECT_MR, UVERBS_METHOD_REG_DMABUF_MR);
 	add_number(UVERBS_ATTR_REG_DMABUF_MR_HANDLE, 0);
-	add_number(UVERBS_ATTR_REG_DMABUF_MR_PD_HANDLE, request->pd_handle);
-	add_number(UVERBS_ATTR_REG_DMABUF_MR_OFFSET, request->offset);
-	add_number(UVERBS_ATTR_REG_DMABUF_MR_LENGTH, request->length);
-	add_number(UVERBS_ATTR_REG_DMABUF_MR_IOVA, request->iova);
-	add_number(UVERBS_ATTR_REG_DMABUF_MR_FD, request->fd);
-	add_number(UVERBS_ATTR_REG_DMABUF_MR_ACCESS_FLAGS, request->access);
-	add_buffer(UVERBS_ATTR_REG_DMABUF_MR_RESP_LKEY, NULL, sizeof(uint32_t), harm == 6);
+	add_number(UVERBS_ATTR_REG_DMABUF_MR_PD_HANDLE, cmd->pd_handle);
+	add_number(UVERBS_ATTR_REG_DMABUF_MR_OFFSET, cmd->offset);
+	add_number(UVERBS_ATTR_REG_DMABUF_MR_LENGTH, cmd->length);
+	add_number(UVERBS_ATTR_REG_DMABUF_MR_IOVA, cmd->iova);
+	add_number(UVERBS_ATTR_REG_DMABUF_MR_FD, cmd->fd);
+	add_number(UVERBS_ATTR_REG_DMABUF_MR_ACCESS_FLAGS, cmd->access);
+	add_buffer(UVERBS_ATTR_REG_DMABUF_MR_RESP_LKEY, NULL, sizeof(uint32_t), mutation == 6);
 	add_buffer(UVERBS_ATTR_REG_DMABUF_MR_RESP_RKEY, NULL, sizeof(uint32_t), false);
-	submit(file, harm == 7);
+	submit(file, mutation == 7);
 }
 
-static void query_mr(struct file *file, uint8_t harm)
+static void query_mr(struct uverbs_file *file, uint8_t mutation)
 {
 	bool has_handle;
 	int error;
 
 	start_message(UVERBS_OBJECT_MR, EFA_METHOD_QUERY_MR);
-	add_number(EFA_ATTR_QUERY_MR_HANDLE, harm == 1 ? take(4) : latest[OBJECT_MR]);
-	add_buffer(EFA_ATTR_QUERY_MR_VALIDITY, NULL, sizeof(uint16_t), harm == 6);
-	error = submit(file, harm == 7);
+	add_number(EFA_ATTR_QUERY_MR_HANDLE, mutation == 1 ? take(4) : latest[OBJECT_MR]);
+	add_buffer(EFA_ATTR_QUERY_MR_VALIDITY, NULL, sizeof(uint16_t), mutation == 6);
+	error = submit(file, mutation == 7);
 	has_handle = message.attributes[0].attr_id == EFA_ATTR_QUERY_MR_HANDLE;
 	REQUIRE(error || has_handle);
 }
 
-static void make_call(struct file *file, uint8_t choice, uint8_t harm)
+static void make_call(struct uverbs_file *file, uint8_t choice, uint8_t mutation)
 {
 	static const uint32_t commands[] = {
 		IB_USER_VERBS_CMD_GET_CONTEXT,
@@ -276,12 +277,12 @@ static void make_call(struct file *file, uint8_t choice, uint8_t harm)
 
 	memset(&call, 0, sizeof(call));
 	if (choice < ARRAY_SIZE(commands))
-		write_command(file, commands[choice], harm);
+		write_command(file, commands[choice], mutation);
 	else if (choice == ARRAY_SIZE(commands))
-		register_dmabuf(file, harm);
+		register_dmabuf(file, mutation);
 	else if (choice == ARRAY_SIZE(commands) + 1)
-		query_mr(file, harm);
-	else if (harm)
+		query_mr(file, mutation);
+	else if (mutation)
 		write_command(file, take(1), 0);
 	else
 		add_some_fault();
@@ -293,7 +294,7 @@ static void make_call(struct file *file, uint8_t choice, uint8_t harm)
 
 static void close_file(int fd)
 {
-	file_release(&engines[0], file_find(fd));
+	sim_uverbs_file_release(&engines[0], sim_uverbs_file_find(fd));
 	close(fd);
 }
 
@@ -315,15 +316,15 @@ void play_script(void)
 	memset(latest, 0, sizeof(latest));
 	for (size_t i = 0; i < ARRAY_SIZE(fds); i++) {
 		fds[i] = dup(the_fabric->fd);
-		REQUIRE(!file_add(&engines[0], fds[i], fabric_card(the_fabric->shared, 0, 0), -1));
+		REQUIRE(!sim_uverbs_file_add(&engines[0], fds[i], sim_card_at(the_fabric->model, 0, 0), -1));
 	}
 	/* A context, a PD, a CQ and a QP to start from. */
 	for (uint8_t choice = 0; choice < 4; choice++)
-		make_call(file_find(fds[0]), choice, 0);
+		make_call(sim_uverbs_file_find(fds[0]), choice, 0);
 	while (script_has_more()) {
 		const uint8_t choice = take(1) % 21, bits = take(1);
 
-		make_call(file_find(fds[bits >= 224]), choice, bits & 8 ? bits % 8 : 0);
+		make_call(sim_uverbs_file_find(fds[bits >= 224]), choice, bits & 8 ? bits % 8 : 0);
 	}
 	while (channel_count)
 		close_file(channels[--channel_count]);

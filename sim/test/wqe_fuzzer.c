@@ -2,8 +2,7 @@
  * Fuzzes what the card reads from a program's rings. The script posts good WQEs and receive descriptors on two nodes
  * and alters them, rings doorbells wrongly, adds faults, and changes the state of the QPs.
  *
- * Every request that the card fetches must complete exactly once, and only memory that is registered for writing may
- * change.
+ * Every WQE that the card fetches must complete exactly once, and only memory registered for writing may change.
  */
 #include <infiniband/verbs.h>
 #include <string.h>
@@ -45,7 +44,7 @@ static bool change_state(struct side *side, enum ibv_qp_state state)
 		.rnr_retry = side == sides ? 2 : RNR_RETRY_FOREVER,
 	};
 
-	return !qp_modify(side->engine, side->qp, &change);
+	return !sim_qp_modify(side->engine, side->qp, &change);
 }
 
 static void bring_up(struct side *side)
@@ -63,7 +62,7 @@ static void register_memory(struct side *side, struct pd *pd)
 		const struct mr_range range = { address, REGION_SIZE, address,
 						.access = IBV_ACCESS_REMOTE_READ | writing };
 
-		REQUIRE(!mr_create(side->engine, side->context, pd, &range, &side->mrs[region]));
+		REQUIRE(!sim_mr_create(side->engine, side->context, pd, &range, &side->mrs[region]));
 		side->keys[region] = side->mrs[region]->lkey;
 	}
 	/* Each of these bytes is the protocol's version, or one of its packet types. */
@@ -84,29 +83,29 @@ static void open_side(struct side *side, uint32_t node, uint8_t bits)
 	struct engine *engine = &engines[node];
 	struct pd *pd;
 
-	*side = (struct side){ .engine = engine, .card = fabric_card(the_fabric->shared, node, 0) };
-	engine->careful = node;
-	REQUIRE(!context_create(engine, side->card, 0, &side->context));
-	REQUIRE(!pd_create(engine, side->context, &pd));
-	REQUIRE(!cq_create(engine, side->context, &cq, &qp.send_cq));
-	REQUIRE(!cq_create(engine, side->context, &cq, &qp.recv_cq));
-	REQUIRE(!qp_create(engine, side->context, pd, &qp, &side->qp));
-	REQUIRE(!ah_create(engine, side->context, pd, fabric_card(the_fabric->shared, !node, 0)->gid, &side->ah));
-	side->ahn = side->ah->slot.index;
+	*side = (struct side){ .engine = engine, .card = sim_card_at(the_fabric->model, node, 0) };
+	engine->copy_by_syscall = node;
+	REQUIRE(!sim_context_create(engine, side->card, 0, &side->context));
+	REQUIRE(!sim_pd_create(engine, side->context, &pd));
+	REQUIRE(!sim_cq_create(engine, side->context, &cq, &qp.send_cq));
+	REQUIRE(!sim_cq_create(engine, side->context, &cq, &qp.recv_cq));
+	REQUIRE(!sim_qp_create(engine, side->context, pd, &qp, &side->qp));
+	REQUIRE(!sim_ah_create(engine, side->context, pd, sim_card_at(the_fabric->model, !node, 0)->gid, &side->ah));
+	side->ahn = side->ah->obj.index;
 	register_memory(side, pd);
 	bring_up(side);
 }
 
-static struct wqe_buffer take_buffer(const struct side *side, uint32_t length)
+static struct wqe_sge take_sge(const struct side *side, uint32_t length)
 {
 	const uint8_t bits = take(1);
 	const enum region region = bits % 8 ? WRITABLE : READ_ONLY;
 	const uint32_t offset = bits & 8 ? REGION_SIZE - length : bits / 16;
 
-	return (struct wqe_buffer){ length, side->keys[region], (uintptr_t)side->memory.regions[region] + offset };
+	return (struct wqe_sge){ length, side->keys[region], (uintptr_t)side->memory.regions[region] + offset };
 }
 
-static void post_request(struct side *side, uint8_t changes)
+static void post_wqe(struct side *side, uint8_t changes)
 {
 	const uint8_t bits = take(1), op = bits % 4 % 3;
 	const bool is_inline = (bits & 12) == 12;
@@ -121,11 +120,11 @@ static void post_request(struct side *side, uint8_t changes)
 
 	if (op == WIRE_SEND) {
 		for (size_t i = 0; !is_inline && i < wqe.count; i++)
-			wqe.buffers[i] = take_buffer(side, length / wqe.count);
+			wqe.sgl[i] = take_sge(side, length / wqe.count);
 	} else {
-		wqe.rdma.remote = take_buffer(&sides[side == sides], length);
+		wqe.rdma.remote = take_sge(&sides[side == sides], length);
 		wqe.rdma.remote.key ^= RKEY_TAG;
-		wqe.rdma.local = take_buffer(side, length);
+		wqe.rdma.local = take_sge(side, length);
 	}
 	while (changes--)
 		alter(&wqe, WQE_SIZE);
@@ -140,10 +139,10 @@ static void post_receive(struct side *side, uint8_t changes)
 	const uint8_t bits = take(1);
 
 	for (int left = bits % MAX_RECV_SGE; left >= 0; left--) {
-		const struct wqe_buffer buffer = take_buffer(side, bits & 128 ? bits % 128 : MTU + UD_PREFIX);
+		const struct wqe_sge sge = take_sge(side, bits & 128 ? bits % 128 : MTU + UD_PREFIX);
 
 		desc = &ring[side->rq_written++ % DEPTH];
-		*desc = (struct rx_desc){ buffer.address, 0, buffer.length, buffer.key | (left ? 0 : RX_DESC_LAST) };
+		*desc = (struct rx_desc){ sge.address, 0, sge.length, sge.key | (left ? 0 : RX_DESC_LAST) };
 		for (; changes && (!left || bits & 64); changes--)
 			alter(desc, sizeof(*desc));
 	}
@@ -171,13 +170,13 @@ static void reset(struct side *side)
 	bring_up(side);
 }
 
-static void take_away(struct side *side, uint8_t what)
+static void destroy_in_use(struct side *side, uint8_t what)
 {
 	if (what < REGIONS && side->mrs[what]) {
-		mr_destroy(side->engine, side->card, side->mrs[what]);
+		sim_mr_destroy(side->engine, side->card, side->mrs[what]);
 		side->mrs[what] = NULL;
 	} else if (what == REGIONS && side->ah) {
-		ah_destroy(side->engine, side->card, side->ah);
+		sim_ah_destroy(side->engine, side->card, side->ah);
 		side->ah = NULL;
 	}
 }
@@ -201,7 +200,7 @@ static void interfere(struct side *side, uint8_t bits)
 			change_state(side, detail % (IBV_QPS_ERR + 1));
 		break;
 	case 3:
-		take_away(side, detail % 4);
+		destroy_in_use(side, detail % 4);
 		break;
 	case 4:
 		add_some_fault();
@@ -226,15 +225,15 @@ static void check_untouched(const uint8_t *bytes, size_t size)
 static void close_side(struct side *side)
 {
 	REQUIRE(change_state(side, IBV_QPS_ERR));
-	/* Rules have no say over a request that is flushed, but for a stall. */
-	while (side->engine->has_waiting) {
+	/* Of all faults, only a stall can keep a flushed work request waiting. */
+	while (side->engine->waiting.occupied) {
 		srdlab_fault_release(the_fabric);
-		engine_step(side->engine);
+		sim_engine_step(side->engine);
 		read_completions(side);
 	}
 	read_completions(side);
 	REQUIRE(side->cq_read + side->discarded == side->qp->sequence);
-	context_destroy(side->engine, side->context);
+	sim_context_destroy(side->engine, side->context);
 	check_untouched(side->memory.before, MTU);
 	check_untouched(side->memory.regions[READ_ONLY], REGION_SIZE);
 	check_untouched(side->memory.after, MTU);
@@ -251,13 +250,13 @@ void play_script(void)
 		struct side *side = &sides[bits / 8 % NODES];
 
 		if (action < 4)
-			post_request(side, changes);
+			post_wqe(side, changes);
 		else if (action < 6)
 			post_receive(side, changes);
 		else if (action == 6)
 			interfere(side, take(1));
 		if ((bits & 48) != 48)
-			engine_step(side->engine);
+			sim_engine_step(side->engine);
 		read_completions(side);
 	}
 	for (uint32_t node = 0; node < NODES; node++)

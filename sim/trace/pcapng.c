@@ -9,7 +9,6 @@ enum { BLOCK_INTERFACE = 1, BLOCK_STATISTICS = 5, BLOCK_PACKET = 6, BLOCK_SECTIO
 enum { OPTION_END, OPTION_COMMENT, OPTION_APPLICATION = 4, OPTION_DROPPED = 5, OPTION_TIME_RESOLUTION = 9 };
 
 #define BYTE_ORDER_MAGIC 0x1a2b3c4d
-#define LINKTYPE_USER0 147
 /* The largest frame is a note: framing, header, and its text both as data and as a comment. */
 #define MAX_BLOCK (48 + sizeof(struct trace_header) + TRACE_DATA_SIZE + TRACE_DATA_SIZE)
 #define FILE_OVERHEAD (2 * MAX_BLOCK)
@@ -20,7 +19,7 @@ struct block {
 	uint8_t body[MAX_BLOCK];
 };
 
-uint64_t trace_capacity(uint64_t file_bytes)
+uint64_t sim_pcapng_capacity(uint64_t file_bytes)
 {
 	if (!file_bytes)
 		return 0;
@@ -76,7 +75,7 @@ static void write_preamble(FILE *file)
 	put_last_option(&section, OPTION_APPLICATION, application, strlen(application));
 	write_block(file, BLOCK_SECTION, &section);
 
-	put_word(&interface, LINKTYPE_USER0);
+	put_word(&interface, TRACE_LINKTYPE);
 	put_word(&interface, sizeof(struct trace_header) + TRACE_DATA_SIZE);
 	put_last_option(&interface, OPTION_TIME_RESOLUTION, &nanoseconds, sizeof(nanoseconds));
 	write_block(file, BLOCK_INTERFACE, &interface);
@@ -102,7 +101,7 @@ static void write_gap(FILE *file, const struct fabric *fabric, uint64_t time_ns,
 {
 	struct trace_record gap = {
 		.time_ns = time_ns,
-		.header = { .version = TRACE_FORMAT_VERSION, .kind = TRACE_GAP, .qpn = NO_QP },
+		.header = { .version = TRACE_FORMAT_VERSION, .kind = TRACE_GAP, .qpn = TRACE_NO_QP },
 	};
 
 	gap.data_size = snprintf((char *)gap.data, sizeof(gap.data),
@@ -120,9 +119,9 @@ static void write_statistics(FILE *file, const struct fabric *fabric, uint64_t t
 }
 
 /* False if the record's writer died before finishing it, or is overwriting it now. */
-static bool copy_record(struct fabric *fabric, uint64_t position, struct trace_record *copy)
+static bool copy_record(struct fabric *fabric, const struct trace *trace, uint64_t position, struct trace_record *copy)
 {
-	const struct trace_record *record = trace_record_at(fabric, position);
+	const struct trace_record *record = sim_trace_record_at(fabric, trace, position);
 
 	if (load_acquire(&record->stamp) != (uint32_t)(position + 1))
 		return false;
@@ -131,35 +130,34 @@ static bool copy_record(struct fabric *fabric, uint64_t position, struct trace_r
 	return load_relaxed(&record->stamp) == (uint32_t)(position + 1) && copy->data_size <= TRACE_DATA_SIZE;
 }
 
-int srdlab_write_trace(const struct srdlab_fabric *fabric, const char *path, uint64_t *dropped)
+int sim_pcapng_write(struct fabric *fabric, const struct trace *trace, const char *path, uint64_t *dropped)
 {
-	struct fabric *shared = fabric->shared;
-	const uint64_t total = load_acquire(&shared->trace_count);
+	const uint64_t total = load_acquire(&trace->count);
 	struct trace_record record;
 	uint64_t time_ns = 0;
 	FILE *file;
 	int error;
 
-	if (!shared->trace_capacity)
+	if (!trace->capacity)
 		return -ENODATA;
 	file = fopen(path, "wbe");
 	if (!file)
 		return -errno;
-	*dropped = total - MIN(total, shared->trace_capacity);
+	*dropped = total - MIN(total, trace->capacity);
 
 	write_preamble(file);
 	for (uint64_t position = 0; position < total; position++) {
-		if (*dropped && position == trace_kept_first(shared)) {
-			write_gap(file, shared, time_ns, *dropped);
+		if (*dropped && position == sim_trace_kept_first(trace)) {
+			write_gap(file, fabric, time_ns, *dropped);
 			position += *dropped;
 		}
-		if (copy_record(shared, position, &record)) {
-			/* A writer can be descheduled between taking its place and reading the clock. */
+		if (copy_record(fabric, trace, position, &record)) {
+			/* A writer can be descheduled between taking its position and reading the clock. */
 			record.time_ns = time_ns = MAX(time_ns, record.time_ns);
-			write_frame(file, shared, &record);
+			write_frame(file, fabric, &record);
 		}
 	}
-	write_statistics(file, shared, time_ns, *dropped);
+	write_statistics(file, fabric, time_ns, *dropped);
 
 	error = fflush(file) || ferror(file) ? -errno : 0;
 	return fclose(file) && !error ? -errno : error;

@@ -1,32 +1,17 @@
 /*
- * Recording a run. Records go into the fabric, so they outlast the process that made them. When more come than fit, the
+ * The trace buffer. It lies in the fabric, so records outlast the process that made them. When more come than fit, the
  * first quarter stays and the rest is a ring of the latest: how a run began, and how it ended.
  */
 #ifndef SIM_TRACE_TRACE_H
 #define SIM_TRACE_TRACE_H
 
-#include "device/engine.h"
+#include <assert.h>
 
-#define TRACE_FORMAT_VERSION 1
+#include "fabric/fabric.h"
+#include "trace/format.h"
+
 #define TRACE_DATA_SIZE 208
-#define NO_QP 0xffff
 
-enum trace_kind { TRACE_PACKET, TRACE_COMMAND, TRACE_FAULT, TRACE_MISUSE, TRACE_GAP };
-
-enum { /* in trace_header.flags */
-       TRACE_DATAGRAM = 0x01,
-       TRACE_HAS_IMM = 0x02,
-       TRACE_WILL_RETRY = 0x04,
-       TRACE_LOST = 0x08,
-};
-
-/* Starts every frame of a trace file, little-endian; docs/tracing.md has the table. Payload or text follows. */
-struct trace_header {
-	uint8_t version, kind, op, status;
-	uint8_t flags, nic, to_nic, reserved;
-	uint16_t node, qpn, to_node, to_qpn;
-	uint32_t pid, request, length, immediate;
-};
 static_assert(sizeof(struct trace_header) == 32, "trace file format");
 
 struct trace_record {
@@ -37,50 +22,48 @@ struct trace_record {
 	uint8_t data[TRACE_DATA_SIZE];
 };
 
-/* How many records a file of that size is sure to hold. */
-uint64_t trace_capacity(uint64_t file_bytes);
+struct trace {
+	uint64_t file_bytes;			    /* the bound on the pcapng file */
+	uint64_t capacity;			    /* in records; 0 if the run is not traced */
+	uint64_t offset;			    /* of the records in the fabric */
+	alignas(CACHE_LINE) _Atomic uint64_t count; /* of records begun */
+};
+
+/* Adds the buffer to a fabric that is being laid out. */
+void sim_trace_init(struct fabric *fabric, struct trace *trace, uint64_t file_bytes);
+/* Faults the buffer in. Each process does so as it attaches, so that its packets do not wait for fresh pages. */
+void sim_trace_populate(struct fabric *fabric, const struct trace *trace);
+
 /* How many of the first records are kept, whatever follows. */
-uint64_t trace_kept_first(const struct fabric *fabric);
-struct trace_record *trace_record_at(struct fabric *fabric, uint64_t position);
+uint64_t sim_trace_kept_first(const struct trace *trace);
+struct trace_record *sim_trace_record_at(struct fabric *fabric, const struct trace *trace, uint64_t position);
 
-/* Called as a process joins, so that its packets do not wait for fresh pages. */
-void trace_fault_in(struct fabric *fabric);
+/* Takes the next record and dates it. The caller fills in the rest, and commits it. */
+struct trace_record *sim_trace_begin(struct fabric *fabric, struct trace *trace, uint64_t *position);
 
-/* The count is in the cache of whoever sent last, and the record in none. Both can come while the request is checked.
- */
-static inline void trace_expect_packet(struct fabric *fabric)
+static inline void sim_trace_commit(struct trace_record *record, uint64_t position)
 {
-	if (unlikely(fabric->trace_capacity)) {
+	store_release(&record->stamp, position + 1);
+}
+
+/* The count is in the cache of whoever traced last, and the next record in none. This fetches both ahead of use. */
+static inline void sim_trace_prefetch(struct fabric *fabric, const struct trace *trace)
+{
+	if (unlikely(trace->capacity)) {
 		const char *record;
 
-		prefetch_to_write(&fabric->trace_count);
-		record = (const char *)trace_record_at(fabric, load_relaxed(&fabric->trace_count));
+		prefetch_to_write(&trace->count);
+		record = (const char *)sim_trace_record_at(fabric, trace, load_relaxed(&trace->count));
 		prefetch_to_write(record);
 		prefetch_to_write(record + CACHE_LINE);
 	}
 }
 
-void trace_packet(struct engine *engine, const struct request *request, enum status status, uint8_t flags,
-		  const uint8_t *payload);
-__attribute__((format(printf, 5, 6))) void trace_note(struct engine *engine, enum trace_kind kind,
-						      const struct card *card, uint32_t qpn, const char *format, ...);
+/* pcapng.c */
 
-/* A request's outcome. payload is the send as it arrived, or NULL. */
-static inline void trace_request(struct engine *engine, const struct request *request, enum status status,
-				 const uint8_t *payload)
-{
-	if (unlikely(engine->fabric->trace_capacity))
-		trace_packet(engine, request, status, 0, payload);
-}
-
-static inline void trace_refusal(struct engine *engine, const struct request *request)
-{
-	trace_packet(engine, request, STATUS_RNR, TRACE_WILL_RETRY, NULL);
-}
-
-static inline void trace_loss(struct engine *engine, const struct request *request)
-{
-	trace_packet(engine, request, STATUS_OK, TRACE_LOST, NULL);
-}
+/* How many records a file of that size is sure to hold. */
+uint64_t sim_pcapng_capacity(uint64_t file_bytes);
+/* As srdlab_write_trace(). */
+int sim_pcapng_write(struct fabric *fabric, const struct trace *trace, const char *path, uint64_t *dropped);
 
 #endif

@@ -8,31 +8,31 @@
 
 #define PHYS_STATE_LINK_UP 5
 
-int command_open_device(struct call *call)
+int sim_uverbs_open_device(struct call *call)
 {
 	const struct srdlab_profile *profile = &call->card->profile;
-	const uint32_t must_know =
-		(profile->max_tx_batch ? EFA_KNOWS_TX_BATCH : 0) | (profile->min_sq_wr ? EFA_KNOWS_MIN_SQ_WR : 0);
+	const uint32_t required =
+		(profile->max_tx_batch ? EFA_COMP_TX_BATCH : 0) | (profile->min_sq_wr ? EFA_COMP_MIN_SQ_WR : 0);
 	int async_fd, error;
 
-	if (must_know & ~call->driver_in.context.knows)
+	if (required & ~call->driver_in.context.comp_mask)
 		return EOPNOTSUPP;
-	error = context_create(call->engine, call->card, 0, &call->file->context);
+	error = sim_context_create(call->engine, call->card, 0, &call->file->context);
 	if (error)
 		return error;
 	/* The driver raises no asynchronous events, so this never becomes readable. */
 	async_fd = eventfd(0, EFD_CLOEXEC);
 	if (async_fd < 0) {
 		error = errno;
-		context_destroy(call->engine, call->file->context);
+		sim_context_destroy(call->engine, call->file->context);
 		call->file->context = NULL;
 		return error;
 	}
 
-	call->file->family = call->file->context->family;
+	call->file->file_id = call->file->context->file_id;
 	call->out.context.async_fd = async_fd;
 	call->out.context.num_comp_vectors = profile->comp_vectors;
-	call->driver_out.context = (struct efa_context_reply){
+	call->driver_out.context = (struct efa_context_resp){
 		.udata_commands = EFA_UDATA_QUERY_DEVICE | EFA_UDATA_CREATE_AH,
 		.sub_cqs = profile->sub_cqs,
 		.inline_size = profile->inline_size,
@@ -53,12 +53,12 @@ static uint32_t capabilities(const struct srdlab_profile *profile)
 	       (profile->unsolicited_write_recv ? EFA_CAP_UNSOLICITED_WRITE_RECV : 0);
 }
 
-int command_query_device(struct call *call)
+int sim_uverbs_query_device(struct call *call)
 {
 	const struct srdlab_profile *profile = &call->card->profile;
 
 	call->out.device.base = (struct ib_uverbs_query_device_resp){
-		.node_guid = htobe64(card_guid(call->card)),
+		.node_guid = htobe64(sim_card_guid(call->card)),
 		.max_mr_size = profile->max_mr_size,
 		.page_size_cap = 0xfffff000,
 		.vendor_id = EFA_VENDOR_ID,
@@ -76,7 +76,7 @@ int command_query_device(struct call *call)
 		.max_pkeys = 1,
 		.phys_port_cnt = 1,
 	};
-	call->driver_out.device = (struct efa_device_reply){
+	call->driver_out.device = (struct efa_device_resp){
 		.max_sq_wr = profile->max_sq_wr,
 		.max_rq_wr = profile->max_rq_wr,
 		.max_sq_sge = profile->max_sq_sge,
@@ -87,7 +87,7 @@ int command_query_device(struct call *call)
 	return 0;
 }
 
-int command_query_port(struct call *call)
+int sim_uverbs_query_port(struct call *call)
 {
 	enum { X1 = 1, X4 = 2, X8 = 4, X12 = 8 };
 	enum { SDR = 1, DDR = 2, FDR10 = 8, EDR = 32, HDR = 64 };
@@ -119,53 +119,53 @@ int command_query_port(struct call *call)
 	return 0;
 }
 
-int command_alloc_pd(struct call *call)
+int sim_uverbs_alloc_pd(struct call *call)
 {
 	struct pd *pd;
-	const int error = pd_create(call->engine, call->file->context, &pd);
+	const int error = sim_pd_create(call->engine, call->file->context, &pd);
 
 	if (error)
 		return error;
-	call->out.handle = handle_of(call->card, &pd->slot);
-	call->driver_out.number.number = pd->slot.index;
+	call->out.handle = sim_object_handle(call->card, &pd->obj);
+	call->driver_out.number.number = pd->obj.index;
 	return 0;
 }
 
-int command_dealloc_pd(struct call *call)
+int sim_uverbs_dealloc_pd(struct call *call)
 {
-	struct pd *pd = call_object(call, OBJECT_PD, call->in.handle);
+	struct pd *pd = sim_call_object(call, OBJECT_PD, call->in.handle);
 
 	if (!pd)
 		return EINVAL;
 	/* A forked child's exit handlers must not take the parent's PD with them. */
-	return load_relaxed(&pd->slot.owner) == call->engine->number ? pd_destroy(call->engine, call->card, pd) : 0;
+	return load_relaxed(&pd->obj.owner) == call->engine->number ? sim_pd_destroy(call->engine, call->card, pd) : 0;
 }
 
-int command_create_ah(struct call *call)
+int sim_uverbs_create_ah(struct call *call)
 {
 	const struct ib_uverbs_ah_attr *attributes = &call->in.create_ah.attr;
-	struct pd *pd = call_object(call, OBJECT_PD, call->in.create_ah.pd_handle);
+	struct pd *pd = sim_call_object(call, OBJECT_PD, call->in.create_ah.pd_handle);
 	struct ah *ah;
 	int error;
 
 	if (!pd || attributes->port_num != 1 || !attributes->is_global || attributes->grh.sgid_index)
 		return EINVAL;
-	error = ah_create(call->engine, call->file->context, pd, attributes->grh.dgid, &ah);
+	error = sim_ah_create(call->engine, call->file->context, pd, attributes->grh.dgid, &ah);
 	if (error)
 		return error;
-	call->out.handle = handle_of(call->card, &ah->slot);
-	call->driver_out.number.number = ah->slot.index;
-	call_describe(call, "%u for node %u", ah->slot.index, call->engine->fabric->cards[ah->card].node);
+	call->out.handle = sim_object_handle(call->card, &ah->obj);
+	call->driver_out.number.number = ah->obj.index;
+	sim_call_describe(call, "%u for node %u", ah->obj.index, call->engine->model->cards[ah->card].node);
 	return 0;
 }
 
-int command_destroy_ah(struct call *call)
+int sim_uverbs_destroy_ah(struct call *call)
 {
-	struct ah *ah = call_object(call, OBJECT_AH, call->in.handle);
+	struct ah *ah = sim_call_object(call, OBJECT_AH, call->in.handle);
 
 	if (!ah)
 		return EINVAL;
-	call_describe(call, "%u", ah->slot.index);
-	ah_destroy(call->engine, call->card, ah);
+	sim_call_describe(call, "%u", ah->obj.index);
+	sim_ah_destroy(call->engine, call->card, ah);
 	return 0;
 }

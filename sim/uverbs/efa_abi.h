@@ -7,14 +7,14 @@
 #define EFA_VENDOR_ID 0x1d0f
 #define EFA_QP_TYPE_DRIVER 0xff
 
-enum { EFA_KNOWS_TX_BATCH = 1, EFA_KNOWS_MIN_SQ_WR = 2 };
+enum { EFA_COMP_TX_BATCH = 1, EFA_COMP_MIN_SQ_WR = 2 };
 enum { EFA_UDATA_QUERY_DEVICE = 1, EFA_UDATA_CREATE_AH = 2 };
 
-struct efa_context_request {
-	uint32_t knows, reserved;
+struct efa_context_cmd {
+	uint32_t comp_mask, reserved;
 };
 
-struct efa_context_reply {
+struct efa_context_resp {
 	uint32_t mask, udata_commands;
 	uint16_t sub_cqs, inline_size;
 	uint32_t max_llq_size;
@@ -31,14 +31,14 @@ enum {
 	EFA_CAP_UNSOLICITED_WRITE_RECV = 0x40,
 };
 
-struct efa_device_reply {
+struct efa_device_resp {
 	uint32_t mask, max_sq_wr, max_rq_wr;
 	uint16_t max_sq_sge, max_rq_sge;
 	uint32_t max_rdma_size, capabilities;
 };
 
 /* For a PD and for an AH. */
-struct efa_number_reply {
+struct efa_number_resp {
 	uint32_t mask;
 	uint16_t number, reserved;
 };
@@ -46,13 +46,13 @@ struct efa_number_reply {
 enum { EFA_CQ_WITH_CHANNEL = 1, EFA_CQ_WITH_SGID = 2 };
 enum { EFA_CQ_HAS_DOORBELL = 1 };
 
-struct efa_cq_request {
+struct efa_cq_cmd {
 	uint32_t mask, entry_size;
 	uint16_t sub_cqs;
 	uint8_t flags, reserved[5];
 };
 
-struct efa_cq_reply {
+struct efa_cq_resp {
 	uint64_t mask, ring_key, ring_size;
 	uint16_t index, reserved;
 	uint32_t doorbell_offset;
@@ -61,13 +61,13 @@ struct efa_cq_reply {
 
 enum { EFA_QP_UNSOLICITED_WRITE_RECV = 1 };
 
-struct efa_qp_request {
+struct efa_qp_cmd {
 	uint32_t mask, rq_ring_size, sq_ring_size, driver_type;
 	uint16_t flags;
 	uint8_t service_level, reserved[5];
 };
 
-struct efa_qp_reply {
+struct efa_qp_resp {
 	uint32_t mask, rq_doorbell_offset, sq_doorbell_offset, sq_ring_offset;
 	uint64_t rq_ring_key, rq_ring_size, rq_doorbell_key, sq_doorbell_key, sq_ring_key;
 	uint16_t send_sub_cq, recv_sub_cq;

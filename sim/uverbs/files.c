@@ -8,7 +8,7 @@
 
 #define MAX_FILES 8192
 
-static struct file files[MAX_FILES];
+static struct uverbs_file files[MAX_FILES];
 static _Atomic uint32_t high_water;
 
 /* 0 for a descriptor that is not open. */
@@ -22,7 +22,7 @@ static uint64_t identity_of(int fd)
 	return failed ? 0 : mix(status.st_dev, status.st_ino);
 }
 
-struct file *file_find(int fd)
+struct uverbs_file *sim_uverbs_file_find(int fd)
 {
 	for (uint32_t i = 0; fd >= 0 && i < load_acquire(&high_water); i++)
 		if (load_acquire(&files[i].fd_plus_one) - 1 == fd && files[i].identity == identity_of(fd))
@@ -30,20 +30,20 @@ struct file *file_find(int fd)
 	return NULL;
 }
 
-int file_add(struct engine *engine, int fd, struct card *card, int event_fd)
+int sim_uverbs_file_add(struct engine *engine, int fd, struct card *card, int event_fd)
 {
-	struct file *file = files;
+	struct uverbs_file *file = files;
 
-	/* An entry with this number was closed behind the hooks' back. */
+	/* Any older entry for this number was closed by a call that has no hook. */
 	for (uint32_t i = 0; i < load_relaxed(&high_water); i++)
 		if (load_relaxed(&files[i].fd_plus_one) - 1 == fd)
-			file_release(engine, &files[i]);
+			sim_uverbs_file_release(engine, &files[i]);
 
 	while (load_relaxed(&file->fd_plus_one))
 		if (++file == files + MAX_FILES)
 			return EMFILE;
 	file->card = card;
-	file->family = 0;
+	file->file_id = 0;
 	file->context = NULL;
 	file->identity = identity_of(fd);
 	file->event_fd = event_fd;
@@ -53,18 +53,18 @@ int file_add(struct engine *engine, int fd, struct card *card, int event_fd)
 	return 0;
 }
 
-void file_release(struct engine *engine, struct file *file)
+void sim_uverbs_file_release(struct engine *engine, struct uverbs_file *file)
 {
 	store_release(&file->fd_plus_one, 0);
 	if (file->context) {
-		engine_step(engine);
-		context_destroy(engine, file->context);
+		sim_engine_step(engine);
+		sim_context_destroy(engine, file->context);
 	}
 	if (file->event_fd >= 0 && file->event_identity == identity_of(file->event_fd))
 		close(file->event_fd);
 }
 
-void files_forget_contexts(void)
+void sim_uverbs_forget_contexts(void)
 {
 	for (uint32_t i = 0; i < load_relaxed(&high_water); i++)
 		files[i].context = NULL;

@@ -3,24 +3,24 @@
 #include <infiniband/verbs.h>
 #include <sys/mman.h>
 
-#include "accel/accel.h"
-#include "device/memory.h"
+#include "device/dma.h"
 #include "uverbs/call.h"
+#include "uverbs/peer_memory.h"
 
-void registration_facts(struct call *call, struct command_facts *facts)
+void sim_uverbs_describe_registration(struct call *call, struct command_info *info)
 {
-	struct srdlab_accel_buffer buffer;
+	struct peer_memory peer;
 
-	if (facts->verb == VERB_reg_mr) {
-		facts->size = call->in.reg_mr.length;
-		facts->accelerator = srdlab_accel_find(call->in.reg_mr.start, &buffer);
-	} else if (facts->verb == VERB_reg_dmabuf_mr) {
-		facts->size = call->in.reg_dmabuf_mr.length;
-		facts->accelerator = true;
+	if (info->verb == VERB_reg_mr) {
+		info->size = call->in.reg_mr.length;
+		info->accelerator = sim_peer_memory_find(call->in.reg_mr.start, &peer);
+	} else if (info->verb == VERB_reg_dmabuf_mr) {
+		info->size = call->in.reg_dmabuf_mr.length;
+		info->accelerator = true;
 	} else {
 		return;
 	}
-	call_describe(call, "%lu bytes%s", facts->size, facts->accelerator ? " of accelerator memory" : "");
+	sim_call_describe(call, "%lu bytes%s", info->size, info->accelerator ? " of accelerator memory" : "");
 }
 
 static int check_range(const struct call *call, const struct pd *pd, uint64_t start, const struct mr_range *range)
@@ -28,56 +28,56 @@ static int check_range(const struct call *call, const struct pd *pd, uint64_t st
 	if (!pd || !range->length || start + range->length < start ||
 	    (start ^ range->iova) % call->engine->fabric->page_size)
 		return EINVAL;
-	return mr_check_access(call->card, range->access);
+	return sim_mr_check_access(call->card, range->access);
 }
 
 static int finish_registration(struct call *call, struct pd *pd, const struct mr_range *range)
 {
 	struct mr *mr;
-	const int error = mr_create(call->engine, call->file->context, pd, range, &mr);
+	const int error = sim_mr_create(call->engine, call->file->context, pd, range, &mr);
 
 	if (error)
 		return error;
-	call->out.mr.mr_handle = handle_of(call->card, &mr->slot);
+	call->out.mr.mr_handle = sim_object_handle(call->card, &mr->obj);
 	call->out.mr.lkey = mr->lkey;
 	call->out.mr.rkey = mr->lkey ^ RKEY_TAG;
-	call_describe(call, "%lu bytes, lkey %#x", range->length, call->out.mr.lkey);
+	sim_call_describe(call, "%lu bytes, lkey %#x", range->length, call->out.mr.lkey);
 	return 0;
 }
 
-int command_reg_mr(struct call *call)
+int sim_uverbs_reg_mr(struct call *call)
 {
 	const struct ib_uverbs_reg_mr *in = &call->in.reg_mr;
-	struct pd *pd = call_object(call, OBJECT_PD, in->pd_handle);
+	struct pd *pd = sim_call_object(call, OBJECT_PD, in->pd_handle);
 	struct mr_range range = {
 		.iova = in->hca_va, .length = in->length, .address = in->start, .access = in->access_flags
 	};
-	struct srdlab_accel_buffer buffer;
+	struct peer_memory peer;
 	const int error = check_range(call, pd, in->start, &range);
 
 	if (error)
 		return error;
-	if (srdlab_accel_find(in->start, &buffer)) {
-		if (in->start + in->length > buffer.address + buffer.mapped_size)
+	if (sim_peer_memory_find(in->start, &peer)) {
+		if (in->start + in->length > peer.address + peer.size)
 			return EFAULT;
-		range.address = buffer.backing + (in->start - buffer.address);
-	} else if (!memory_is_pinnable(in->start, in->length, in->access_flags & IBV_ACCESS_LOCAL_WRITE)) {
+		range.address = peer.backing + (in->start - peer.address);
+	} else if (!sim_dma_is_pinnable(in->start, in->length, in->access_flags & IBV_ACCESS_LOCAL_WRITE)) {
 		return EFAULT;
 	}
 	return finish_registration(call, pd, &range);
 }
 
-int command_reg_dmabuf_mr(struct call *call)
+int sim_uverbs_reg_dmabuf_mr(struct call *call)
 {
-	const struct dmabuf_request *in = &call->in.reg_dmabuf_mr;
+	const struct dmabuf_cmd *in = &call->in.reg_dmabuf_mr;
 	const uint64_t lead = in->offset % call->engine->fabric->page_size;
-	struct pd *pd = call_object(call, OBJECT_PD, in->pd_handle);
+	struct pd *pd = sim_call_object(call, OBJECT_PD, in->pd_handle);
 	struct mr_range range = { .iova = in->iova, .length = in->length, .access = in->access, .owns_mapping = true };
 	void *mapping;
 	int error = check_range(call, pd, in->offset, &range);
 
 	if (!error)
-		error = srdlab_accel_map_dmabuf(in->fd, in->offset - lead, lead + in->length, &mapping);
+		error = sim_dmabuf_map(in->fd, in->offset - lead, lead + in->length, &mapping);
 	if (error)
 		return error;
 	range.address = (uintptr_t)mapping + lead;
@@ -87,18 +87,18 @@ int command_reg_dmabuf_mr(struct call *call)
 	return error;
 }
 
-int command_query_mr(struct call *call)
+int sim_uverbs_query_mr(struct call *call)
 {
-	return call_object(call, OBJECT_MR, call->in.handle) ? 0 : EINVAL;
+	return sim_call_object(call, OBJECT_MR, call->in.handle) ? 0 : EINVAL;
 }
 
-int command_dereg_mr(struct call *call)
+int sim_uverbs_dereg_mr(struct call *call)
 {
-	struct mr *mr = call_object(call, OBJECT_MR, call->in.handle);
+	struct mr *mr = sim_call_object(call, OBJECT_MR, call->in.handle);
 
 	if (!mr)
 		return EINVAL;
-	call_describe(call, "lkey %#x", load_relaxed(&mr->lkey));
-	mr_destroy(call->engine, call->card, mr);
+	sim_call_describe(call, "lkey %#x", load_relaxed(&mr->lkey));
+	sim_mr_destroy(call->engine, call->card, mr);
 	return 0;
 }

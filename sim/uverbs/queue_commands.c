@@ -1,7 +1,4 @@
-/*
- * Commands on completion channels, CQs and QPs. The descriptor is the fabric's memfd, so an mmap key is an offset in
- * it.
- */
+/* Commands on completion channels, CQs and QPs. The device's descriptor is the memfd, so an mmap key is an offset. */
 #include <errno.h>
 #include <infiniband/verbs.h>
 #include <sys/socket.h>
@@ -12,14 +9,14 @@
 #define QUERYABLE \
 	(IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY | IBV_QP_SQ_PSN | IBV_QP_CAP | IBV_QP_RNR_RETRY)
 
-int command_create_comp_channel(struct call *call)
+int sim_uverbs_create_comp_channel(struct call *call)
 {
 	int ends[2], error;
 
 	/* A socket, since writing to a pipe whose reader is gone would raise SIGPIPE. */
 	if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends))
 		return errno;
-	error = file_add(call->engine, ends[0], NULL, ends[1]);
+	error = sim_uverbs_file_add(call->engine, ends[0], NULL, ends[1]);
 	if (error) {
 		close(ends[0]);
 		close(ends[1]);
@@ -28,11 +25,11 @@ int command_create_comp_channel(struct call *call)
 	return error;
 }
 
-int command_create_cq(struct call *call)
+int sim_uverbs_create_cq(struct call *call)
 {
 	const struct ib_uverbs_create_cq *in = &call->in.create_cq;
-	const struct efa_cq_request *efa = &call->driver_in.cq;
-	const struct file *channel = file_find(in->comp_channel);
+	const struct efa_cq_cmd *efa = &call->driver_in.cq;
+	const struct uverbs_file *channel = sim_uverbs_file_find(in->comp_channel);
 	const uint64_t page_size = call->engine->fabric->page_size;
 	const struct cq_config config = {
 		.entries = in->cqe,
@@ -52,49 +49,49 @@ int command_create_cq(struct call *call)
 	if (efa->mask || (efa->flags & ~(EFA_CQ_WITH_CHANNEL | EFA_CQ_WITH_SGID)) ||
 	    in->comp_vector >= call->card->profile.comp_vectors)
 		return EINVAL;
-	error = cq_create(call->engine, call->file->context, &config, &cq);
+	error = sim_cq_create(call->engine, call->file->context, &config, &cq);
 	if (error)
 		return error;
 
-	key = array_offset(&call->card->cq_memory, cq->slot.index);
-	call->out.cq.cq_handle = handle_of(call->card, &cq->slot);
+	key = sim_array_offset(&call->card->cq_memory, cq->obj.index);
+	call->out.cq.cq_handle = sim_object_handle(call->card, &cq->obj);
 	call->out.cq.cqe = cq->depth;
-	call->driver_out.cq = (struct efa_cq_reply){
+	call->driver_out.cq = (struct efa_cq_resp){
 		.mask = EFA_CQ_HAS_DOORBELL,
-		.index = cq->slot.index,
+		.index = cq->obj.index,
 		.doorbell_key = key,
 		.ring_key = key + page_size,
 		.ring_size = align_up((uint64_t)cq->depth * cq->sub_count * cq->entry_size, page_size),
 	};
-	call_describe(call, "%u of %u entries", cq->slot.index, cq->depth);
+	sim_call_describe(call, "%u of %u entries", cq->obj.index, cq->depth);
 	return 0;
 }
 
-int command_destroy_cq(struct call *call)
+int sim_uverbs_destroy_cq(struct call *call)
 {
-	struct cq *cq = call_object(call, OBJECT_CQ, call->in.destroy_cq.cq_handle);
+	struct cq *cq = sim_call_object(call, OBJECT_CQ, call->in.destroy_cq.cq_handle);
 
 	if (!cq)
 		return EINVAL;
-	call_describe(call, "%u", cq->slot.index);
-	return cq_destroy(call->engine, call->card, cq, &call->out.cq_events.comp_events_reported);
+	sim_call_describe(call, "%u", cq->obj.index);
+	return sim_cq_destroy(call->engine, call->card, cq, &call->out.cq_events.comp_events_reported);
 }
 
 static void describe_qp(struct call *call, const struct qp *qp)
 {
-	const uint64_t key = array_offset(&call->card->qp_memory, qp->slot.index);
+	const uint64_t key = sim_array_offset(&call->card->qp_memory, qp->obj.index);
 	const uint64_t page_size = call->engine->fabric->page_size;
 
 	call->out.qp = (struct ib_uverbs_create_qp_resp){
-		.qp_handle = handle_of(call->card, &qp->slot),
-		.qpn = qp->slot.index,
+		.qp_handle = sim_object_handle(call->card, &qp->obj),
+		.qpn = qp->obj.index,
 		.max_send_wr = qp->limits.send_wr,
 		.max_recv_wr = qp->limits.recv_wr,
 		.max_send_sge = qp->limits.send_sge,
 		.max_recv_sge = qp->limits.recv_sge,
 		.max_inline_data = qp->limits.inline_data,
 	};
-	call->driver_out.qp = (struct efa_qp_reply){
+	call->driver_out.qp = (struct efa_qp_resp){
 		.sq_doorbell_key = key,
 		.sq_doorbell_offset = offsetof(struct qp_doorbells, sq),
 		.rq_doorbell_key = key,
@@ -105,17 +102,17 @@ static void describe_qp(struct call *call, const struct qp *qp)
 		.send_sub_cq = qp->send_sub_cq,
 		.recv_sub_cq = qp->recv_sub_cq,
 	};
-	call_describe(call, "%u, %s", qp->slot.index, qp->datagram ? "UD" : "SRD");
+	sim_call_describe(call, "%u, %s", qp->obj.index, qp->datagram ? "UD" : "SRD");
 }
 
-int command_create_qp(struct call *call)
+int sim_uverbs_create_qp(struct call *call)
 {
 	const struct ib_uverbs_create_qp *in = &call->in.create_qp;
-	const struct efa_qp_request *efa = &call->driver_in.qp;
-	struct pd *pd = call_object(call, OBJECT_PD, in->pd_handle);
+	const struct efa_qp_cmd *efa = &call->driver_in.qp;
+	struct pd *pd = sim_call_object(call, OBJECT_PD, in->pd_handle);
 	const struct qp_config config = {
-		.send_cq = call_object(call, OBJECT_CQ, in->send_cq_handle),
-		.recv_cq = call_object(call, OBJECT_CQ, in->recv_cq_handle),
+		.send_cq = sim_call_object(call, OBJECT_CQ, in->send_cq_handle),
+		.recv_cq = sim_call_object(call, OBJECT_CQ, in->recv_cq_handle),
 		.limits = { in->max_send_wr, in->max_recv_wr, in->max_send_sge, in->max_recv_sge, in->max_inline_data },
 		.sq_ring_size = efa->sq_ring_size,
 		.rq_ring_size = efa->rq_ring_size,
@@ -131,17 +128,17 @@ int command_create_qp(struct call *call)
 	if (in->is_srq || (efa->flags & ~EFA_QP_UNSOLICITED_WRITE_RECV) ||
 	    (!config.datagram && (in->qp_type != EFA_QP_TYPE_DRIVER || efa->driver_type)))
 		return EOPNOTSUPP;
-	error = qp_create(call->engine, call->file->context, pd, &config, &qp);
+	error = sim_qp_create(call->engine, call->file->context, pd, &config, &qp);
 	if (!error)
 		describe_qp(call, qp);
 	return error;
 }
 
-int command_modify_qp(struct call *call)
+int sim_uverbs_modify_qp(struct call *call)
 {
 	static const char *const states[] = { "RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR" };
 	const struct ib_uverbs_modify_qp *in = &call->in.modify_qp;
-	struct qp *qp = call_object(call, OBJECT_QP, in->qp_handle);
+	struct qp *qp = sim_call_object(call, OBJECT_QP, in->qp_handle);
 	const struct qp_change change = {
 		.mask = in->attr_mask,
 		.state = in->qp_state,
@@ -156,15 +153,15 @@ int command_modify_qp(struct call *call)
 
 	if (!qp)
 		return EINVAL;
-	error = qp_modify(call->engine, qp, &change);
-	call_describe(call, "%u %s %s", qp->slot.index, error ? "in" : "to", states[load_relaxed(&qp->state)]);
+	error = sim_qp_modify(call->engine, qp, &change);
+	sim_call_describe(call, "%u %s %s", qp->obj.index, error ? "in" : "to", states[load_relaxed(&qp->state)]);
 	call->modified = qp;
 	return error;
 }
 
-int command_query_qp(struct call *call)
+int sim_uverbs_query_qp(struct call *call)
 {
-	const struct qp *qp = call_object(call, OBJECT_QP, call->in.query_qp.qp_handle);
+	const struct qp *qp = sim_call_object(call, OBJECT_QP, call->in.query_qp.qp_handle);
 
 	if (!qp)
 		return EINVAL;
@@ -185,13 +182,13 @@ int command_query_qp(struct call *call)
 	return 0;
 }
 
-int command_destroy_qp(struct call *call)
+int sim_uverbs_destroy_qp(struct call *call)
 {
-	struct qp *qp = call_object(call, OBJECT_QP, call->in.destroy_qp.qp_handle);
+	struct qp *qp = sim_call_object(call, OBJECT_QP, call->in.destroy_qp.qp_handle);
 
 	if (!qp)
 		return EINVAL;
-	call_describe(call, "%u", qp->slot.index);
-	qp_destroy(call->engine, qp);
+	sim_call_describe(call, "%u", qp->obj.index);
+	sim_qp_destroy(call->engine, qp);
 	return 0;
 }

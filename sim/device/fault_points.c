@@ -1,0 +1,156 @@
+/*
+ * Where fault rules meet commands and work requests. In each state, the rules for that state see a work request in the
+ * order of their ids. If one makes it wait, the later ones see it when the wait is over.
+ */
+#include "device/engine.h"
+#include "device/faults.h"
+#include "device/tracepoints.h"
+#include "proto/packets.h"
+
+static void identify_packet(struct engine *engine, struct work_request *wr)
+{
+	uint8_t start[2] = { 0 };
+
+	if (wr->op == SRDLAB_OP_SEND && !wr->qp->datagram &&
+	    sim_payload_read(engine, wr, 0, start, MIN(sizeof(start), wr->length)))
+		wr->packet_type = sim_packet_type_of(start, wr->length);
+}
+
+static bool selectors_match(struct engine *engine, const struct srdlab_fault *fault, struct work_request *wr)
+{
+	const struct wr_info info = {
+		.from = sim_card_id_of(wr->qp->card),
+		.to = sim_card_id_of(&engine->model->cards[wr->to_card]),
+		.op = wr->op,
+		.length = wr->length,
+	};
+
+	if (!sim_fault_selects_wr(fault, &info))
+		return false;
+	if (!sim_fault_names_packet_types(fault))
+		return true;
+	if (!wr->packet_type)
+		identify_packet(engine, wr);
+	return sim_fault_selects_packet_type(fault, wr->packet_type);
+}
+
+bool sim_faults_concern(struct engine *engine, struct work_request *wr)
+{
+	/* Even if no rule selects it, it may have to queue behind a waiting one, or count as overtaking that. */
+	if (load_relaxed(&engine->waiting.occupied) || wr->status != STATUS_OK)
+		return true;
+	sim_rule_list_refresh(&engine->rules, &engine->model->rules);
+	for (uint32_t i = 0; i < engine->rules.count; i++) {
+		const struct srdlab_fault *fault = &sim_rule_by_id(&engine->model->rules, engine->rules.ids[i])->fault;
+
+		if (sim_effect_exists(fault) && selectors_match(engine, fault, wr))
+			return true;
+	}
+	return false;
+}
+
+static bool fire(struct engine *engine, uint32_t id, struct work_request *wr)
+{
+	const struct srdlab_fault *fault = &sim_rule_by_id(&engine->model->rules, id)->fault;
+	/* Read before the rule counts as fired, or a release in answer to that could be missed. */
+	const uint32_t releases = load_acquire(&engine->model->rules.releases);
+	struct decision decision;
+
+	if (!selectors_match(engine, fault, wr) || !sim_effect_applies(engine, fault, wr) ||
+	    !sim_rule_fires(sim_rule_by_id(&engine->model->rules, id), engine->fabric->seed, id, engine->node,
+			    &decision))
+		return true;
+	sim_trace_note(engine, TRACE_FAULT, wr->qp->card, wr->qp->obj.index, "%s fired on match %lu, request %u",
+		       fault->spec, decision.match + 1, wr->sequence);
+	if (sim_effect_apply(engine, fault, wr, decision.random))
+		return true;
+
+	wr->wait.rule_id = id;
+	wr->wait.releases = releases;
+	if (!wr->faults.has_checksum)
+		sim_payload_check_unchanged(engine, wr);
+	return false;
+}
+
+/* Runs the rules that act in that state and have not seen wr yet. False if one makes it wait. */
+static bool run_rules(struct engine *engine, struct work_request *wr, enum wr_state state)
+{
+	const enum wr_state at = wr->state;
+
+	for (uint32_t i = 0; i < engine->rules.count && wr->state == at; i++) {
+		const uint32_t id = engine->rules.ids[i];
+
+		if (id <= wr->faults.last_rule ||
+		    !sim_effect_acts_at(&sim_rule_by_id(&engine->model->rules, id)->fault, state))
+			continue;
+		wr->faults.last_rule = id;
+		if (!fire(engine, id, wr))
+			return false;
+	}
+	wr->faults.last_rule = 0;
+	return true;
+}
+
+static bool run_rules_once(struct engine *engine, struct work_request *wr)
+{
+	const enum wr_state state = wr->state;
+
+	if (wr->faults.seen_through >= state)
+		return true;
+	if (!run_rules(engine, wr, state))
+		return false;
+	wr->faults.seen_through = state;
+	if (engine->rules.count && state != WR_FETCHED && wr->state == state)
+		sim_wait_queue_note_overtaking(engine, wr);
+	return true;
+}
+
+static bool admit_to_wire(struct engine *engine, struct work_request *wr, bool back_from_full_inbox)
+{
+	if (!run_rules_once(engine, wr))
+		return false;
+	/* Some rules see every attempt to deliver. A real card has no full inbox, so that retry is no attempt. */
+	return wr->state != WR_ON_WIRE || back_from_full_inbox || run_rules(engine, wr, WR_RNR_BACKOFF);
+}
+
+static bool admit_to_cq(struct engine *engine, struct work_request *wr)
+{
+	if (!run_rules_once(engine, wr))
+		return false;
+	if (wr->faults.has_checksum)
+		sim_payload_check_unchanged(engine, wr);
+	if (wr->status == STATUS_OK)
+		wr->status = wr->faults.status;
+	return true;
+}
+
+bool sim_faults_admit(struct engine *engine, struct work_request *wr)
+{
+	const bool back_from_full_inbox = wr->wait.reason == SRDLAB_WAIT_ROOM;
+
+	sim_wait_queue_end_wait(engine, wr);
+	sim_rule_list_refresh(&engine->rules, &engine->model->rules);
+	if (wr->state == WR_FETCHED) {
+		if (wr->qp->stalled)
+			return sim_wr_wait(wr, SRDLAB_WAIT_STALL, NEVER);
+		/* One that failed its local checks has no target or size for a rule to select. */
+		if (wr->status != STATUS_OK)
+			wr->faults.seen_through = WR_ACKED;
+		return run_rules_once(engine, wr);
+	}
+	if (wr->state == WR_ON_WIRE && !admit_to_wire(engine, wr, back_from_full_inbox))
+		return false;
+	return wr->state != WR_ACKED || admit_to_cq(engine, wr);
+}
+
+int sim_faults_fail_command(struct engine *engine, const struct card *card, const struct command_info *info)
+{
+	struct rule_table *rules = &engine->model->rules;
+	struct decision decision;
+	const int error = sim_rule_table_fail_command(rules, engine->fabric->seed, info, &decision);
+
+	if (error)
+		sim_trace_note(engine, TRACE_FAULT, card, TRACE_NO_QP, "%s fired on match %lu",
+			       sim_rule_by_id(rules, decision.rule_id)->fault.spec, decision.match + 1);
+	return error;
+}

@@ -1,0 +1,28 @@
+/* Faults enter at three places: a control command, a packet on the wire, a completion. */
+#ifndef SIM_DEVICE_FAULTS_H
+#define SIM_DEVICE_FAULTS_H
+
+#include "device/work_request.h"
+
+/* fault_points.c */
+
+/* The errno that a rule makes this command fail with, or 0. */
+int sim_faults_fail_command(struct engine *engine, const struct card *card, const struct command_info *info);
+/* False if a work request that has just been fetched may take the fast path, which looks at no rule. */
+bool sim_faults_concern(struct engine *engine, struct work_request *wr);
+/* Lets the rules act on a work request before its state's handler. False if it must wait. */
+bool sim_faults_admit(struct engine *engine, struct work_request *wr);
+
+/* fault_effects.c */
+
+/* False for the kinds that fail control commands. */
+bool sim_effect_exists(const struct srdlab_fault *fault);
+/* Here WR_RNR_BACKOFF stands for every attempt to deliver, the first included. */
+bool sim_effect_acts_at(const struct srdlab_fault *fault, enum wr_state state);
+/* Whether the kind has any meaning for this work request. */
+bool sim_effect_applies(struct engine *engine, const struct srdlab_fault *fault, const struct work_request *wr);
+/* Does what the rule says. False if the work request must now wait. */
+bool sim_effect_apply(struct engine *engine, const struct srdlab_fault *fault, struct work_request *wr,
+		      uint64_t random);
+
+#endif

@@ -1,0 +1,95 @@
+/*
+ * The model: everything that the processes of a run share. It fills the fabric's memfd, as control/layout.c arranges:
+ *
+ *     struct model | memory of each inbox | for each card: objects, QP counters, QP memory, CQ memory | trace records
+ */
+#ifndef SIM_DEVICE_MODEL_H
+#define SIM_DEVICE_MODEL_H
+
+#include "device/card.h"
+#include "fabric/process.h"
+#include "fault/table.h"
+#include "trace/trace.h"
+
+#define MAX_MISUSES 1024
+#define DEAD_PEER_NODE_BITS 16
+#define INBOX_ALIGNMENT (2 * CACHE_LINE) /* processors fetch lines in pairs */
+
+/* What srdlab_get_node() reports. */
+struct node {
+	_Atomic uint32_t processes, lost_processes, last_error;
+	_Atomic bool libfabric_known;
+	char libfabric[256];
+};
+
+/* The lock and positions of a process's inbox (inbox.h), which stay when its memory is cleared. */
+struct inbox {
+	/* The senders' */
+	alignas(INBOX_ALIGNMENT) pthread_mutex_t lock;
+	uint64_t tail, head_seen;
+
+	/* The owner's */
+	alignas(INBOX_ALIGNMENT) _Atomic uint64_t head;
+
+	/* The RDMA chunk in the owner's bounce buffer, and the target's answer (rdma.c) */
+	alignas(CACHE_LINE) _Atomic uint64_t copy_ticket, copy_result;
+};
+
+struct misuse_record {
+	_Atomic uint64_t count; /* 0 until the rest is written */
+	struct srdlab_misuse misuse;
+};
+
+struct model {
+	struct fabric fabric;
+	struct trace trace;
+
+	uint32_t nics, accels; /* on each node */
+	uint32_t card_count;
+	uint8_t accel_buses[SRDLAB_MAX_ACCELS];
+	struct array inbox_memory;
+	uint64_t inbox_salt;
+
+	alignas(CACHE_LINE) _Atomic uint32_t last_file_id;
+	_Atomic uint32_t misuse_count;
+	/* Of the first work request to find its target dead: 1 + its node in the high half, the target's in the low */
+	_Atomic uint32_t first_dead_peer;
+
+	struct node nodes[SRDLAB_MAX_NODES];
+	struct inbox inboxes[MAX_PROCESSES]; /* parallel to fabric.processes */
+	struct card cards[SRDLAB_MAX_CARDS];
+	struct rule_table rules;
+	struct misuse_record misuses[MAX_MISUSES];
+};
+
+/* The control API's handle. */
+struct srdlab_fabric {
+	struct model *model;
+	int fd;
+};
+
+/* model.c */
+
+/* Two builds share a fabric only if they agree on this, which is made of the sizes of the shared structs. */
+uint64_t sim_model_magic(void);
+/* Returns 0 or a negative errno. The mapping does not need fd to stay open. */
+int sim_model_map(int fd, struct model **model);
+/* NULL if there is none. */
+struct card *sim_card_at(struct model *model, uint32_t node, uint32_t nic);
+struct card *sim_card_by_gid(struct model *model, const uint8_t gid[16]);
+
+static inline struct inbox *sim_inbox_by_number(struct model *model, uint32_t number)
+{
+	return &model->inboxes[number - 1];
+}
+
+/* attach.c */
+
+/* Gives the calling process a slot, for as long as the calling thread lives. NULL if every slot is taken. */
+struct process *sim_attach_process(struct model *model, uint32_t node);
+/* The same for one given slot. False if that is taken. */
+bool sim_attach_process_at(struct model *model, struct process *process, uint32_t node);
+/* Frees what dead processes owned. */
+void sim_reap_dead_processes(struct model *model);
+
+#endif

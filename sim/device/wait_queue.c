@@ -1,0 +1,146 @@
+#include "device/wait_queue.h"
+
+#include "device/engine.h"
+
+static void note_due(struct wait_queue *queue, uint64_t due_ns)
+{
+	if (due_ns < load_relaxed(&queue->next_due_ns))
+		store_relaxed(&queue->next_due_ns, due_ns);
+}
+
+void sim_wait_queue_init(struct wait_queue *queue)
+{
+	TAILQ_INIT(&queue->wrs);
+	queue->next_due_ns = NEVER;
+}
+
+void sim_wait_queue_add(struct wait_queue *queue, struct work_request *wr)
+{
+	if (!wr->wait.queued) {
+		wr->wait.queued = true;
+		TAILQ_INSERT_TAIL(&queue->wrs, wr, link);
+		store_relaxed(&queue->occupied, true);
+	}
+	note_due(queue, wr->wait.due_ns);
+}
+
+/* If wr has stalled its send queue, lets the work requests behind it go. */
+static bool end_stall(struct wait_queue *queue, const struct work_request *wr)
+{
+	if (wr->qp->stalled != wr)
+		return false;
+	wr->qp->stalled = NULL;
+	queue->rescan = true;
+	return true;
+}
+
+void sim_wait_queue_remove(struct wait_queue *queue, struct work_request *wr)
+{
+	TAILQ_REMOVE(&queue->wrs, wr, link);
+	store_relaxed(&queue->occupied, !TAILQ_EMPTY(&queue->wrs));
+	if (end_stall(queue, wr))
+		note_due(queue, 0);
+}
+
+void sim_wait_queue_note_overtaking(struct engine *engine, const struct work_request *wr)
+{
+	for_each_waiting(engine, other, next) {
+		if (other->qp != wr->qp || other->state != wr->state || (int32_t)(other->sequence - wr->sequence) >= 0)
+			continue;
+		if (other->wait.passes_left && !--other->wait.passes_left) {
+			other->wait.overtaken = true;
+			engine->waiting.rescan = true;
+		}
+	}
+}
+
+static bool rule_is_active(struct engine *engine, uint32_t id)
+{
+	return load_acquire(&sim_rule_by_id(&engine->model->rules, id)->active);
+}
+
+void sim_wait_queue_end_wait(struct engine *engine, struct work_request *wr)
+{
+	if (wr->wait.reason == SRDLAB_WAIT_TIMEOUT && rule_is_active(engine, wr->wait.rule_id)) {
+		sim_wire_time_out(engine, wr);
+		/* Every rule gets to see it again in its new state. */
+		wr->faults.last_rule = 0;
+	}
+	end_stall(&engine->waiting, wr);
+	wr->wait.reason = SRDLAB_WAIT_NONE;
+	wr->wait.rule_id = 0;
+	wr->wait.passes_left = 0;
+	wr->wait.overtaken = false;
+}
+
+/* A shuffle has timed out. Its work requests leave in the order of how many more they wanted to be overtaken by. */
+static struct work_request *first_to_leave_shuffle(struct engine *engine, struct work_request *expired)
+{
+	struct work_request *first = expired;
+
+	for_each_waiting(engine, other, next)
+		if (other->wait.reason == SRDLAB_WAIT_SHUFFLE && other->qp == expired->qp &&
+		    other->state == expired->state && other->wait.passes_left < first->wait.passes_left)
+			first = other;
+	return first;
+}
+
+/* Which work request to advance when a pass comes to wr: usually wr itself, or NULL if it is not yet due. */
+static struct work_request *choose_to_resume(struct engine *engine, struct work_request *wr, uint64_t now_ns)
+{
+	const uint32_t id = wr->wait.rule_id;
+
+	if (id) {
+		const bool released = wr->wait.releases != load_acquire(&engine->model->rules.releases);
+
+		if (wr->wait.overtaken || !rule_is_active(engine, id) ||
+		    (released && wr->wait.reason != SRDLAB_WAIT_TIMEOUT))
+			return wr;
+	} else if (wr->wait.reason == SRDLAB_WAIT_STALL) {
+		return wr->qp->stalled ? NULL : wr;
+	}
+	if (wr->wait.due_ns > now_ns)
+		return NULL;
+	return wr->wait.reason == SRDLAB_WAIT_SHUFFLE ? first_to_leave_shuffle(engine, wr) : wr;
+}
+
+/* One pass over the queue, cut short when an earlier work request has become due. */
+static bool resume_round(struct engine *engine)
+{
+	const uint64_t now_ns = sim_fabric_now_ns(engine->fabric);
+	bool moved = false;
+
+	engine->round++;
+	engine->waiting.rescan = false;
+	store_relaxed(&engine->waiting.rules_epoch, load_acquire(&engine->model->rules.epoch));
+	store_relaxed(&engine->waiting.next_due_ns, NEVER);
+
+	for_each_waiting(engine, wr, next) {
+		struct work_request *chosen = choose_to_resume(engine, wr, now_ns);
+
+		if (!chosen) {
+			note_due(&engine->waiting, wr->wait.due_ns);
+			continue;
+		}
+		sim_engine_advance(engine, chosen);
+		moved |= chosen->wait.reason != SRDLAB_WAIT_ROOM && chosen->wait.reason != SRDLAB_WAIT_COPY;
+		engine->waiting.rescan |= chosen != wr;
+		if (engine->waiting.rescan)
+			break;
+	}
+	return moved;
+}
+
+bool sim_wait_queue_resume(struct engine *engine)
+{
+	const bool was_by_syscall = engine->copy_by_syscall;
+	bool moved = false;
+
+	/* The program may well have unmapped the buffer of a work request that a fault has kept waiting. */
+	engine->copy_by_syscall |= load_relaxed(&engine->model->rules.claimed) != 0;
+	do
+		moved |= resume_round(engine);
+	while (engine->waiting.rescan);
+	engine->copy_by_syscall = was_by_syscall;
+	return moved;
+}

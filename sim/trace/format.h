@@ -1,0 +1,28 @@
+/* The frames of a trace file; docs/tracing.md has the table. Python reads this header through cffi. */
+#ifndef SIM_TRACE_FORMAT_H
+#define SIM_TRACE_FORMAT_H
+
+#include <stdint.h>
+
+#define TRACE_FORMAT_VERSION 1
+#define TRACE_LINKTYPE 147 /* USER0 */
+#define TRACE_NO_QP 0xffff
+
+enum trace_kind { TRACE_PACKET, TRACE_COMMAND, TRACE_FAULT, TRACE_MISUSE, TRACE_GAP };
+
+enum trace_flag {
+	TRACE_DATAGRAM = 0x01,
+	TRACE_HAS_IMM = 0x02,
+	TRACE_WILL_RETRY = 0x04,
+	TRACE_LOST = 0x08,
+};
+
+/* Starts every frame, little-endian. Payload or text follows. */
+struct trace_header {
+	uint8_t version, kind, op, status;
+	uint8_t flags, nic, to_nic, reserved;
+	uint16_t node, qpn, to_node, to_qpn;
+	uint32_t pid, request, length, immediate;
+};
+
+#endif
