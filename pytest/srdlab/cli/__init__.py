@@ -10,7 +10,7 @@ from srdlab.util.errors import SrdlabError, UsageError, say
 
 
 def _dispatch(words: list[str]) -> int:
-    parser = build_parser()
+    parser = build_parser(words[0] if words else "")
     own, command = (words[: words.index("--")], words[words.index("--") + 1 :]) if "--" in words else (words, [])
     arguments = parser.parse(own)
     if arguments.version:

@@ -1,6 +1,8 @@
 """Every subcommand's options and examples."""
 
 import argparse
+from collections.abc import Callable
+from typing import NamedTuple
 
 from srdlab.cli.parser import SUBCOMMAND, Parser
 
@@ -185,38 +187,16 @@ def _add_bench(bench: Parser) -> None:
     add("--plot", metavar="FILE", help="draw the sweeps over message size there, as SVG")
 
 
-def build_parser() -> Parser:
-    root = Parser(
-        prog="srdlab",
-        description="Run, break and debug AWS EFA software without EFA hardware.",
-        epilog="examples:" + EXAMPLES[""],
-    )
-    root.add_argument("--version", action="store_true", help="print srdlab's version")
-    group = root.add_subparsers(dest="subcommand", metavar=SUBCOMMAND)
-
-    def subcommand(name: str, module: str, summary: str, command: str | None = None) -> Parser:
-        """`command` is the synopsis of a subcommand that runs a user's program."""
-        epilog = "examples:" + EXAMPLES[name] if name in EXAMPLES else None
-        usage = command and f"srdlab {name} {command}"
-        parser = root.subcommands[name] = group.add_parser(
-            name, help=summary, description=summary, epilog=epilog, usage=usage
-        )
-        parser.set_defaults(module=module, takes_command=bool(command))
-        return parser
-
-    run = subcommand("run", "launch", "run a command on node 0 of a fresh fabric", "[OPTIONS] -- CMD...")
-    pair = subcommand(
-        "pair", "launch", "run a server on node 0, then a client on node 1", "[OPTIONS] -- CMD... [::: CLIENT...]"
-    )
-    on = subcommand("on", "on", "inside a run, run a command on another node", "NODE -- CMD...")
-    on.add_argument("node", metavar="NODE")
-    for parser in (run, pair):
-        _add_run_options(parser)
+def _add_pair(pair: Parser) -> None:
+    _add_run_options(pair)
     _add_target_options(pair)
-    for parser in (run, pair, on):
-        parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
-    ctl = subcommand("ctl", "ctl", "change the faults of a live run, or see what it is waiting for")
+
+def _add_on(on: Parser) -> None:
+    on.add_argument("node", metavar="NODE")
+
+
+def _add_ctl(ctl: Parser) -> None:
     ctl.add_argument("--name", help="the run's --name; not needed inside it")
     ctl.add_argument(
         "action",
@@ -226,41 +206,83 @@ def build_parser() -> Parser:
     )
     ctl.add_argument("operand", nargs="?", metavar="SPEC|ID")
 
-    trace = subcommand("trace", "trace", "draw a recorded run as a ladder diagram")
-    trace.add_argument("file", nargs="?", metavar="FILE")
-    trace.add_argument("--node", action="append", default=[], metavar="N[,N]", help="only what involves these nodes")
-    trace.add_argument(
-        "--qp", action="append", default=[], metavar="[NODE:]QP[,...]", help="only what involves these QPs"
-    )
-    trace.add_argument(
+
+def _add_trace(trace: Parser) -> None:
+    add = trace.add_argument
+    add("file", nargs="?", metavar="FILE")
+    add("--node", action="append", default=[], metavar="N[,N]", help="only what involves these nodes")
+    add("--qp", action="append", default=[], metavar="[NODE:]QP[,...]", help="only what involves these QPs")
+    add(
         "--pkt",
         action="append",
         default=[],
         metavar="TYPE[,TYPE]",
         help="only these packet types, or send, read, write; * is a wildcard",
     )
-    trace.add_argument("--last", metavar="N", help="only the last N rows")
-    trace.add_argument("--no-fold", action="store_true", help="give every packet a row")
-    trace.add_argument("--no-commands", action="store_true", help="leave out control commands that succeeded")
-    trace.add_argument("--svg", metavar="FILE", help="write the diagram there as SVG")
-    trace.add_argument("--dissector", action="store_true", help="print the Wireshark dissector")
+    add("--last", metavar="N", help="only the last N rows")
+    add("--no-fold", action="store_true", help="give every packet a row")
+    add("--no-commands", action="store_true", help="leave out control commands that succeeded")
+    add("--svg", metavar="FILE", help="write the diagram there as SVG")
+    add("--dissector", action="store_true", help="print the Wireshark dissector")
 
-    _add_test(subcommand("test", "test", "run the scenario suite on the model or on hardware"))
-    _add_hunt(
-        subcommand("hunt", "hunt", "search for provider bugs with seeded workloads and faults, deterministically")
-    )
-    _add_conform(subcommand("conform", "conform", "probe a card, write its profile, and compare it with the model"))
-    _add_bench(subcommand("bench", "bench", "measure the model and srd against their rivals, and against goals"))
 
-    listing = subcommand("list", "listing", "list fault kinds, device profiles, packet types, scenarios, and more")
+def _add_list(listing: Parser) -> None:
     categories = ["faults", "devices", "packets", "scenarios", "features", "bugs", "flags"]
     listing.add_argument("category", nargs="?", choices=categories, metavar="CATEGORY", help=" | ".join(categories))
     listing.add_argument(
         "device", nargs="?", metavar="PROFILE|FILE", help="after 'devices': show every value of this profile"
     )
 
-    doctor = subcommand("doctor", "doctor", "check that this machine can run the model, or that hosts are ready")
+
+def _add_doctor(doctor: Parser) -> None:
     _add_target_options(doctor, ("model", "hw"))
     _add_libfabric(doctor)
-    subcommand("demo", "demo", "show a READ NACK and an FI_MORE batch, between efa and srd")
+
+
+class Subcommand(NamedTuple):
+    module: str  # in srdlab.cli
+    summary: str
+    add_arguments: Callable[[Parser], None] = lambda _: None
+    synopsis: str | None = None  # only for a subcommand that runs a user's program
+
+
+SUBCOMMANDS = {
+    "run": Subcommand("launch", "run a command on node 0 of a fresh fabric", _add_run_options, "[OPTIONS] -- CMD..."),
+    "pair": Subcommand(
+        "launch", "run a server on node 0, then a client on node 1", _add_pair, "[OPTIONS] -- CMD... [::: CLIENT...]"
+    ),
+    "on": Subcommand("on", "inside a run, run a command on another node", _add_on, "NODE -- CMD..."),
+    "ctl": Subcommand("ctl", "change the faults of a live run, or see what it is waiting for", _add_ctl),
+    "trace": Subcommand("trace", "draw a recorded run as a ladder diagram", _add_trace),
+    "test": Subcommand("test", "run the scenario suite on the model or on hardware", _add_test),
+    "hunt": Subcommand("hunt", "search for provider bugs with seeded, repeatable workloads and faults", _add_hunt),
+    "conform": Subcommand("conform", "probe a card, write its profile, and compare it with the model", _add_conform),
+    "bench": Subcommand("bench", "measure the model and srd against their rivals, and against goals", _add_bench),
+    "list": Subcommand("listing", "list fault kinds, device profiles, packet types, scenarios, and more", _add_list),
+    "doctor": Subcommand("doctor", "check that this machine can run the model, or that hosts are ready", _add_doctor),
+    "demo": Subcommand("demo", "show a READ NACK and an FI_MORE batch, between efa and srd"),
+}
+
+
+def build_parser(first_word: str = "") -> Parser:
+    """If the command line's first word is a subcommand, the others are left out, which shortens the start-up."""
+    root = Parser(
+        prog="srdlab",
+        description="Run, break and debug AWS EFA software without EFA hardware.",
+        epilog="examples:" + EXAMPLES[""],
+    )
+    root.add_argument("--version", action="store_true", help="print srdlab's version")
+    group = root.add_subparsers(dest="subcommand", metavar=SUBCOMMAND)
+
+    for name in [first_word] if first_word in SUBCOMMANDS else SUBCOMMANDS:
+        module, summary, add_arguments, synopsis = SUBCOMMANDS[name]
+        epilog = "examples:" + EXAMPLES[name] if name in EXAMPLES else None
+        usage = synopsis and f"srdlab {name} {synopsis}"
+        parser = root.subcommands[name] = group.add_parser(
+            name, help=summary, description=summary, epilog=epilog, usage=usage
+        )
+        parser.set_defaults(module=module, takes_command=bool(synopsis))
+        add_arguments(parser)
+        if synopsis:
+            parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return root
