@@ -90,6 +90,7 @@ bench: all
 lint: all
 	clang-format --dry-run --Werror $(C_FILES)
 	@$(MAKE) --no-print-directory -j$$(nproc) -f native.mk tidy
+	$(VENV)/python ci/layers.py prov sim
 	shellcheck $(SCRIPTS)
 	$(VENV)/ruff format --check .
 	$(VENV)/ruff check .

@@ -1,5 +1,6 @@
 """The checks of `make lint` that keep code in its layers fail on each kind of upward use."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -66,3 +67,17 @@ def test_python_that_breaks_a_rule_fails(tmp_path, module, imported):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
     assert done.returncode == 1
     assert f"-> {imported}" in done.stdout
+
+
+def test_architecture_names_files_and_functions_that_exist():
+    rows = re.findall(r"^\|.*", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+    checked = 0
+    for row in rows:
+        paths = [ROOT / name for name in re.findall(r"`((?:prov|sim|pytest)/[\w/.]+)`", row)]
+        assert all(path.exists() for path in paths), row
+        for name in re.findall(r"`(\w+\.(?:c|h|py))`", row):
+            assert (paths[0] / name).exists(), row
+        for function in re.findall(r"`(\w+\()\)`", row):
+            assert function in paths[0].read_text(), row
+            checked += 1
+    assert checked > 10

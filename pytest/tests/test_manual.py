@@ -12,7 +12,7 @@ from srdlab import cli
 from srdlab.util import installation
 from support import MPI_SETTINGS, ROOT, SRDLAB, mpi_command, runtime, srdlab
 
-PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+PAGES = {path.name: path for path in (ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md")))}
 QUICK_PAGES = {"README.md"}
 # test_docs.py and test_runfabtests.py take their commands from these.
 PAGES_WITH_OWN_TESTS = {"faults.md", "fabtests.md"}
@@ -108,7 +108,7 @@ def test_links_lead_somewhere(page):
         target = PAGES[page].parent / name if name else PAGES[page]
         assert target.exists(), name
         assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
-    assert page == "README.md" or f"(docs/{page})" in PAGES["README.md"].read_text()
+    assert page == "README.md" or f"({PAGES[page].relative_to(ROOT)})" in PAGES["README.md"].read_text()
 
 
 def test_every_command_and_option_is_in_the_manual():

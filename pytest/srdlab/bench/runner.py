@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from srdlab.bench.figures import Comparison, Row
 from srdlab.lab import Lab
+from srdlab.targets import factory
 from srdlab.targets.testbed import HostLost
 from srdlab.util.errors import SrdlabError, Unavailable, UsageError
 
@@ -67,7 +68,7 @@ class Runner:
 
     @property
     def on_model(self) -> bool:
-        return self.options["target"] == "model"
+        return factory.target_of(self.options).meets("model")
 
     def taskset_prefixes(self, separate_cores: bool = True) -> list[list[str]]:
         """Command prefixes that pin a server and a client. On hardware each has a host to itself, and is not pinned."""

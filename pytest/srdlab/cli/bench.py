@@ -56,7 +56,7 @@ def _heading(record: Record) -> list[str]:
         f"{each.get('host', 'the model')} on {each['cores']} cores of {each['cpu']}" for each in record.machines
     ]
     versions = ", ".join(f"{name} is libfabric {number}" for name, number in record.libfabric.items())
-    return ["; ".join([*machines, versions]), *[CAVEAT] * (record.target == "model")]
+    return ["; ".join([*machines, versions]), *[CAVEAT] * factory.target_of({"target": record.target}).meets("model")]
 
 
 def _run_measure(measure: Measure, runner: Runner, record: Record) -> None:

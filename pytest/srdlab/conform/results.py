@@ -10,6 +10,7 @@ from srdlab.conform import runner
 from srdlab.conform.probe import TIMEOUT_SECONDS, Answer, Outcome
 from srdlab.conform.probes import PROBES
 from srdlab.lab import Lab
+from srdlab.targets import factory
 from srdlab.targets.testbed import HostLost
 from srdlab.util.errors import EXIT_TIMEOUT, SrdlabError
 
@@ -52,7 +53,7 @@ def collect(options: Mapping[str, object], nic: int = 0, disruptive: bool = Fals
     """Runs the probes in a lab that is made with these options."""
     timeout = TIMEOUT_SECONDS + sum(probe.timeout for probe in PROBES if disruptive or not probe.disruptive)
     # On hardware, nothing may stand between the probes and the card.
-    for_target = {"nics": nic + 1} if options["target"] == "model" else {"tap": False}
+    for_target = {"nics": nic + 1} if factory.target_of(options).meets("model") else {"tap": False}
     with closing(Lab(**options, **for_target, nodes=1)) as lab, tempfile.TemporaryFile() as log:
         command = [lab.python, "-m", runner.__name__, f"--nic={nic}", *["--disruptive"] * disruptive]
         try:

@@ -1,6 +1,6 @@
 """From options to a target. Only the chosen target's modules are imported, which keeps `srdlab run` quick."""
 
-import pkgutil
+import importlib
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
@@ -11,14 +11,15 @@ if TYPE_CHECKING:
     from srdlab.targets.hardware.host import Host
 
 CLASSES = {
-    "model": "srdlab.targets.model.run:Run",
-    "rxe": "srdlab.targets.rxe.run:RxeRun",
-    "hw": "srdlab.targets.hardware.run:HardwareRun",
+    "model": ("srdlab.targets.model.run", "Run"),
+    "rxe": ("srdlab.targets.rxe.run", "RxeRun"),
+    "hw": ("srdlab.targets.hardware.run", "HardwareRun"),
 }
 
 
 def target_of(options: Options) -> type[Testbed]:
-    target: type[Testbed] = pkgutil.resolve_name(CLASSES[target_name(options)])
+    module, name = CLASSES[target_name(options)]
+    target: type[Testbed] = getattr(importlib.import_module(module), name)
     return target
 
 
