@@ -42,7 +42,8 @@ stack: packages
 native: stack
 	@$(MAKE) --no-print-directory -j$$(nproc) -f native.mk
 
-$(VENV)/srdlab: pyproject.toml setup.py pytest/build_ffi.py sim/include/srdlab.h pytest/hunt_driver/shared_state.h $(wildcard pytest/ffi/*) | native
+$(VENV)/srdlab: pyproject.toml setup.py pytest/build_ffi.py sim/include/srdlab.h sim/trace/format.h \
+		pytest/hunt_driver/shared_state.h $(wildcard pytest/ffi/*) | native
 	@echo "  PIP      srdlab and its tools, into .venv"
 	@test -x $(VENV)/pip || $(PYTHON) -m venv .venv
 	@$(VENV)/pip install --quiet --editable '.[dev]'

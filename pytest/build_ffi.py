@@ -1,4 +1,4 @@
-"""The cffi modules: _control (the model's control API and the hunt's shared state), _verbs and _fabric."""
+"""The cffi modules: _control for the model's C headers and the hunt's shared state, _verbs, and _fabric (libfabric)."""
 
 import os
 import re
@@ -11,12 +11,12 @@ PREFIXES = [ROOT / ".deps/stack", *([Path(os.environ["STACK"])] if os.environ.ge
 STACK_LIBRARIES = [str(prefix / lib) for prefix in PREFIXES for lib in ("lib", "lib64")]
 
 control = FFI()
-for header in ("sim/include/srdlab.h", "pytest/hunt_driver/shared_state.h"):
+for header in ("sim/include/srdlab.h", "sim/trace/format.h", "pytest/hunt_driver/shared_state.h"):
     control.cdef(re.sub(r"^#(?!define \w+ \d).*$", "", (ROOT / header).read_text(), flags=re.MULTILINE))
 control.set_source(
     "srdlab._control",
-    "#include <shared_state.h>",
-    include_dirs=[str(ROOT / "sim/include"), str(ROOT / "pytest/hunt_driver")],
+    "#include <shared_state.h>\n#include <trace/format.h>",
+    include_dirs=[str(ROOT / folder) for folder in ("sim", "sim/include", "pytest/hunt_driver")],
     library_dirs=[str(ROOT / "pytest/srdlab/lib")],
     libraries=["srdlab"],
     runtime_library_dirs=["$ORIGIN/lib"],

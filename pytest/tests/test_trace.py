@@ -3,10 +3,11 @@
 import shutil
 import subprocess
 from collections import Counter
-from dataclasses import replace
+from dataclasses import fields, replace
 from xml.etree import ElementTree
 
 import pytest
+from srdlab._control import ffi
 
 from srdlab.control.trace import ladder, reader, svg
 from support import TESTS, reported, srdlab
@@ -42,7 +43,7 @@ def test_trace_agrees_with_the_counts(nack):
         node["counters"]["submitted_cmds"] for node in report["nodes"]
     )
     data = [each.packet_type.decode(each.data) for each in trace.events if each.packet_type and each.name == "CTSDATA"]
-    assert sum(fields["seg_length"] for fields in data) == 4 * 2**20
+    assert sum(header["seg_length"] for header in data) == 4 * 2**20
 
 
 def test_ladder_tells_the_story(nack):
@@ -96,10 +97,10 @@ def test_tshark_reads_it_with_the_dissector(nack, tmp_path):
         pytest.skip("needs tshark")
     (tmp_path / "srdlab.lua").write_text(srdlab("trace", "--dissector").stdout)
 
-    def tshark(shown, *fields):
+    def tshark(shown, *columns):
         command = ["tshark", "-X", f"lua_script:{tmp_path}/srdlab.lua", "-r", nack[0], "-Y", shown, "-T", "fields"]
         done = subprocess.run(
-            [*command, *(f"-e{field}" for field in fields)], capture_output=True, text=True, check=True, timeout=60
+            [*command, *(f"-e{column}" for column in columns)], capture_output=True, text=True, check=True, timeout=60
         )
         return done.stdout.splitlines()
 
@@ -152,6 +153,13 @@ def test_not_a_trace(tmp_path, content, message):
     done = srdlab("trace", tmp_path / "file")
     assert done.returncode == 2
     assert message in done.stderr
+
+
+def test_reader_knows_all_that_the_model_writes():
+    for enum, tag in (reader.Kind, "enum trace_kind"), (reader.Flag, "enum trace_flag"):
+        assert {f"TRACE_{member.name}": member.value for member in enum} == ffi.typeof(tag).relements
+    assert [field.name for field in fields(reader.Event)][2:] == [name for name, _ in reader.HEADER_FIELDS]
+    assert reader.HEADER.size == ffi.sizeof("struct trace_header")
 
 
 def test_version_1_trace_still_opens():

@@ -34,7 +34,7 @@ int srdlab_accel_count(void)
 
 struct srdlab_accel_pci srdlab_accel_pci(int device)
 {
-	return (struct srdlab_accel_pci){ PCI_DOMAIN, sim_run_model()->accel_buses[device] };
+	return (struct srdlab_accel_pci){ SRDLAB_PCI_DOMAIN, sim_run_model()->accel_buses[device] };
 }
 
 int *srdlab_accel_current(void)

@@ -2,13 +2,15 @@
 #ifndef SIM_DEVICE_CARD_H
 #define SIM_DEVICE_CARD_H
 
+#include <assert.h>
+
 #include "device/counters.h"
 #include "fabric/fabric.h"
 #include "fault/rule.h"
 
 /* Cards and accelerators sit in a PCI domain of their own, clear of the host's devices, one to a bus. */
-#define PCI_DOMAIN 0x0efa
 #define PCI_DOMAIN_TEXT "0efa"
+static_assert(SRDLAB_PCI_DOMAIN == 0x0efa, "PCI_DOMAIN_TEXT spells it");
 #define FIRST_NIC_BUS 0x4f
 #define FIRST_ACCEL_BUS 0x80
 
@@ -42,7 +44,7 @@ static inline struct card_id sim_card_id_of(const struct card *card)
 /* As on EC2, the high half tells nodes apart and the low half is the PCI address. */
 static inline uint64_t sim_card_guid(const struct card *card)
 {
-	return (uint64_t)(card->node + 1) << 32 | PCI_DOMAIN << 16 | card->pci_bus << 8;
+	return (uint64_t)(card->node + 1) << 32 | SRDLAB_PCI_DOMAIN << 16 | card->pci_bus << 8;
 }
 
 #endif

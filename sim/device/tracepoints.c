@@ -17,7 +17,7 @@ static struct trace_record *begin(struct engine *engine, enum trace_kind kind, c
 		.kind = kind,
 		.node = card->node,
 		.nic = card->nic,
-		.qpn = qpn,
+		.qp = qpn,
 		/* A run on the virtual clock must leave the same trace every time, and pids differ. */
 		.pid = engine->fabric->virtual_clock ? engine->number : engine->self->pid,
 	};
@@ -37,10 +37,11 @@ void sim_trace_packet(struct engine *engine, const struct work_request *wr, enum
 	record = begin(engine, TRACE_PACKET, wr->qp->card, wr->qp->obj.index, &position);
 	record->header.op = wr->op;
 	record->header.status = status;
-	record->header.flags = flags | (wr->qp->datagram ? TRACE_DATAGRAM : 0) | (has_immediate ? TRACE_HAS_IMM : 0);
+	record->header.flags =
+		flags | (wr->qp->datagram ? TRACE_DATAGRAM : 0) | (has_immediate ? TRACE_HAS_IMMEDIATE : 0);
 	record->header.to_node = to->node;
 	record->header.to_nic = to->nic;
-	record->header.to_qpn = wr->wqe.qpn;
+	record->header.to_qp = wr->wqe.qpn;
 	record->header.request = wr->sequence;
 	record->header.length = wr->length;
 	record->header.immediate = has_immediate ? wr->wqe.immediate : 0;

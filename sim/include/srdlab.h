@@ -21,6 +21,8 @@
 #define SRDLAB_MAX_SPEC 256	/* bytes of a fault's text, with its terminator */
 #define SRDLAB_RECENT_PACKETS 4 /* remembered for each QP */
 #define SRDLAB_ANY_NODE 0xffffffff
+#define SRDLAB_PCI_DOMAIN 0x0efa  /* of every card and accelerator */
+#define SRDLAB_PROTOCOL_VERSION 4 /* of the EFA RDM packets that are recognised */
 
 /* Fabrics */
 
@@ -76,7 +78,7 @@ int srdlab_advance_clock(struct srdlab_fabric *fabric, uint64_t delta_ns);
 
 /* Names. Each call returns NULL past the last one. */
 
-/* A packet type of the EFA RDM protocol, version 4. */
+/* A packet type of the EFA RDM protocol. */
 struct srdlab_packet_type {
 	uint8_t id;
 	uint8_t header_size;
@@ -88,6 +90,11 @@ const struct srdlab_packet_type *srdlab_packet_type(uint32_t index);
 /* A counter's path below /sys/class/infiniband/<card>/. */
 const char *srdlab_counter_path(uint32_t index);
 const char *srdlab_verb_name(uint32_t index);
+/* Of an enum srdlab_op, and of an enum srdlab_wait. */
+const char *srdlab_op_name(uint32_t op);
+const char *srdlab_wait_name(uint32_t wait);
+/* Of a device status. Their numbers have gaps, which are NULL too. */
+const char *srdlab_status_name(uint8_t status);
 
 /* Counts */
 

@@ -5,8 +5,6 @@
 
 #include "util/util.h"
 
-#define PROTOCOL_VERSION 4
-
 #define TAG " tag:8"
 #define MEDIUM "msg_length:8 seg_offset:8"
 #define LONGCTS "msg_length:8 send_id:4 credit_request:4"
@@ -55,7 +53,7 @@ static const struct srdlab_packet_type types[256] = {
 
 uint8_t sim_packet_type_of(const uint8_t *payload, uint32_t length)
 {
-	if (length < 2 || payload[1] != PROTOCOL_VERSION || length < types[payload[0]].header_size)
+	if (length < 2 || payload[1] != SRDLAB_PROTOCOL_VERSION || length < types[payload[0]].header_size)
 		return 0;
 	return types[payload[0]].id;
 }

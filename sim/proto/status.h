@@ -1,4 +1,4 @@
-/* The card's completion statuses: what a CQE reports, and verbs pass on as vendor_err. */
+/* The card's completion statuses: what a CQE reports, and verbs pass on as vendor_err. control/names.c names them. */
 #ifndef SIM_PROTO_STATUS_H
 #define SIM_PROTO_STATUS_H
 

@@ -12,16 +12,16 @@ enum trace_kind { TRACE_PACKET, TRACE_COMMAND, TRACE_FAULT, TRACE_MISUSE, TRACE_
 
 enum trace_flag {
 	TRACE_DATAGRAM = 0x01,
-	TRACE_HAS_IMM = 0x02,
+	TRACE_HAS_IMMEDIATE = 0x02,
 	TRACE_WILL_RETRY = 0x04,
 	TRACE_LOST = 0x08,
 };
 
-/* Starts every frame, little-endian. Payload or text follows. */
+/* Starts every frame, little-endian. Payload or text follows. The dissector's fields have these names. */
 struct trace_header {
 	uint8_t version, kind, op, status;
 	uint8_t flags, nic, to_nic, reserved;
-	uint16_t node, qpn, to_node, to_qpn;
+	uint16_t node, qp, to_node, to_qp;
 	uint32_t pid, request, length, immediate;
 };
 

@@ -101,7 +101,7 @@ static void write_gap(FILE *file, const struct fabric *fabric, uint64_t time_ns,
 {
 	struct trace_record gap = {
 		.time_ns = time_ns,
-		.header = { .version = TRACE_FORMAT_VERSION, .kind = TRACE_GAP, .qpn = TRACE_NO_QP },
+		.header = { .version = TRACE_FORMAT_VERSION, .kind = TRACE_GAP, .qp = TRACE_NO_QP },
 	};
 
 	gap.data_size = snprintf((char *)gap.data, sizeof(gap.data),

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from srdlab._control import ffi
+from srdlab._control import ffi, lib
 from srdlab.spec import protocol
 
-WAITS = ("", "room", "copy", "rnr", "held", "shuffled", "stalled", "partitioned")
+WAITS = protocol.names_from(lib.srdlab_wait_name)
 QP_STATES = ("RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR")
 
 
@@ -64,7 +64,7 @@ class RecentPacket:
 
 @dataclass(frozen=True)
 class Blocked:
-    """The oldest of a QP's waiting requests."""
+    """The oldest of a QP's waiting work requests."""
 
     reason: str
     fault: int | None
@@ -127,7 +127,7 @@ def qp_state_of(entry: Any) -> QpState:
         unrung=entry.unrung,
         unfetched=entry.unfetched,
         waiting={reason: number for reason, number in zip(WAITS, entry.waiting, strict=False) if number},
-        blocked=blocked if blocked.reason else None,
+        blocked=None if entry.oldest_wait == lib.SRDLAB_WAIT_NONE else blocked,
         unread_completions=None if entry.unread_unknown else entry.unread,
         overflowed=entry.overflowed,
         errors=entry.errors,

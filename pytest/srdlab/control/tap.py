@@ -25,7 +25,7 @@ class Post:
     op: str  # "recv", or one of protocol.OPS
     batch: int  # the same for all that were posted in one call
     qp: int
-    address: int  # of its first buffer; 0 if inline
+    address: int  # of its first SGE; 0 if inline
     length: int
     header: bytes  # the start of a send's payload
     peer_gid: str
@@ -73,7 +73,7 @@ class Tap:
         return self._mapping
 
     def close(self) -> None:
-        """Its file takes up disk space for as long as it is mapped."""
+        """Unmaps the tap's file, which takes up disk space for as long as it is mapped."""
         self._mapping = None
 
     def packets(self) -> Counter[str]:
@@ -81,21 +81,21 @@ class Tap:
         return +Counter({each.name: lib.srdlab_tap_packet_count(self._handle, each.id) for each in types})
 
     def counters(self) -> dict[str, int]:
-        """Under the names of an EFA card's."""
-        sends, reads, writes, writes_with_data = (lib.srdlab_tap_sent(self._handle, op) for op in range(4))
+        """What the tap has counted, named as an EFA card's hardware counters are."""
+        sends, reads, writes, writes_imm = (lib.srdlab_tap_sent(self._handle, op) for op in range(len(protocol.OPS)))
         received = lib.srdlab_tap_received(self._handle)
-        counters = {"tx_pkts": sum(each.requests for each in (sends, reads, writes, writes_with_data))}
+        counters = {"tx_pkts": sum(each.requests for each in (sends, reads, writes, writes_imm))}
         counters["rx_pkts"] = received.requests + reads.requests
-        tallies = {"send": [sends], "recv": [received], "rdma_read": [reads], "rdma_write": [writes, writes_with_data]}
-        for name, parts in tallies.items():
-            counters[f"{name}_wrs"] = sum(part.requests for part in parts)
-            counters[f"{name}_bytes"] = sum(part.bytes for part in parts)
-            if name.startswith("rdma"):
-                counters[f"{name}_wr_err"] = sum(part.errors for part in parts)
+        by_prefix = {"send": [sends], "recv": [received], "rdma_read": [reads], "rdma_write": [writes, writes_imm]}
+        for prefix, counts in by_prefix.items():
+            counters[f"{prefix}_wrs"] = sum(each.requests for each in counts)
+            counters[f"{prefix}_bytes"] = sum(each.bytes for each in counts)
+            if prefix.startswith("rdma"):
+                counters[f"{prefix}_wr_err"] = sum(each.errors for each in counts)
         return counters
 
     def posts(self, start: int) -> tuple[list[Post], int]:
-        """Those from that index on that are still remembered, and the next index. A negative one counts back."""
+        """The remembered posts from index start on, and the next index. A negative start counts from the end."""
         end, entry = lib.srdlab_tap_post_count(self._handle), ffi.new("struct srdlab_post *")
         indices = range(end)[start:][-REMEMBERED_POSTS:]
         return [_post(entry) for index in indices if not lib.srdlab_tap_post_get(self._handle, index, entry)], end

@@ -9,9 +9,10 @@ The bus numbers and ids are those of hwloc's dumps of the real instances, which 
 
 from dataclasses import dataclass, field
 
+from srdlab._control import lib
 from srdlab.util import values
 
-DOMAIN = 0x0EFA  # as in sim/fabric/fabric.h
+DOMAIN: int = lib.SRDLAB_PCI_DOMAIN
 AMAZON, NVIDIA = 0x1D0F, 0x10DE
 BRIDGE_ID = 0x0200
 BRIDGE_CLASS, ETHERNET_CLASS, ACCELERATOR_CLASS = 0x0604, 0x0200, 0x0302

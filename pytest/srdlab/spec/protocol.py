@@ -1,36 +1,27 @@
 """Names for what crosses the wire: operations, device statuses, and the packets of libfabric's EFA protocol v4."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
 from itertools import count, takewhile
+from typing import Any
 
 from srdlab._control import ffi, lib
 from srdlab.util.errors import unknown
 
-VERSION = 4
-BASE_HEADER_SIZE = 4
-OPS = ("send", "read", "write", "write-imm")
 
-STATUSES = {
-    1: "flushed",
-    2: "qp-error",
-    3: "unsupported-op",
-    4: "invalid-ah",
-    5: "invalid-lkey",
-    6: "too-long",
-    7: "bad-address",
-    8: "remote-abort",
-    9: "bad-dest-qp",
-    10: "rnr",
-    11: "short-receive",
-    12: "bad-response",
-    13: "unresponsive",
-    14: "unknown-peer",
-    15: "unreachable",
-    18: "feature-mismatch",
-}
+def names_from(name_of: Callable[[int], Any]) -> tuple[str, ...]:
+    """All that one of the control API's name functions knows, in order."""
+    return tuple(ffi.string(name).decode() for name in takewhile(bool, map(name_of, count())))
+
+
+VERSION: int = lib.SRDLAB_PROTOCOL_VERSION
+BASE_HEADER_SIZE = 4
+OPS = names_from(lib.srdlab_op_name)
+# The errors, by number.
+STATUSES = {status: ffi.string(name).decode() for status in range(1, 256) if (name := lib.srdlab_status_name(status))}
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from srdlab.control.trace.reader import NO_QP, Event, Flag, Kind
 from srdlab.spec import protocol
 from srdlab.util.values import plural, show_size
 
-# Fewer alike than this are clearer one by one.
+# Fewer similar events than this are clearer one by one.
 MIN_FOLD = 3
 UNINTERESTING_FIELDS = ("connid", "nextra_p3", "credit_request")
 NOTE_MARKS = {Kind.COMMAND: "o", Kind.FAULT: "!", Kind.MISUSE: "?", Kind.GAP: ":"}
@@ -67,7 +67,7 @@ def _details(event: Event) -> Iterator[str]:
         yield f"imm={event.immediate:#x}"
 
 
-def _packet_row(events: Sequence[Event], grants: int) -> Row:
+def _packet_row(events: Sequence[Event], cts_count: int) -> Row:
     first, outcome = events[0], _outcome(events[0])
     name = f"RDMA {first.name}" if first.op else "datagram" if first.flags & Flag.DATAGRAM else first.name
     parts = [
@@ -75,7 +75,7 @@ def _packet_row(events: Sequence[Event], grants: int) -> Row:
         show_size(sum(event.length for event in events)),
         f"qp {_qp_name(first.nic, first.qp)}>{_qp_name(first.to_nic, first.to_qp)}",
         " ".join(_details(first)) if len(events) == 1 else "",
-        f"with {grants} more CTS" if grants else "",
+        f"with {cts_count} more CTS" if cts_count else "",
         outcome and f"[{outcome}]",
     ]
     return Row(first.time_ns, Kind.PACKET, first.node, first.to_node, "  ".join(filter(None, parts)), bool(outcome))
@@ -90,7 +90,7 @@ def _note_row(events: Sequence[Event]) -> Row:
     return Row(first.time_ns, Kind(first.kind), first.node, first.node, prefix + first.text + qp + more, failed)
 
 
-def _likeness(event: Event) -> tuple[object, ...]:
+def _fold_key(event: Event) -> tuple[object, ...]:
     if event.kind != Kind.PACKET:
         return event.kind, event.node, event.text.partition(" ")[0], event.text.partition(" failed: ")[2]
     return (
@@ -106,7 +106,7 @@ def _likeness(event: Event) -> tuple[object, ...]:
     )
 
 
-def _grants_more(event: Event, data: Event) -> bool:
+def _is_cts_for(event: Event, data: Event) -> bool:
     return (
         event.kind == data.kind == Kind.PACKET
         and (event.name, data.name) == ("CTS", "CTSDATA")
@@ -115,26 +115,26 @@ def _grants_more(event: Event, data: Event) -> bool:
     )
 
 
-def _run_from(events: Sequence[Event], start: int) -> tuple[list[Event], int]:
-    """The events like the one at start that follow it, and how many CTS packets among them kept them coming."""
-    alike, likeness, grants = [events[start]], _likeness(events[start]), 0
+def _fold_from(events: Sequence[Event], start: int) -> tuple[list[Event], int]:
+    """The similar events from start on, and how many CTS packets for the same transfer lie between them."""
+    similar, key, cts_count = [events[start]], _fold_key(events[start]), 0
     for index in range(start + 1, len(events)):
-        if _likeness(events[index]) == likeness:
-            alike.append(events[index])
-        elif _grants_more(events[index], alike[0]):
-            grants += 1
+        if _fold_key(events[index]) == key:
+            similar.append(events[index])
+        elif _is_cts_for(events[index], similar[0]):
+            cts_count += 1
         else:
             break
-    return (alike, grants) if len(alike) >= MIN_FOLD else (alike[:1], 0)
+    return (similar, cts_count) if len(similar) >= MIN_FOLD else (similar[:1], 0)
 
 
 def rows(events: Iterable[Event], only: Filter | None = None, fold: bool = True) -> list[Row]:
     chosen = list(filter(only.admits, events) if only else events)
     result, index = [], 0
     while index < len(chosen):
-        alike, grants = _run_from(chosen, index) if fold else ([chosen[index]], 0)
-        result.append(_packet_row(alike, grants) if alike[0].kind == Kind.PACKET else _note_row(alike))
-        index += len(alike) + grants
+        similar, cts_count = _fold_from(chosen, index) if fold else ([chosen[index]], 0)
+        result.append(_packet_row(similar, cts_count) if similar[0].kind == Kind.PACKET else _note_row(similar))
+        index += len(similar) + cts_count
     return result
 
 

@@ -1,4 +1,4 @@
-"""Reads a trace file, up to the cut if it was cut off. docs/tracing.md describes the format."""
+"""Reads a trace file, up to the cut if it was cut off. sim/trace/format.h defines the frames."""
 
 import struct
 from collections.abc import Iterator
@@ -6,37 +6,24 @@ from dataclasses import dataclass, field
 from enum import IntEnum, IntFlag
 from pathlib import Path
 
+from srdlab._control import ffi, lib
 from srdlab.spec import protocol
 from srdlab.util import inputs
 from srdlab.util.errors import UsageError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION: int = lib.TRACE_FORMAT_VERSION
 MAX_BYTES = 2**30
-LINKTYPE_USER0 = 147
-NO_QP = 0xFFFF
+LINKTYPE_USER0: int = lib.TRACE_LINKTYPE
+NO_QP: int = lib.TRACE_NO_QP
 SECTION_START = bytes.fromhex("0a0d0d0a")
 LITTLE_ENDIAN = bytes.fromhex("4d3c2b1a")
 BLOCK_INTERFACE, BLOCK_STATISTICS, BLOCK_PACKET = 1, 5, 6
 OPTION_DROPPED = 5
 
+_UNSIGNED_CODES = {1: "B", 2: "H", 4: "I", 8: "Q"}
 # Name and struct code of each field in a frame's header. The dissector is generated from this too.
-HEADER_FIELDS = (
-    ("version", "B"),
-    ("kind", "B"),
-    ("op", "B"),
-    ("status", "B"),
-    ("flags", "B"),
-    ("nic", "B"),
-    ("to_nic", "B"),
-    ("reserved", "B"),
-    ("node", "H"),
-    ("qp", "H"),
-    ("to_node", "H"),
-    ("to_qp", "H"),
-    ("pid", "I"),
-    ("request", "I"),
-    ("length", "I"),
-    ("immediate", "I"),
+HEADER_FIELDS = tuple(
+    (name, _UNSIGNED_CODES[ffi.sizeof(member.type)]) for name, member in ffi.typeof("struct trace_header").fields
 )
 HEADER = struct.Struct("<" + "".join(code for _, code in HEADER_FIELDS))
 _BLOCK = struct.Struct("<II")
@@ -44,22 +31,24 @@ _PACKET = struct.Struct("<IIIII")
 
 
 class Kind(IntEnum):
-    PACKET = 0
-    COMMAND = 1
-    FAULT = 2
-    MISUSE = 3
-    GAP = 4
+    PACKET = lib.TRACE_PACKET
+    COMMAND = lib.TRACE_COMMAND
+    FAULT = lib.TRACE_FAULT
+    MISUSE = lib.TRACE_MISUSE
+    GAP = lib.TRACE_GAP
 
 
 class Flag(IntFlag):
-    DATAGRAM = 1
-    HAS_IMMEDIATE = 2
-    WILL_RETRY = 4
-    LOST = 8
+    DATAGRAM = lib.TRACE_DATAGRAM
+    HAS_IMMEDIATE = lib.TRACE_HAS_IMMEDIATE
+    WILL_RETRY = lib.TRACE_WILL_RETRY
+    LOST = lib.TRACE_LOST
 
 
 @dataclass(slots=True)
 class Event:
+    """One frame. From version on, the fields are those of its header, in order."""
+
     time_ns: int
     data: bytes  # the start of a send's payload, or a note's text
     version: int
