@@ -104,8 +104,9 @@ int sim_cq_destroy(struct engine *engine, struct card *card, struct cq *cq, uint
 /* For a direct CQ, the arming doorbell's consumer count is all there is to go by. */
 static bool has_unread(const struct cq *cq, uint32_t doorbell)
 {
-	return !sim_ring_is_direct(&cq->access) ? sim_cq_unread(cq) :
-						  load_relaxed(&cq->produced_total) != (uint16_t)doorbell;
+	if (sim_ring_is_direct(&cq->access))
+		return load_relaxed(&cq->produced_total) != (uint16_t)doorbell;
+	return sim_cq_unread(cq);
 }
 
 void sim_cq_notify(struct model *model, struct cq *cq)
@@ -140,9 +141,9 @@ static void check_overflow(struct engine *engine, struct cq *cq, const struct mi
 			  "its completion overwrote an unread one in CQ %u, which holds %u", cq->obj.index, cq->depth);
 }
 
-void sim_cq_write(struct engine *engine, struct qp *qp, const struct cqe *entry, uint32_t sequence)
+void sim_cq_write(struct engine *engine, struct qp *qp, const struct cqe *cqe, uint32_t sequence)
 {
-	const bool receive = entry->flags & CQE_RECV_QUEUE;
+	const bool receive = cqe->flags & CQE_RECV_QUEUE;
 	struct cq *cq = receive ? qp->recv_cq : qp->send_cq;
 	const uint32_t sub = receive ? qp->recv_sub_cq : qp->send_sub_cq;
 	const uint32_t position = cq->produced[sub]++;
@@ -153,20 +154,20 @@ void sim_cq_write(struct engine *engine, struct qp *qp, const struct cqe *entry,
 
 	if (unlikely(sim_cq_unread(cq) >= cq->depth))
 		check_overflow(engine, cq, &(struct misuse_site){ qp->card, qp, sequence, receive });
-	if (unlikely(entry->status)) {
+	if (unlikely(cqe->status)) {
 		qp->errors++;
-		add_relaxed(&qp->card->statuses[entry->status], 1);
-		qp->last_error = entry->status;
-		if (entry->status != STATUS_RNR && entry->status != STATUS_FLUSHED)
-			store_relaxed(&engine->model->nodes[engine->node].last_error, entry->status);
+		add_relaxed(&qp->card->statuses[cqe->status], 1);
+		qp->last_error = cqe->status;
+		if (cqe->status != STATUS_RNR && cqe->status != STATUS_FLUSHED)
+			store_relaxed(&engine->model->nodes[engine->node].last_error, cqe->status);
 	}
 
 	store_relaxed(&cq->produced_total, load_relaxed(&cq->produced_total) + 1);
-	slot->id = entry->id;
-	slot->status = entry->status;
-	memcpy((char *)slot + body, (const char *)entry + body, SHORT_CQE_SIZE - body);
-	if (cq->entry_size == sizeof(*entry))
-		memcpy(slot->source_gid, entry->source_gid, sizeof(slot->source_gid));
-	store_release((_Atomic uint8_t *)&slot->flags, entry->flags | phase);
+	slot->id = cqe->id;
+	slot->status = cqe->status;
+	memcpy((char *)slot + body, (const char *)cqe + body, SHORT_CQE_SIZE - body);
+	if (cq->entry_size == sizeof(*cqe))
+		memcpy(slot->source_gid, cqe->source_gid, sizeof(slot->source_gid));
+	store_release((_Atomic uint8_t *)&slot->flags, cqe->flags | phase);
 	sim_cq_notify(engine->model, cq);
 }

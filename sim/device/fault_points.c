@@ -91,6 +91,7 @@ static bool run_rules(struct engine *engine, struct work_request *wr, enum wr_st
 	return true;
 }
 
+/* Runs the rules of the current state, unless all of them have seen wr in it. False if one makes it wait. */
 static bool run_rules_once(struct engine *engine, struct work_request *wr)
 {
 	const enum wr_state state = wr->state;
@@ -133,7 +134,7 @@ bool sim_faults_admit(struct engine *engine, struct work_request *wr)
 	if (wr->state == WR_FETCHED) {
 		if (wr->qp->stalled)
 			return sim_wr_wait(wr, SRDLAB_WAIT_STALL, NEVER);
-		/* One that failed its local checks has no target or size for a rule to select. */
+		/* A work request that failed its local checks has no target or size for a rule to select. */
 		if (wr->status != STATUS_OK)
 			wr->faults.seen_through = WR_ACKED;
 		return run_rules_once(engine, wr);

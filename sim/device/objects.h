@@ -224,7 +224,7 @@ struct cq_config {
 int sim_cq_create(struct engine *engine, struct context *context, const struct cq_config *config, struct cq **cq);
 int sim_cq_destroy(struct engine *engine, struct card *card, struct cq *cq, uint32_t *events_read);
 /* sequence is the work request's number in its queue, for the misuse if the CQ overflows. */
-void sim_cq_write(struct engine *engine, struct qp *qp, const struct cqe *entry, uint32_t sequence);
+void sim_cq_write(struct engine *engine, struct qp *qp, const struct cqe *cqe, uint32_t sequence);
 /* Acts on an arming doorbell. */
 void sim_cq_notify(struct model *model, struct cq *cq);
 

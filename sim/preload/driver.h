@@ -17,7 +17,7 @@ struct progress_ops {
 
 /* What the hooks on polling functions have seen. */
 struct polling {
-	_Atomic enum ring_access access; /* RING_VERBS once any CQ has been polled through verbs */
+	_Atomic enum ring_access access; /* of the CQs as a whole: RING_VERBS once a verbs poll has set recent */
 	_Atomic bool recent;		 /* a hook has polled since the progress thread last looked */
 	_Atomic uint32_t empty;		 /* polls in a row that found nothing */
 	uint32_t hits; /* times that libfabric's hooks found work since the progress thread last looked */

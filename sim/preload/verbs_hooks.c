@@ -116,7 +116,7 @@ static void note_cqes_read(uint32_t cq_handle, bool poll_is_open)
 		return;
 	store_relaxed(&cq->polled, poll_is_open ? load_relaxed(&cq->polled) + 1U : load_relaxed(cq->doorbell));
 	/* The target of unsolicited writes never posts, so only a poll shows that it goes through verbs. */
-	store_relaxed(&cq->access, true);
+	store_relaxed(&cq->access, RING_VERBS);
 }
 
 static int poll_cq(struct ibv_cq *cq, int capacity, struct ibv_wc *completions)

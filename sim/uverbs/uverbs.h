@@ -27,10 +27,10 @@ struct uverbs_file {
 	uint64_t identity, event_identity; /* device and inode, since dup2() and close_range() bypass the hooks */
 	struct card *card;		   /* NULL for a channel */
 	struct context *context;	   /* NULL in a forked child until it uses the descriptor */
-	uint32_t file_id;		   /* 0 until the context is made */
+	uint32_t file_id;		   /* the same in forked children; 0 until the context is made */
 };
 
-/* files.c. Only file_find() may be called without the engine's lock. */
+/* files.c. Only sim_uverbs_file_find() may be called without the engine's lock. */
 struct uverbs_file *sim_uverbs_file_find(int fd);
 int sim_uverbs_file_add(struct engine *engine, int fd, struct card *card, int event_fd);
 void sim_uverbs_file_release(struct engine *engine, struct uverbs_file *file);
