@@ -59,7 +59,7 @@ def test_loopback_is_the_callers_node(nodes, host):
     assert nodes.run([SSH, host, "uname -n"], node=1).output == "srdlab-node1\n"
 
 
-def test_far_side_has_the_nodes_card_and_variables():
+def test_remote_command_has_the_nodes_card_and_variables():
     show = "'echo $SRDLAB_NODE ${ONE-unset} ${TWO-unset} $(cat /sys/class/infiniband/*/device/device)'"
     done = in_run(
         f"ssh srdlab-node1 {show}; srdlab on 1 -- ssh srdlab-node0 {show}",
@@ -97,7 +97,7 @@ def test_background(tmp_path):
     assert in_run(script, timeout=20).stdout == "returned\nsrdlab-node1\n"
 
 
-def test_far_side_inherits_neither_rank_nor_ignored_signals():
+def test_remote_command_inherits_neither_rank_nor_ignored_signals():
     done = in_run("trap '' INT; PMI_RANK=0 ssh srdlab-node1 'uname -n; kill -INT $$; echo survived'; echo $?")
     assert done.stdout.split() == ["srdlab-node1", str(128 + signal.SIGINT)]
 
