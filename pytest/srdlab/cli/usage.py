@@ -134,6 +134,7 @@ def _add_test(test: Parser) -> None:
     _add_env(test)
     add("--fault", action="append", default=[], metavar="SPEC", help="in force in every scenario, such as chaos")
     add("--seed", metavar="N", help="for random faults and data (a new one for each scenario)")
+    add("--one-node", action="store_true", help="put all endpoints on one node, to judge srd's local transport")
     add("--no-tap", action="store_true", help="on hardware, put nothing between libfabric and the card")
     add("--all", action="store_true", help="also run the slow cases")
     add("--jobs", metavar="N", help="scenarios at a time, with pytest-xdist (on the model, one for each core)")

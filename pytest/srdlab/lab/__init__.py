@@ -16,6 +16,7 @@ from srdlab.control.state import Misuse
 from srdlab.lab import needs
 from srdlab.lab.endpoint import Endpoint
 from srdlab.lab.evidence import Evidence
+from srdlab.lab.local_evidence import LocalEvidence
 from srdlab.lab.operation import Operation
 from srdlab.lab.pool import WorkerPool
 from srdlab.libfabric.terms import PATHS, Completion, Wishes
@@ -32,8 +33,9 @@ __all__ = ["ActiveFault", "Lab", "Result"]
 
 DEFAULT_TIMEOUT_SECONDS = 60.0
 DEFAULT_PATIENCE_SECONDS = 20.0
-OWN_OPTIONS = ("provider", "patience", "common_env", "common_faults")
+OWN_OPTIONS = ("provider", "one_node", "patience", "common_env", "common_faults")
 OPTIONS = (*Config.__dataclass_fields__, "target", *OWN_OPTIONS, *HOST_OPTIONS)
+NEEDS_TRAFFIC = "needs two nodes, with traffic between their cards"
 Command = str | Sequence[object]
 Variables = Mapping[str, object] | None
 
@@ -127,10 +129,22 @@ class Lab:
     def target(self) -> str:
         return target_name(self._options)
 
+    @property
+    def one_node(self) -> bool:
+        """Whether every node number means node 0."""
+        return bool(self._options.get("one_node"))
+
+    def _node(self, node: int) -> int:
+        return 0 if self.one_node else check_node(node, self.testbed.nodes)
+
     def _open_testbed(self) -> Testbed:
         options = {name: value for name, value in self._options.items() if name not in OWN_OPTIONS}
         options["env"] = [*as_assignments(self._options.get("common_env", ())), *as_assignments(options.get("env", ()))]
         options["faults"] = [*_listed(options.get("faults", ())), *self._options.get("common_faults", ())]
+        if self.one_node:
+            if self._needs & {"two-nodes", "tap"} or options["faults"]:
+                raise Unavailable(NEEDS_TRAFFIC)
+            options["nodes"] = 1
         return factory.prepare(options, self._needs)()
 
     @property
@@ -139,7 +153,8 @@ class Lab:
             with located("patience"):
                 patience = values.seconds(self._options.get("patience", DEFAULT_PATIENCE_SECONDS))
             self._testbed = self._open_testbed()
-            self._pool = WorkerPool(self._testbed, Evidence(self._testbed), patience)
+            evidence = (LocalEvidence if self.one_node else Evidence)(self._testbed)
+            self._pool = WorkerPool(self._testbed, evidence, patience)
             needs.check(self._testbed, self._needs)
         return self._testbed
 
@@ -164,11 +179,11 @@ class Lab:
 
     def provider(self, node: int = 0) -> str:
         nodes = self.testbed.nodes
-        given = spread("--provider", self._options.get("provider"), nodes)[check_node(node, nodes)]
+        given = spread("--provider", self._options.get("provider"), nodes)[self._node(node)]
         return str(given or self.testbed.default_provider)
 
     def card(self, node: int = 0, nic: int = 0) -> CardFacts:
-        cards = self.testbed.cards(check_node(node, self.testbed.nodes))
+        cards = self.testbed.cards(self._node(node))
         with located("nic"):
             return cards[values.integer(nic, high=len(cards) - 1)]
 
@@ -179,7 +194,7 @@ class Lab:
         return self.evidence.packets()
 
     def counters(self, node: int, nic: int | None = None) -> dict[str, int]:
-        return self.evidence.counters(node, nic)
+        return self.evidence.counters(self._node(node), nic)
 
     def reset_counts(self) -> None:
         self.pool.reset_counts()
@@ -201,7 +216,10 @@ class Lab:
     def fault(self, spec: str, /, **keys: object) -> ActiveFault:
         """`node` and `to` also take an endpoint."""
         keys = {key: value.node if isinstance(value, Endpoint) else value for key, value in keys.items()}
-        return ActiveFault(self.testbed.controls, Fault(spec, **keys))
+        fault = Fault(spec, **keys)
+        if self.one_node and (fault.acts_on_traffic or fault.source_and_target != (None, None)):
+            raise Unavailable(NEEDS_TRAFFIC)
+        return ActiveFault(self.testbed.controls, fault)
 
     def release(self) -> None:
         self.fabric.release()
@@ -226,9 +244,9 @@ class Lab:
         if wishes.get("accelerator"):
             self.require("accelerator")
         workers = []
-        for node in nodes:
+        for node in map(self._node, nodes):
             provider = own_provider or self.provider(node)
-            self.testbed.expect_card(check_node(node, self.testbed.nodes), wishes["nic"])
+            self.testbed.expect_card(node, wishes["nic"])
             variables = {**{f"FI_{provider.upper()}_{name}": value for name, value in tunables.items()}, **env}
             workers.append((node, provider, _texts(variables)))
         return self.pool.open(workers, Wishes(**wishes))
@@ -292,7 +310,7 @@ class Lab:
 
     def start(self, command: Command, node: int = 0, env: Variables = None, **streams: IO[bytes] | int) -> Process:
         """Leaves the command running, until the test's end at most."""
-        return self.testbed.start(_words(command), node, _texts(env), **streams)
+        return self.testbed.start(_words(command), self._node(node), _texts(env), **streams)
 
     def run(
         self,
@@ -304,7 +322,9 @@ class Lab:
     ) -> Result:
         __tracebackhide__ = True
         with tempfile.TemporaryFile() as log:
-            outcome = self.testbed.run(_words(command), node, timeout, env=_texts(env), stdout=log, stderr=log)
+            outcome = self.testbed.run(
+                _words(command), self._node(node), timeout, env=_texts(env), stdout=log, stderr=log
+            )
             return _result(self.testbed, outcome, [log], check)
 
     def pair(
@@ -330,6 +350,7 @@ class Lab:
         __tracebackhide__ = True
         if self._testbed and self._pool.endpoints:
             self._testbed.release_held()
+            self.evidence.check_transport()
             self._pool.finish()
 
     def close(self) -> None:

@@ -60,6 +60,7 @@ class Endpoint:
         self.name: bytes = self._call(WorkerEndpoint.name)  # its raw address
         self.granted: Granted = self.worker.call(Domain.granted, self.domain)
         self._pool.testbed.remove_afterwards(self.node, self.worker.call(shared_memory_of, self.qkey))
+        self._pool.evidence.sample(self)
 
     def __repr__(self) -> str:
         return f"<{self.wishes.path} endpoint on node {self.node}>"
@@ -294,12 +295,12 @@ class Endpoint:
     @property
     def counters(self) -> dict[str, int]:
         """The hardware counters of its card."""
-        return self._pool.evidence.counters(self.node, self.wishes.nic)
+        return self._pool.evidence.counters_of(self)
 
     @property
     def packets(self) -> Counter[str]:
         """The packets that its node sent, by type."""
-        return self._pool.evidence.packets(self.node)
+        return self._pool.evidence.packets_of(self)
 
     @property
     def posts(self) -> list[Post]:
@@ -330,11 +331,13 @@ class Endpoint:
 
     def close(self) -> None:
         __tracebackhide__ = True
+        self._pool.evidence.sample(self)
         self._call(WorkerEndpoint.close)
         self.is_open = False
 
     def kill(self) -> None:
         """Sends its process SIGKILL, and waits until that is gone."""
+        self._pool.evidence.sample(self)
         self.worker.kill()
 
     def expect_death(self) -> None:

@@ -1,12 +1,16 @@
 """What a testbed has counted since the last reset, and the end of its ladder diagram."""
 
 from collections import Counter
+from typing import TYPE_CHECKING
 
 from srdlab.control.tap import Post
 from srdlab.control.trace import ladder
 from srdlab.spec import protocol
 from srdlab.targets.testbed import Testbed
 from srdlab.util.errors import unknown
+
+if TYPE_CHECKING:
+    from srdlab.lab.endpoint import Endpoint
 
 LADDER_ROWS = 20
 
@@ -28,6 +32,19 @@ class Evidence:
         self._packets_before: dict[int, Counter[str]] = {}
         self._posts_before: dict[int, int] = {}
 
+    @property
+    def sees_packets(self) -> bool:
+        return self._testbed.sees_packets
+
+    def sees_traffic(self, sender: "Endpoint", receiver: "Endpoint") -> bool:
+        return sender.node != receiver.node
+
+    def sample(self, endpoint: "Endpoint") -> None:
+        """Called when an endpoint has opened, and before it ends. A card's counts need neither."""
+
+    def check_transport(self) -> None:
+        """Fails a test whose traffic has gone another way than this evidence counts."""
+
     def reset(self) -> None:
         for node in range(self._testbed.nodes):
             self._counters_before[node] = self._testbed.counters_by_card(node)
@@ -44,6 +61,12 @@ class Evidence:
     def packets(self, node: int | None = None) -> Counter[str]:
         before = (counts for sender, counts in self._packets_before.items() if node in (None, sender))
         return Packets(self._controls.packets(node) - sum(before, Counter()))
+
+    def counters_of(self, endpoint: "Endpoint") -> dict[str, int]:
+        return self.counters(endpoint.node, endpoint.wishes.nic)
+
+    def packets_of(self, endpoint: "Endpoint") -> Counter[str]:
+        return self.packets(endpoint.node)
 
     def posts(self, node: int) -> list[Post]:
         return self._testbed.posts(node, self._posts_before.get(node, 0))[0]

@@ -7,7 +7,7 @@ from srdlab.util import values
 from srdlab.util.errors import Unavailable
 
 OF_CARDS = {"rdma-read": "rdma_read", "rdma-write": "rdma_write", "unsolicited-write-recv": "unsolicited_write_recv"}
-NEEDS = ("model", "hardware", "tap", "accelerator", *OF_CARDS)
+NEEDS = ("model", "hardware", "tap", "accelerator", "two-nodes", *OF_CARDS)
 
 
 def canonical(needs: Iterable[str]) -> set[str]:
@@ -18,6 +18,8 @@ def check(testbed: Testbed, needs: set[str]) -> None:
     """A real accelerator is looked for only by the worker that asks for its memory."""
     for need in sorted(needs & testbed.unmet_needs.keys()):
         raise Unavailable(testbed.unmet_needs[need])
+    if "two-nodes" in needs and testbed.nodes < 2:
+        raise Unavailable("needs two nodes")
     if "tap" in needs and not testbed.tapped:
         raise Unavailable("needs the tap, which is turned off")
     for need in sorted(needs & OF_CARDS.keys()):

@@ -64,11 +64,11 @@ class WorkerPool:
         pairs = [pair for pair in pairs if pair[0].granted.caps & (Flag.MSG | Flag.TAGGED)]
         self.evidence.reset()
         self._send_to_each(pairs)
-        if not self.testbed.sees_packets:
+        if not self.evidence.sees_packets:
             time.sleep(UNTAPPED_HANDSHAKE_SECONDS)
         elif self.evidence.packets():
-            over_the_card = sum(sender.node != receiver.node for sender, receiver in pairs)
-            self.until(lambda: self.evidence.packets()["HANDSHAKE"] >= over_the_card, "the handshakes")
+            expected = sum(self.evidence.sees_traffic(*pair) for pair in pairs)
+            self.until(lambda: self.evidence.packets()["HANDSHAKE"] >= expected, "the handshakes")
         self._send_to_each(pairs)
         self.reset_counts()
 

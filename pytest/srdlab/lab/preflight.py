@@ -8,7 +8,7 @@ from srdlab.spec.config import Config, spread
 from srdlab.spec.faults import Fault
 from srdlab.targets import factory
 from srdlab.targets.options import Options, refuse_foreign
-from srdlab.util.errors import SrdlabError, last_line
+from srdlab.util.errors import SrdlabError, UsageError, last_line
 
 PROBE = "from srdlab.libfabric.domain import check_provider; import sys; check_provider(sys.argv[1])"
 
@@ -23,6 +23,11 @@ def check_provider(lab: Lab, node: int, provider: str) -> None:
 def check(options: Options) -> None:
     target, lab = factory.target_of(options), Lab(**options)
     refuse_foreign(target.target, options)
+    if options.get("one_node"):
+        if options.get("provider", target.default_provider) != "srd":
+            raise UsageError("one-node needs the provider srd, whose statistics count what the card does not see")
+        if options.get("common_faults"):
+            raise UsageError("one-node does not go with a fault for every test, since the card carries no traffic")
     nodes = fixed_nodes = target.fixed_nodes(options)
     if nodes is None:
         lists = [str(options.get(name, "")) for name in ("device", "libfabric", "provider")]

@@ -21,6 +21,7 @@ OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "seed": ("seed", {"help": "seed for random faults and data (a new one for each test)"}),
     "common_env": ("env", {"action": "append", "metavar": "[NODE:]NAME=VALUE", "help": "a variable for every test"}),
     "common_faults": ("fault", {"action": "append", "metavar": "SPEC", "help": "a fault for every test"}),
+    "one_node": ("one-node", {"action": "store_const", "const": True, "help": "put all endpoints on one node (srd)"}),
     "tap": ("no-tap", {"action": "store_const", "const": False, "help": "put no tap in front of a real card"}),
 }
 MARKERS = (

@@ -43,6 +43,8 @@ class Case:
     def check_needs(self, lab: Lab) -> None:
         if "efa_info_test" in self.line and lab.provider(0) != "efa":
             raise Unavailable("fi_efa_info_test has the name efa built in")
+        if lab.one_node and any(word in self.line for word in ("efa-direct", "dgram")):
+            lab.require("two-nodes")  # those paths always cross the card
         if "efa-direct" in self.line and any(word in self.line for word in ("_rma_", "writedata")):
             lab.require("rdma-read", "rdma-write", "unsolicited-write-recv")
         if "efa-direct" in self.line and "multi_ep" in self.line and not lab.card().is_efa:
@@ -141,7 +143,7 @@ CASES = [*_unit(), *_functional(), *_messages(), *_rma(), *_remote_exit()]
 
 
 def run_case(lab: Lab, case: Case, **options: object) -> Result:
-    """Runs the case on a fresh lab, and shows that the device carried it."""
+    """Runs the case on a fresh lab, and shows that the card carried it; on one node, that the card did not."""
     __tracebackhide__ = True
     lab.configure(**options)
     case.check_needs(lab)
@@ -155,7 +157,8 @@ def run_case(lab: Lab, case: Case, **options: object) -> Result:
     else:
         timeout = TIMEOUT_SECONDS * lab.testbed.slowness
         result = lab.pair(case.command(lab.provider(0)), case.command(lab.provider(1)), timeout=timeout)
-        assert lab.counters(0)["rx_pkts"] + lab.counters(1 % lab.testbed.nodes)["rx_pkts"] > 0
+        delivered = sum(lab.counters(node)["rx_pkts"] for node in range(lab.testbed.nodes))
+        assert delivered == 0 if lab.one_node else delivered > 0
     return result
 
 

@@ -7,6 +7,7 @@ from srdlab.scenarios.protocols import LONG_CTS, LONG_READ, M
 from srdlab.scenarios.steps import check_delivery
 from srdlab.scenarios.test_rma import read, write
 
+pytestmark = pytest.mark.srdlab_needs("two-nodes")
 # RDMA read does not work between the first generation and later ones, even where both have it.
 PAIRS = [("p5en", "c5n", False), ("c5n", "p5en", False), ("p4d", "p5", False), ("p5", "p4d", False), ("p5", "p6", True)]
 each_pair = pytest.mark.parametrize(("first", "second", "rdma"), PAIRS, ids=[f"{a}-{b}" for a, b, _ in PAIRS])

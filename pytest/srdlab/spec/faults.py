@@ -214,6 +214,11 @@ class Fault:
         return KINDS[self.kind].random or 0 < self._fields.get("probability", 1) < 1
 
     @property
+    def acts_on_traffic(self) -> bool:
+        """Whether the rule acts on work requests, and not on control commands."""
+        return KINDS[self.kind].selectors != ON_COMMANDS
+
+    @property
     def source_and_target(self) -> tuple[int | None, int | None]:
         """The rule's `node` and `to`. None matches any node."""
         return self._fields.get("node"), self._fields.get("to")
