@@ -27,7 +27,7 @@ from srdlab.targets import factory, report
 from srdlab.targets.options import HOST_OPTIONS, foreign, target_name
 from srdlab.targets.testbed import CardFacts, Controls, Outcome, Testbed
 from srdlab.util import values
-from srdlab.util.errors import UsageError, located, unknown
+from srdlab.util.errors import Unavailable, UsageError, located, unknown
 
 __all__ = ["ActiveFault", "Lab", "Result"]
 
