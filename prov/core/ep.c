@@ -9,7 +9,6 @@
 #include "core/path.h"
 
 #define PRIVILEGED_QKEY 0x80000000
-#define MAX_WAITS (2 + SRD_CNTR_TYPES)
 
 static const uint64_t cntr_flags[SRD_CNTR_TYPES] = { FI_SEND,  FI_RECV,	       FI_READ,
 						     FI_WRITE, FI_REMOTE_READ, FI_REMOTE_WRITE };
@@ -74,8 +73,7 @@ void srd_ep_complete_remote_write(struct srd_ep *ep, const struct srd_wc *wc, st
 	srd_ep_complete_for(reader, ep, &completion, true, NULL);
 }
 
-/* The wait objects of the endpoint's CQs and counters. One that is bound twice is listed twice. */
-static size_t waits_of(const struct srd_ep *ep, struct srd_wait *waits[MAX_WAITS])
+size_t srd_ep_waits(const struct srd_ep *ep, struct srd_wait *waits[SRD_MAX_WAITS])
 {
 	size_t count = 0;
 
@@ -87,6 +85,32 @@ static size_t waits_of(const struct srd_ep *ep, struct srd_wait *waits[MAX_WAITS
 		if (ep->cntrs[type])
 			waits[count++] = &ep->cntrs[type]->wait;
 	return count;
+}
+
+void srd_ep_wake_sleepers(const struct srd_ep *ep)
+{
+	struct srd_wait *waits[SRD_MAX_WAITS];
+
+	for (size_t count = srd_ep_waits(ep, waits); count--;)
+		srd_wait_wake(waits[count]);
+}
+
+static bool may_have_sleepers(const struct srd_ep *ep)
+{
+	struct srd_wait *waits[SRD_MAX_WAITS];
+
+	for (size_t count = srd_ep_waits(ep, waits); count--;)
+		if (waits[count]->wait_obj == FI_WAIT_FD)
+			return true;
+	return false;
+}
+
+static void add_to_waits(const struct srd_ep *ep, int fd)
+{
+	struct srd_wait *waits[SRD_MAX_WAITS];
+
+	for (size_t count = srd_ep_waits(ep, waits); count--;)
+		srd_wait_add_fd(waits[count], fd);
 }
 
 static uint32_t new_connection_id(void)
@@ -101,8 +125,6 @@ static uint32_t new_connection_id(void)
 int srd_ep_create_qp(struct srd_ep *ep, struct srd_qp_init_attr attr, struct srd_qp **qp)
 {
 	struct srd_nic *nic = &ep->domain->nic;
-	struct srd_wait *waits[MAX_WAITS];
-	const size_t wait_count = waits_of(ep, waits);
 	int error;
 
 	attr.datagram = ep->domain->prov_info.type == FI_EP_DGRAM;
@@ -112,16 +134,14 @@ int srd_ep_create_qp(struct srd_ep *ep, struct srd_qp_init_attr attr, struct srd
 	attr.unsolicited_write_recv = ep->options.unsolicited_write_recv;
 	attr.extra_cqe = attr.unsolicited_write_recv ? MIN(srd_tunables.cq_size, UINT32_MAX) : 0;
 	attr.low_latency = ep->low_latency;
-	for (size_t i = 0; i < wait_count; i++)
-		attr.notifies |= waits[i]->wait_obj == FI_WAIT_FD;
+	attr.notifies = may_have_sleepers(ep);
 
 	error = nic->card->ops->create_qp(nic, &attr, qp);
 	if (error) {
 		srd_warn(FI_LOG_EP_CTRL, "cannot create a queue pair: %s", strerror(-error));
 		return error;
 	}
-	for (size_t i = 0; i < wait_count; i++)
-		srd_wait_add_fd(waits[i], (*qp)->event_fd);
+	add_to_waits(ep, (*qp)->event_fd);
 	if (qp == &ep->qp)
 		ep->address = (struct srd_address){ .gid = nic->card->gid, .qpn = (*qp)->qpn, .qkey = attr.qkey };
 	return 0;
@@ -211,18 +231,27 @@ static int bind_to(struct fid *fid, struct fid *other, uint64_t flags)
 
 static int enable(struct srd_ep *ep)
 {
-	struct srd_wait *waits[MAX_WAITS];
+	struct srd_wait *waits[SRD_MAX_WAITS];
 	int error;
 
 	if (ep->enabled)
 		return 0;
 	if (!ep->av)
 		return -FI_ENOAV;
-	if (!waits_of(ep, waits))
+	if (!srd_ep_waits(ep, waits))
 		return -FI_ENOCQ;
+	error = srd_timer_queue_open(&ep->timers, may_have_sleepers(ep));
+	if (error)
+		return error;
 	error = ep->path->enable(ep);
-	ep->enabled = !error;
-	return error;
+	if (error) {
+		srd_timer_queue_close(&ep->timers);
+		return error;
+	}
+	ep->enabled = true;
+	add_to_waits(ep, ep->timers.fd);
+	srd_ep_wake_sleepers(ep);
+	return 0;
 }
 
 static int access_default_flags(struct srd_ep *ep, bool sets, uint64_t *flags)
@@ -253,15 +282,17 @@ static int control(struct fid *fid, int command, void *argument)
 static int close_ep(struct fid *fid)
 {
 	struct srd_ep *ep = srd_to_ep(fid);
-	struct srd_wait *waits[MAX_WAITS];
+	struct srd_wait *waits[SRD_MAX_WAITS];
 	SRD_LOCK(ep->domain);
 
-	for (size_t count = waits_of(ep, waits); count--;)
+	for (size_t count = srd_ep_waits(ep, waits); count--;)
 		srd_wait_detach(waits[count], ep);
 	ep->tx.cq = ep->rx.cq = NULL;
 	memset(ep->cntrs, 0, sizeof(ep->cntrs));
-	if (ep->enabled)
+	if (ep->enabled) {
 		ep->path->disable(ep);
+		srd_timer_queue_close(&ep->timers);
+	}
 	list_remove(&ep->in_av);
 	if (ep->path->unbind_srx)
 		ep->path->unbind_srx(ep);

@@ -9,6 +9,7 @@
 #include "core/av.h"
 #include "core/cntr.h"
 #include "core/cq.h"
+#include "core/timer.h"
 #include "mr/buffer.h"
 
 /* The flags of an operation that its completion repeats. */
@@ -47,6 +48,8 @@ enum srd_cntr_type {
 	SRD_CNTR_TYPES
 };
 
+#define SRD_MAX_WAITS (2 + SRD_CNTR_TYPES)
+
 struct srd_ep_options {
 	size_t max_size[SRD_KIND_COUNT], inject_size[SRD_KIND_COUNT];
 	size_t min_multi_recv, rnr_retries;
@@ -74,6 +77,9 @@ struct srd_ep {
 		size_t size;
 	} tx, rx;
 	struct srd_cntr *cntrs[SRD_CNTR_TYPES];
+	struct srd_timer_queue timers;
+	struct srd_timer poll_timer; /* wakes a sleeper to poll what raises no event */
+	uint64_t poll_interval_ns;   /* grows while nothing happens; 0 after any activity */
 	uint64_t caps;
 	struct srd_address address;
 	struct srd_ep_options options;
@@ -91,6 +97,10 @@ int srd_ep_open(struct fid_domain *domain, struct fi_info *info, struct fid_ep *
  * For a path's enable(). Completes attr from the endpoint's options. The QP in ep->qp gives the endpoint its address.
  */
 int srd_ep_create_qp(struct srd_ep *ep, struct srd_qp_init_attr attr, struct srd_qp **qp);
+/* The wait objects of the endpoint's CQs and counters. One that is bound twice is listed twice. */
+size_t srd_ep_waits(const struct srd_ep *ep, struct srd_wait *waits[SRD_MAX_WAITS]);
+/* Makes all who sleep on the endpoint's wait objects make progress, and arm its QPs again. */
+void srd_ep_wake_sleepers(const struct srd_ep *ep);
 /* Counts a completion, and writes it to the CQ if it is wanted or is an error. peer may be NULL. */
 void srd_ep_complete(struct srd_ep *ep, struct srd_completion *completion, bool wanted,
 		     const struct srd_av_entry *peer);

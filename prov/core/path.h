@@ -34,10 +34,8 @@ struct srd_path_ops {
 	void (*disable)(struct srd_ep *ep);
 	/* Lists its QPs, whose completion events a sleeper needs. NULL after the last. */
 	struct srd_qp *(*qp_at)(const struct srd_ep *ep, size_t index);
-	/* Returns whether the card had any completion. */
+	/* Also lets the endpoint's timers expire. Returns whether the card had any completion. */
 	bool (*progress)(struct srd_ep *ep);
-	/* When progress is next needed, even if the card reports nothing. */
-	uint64_t (*due_ns)(const struct srd_ep *ep);
 	/* Requests have been checked against the endpoint's limits. */
 	int (*transmit)(struct srd_ep *ep, const struct srd_request *request, const struct srd_av_entry *to);
 	int (*receive)(struct srd_ep *ep, const struct srd_request *request);
@@ -45,6 +43,8 @@ struct srd_path_ops {
 	void (*flush)(struct srd_ep *ep);
 	void (*add_stats)(const struct srd_ep *ep, struct srd_stats *stats);
 	/* The rest may be NULL. */
+	/* How long a sleeper may leave a transport unpolled that has no descriptor and is not a QP; or NEVER. */
+	uint64_t (*longest_sleep_ns)(const struct srd_ep *ep);
 	int (*cancel)(struct srd_ep *ep, void *context);
 	void (*address_inserted)(struct srd_ep *ep, const struct srd_av_entry *av_entry, fi_addr_t index);
 	void (*address_removed)(struct srd_ep *ep, const struct srd_av_entry *av_entry, fi_addr_t index);

@@ -10,10 +10,9 @@
 
 /* How long to poll before sleeping. A reply usually comes within this time, and a sleep would cost more. */
 #define SPIN_NS (50 * NS_PER_US)
-/* The interval between polls of a card that has no completion events. */
-#define POLL_NS (100 * NS_PER_US)
-/* Another thread may start a timer, such as a back-off, without waking the sleeper. */
-#define LONGEST_SLEEP_NS (50 * NS_PER_MS)
+/* The interval between a sleeper's polls of whatever raises no event. It grows by a quarter with each poll. */
+#define FIRST_POLL_NS (100 * NS_PER_US)
+#define LONGEST_QP_POLL_NS (5 * NS_PER_MS)
 
 int srd_wait_open(struct srd_wait *wait, struct srd_domain *domain, enum fi_wait_obj wait_obj)
 {
@@ -104,6 +103,7 @@ void srd_wait_detach(struct srd_wait *wait, struct srd_ep *ep)
 		return;
 	for (size_t i = 0; (qp = ep->path->qp_at(ep, i)); i++)
 		epoll_ctl(wait->epoll_fd, EPOLL_CTL_DEL, qp->event_fd, NULL);
+	epoll_ctl(wait->epoll_fd, EPOLL_CTL_DEL, ep->timers.fd, NULL);
 }
 
 void srd_wait_add_fd(struct srd_wait *wait, int fd)
@@ -114,8 +114,8 @@ void srd_wait_add_fd(struct srd_wait *wait, int fd)
 
 static void progress_ep(struct srd_ep *ep)
 {
-	if (likely(ep->enabled))
-		ep->path->progress(ep);
+	if (likely(ep->enabled) && ep->path->progress(ep))
+		ep->poll_interval_ns = 0;
 }
 
 void srd_wait_progress(struct srd_wait *wait)
@@ -135,91 +135,129 @@ COLD void srd_wait_wake_now(struct srd_wait *wait)
 	wait->woken = true;
 }
 
-/* False if a QP cannot raise completion events, so that the endpoint must be polled. */
-static bool arm_qps(const struct srd_ep *ep)
+static uint64_t longest_sleep_ns(const struct srd_ep *ep)
+{
+	const uint64_t longest_ns = ep->path->longest_sleep_ns ? ep->path->longest_sleep_ns(ep) : NEVER;
+	const struct srd_qp *qp;
+
+	for (size_t i = 0; (qp = ep->path->qp_at(ep, i)); i++)
+		if (qp->event_fd < 0)
+			return MIN(longest_ns, LONGEST_QP_POLL_NS);
+	return longest_ns;
+}
+
+static void poll_again(struct srd_timer *timer);
+
+static void start_polling(struct srd_ep *ep)
+{
+	const uint64_t longest_ns = longest_sleep_ns(ep);
+
+	if (longest_ns == NEVER)
+		return;
+	/* A transport that can wait longer than a QP has no traffic, so activity elsewhere is no reason to hurry. */
+	ep->poll_interval_ns = longest_ns > LONGEST_QP_POLL_NS ?
+				       longest_ns :
+				       MIN(MAX(ep->poll_interval_ns, FIRST_POLL_NS), longest_ns);
+	srd_timer_start(&ep->timers, &ep->poll_timer, ep->poll_interval_ns, poll_again);
+}
+
+/* The timer may expire in another thread's progress, and the sleeper then still needs the next one. */
+static void poll_again(struct srd_timer *timer)
+{
+	struct srd_ep *ep = container_of(timer, struct srd_ep, poll_timer);
+	struct srd_wait *waits[SRD_MAX_WAITS];
+	bool has_sleeper = false;
+
+	ep->poll_interval_ns += ep->poll_interval_ns / 4;
+	for (size_t count = srd_ep_waits(ep, waits); count--;)
+		has_sleeper |= waits[count]->wants_waking;
+	if (has_sleeper)
+		start_polling(ep);
+}
+
+static void arm_ep(struct srd_ep *ep)
 {
 	struct srd_qp *qp;
 
-	for (size_t i = 0; (qp = ep->path->qp_at(ep, i)); i++) {
-		if (qp->event_fd < 0)
-			return false;
-		qp->ops->arm(qp);
+	for (size_t i = 0; (qp = ep->path->qp_at(ep, i)); i++)
+		if (qp->event_fd >= 0)
+			qp->ops->arm(qp);
+	/*
+	 * Completions from before the arming raise no event, and polling them may disarm the CQ. Arming has also
+	 * consumed the event that the endpoint's other sleepers were to get.
+	 */
+	if (ep->path->progress(ep)) {
+		ep->poll_interval_ns = 0;
+		srd_ep_wake_sleepers(ep);
 	}
-	return true;
+	start_polling(ep);
 }
 
-/* Arms the QPs and makes progress. Returns when progress is next due, even if no descriptor becomes readable. */
-static uint64_t arm(struct srd_wait *wait)
+static void poll_eagerly(const struct srd_wait *wait)
 {
-	uint64_t due_ns = NEVER;
-	eventfd_t count;
-
-	/* wake_fd must stay readable until every sleeper has woken. */
-	if (wait->woken && wait->sleepers)
-		return 0;
-	if (wait->woken)
-		eventfd_read(wait->wake_fd, &count);
-	wait->woken = false;
-	wait->wants_waking = true;
-
-	for (size_t i = 0; i < wait->ep_count; i++) {
-		struct srd_ep *ep = wait->eps[i];
-		uint64_t own_due_ns;
-		bool notifies;
-
-		if (!ep->enabled)
-			continue;
-		notifies = arm_qps(ep);
-		/* Completions from before the arming raise no event, and polling them may disarm the CQ. */
-		own_due_ns = ep->path->progress(ep) ? 0 : ep->path->due_ns(ep);
-		if (!notifies)
-			own_due_ns = MIN(own_due_ns, now_ns() + POLL_NS);
-		due_ns = MIN(due_ns, own_due_ns);
-	}
-	return due_ns;
+	for (size_t i = 0; i < wait->ep_count; i++)
+		wait->eps[i]->poll_interval_ns = 0;
 }
 
 bool srd_wait_prepare_to_sleep(struct srd_wait *wait)
 {
-	/* Only the probe of a silent peer is ever due later than that, and a probe can wait for the next call. */
-	return arm(wait) > now_ns() + LONGEST_SLEEP_NS && !wait->woken && wait->epoll_fd >= 0;
+	if (wait->woken) {
+		/* wake_fd must stay readable until every sleeper has woken. */
+		if (wait->sleepers)
+			return false;
+		eventfd_read(wait->wake_fd, &(eventfd_t){ 0 });
+		wait->woken = false;
+		poll_eagerly(wait);
+	}
+	wait->wants_waking = true;
+	for (size_t i = 0; i < wait->ep_count; i++)
+		if (wait->eps[i]->enabled)
+			arm_ep(wait->eps[i]);
+	return !wait->woken;
 }
 
 /* False if a signal interrupted the sleep. */
-static bool sleep_until(struct srd_wait *wait, uint64_t end_ns)
+static bool sleep_until(struct srd_wait *wait, uint64_t deadline_ns)
 {
-	const uint64_t start_ns = now_ns(), length_ns = MIN(end_ns - MIN(end_ns, start_ns), LONGEST_SLEEP_NS);
-	bool was_interrupted = false;
+	const struct timespec length = as_timespec(deadline_ns - MIN(deadline_ns, now_ns()));
+	bool was_interrupted;
 
-	wait->sleepers += length_ns > 0;
+	wait->sleepers++;
 	srd_domain_unlock(&wait->domain);
-	if (length_ns)
-		was_interrupted = ppoll(&(struct pollfd){ wait->epoll_fd, POLLIN, 0 }, 1,
-					&(struct timespec){ 0, (long)length_ns }, NULL) < 0 &&
-				  errno == EINTR;
-	else
-		sched_yield();
+	was_interrupted = ppoll(&(struct pollfd){ wait->epoll_fd, POLLIN, 0 }, 1, deadline_ns == NEVER ? NULL : &length,
+				NULL) < 0 &&
+			  errno == EINTR;
 	srd_domain_lock(wait->domain);
-	wait->sleepers -= length_ns > 0;
+	wait->sleepers--;
 	return !was_interrupted;
+}
+
+static void yield(struct srd_wait *wait)
+{
+	srd_domain_unlock(&wait->domain);
+	sched_yield();
+	srd_domain_lock(wait->domain);
 }
 
 bool srd_wait_until(struct srd_wait *wait, int timeout_ms, bool (*ready)(const void *goal), const void *goal)
 {
 	const uint64_t start_ns = now_ns(), deadline_ns = timeout_ms < 0 ? NEVER : start_ns + timeout_ms * NS_PER_MS;
 
+	poll_eagerly(wait);
 	for (uint64_t time_ns = start_ns; !ready(goal); time_ns = now_ns()) {
-		uint64_t due_ns = 0;
+		bool may_sleep = false;
 
 		if (wait->epoll_fd >= 0 && time_ns > start_ns + SPIN_NS)
-			due_ns = arm(wait);
+			may_sleep = srd_wait_prepare_to_sleep(wait);
 		else
 			srd_wait_progress(wait);
 		if (ready(goal))
 			break;
 		if (time_ns >= deadline_ns)
 			return false;
-		if (!sleep_until(wait, MIN(due_ns, deadline_ns)) && wait->yields_to_interrupts)
+		if (!may_sleep)
+			yield(wait);
+		else if (!sleep_until(wait, deadline_ns) && wait->yields_to_interrupts)
 			return false;
 	}
 	return true;

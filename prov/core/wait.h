@@ -16,7 +16,7 @@ struct srd_wait {
 	size_t ep_count;
 	struct srd_ep *only_ep; /* NULL unless ep_count is 1 */
 	enum fi_wait_obj wait_obj;
-	int epoll_fd; /* of wake_fd and the QPs' event_fd; -1 without FI_WAIT_FD */
+	int epoll_fd; /* of wake_fd, and the endpoints' timers and QPs; -1 without FI_WAIT_FD */
 	int wake_fd;
 	size_t sleepers;
 	bool wants_waking, woken;
@@ -44,7 +44,7 @@ static inline void srd_wait_wake(struct srd_wait *wait)
 		srd_wait_wake_now(wait);
 }
 
-/* For fi_trywait(). Makes progress. False if more will be needed and epoll_fd would not become readable for it. */
+/* For fi_trywait(). Makes progress. If the result is true, epoll_fd becomes readable as soon as more is needed. */
 bool srd_wait_prepare_to_sleep(struct srd_wait *wait);
 /*
  * Makes progress and sleeps, with the domain's lock released, until ready() is true. False after a signal or after

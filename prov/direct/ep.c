@@ -189,6 +189,7 @@ static HOT bool progress(struct srd_ep *ep)
 	count = SRD_QP_CALL(ep->qp, poll, wcs, ARRAY_SIZE(wcs));
 	for (size_t i = 0; i < count; i++)
 		complete(to_direct_ep(ep), &wcs[i], NULL);
+	srd_timer_queue_progress(&ep->timers);
 	return count;
 }
 
@@ -207,7 +208,7 @@ static void poll_into_reader(struct direct_ep *direct, struct srd_cq_reader *rea
 	srd_efa_poll_end(qp);
 }
 
-/* The usual case is a CQ with one endpoint, whose entries can then go from the card straight to the caller. */
+/* The usual case is a CQ with one endpoint and no sleeper. Entries can then go from the card straight to the caller. */
 static HOT ssize_t read_cq(struct fid_cq *fid, void *buffer, size_t count)
 {
 	struct srd_cq *cq = srd_to_cq(&fid->fid);
@@ -215,7 +216,8 @@ static HOT ssize_t read_cq(struct fid_cq *fid, void *buffer, size_t count)
 	SRD_LOCK(cq->wait.domain);
 	struct srd_ep *ep = cq->wait.only_ep;
 
-	if (unlikely(!ep || !ep->qp || to_direct_ep(ep)->first_staged || !srd_cq_is_empty(cq) || !buffer || !count))
+	if (unlikely(!ep || !ep->qp || to_direct_ep(ep)->first_staged || !srd_cq_is_empty(cq) || !buffer || !count ||
+		     cq->wait.wants_waking))
 		return srd_cq_read(cq, buffer, count);
 	poll_into_reader(to_direct_ep(ep), &reader, count);
 	return reader.taken ? (ssize_t)reader.taken : srd_cq_empty_status(cq);
@@ -224,11 +226,6 @@ static HOT ssize_t read_cq(struct fid_cq *fid, void *buffer, size_t count)
 static struct srd_qp *qp_at(const struct srd_ep *ep, size_t index)
 {
 	return index ? NULL : ep->qp;
-}
-
-static uint64_t due_ns(const struct srd_ep *ep)
-{
-	return NEVER;
 }
 
 static void add_stats(const struct srd_ep *ep, struct srd_stats *stats)
@@ -291,7 +288,6 @@ static void disable(struct srd_ep *ep)
 	.disable = disable, \
 	.qp_at = qp_at, \
 	.progress = progress, \
-	.due_ns = due_ns, \
 	.transmit = transmit, \
 	.receive = receive, \
 	.flush = flush, \

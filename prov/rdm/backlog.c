@@ -18,7 +18,7 @@ static void enqueue(struct srd_peer *peer, struct srd_job *job, struct list *aft
 
 NOINLINE void srd_backlog_submit(struct srd_peer *peer, struct srd_job *job, bool urgent)
 {
-	if (peer->resume_ns || (peer->backlog_size && !urgent) || !job->run(job))
+	if (srd_backlog_is_backing_off(peer) || (peer->backlog_size && !urgent) || !job->run(job))
 		enqueue(peer, job, urgent ? &peer->backlog : peer->backlog.prev);
 }
 
@@ -28,16 +28,26 @@ void srd_backlog_withdraw(struct srd_peer *peer, struct srd_job *job)
 	peer->backlog_size--;
 }
 
+/* Progress runs every backlog that is not backing off, so these timers need only bring progress about. */
+static void resume(struct srd_timer *timer)
+{
+}
+
+COLD void srd_backlog_wait_for_memory(struct srd_rdm_ep *rdm)
+{
+	srd_timer_start(&rdm->ep.timers, &rdm->memory_timer, RETRY_WITHOUT_MEMORY_NS, resume);
+}
+
 /* The back-off doubles with each round of RNR, and starts afresh once a refused packet gets through. */
 static void back_off(struct srd_peer *peer)
 {
-	const uint64_t time_ns = now_ns(), longest_ns = MIN(srd_tunables.max_timeout, UINT32_MAX) * NS_PER_US;
+	const uint64_t longest_ns = MIN(srd_tunables.max_timeout, UINT32_MAX) * NS_PER_US;
 	/* Senders that were refused together should not come back together. */
 	const uint64_t first_ns = MIN(srd_tunables.timeout_interval, UINT32_MAX) * NS_PER_US ?:
-					  MIN_FIRST_BACK_OFF_NS + srd_hash(time_ns) % (2 * MIN_FIRST_BACK_OFF_NS);
+					  MIN_FIRST_BACK_OFF_NS + srd_hash(now_ns()) % (2 * MIN_FIRST_BACK_OFF_NS);
 
 	peer->back_off_ns = MIN(2 * peer->back_off_ns ?: first_ns, longest_ns);
-	peer->resume_ns = time_ns + peer->back_off_ns;
+	srd_timer_start(&peer->rdm->ep.timers, &peer->back_off_timer, peer->back_off_ns, resume);
 }
 
 /*
@@ -45,7 +55,7 @@ static void back_off(struct srd_peer *peer)
  */
 COLD void srd_backlog_retry(struct srd_peer *peer, struct srd_job *job)
 {
-	if (!peer->resume_ns) {
+	if (!srd_backlog_is_backing_off(peer)) {
 		back_off(peer);
 		peer->last_refused = &peer->backlog;
 	}
@@ -55,9 +65,8 @@ COLD void srd_backlog_retry(struct srd_peer *peer, struct srd_job *job)
 
 static void run_backlog(struct srd_peer *peer)
 {
-	if (peer->resume_ns && peer->rdm->ep.qp && now_ns() < peer->resume_ns)
+	if (srd_backlog_is_backing_off(peer) && peer->rdm->ep.qp)
 		return;
-	peer->resume_ns = 0;
 	while (peer->backlog_size) {
 		struct srd_job *job = list_pop(&peer->backlog, struct srd_job, link);
 		const size_t others = --peer->backlog_size;
@@ -80,12 +89,11 @@ NOINLINE void srd_backlog_progress(struct srd_rdm_ep *rdm)
 	struct list waiting;
 	struct srd_peer *peer;
 
-	rdm->short_of_memory = false;
 	list_move(&waiting, &rdm->busy_peers);
 	while (rdm->posted_count < rdm->ep.tx.size && (peer = list_pop(&waiting, struct srd_peer, in_busy))) {
 		run_backlog(srd_peer_hold(peer));
 		if (!peer->backlog_size) {
-			peer->resume_ns = 0;
+			srd_timer_stop(&peer->back_off_timer);
 			list_remove(&peer->in_busy);
 		} else if (list_empty(&peer->in_busy)) {
 			list_append(&rdm->busy_peers, &peer->in_busy);
@@ -98,13 +106,4 @@ NOINLINE void srd_backlog_progress(struct srd_rdm_ep *rdm)
 		list_remove(last);
 		list_prepend(&rdm->busy_peers, last);
 	}
-}
-
-uint64_t srd_backlog_due_ns(const struct srd_rdm_ep *rdm)
-{
-	uint64_t due_ns = rdm->short_of_memory ? now_ns() + RETRY_WITHOUT_MEMORY_NS : NEVER;
-
-	list_for_each(const struct srd_peer, peer, &rdm->busy_peers, in_busy)
-		due_ns = MIN(due_ns, peer->resume_ns ?: NEVER);
-	return due_ns;
 }

@@ -48,7 +48,7 @@ NOINLINE void srd_control_post(struct srd_peer *peer, struct srd_rdm_op *op, con
 	const bool urgent = !op || !srd_pkt_is_req(header->type);
 	struct control_pkt *control;
 
-	if (!peer->resume_ns && (urgent || !peer->backlog_size) && post(peer, op, *header))
+	if (!srd_backlog_is_backing_off(peer) && (urgent || !peer->backlog_size) && post(peer, op, *header))
 		return;
 	control = malloc(sizeof(*control) + header->payload_size);
 	if (!control) {

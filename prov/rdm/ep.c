@@ -6,8 +6,9 @@
 #include "core/msg_calls.h"
 
 #define COMPLETIONS_PER_POLL 64
-/* shm has no descriptor to sleep on. */
-#define SHM_POLL_NS (100 * NS_PER_US)
+/* shm has no descriptor, so a sleeper polls it: seldom, while only a process that we do not know could be sending. */
+#define SHM_POLL_NS (5 * NS_PER_MS)
+#define UNUSED_SHM_POLL_NS (250 * NS_PER_MS)
 #define FIRST_SEND_BUFFERS 64
 /* How long closing waits to send the final acks of operations that the application has already seen complete. */
 #define LINGER_NS (500 * NS_PER_MS)
@@ -41,21 +42,24 @@ static HOT NOINLINE bool progress(struct srd_ep *ep)
 		srd_imported_srx_forward(&rdm->srx);
 	if (rdm->receives_used >= rdm->refill_threshold && srd_flood_admits_packets(rdm))
 		srd_rdm_refill_rq(rdm);
+	srd_timer_queue_progress(&ep->timers);
 	if (!list_empty(&rdm->busy_peers))
 		srd_backlog_progress(rdm);
 	if (ep->domain->mr_table.cache.count)
 		srd_mr_cache_refresh(&ep->domain->mr_table.cache);
-	if (rdm->op_count || rdm->has_pending_errors || has_local_peers(rdm))
-		srd_failure_probe_silent_peers(rdm);
+	if (has_local_peers(rdm))
+		srd_failure_watch_peers(rdm);
 	srd_rdm_ring_doorbell(rdm);
 	return (rdm->zero_copy_qp && srd_zero_copy_progress(rdm)) || count;
 }
 
-static uint64_t due_ns(const struct srd_ep *ep)
+static uint64_t longest_sleep_ns(const struct srd_ep *ep)
 {
 	const struct srd_rdm_ep *rdm = srd_to_rdm_ep(ep);
 
-	return MIN(srd_backlog_due_ns(rdm), has_local_peers(rdm) ? now_ns() + SHM_POLL_NS : NEVER);
+	if (!rdm->shm)
+		return NEVER;
+	return has_local_peers(rdm) || rdm->shm->has_unknown_peer ? SHM_POLL_NS : UNUSED_SHM_POLL_NS;
 }
 
 static HOT NOINLINE int transmit(struct srd_ep *ep, const struct srd_request *request, const struct srd_av_entry *to)
@@ -251,11 +255,11 @@ const struct srd_path_ops srd_rdm_path = {
 	.disable = disable,
 	.qp_at = qp_at,
 	.progress = progress,
-	.due_ns = due_ns,
 	.transmit = transmit,
 	.receive = receive,
 	.flush = flush,
 	.add_stats = add_stats,
+	.longest_sleep_ns = longest_sleep_ns,
 	.cancel = cancel,
 	.address_inserted = address_inserted,
 	.address_removed = address_removed,

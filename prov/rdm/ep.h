@@ -34,8 +34,8 @@ struct srd_rdm_ep {
 	struct list busy_peers; /* those with a backlog */
 	struct srd_map dormant_by_key;
 	struct list dormant_peers; /* the oldest first */
-	uint64_t next_probe_ns;
-	bool has_pending_errors; /* some peer may have a PEER_ERROR pending */
+	struct srd_timer probe_timer;
+	struct srd_timer memory_timer; /* to run the backlogs again after an allocation has failed */
 
 	struct srd_pool op_pool, wr_pool;
 	size_t op_count;
@@ -43,7 +43,7 @@ struct srd_rdm_ep {
 	struct srd_wr *first_staged, **staged_end;
 	struct srd_pkt_pool tx_pkts, rx_pkts;
 	size_t receives_used, refill_threshold;
-	bool short_of_memory, closing;
+	bool closing;
 	struct srd_shm *shm;		   /* or NULL */
 	struct srd_qp *zero_copy_qp;	   /* or NULL */
 	struct srd_direct_rq zero_copy_rq; /* of zero_copy_qp */

@@ -58,7 +58,7 @@ static void queue_peer_error(struct srd_peer *peer, uint32_t id, enum srd_error_
 	}
 	*pending = (struct pending_error){ .id = id, .reference = reference, .prov_errno = prov_errno };
 	list_append(&peer->pending_errors, &pending->link);
-	peer->rdm->has_pending_errors = true;
+	srd_failure_watch_peers(peer->rdm);
 }
 
 void srd_failure_forget(struct srd_peer *peer)
@@ -176,20 +176,21 @@ static void probe_local_peers(struct srd_rdm_ep *rdm)
 			continue;
 		peer = srd_peer_get_or_create(rdm, &av_entry, silent[count]->index);
 		srd_ah_entry_put(av_entry.ah_entry);
-		if (peer && !peer->posted_count && !peer->resume_ns) {
+		if (peer && !peer->posted_count && !srd_backlog_is_backing_off(peer)) {
 			rdm->counts.probes++;
 			srd_handshake_trigger(peer);
 		}
 	}
 }
 
-static COLD void probe(struct srd_rdm_ep *rdm, uint64_t time_ns)
+static void probe(struct srd_timer *timer)
 {
-	rdm->next_probe_ns = time_ns + MIN(srd_tunables.peer_probe_interval, UINT32_MAX) * NS_PER_MS;
-	rdm->has_pending_errors = false;
+	struct srd_rdm_ep *rdm = container_of(timer, struct srd_rdm_ep, probe_timer);
+
 	list_for_each(struct srd_peer, peer, &rdm->peers, link) {
 		srd_failure_post_pending(peer);
-		if (!peer->was_active && !peer->posted_count && !peer->resume_ns && is_waited_for(peer)) {
+		if (!peer->was_active && !peer->posted_count && !srd_backlog_is_backing_off(peer) &&
+		    is_waited_for(peer)) {
 			rdm->counts.probes++;
 			srd_handshake_trigger(peer);
 		}
@@ -197,12 +198,13 @@ static COLD void probe(struct srd_rdm_ep *rdm, uint64_t time_ns)
 	}
 	if (rdm->shm)
 		probe_local_peers(rdm);
+	if (rdm->op_count)
+		srd_failure_watch_peers(rdm);
 }
 
-void srd_failure_probe_silent_peers(struct srd_rdm_ep *rdm)
+COLD void srd_failure_start_probing(struct srd_rdm_ep *rdm)
 {
-	const uint64_t time_ns = clock_ns(CLOCK_MONOTONIC_COARSE);
-
-	if (time_ns >= rdm->next_probe_ns && srd_tunables.peer_probe_interval)
-		probe(rdm, time_ns);
+	if (srd_tunables.peer_probe_interval)
+		srd_timer_start(&rdm->ep.timers, &rdm->probe_timer,
+				MIN(srd_tunables.peer_probe_interval, UINT32_MAX) * NS_PER_MS, probe);
 }

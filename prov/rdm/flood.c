@@ -19,7 +19,7 @@ static bool owes_a_packet(const struct srd_peer *peer)
 
 		if (op->unmatched)
 			break;
-		if (op->awaits || (op->step && !srd_handshake_received(peer) && !peer->resume_ns))
+		if (op->awaits || (op->step && !srd_handshake_received(peer) && !srd_backlog_is_backing_off(peer)))
 			return true;
 	}
 	return false;

@@ -27,6 +27,7 @@ struct srd_rdm_op *srd_rdm_op_alloc(struct srd_peer *peer, uint64_t flags)
 	list_init(&op->job.link);
 	list_append(&peer->op_list, &op->in_peer);
 	peer->rdm->op_count++;
+	srd_failure_watch_peers(peer->rdm);
 	return op;
 }
 

@@ -182,7 +182,7 @@ static COLD void retire(struct srd_peer *peer)
 	leave_table(peer);
 	list_remove(&peer->in_busy);
 	srd_ah_entry_put(peer->av_entry.ah_entry);
-	peer->resume_ns = 0;
+	srd_timer_stop(&peer->back_off_timer);
 	rdm->counts.peers--;
 	if (peer->state == SRD_PEER_DEAD || srd_map_get(&rdm->dormant_by_key, key) ||
 	    !srd_map_put(&rdm->dormant_by_key, key, peer)) {

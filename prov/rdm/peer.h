@@ -79,7 +79,8 @@ struct srd_peer {
 	struct list backlog;
 	struct list *last_refused; /* the latest job that met RNR, during a back-off */
 	size_t backlog_size, posted_count;
-	uint64_t back_off_ns, resume_ns;
+	struct srd_timer back_off_timer;
+	uint64_t back_off_ns;
 
 	/* failure.c */
 	struct list pending_errors; /* PEER_ERROR packets that are yet to be sent */
@@ -142,11 +143,17 @@ void srd_backlog_withdraw(struct srd_peer *peer, struct srd_job *job);
 /* After RNR. Starts a back-off, after which the refused jobs go first, in the order of their refusal. */
 void srd_backlog_retry(struct srd_peer *peer, struct srd_job *job);
 void srd_backlog_progress(struct srd_rdm_ep *rdm);
-uint64_t srd_backlog_due_ns(const struct srd_rdm_ep *rdm);
+/* A job waits for memory, and no completion will announce that. */
+void srd_backlog_wait_for_memory(struct srd_rdm_ep *rdm);
+
+static inline bool srd_backlog_is_backing_off(const struct srd_peer *peer)
+{
+	return srd_timer_is_running(&peer->back_off_timer);
+}
 
 static inline bool srd_backlog_is_clear(const struct srd_peer *peer)
 {
-	return !peer->resume_ns && !peer->backlog_size;
+	return !peer->backlog_size && !srd_backlog_is_backing_off(peer);
 }
 
 /* sequence.c */
@@ -168,6 +175,13 @@ void srd_failure_of_control(struct srd_peer *peer, const void *pkt, size_t size,
 void srd_failure_refuse(struct srd_peer *peer, uint32_t id, int prov_errno);
 void srd_failure_post_pending(struct srd_peer *peer);
 void srd_failure_forget(struct srd_peer *peer);
-void srd_failure_probe_silent_peers(struct srd_rdm_ep *rdm);
+void srd_failure_start_probing(struct srd_rdm_ep *rdm);
+
+/* Called when something begins to wait for a peer. Rounds of probes go on until nothing does. */
+static inline void srd_failure_watch_peers(struct srd_rdm_ep *rdm)
+{
+	if (unlikely(!srd_timer_is_running(&rdm->probe_timer)))
+		srd_failure_start_probing(rdm);
+}
 
 #endif

@@ -57,7 +57,7 @@ static struct rdm_wr *alloc_wr(struct srd_peer *peer, struct srd_rdm_op *op, enu
 	if (unlikely(needs_packet && !(pkt = alloc_pkt(rdm))) || !(wr = srd_pool_alloc(&rdm->wr_pool))) {
 		if (pkt)
 			srd_pkt_free(&rdm->tx_pkts, pkt);
-		rdm->short_of_memory = true;
+		srd_backlog_wait_for_memory(rdm);
 		return NULL;
 	}
 	*wr = (struct rdm_wr){

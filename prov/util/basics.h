@@ -26,6 +26,7 @@
 
 #define NS_PER_US 1000ULL
 #define NS_PER_MS 1000000ULL
+#define NS_PER_S 1000000000ULL
 #define NEVER UINT64_MAX
 
 static inline uint64_t clock_ns(clockid_t clock)
@@ -33,12 +34,17 @@ static inline uint64_t clock_ns(clockid_t clock)
 	struct timespec now;
 
 	clock_gettime(clock, &now);
-	return now.tv_sec * 1000 * NS_PER_MS + now.tv_nsec;
+	return now.tv_sec * NS_PER_S + now.tv_nsec;
 }
 
 static inline uint64_t now_ns(void)
 {
 	return clock_ns(CLOCK_MONOTONIC);
+}
+
+static inline struct timespec as_timespec(uint64_t ns)
+{
+	return (struct timespec){ (time_t)(ns / NS_PER_S), (long)(ns % NS_PER_S) };
 }
 
 static inline size_t align_down(size_t value, size_t alignment)

@@ -39,11 +39,14 @@ static inline struct fi_info *hints_for(uint64_t caps)
 	return hints;
 }
 
-static inline struct station station_open(uint64_t caps, struct fi_av_attr av, struct fi_cq_attr cq)
+static inline struct station station_open_on(const char *provider, uint64_t caps, struct fi_av_attr av,
+					     struct fi_cq_attr cq)
 {
 	struct fi_info *hints = hints_for(caps);
 	struct station station;
 
+	free(hints->fabric_attr->prov_name);
+	hints->fabric_attr->prov_name = strdup(provider);
 	CHECK(fi_getinfo(FI_VERSION(2, 1), NULL, NULL, 0, hints, &station.info));
 	CHECK(fi_fabric(station.info->fabric_attr, &station.fabric, NULL));
 	CHECK(fi_domain(station.fabric, station.info, &station.domain, NULL));
@@ -56,6 +59,11 @@ static inline struct station station_open(uint64_t caps, struct fi_av_attr av, s
 	CHECK(fi_getname(&station.endpoint->fid, station.name, &(size_t){ sizeof(station.name) }));
 	fi_freeinfo(hints);
 	return station;
+}
+
+static inline struct station station_open(uint64_t caps, struct fi_av_attr av, struct fi_cq_attr cq)
+{
+	return station_open_on("srd", caps, av, cq);
 }
 
 #endif
