@@ -7,6 +7,11 @@ all: $(OUT)/provider/libsrd-fi.so $(OUT)/include/fi_ext_srd.h
 
 build/prov/% $(OUT)/provider/%: private FLAGS += $(TUNING)
 
+# The provider runs on its callers' stacks, which may be small. Link-time inlining decides a frame's final size.
+STACK_LIMIT := -Wframe-larger-than=8192 -Wvla -Walloca
+$(PROVIDER) $(PROVIDER:build/%=build/fuzz/%): private FLAGS += $(STACK_LIMIT)
+$(OUT)/provider/% build/sanitized/%: private FLAGS += $(STACK_LIMIT)
+
 # Its run path gives way to libraries that are loaded already, so it serves whichever libfabric opens it.
 PROVIDER_LIBRARIES := $(STACK_FOLDERS:%=-L%) $(STACK_LIBRARIES) -Wl,--enable-new-dtags -lfabric -libverbs -lefa
 $(OUT)/provider/libsrd-fi.so: $(PROVIDER)

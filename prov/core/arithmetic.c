@@ -2,8 +2,6 @@
 
 #include <rdma/fi_domain.h>
 
-#define MAX_ELEMENT_SIZE sizeof(long double _Complex)
-
 #define OP(op) (1U << (op))
 #define ANY_OPS \
 	(OP(FI_SUM) | OP(FI_PROD) | OP(FI_LOR) | OP(FI_LAND) | OP(FI_LXOR) | OP(FI_ATOMIC_READ) | \
@@ -113,7 +111,7 @@ void srd_arithmetic_apply(uint64_t datatype, uint64_t op, void *target, const vo
 			  void *before)
 {
 	const struct datatype *type = &datatypes[datatype];
-	char after[MAX_ELEMENT_SIZE];
+	char after[SRD_MAX_ELEMENT_SIZE];
 
 	do {
 		memcpy(before, target, type->size);

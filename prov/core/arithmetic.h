@@ -4,6 +4,10 @@
 
 #include "util/basics.h"
 
+#define SRD_MAX_ELEMENT_SIZE sizeof(long double _Complex)
+/* The most that an application may pass to one call, in operands and compared values together. */
+#define SRD_MAX_ATOMIC_SIZE 4096
+
 enum srd_atomic_form { SRD_ATOMIC_PLAIN, SRD_ATOMIC_FETCH, SRD_ATOMIC_COMPARE };
 
 /* The size of an element, or 0 if there is no such operation. The numbers may come from the wire. */

@@ -9,8 +9,8 @@
 #include "core/arithmetic.h"
 #include "rdm/protocols.h"
 
-/* A packet's length has 16 bits. */
-#define MAX_PAYLOAD UINT16_MAX
+/* Bytes of accelerator memory that are changed at a time; a multiple of every element's size. */
+#define CHUNK_SIZE 2048
 
 static enum srd_atomic_form form_of(uint8_t type)
 {
@@ -35,7 +35,7 @@ static void send_request(struct srd_rdm_op *op, const struct srd_request *reques
 	const struct srd_atomic_request *atomic = request->atomic;
 	const size_t size = op->base.size;
 	struct srd_peer *peer = op->peer;
-	char payload[MAX_PAYLOAD];
+	char payload[SRD_MAX_ATOMIC_SIZE];
 	struct srd_header header = {
 		.type = atomic->op >= FI_CSWAP		      ? COMPARE_RTA :
 			request->flags & FI_READ	      ? FETCH_RTA :
@@ -135,21 +135,90 @@ static bool is_valid(const struct srd_header *header, size_t unit, uint64_t size
 	return true;
 }
 
-/* Accelerator memory is changed in a host copy, so the change is atomic only against this domain's other atomics. */
-static int apply(const struct srd_header *header, size_t unit, const struct srd_buffer *target, char *before)
+/* Applies the operation to length bytes of elements, which lie at that offset in a request of size bytes. */
+static void apply_to(char *elements, size_t length, const struct srd_header *header, size_t unit, size_t offset,
+		     size_t size, char *results)
 {
-	const bool in_a_copy = srd_buffer_is_hmem(target);
-	const bool only_reads = header->op == FI_ATOMIC_READ;
-	char copy[MAX_PAYLOAD];
-	const int prov_errno = in_a_copy ? srd_buffer_read(target, 0, copy, target->length) : 0;
+	char ignored[SRD_MAX_ELEMENT_SIZE];
 
-	for (size_t offset = 0; offset < target->length && !prov_errno; offset += unit)
-		srd_arithmetic_apply(header->datatype, header->op,
-				     in_a_copy ? copy + offset : srd_buffer_iov_at(target, offset).start,
-				     only_reads ? NULL : header->payload + offset,
-				     header->type == COMPARE_RTA ? header->payload + target->length + offset : NULL,
-				     before + offset);
-	return prov_errno || !in_a_copy || only_reads ? prov_errno : srd_buffer_write(target, 0, copy, target->length);
+	for (const size_t end = offset + length; offset < end; offset += unit, elements += unit)
+		srd_arithmetic_apply(header->datatype, header->op, elements,
+				     header->op == FI_ATOMIC_READ ? NULL : header->payload + offset,
+				     header->type == COMPARE_RTA ? header->payload + size + offset : NULL,
+				     results ? results + offset : ignored);
+}
+
+/* Accelerator memory is changed in a host copy, so the change is atomic only against this domain's other atomics. */
+static NOINLINE int apply_in_a_copy(const struct srd_header *header, size_t unit, const struct srd_buffer *target,
+				    char *results)
+{
+	char copy[CHUNK_SIZE];
+	int prov_errno = 0;
+
+	for (size_t offset = 0; offset < target->length && !prov_errno; offset += sizeof(copy)) {
+		const size_t length = MIN(target->length - offset, sizeof(copy));
+
+		prov_errno = srd_buffer_read(target, offset, copy, length);
+		if (prov_errno)
+			break;
+		apply_to(copy, length, header, unit, offset, target->length, results);
+		if (header->op != FI_ATOMIC_READ)
+			prov_errno = srd_buffer_write(target, offset, copy, length);
+	}
+	return prov_errno;
+}
+
+/* results gets the values from before, and is NULL for an atomic that does not fetch. Returns 0 or a prov_errno. */
+static int apply(struct srd_peer *peer, const struct srd_header *header, size_t unit, char *results)
+{
+	const uint64_t access = (results ? FI_REMOTE_READ : 0) | (header->op == FI_ATOMIC_READ ? 0 : FI_REMOTE_WRITE);
+	struct srd_buffer target;
+	int prov_errno = 0;
+
+	if (!srd_target_buffer(peer, header, access, &target))
+		return FI_SRD_ERR_BAD_KEY;
+	if (srd_buffer_is_hmem(&target))
+		prov_errno = apply_in_a_copy(header, unit, &target, results);
+	else
+		for (size_t i = 0, offset = 0; i < target.count; offset += target.iovs[i++].length)
+			apply_to(target.iovs[i].start, target.iovs[i].length, header, unit, offset, target.length,
+				 results);
+	srd_buffer_release(&target);
+	return prov_errno;
+}
+
+static void serve_write(struct srd_peer *peer, const struct srd_header *header, size_t unit)
+{
+	const int prov_errno = apply(peer, header, unit, NULL);
+
+	if (header->type != DC_WRITE_RTA)
+		return;
+	if (prov_errno)
+		srd_failure_refuse(peer, header->send_id, prov_errno);
+	else
+		srd_control_post(
+			peer, NULL,
+			&(struct srd_header){ .type = RECEIPT, .send_id = header->send_id, .msg_id = header->msg_id });
+}
+
+/* Upstream may fetch as much as a packet holds, which is too much for the stack. */
+static void serve_fetch(struct srd_peer *peer, const struct srd_header *header, size_t unit, size_t size)
+{
+	char room[SRD_MAX_ATOMIC_SIZE];
+	char *results = size <= sizeof(room) ? room : malloc(size);
+	const int prov_errno = results ? apply(peer, header, unit, results) : FI_SRD_ERR_NO_MEMORY;
+
+	if (prov_errno)
+		srd_failure_refuse(peer, header->recv_id, prov_errno);
+	else
+		srd_control_post(peer, NULL,
+				 &(struct srd_header){ .type = ATOMRSP,
+						       .recv_id = header->recv_id,
+						       .size = size,
+						       .payload = results,
+						       .payload_size = size });
+	if (results != room)
+		free(results);
 }
 
 bool srd_atomic_arrived(struct srd_peer *peer, const struct srd_header *header)
@@ -157,32 +226,12 @@ bool srd_atomic_arrived(struct srd_peer *peer, const struct srd_header *header)
 	const enum srd_atomic_form form = form_of(header->type);
 	const size_t unit = srd_arithmetic_size(header->datatype, header->op, form);
 	const uint64_t size = srd_rma_iov_length(header->targets, header->target_count);
-	const uint64_t access =
-		(form == SRD_ATOMIC_PLAIN ? 0 : FI_REMOTE_READ) | (header->op == FI_ATOMIC_READ ? 0 : FI_REMOTE_WRITE);
-	const bool is_answered = header->type != WRITE_RTA;
-	const uint32_t remote_id = form == SRD_ATOMIC_PLAIN ? header->send_id : header->recv_id;
-	char before[MAX_PAYLOAD];
-	struct srd_buffer target;
-	int prov_errno;
 
 	if (!is_valid(header, unit, size, peer->rdm->mtu))
 		return false;
-	prov_errno = srd_target_buffer(peer, header, access, &target) ? apply(header, unit, &target, before) :
-									FI_SRD_ERR_BAD_KEY;
-	srd_buffer_release(&target);
-
-	if (prov_errno && is_answered)
-		srd_failure_refuse(peer, remote_id, prov_errno);
-	else if (form != SRD_ATOMIC_PLAIN)
-		srd_control_post(peer, NULL,
-				 &(struct srd_header){ .type = ATOMRSP,
-						       .recv_id = remote_id,
-						       .size = size,
-						       .payload = before,
-						       .payload_size = size });
-	else if (is_answered)
-		srd_control_post(
-			peer, NULL,
-			&(struct srd_header){ .type = RECEIPT, .send_id = remote_id, .msg_id = header->msg_id });
+	if (form == SRD_ATOMIC_PLAIN)
+		serve_write(peer, header, unit);
+	else
+		serve_fetch(peer, header, unit, size);
 	return true;
 }

@@ -1,8 +1,9 @@
 /* What the rdm path can do, and its part of a domain: the domain of libfabric's shm provider. */
+#include "core/arithmetic.h"
 #include "rdm/ep.h"
 
 #define RDM_ORDER (FI_ORDER_SAS | FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW | FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW)
-#define MAX_INJECT 4096 /* shm's limit, for atomics too */
+#define MAX_INJECT 4096 /* shm's limit */
 #define RX_SIZE 65536	/* not enforced: posted receives cost the card nothing */
 
 void srd_rdm_describe(struct srd_prov_info *prov_info)
@@ -18,7 +19,8 @@ void srd_rdm_describe(struct srd_prov_info *prov_info)
 		prov_info->caps |= FI_HMEM;
 	prov_info->order = RDM_ORDER;
 	prov_info->max_message = prov_info->max_rma = SIZE_MAX;
-	prov_info->max_atomic = prov_info->inject = MIN(payload, MAX_INJECT);
+	prov_info->max_atomic = MIN(payload, SRD_MAX_ATOMIC_SIZE);
+	prov_info->inject = MIN(payload, MAX_INJECT);
 	prov_info->rx_size = RX_SIZE;
 	prov_info->tx_iov_limit = prov_info->rx_iov_limit = prov_info->rma_iov_limit = SRD_IOV_LIMIT;
 }
