@@ -1,7 +1,10 @@
 /* The forms of fi_mr_reg(). They never use the MR cache, so closing an MR revokes its key at once. */
 #include "core/path.h"
 
-#define ALL_ACCESS (FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE)
+#define REMOTE_ACCESS (FI_REMOTE_READ | FI_REMOTE_WRITE)
+#define ALL_ACCESS (FI_SEND | FI_RECV | FI_READ | FI_WRITE | REMOTE_ACCESS)
+/* efa's hint that the card may reorder its writes to the MR. To keep their order is always right. */
+#define RELAXED_ORDERING (1ULL << 61)
 
 static struct srd_domain *domain_of(const struct srd_mr *mr)
 {
@@ -15,11 +18,9 @@ static int close_mr(struct fid *fid)
 	int error;
 	SRD_LOCK(domain);
 
-	error = mr->ibv_mr ? ibv_dereg_mr(mr->ibv_mr) : 0;
+	error = srd_mr_close(mr);
 	if (error)
-		return -error;
-	mr->ibv_mr = NULL;
-	mr->closed = true;
+		return error;
 	srd_mr_table_remove(&domain->mr_table, mr);
 	domain->children--;
 	srd_mr_put(mr);
@@ -67,12 +68,22 @@ static struct fi_ops fid_ops = { sizeof(fid_ops), close_mr, SRD_NO_BIND, control
 static int ibv_access_for(const struct srd_domain *domain, uint64_t access)
 {
 	const struct srd_card *card = domain->nic.card;
-	/* On the rdm path, the receiver of a send or of an emulated write may fetch the data itself. */
-	const uint64_t fetched = FI_REMOTE_READ | (domain->prov_info.has_protocol ? FI_SEND | FI_WRITE : 0);
+	/* An rkey that the application never sees can serve long read, which then needs no alias. */
+	const bool serves_long_read = domain->prov_info.has_protocol && !(access & REMOTE_ACCESS);
+	const uint64_t fetched = serves_long_read ? FI_SEND | FI_WRITE : FI_REMOTE_READ;
 
 	return (access & (FI_RECV | FI_READ | FI_REMOTE_WRITE) ? IBV_ACCESS_LOCAL_WRITE : 0) |
 	       (access & fetched && card->has_rdma_read ? IBV_ACCESS_REMOTE_READ : 0) |
 	       (access & FI_REMOTE_WRITE && card->has_rdma_write ? IBV_ACCESS_REMOTE_WRITE : 0);
+}
+
+static uint64_t key_for(struct srd_mr *mr)
+{
+	/* Without an rkey, make up a key that the card rejects even if a peer cuts it to 32 bits. */
+	if (!mr->ibv_mr)
+		return ++mr->table->keyless_count << 32 | SRD_KEY_NO_ACCESS;
+	return mr->ibv_access & IBV_ACCESS_REMOTE_READ && !(mr->access & FI_REMOTE_READ) ? SRD_KEY_NO_ACCESS :
+											   mr->ibv_mr->rkey;
 }
 
 static int find_range(const struct fi_mr_attr *attr, const struct fi_mr_dmabuf *dmabuf, uintptr_t *start,
@@ -121,7 +132,7 @@ static int register_with_attributes(struct fid *fid, const struct fi_mr_attr *at
 	int error;
 	SRD_LOCK(domain);
 
-	if (flags & ~(FI_MR_DMABUF | FI_HMEM_HOST_ALLOC | FI_HMEM_DEVICE_ONLY))
+	if (flags & ~(FI_MR_DMABUF | FI_HMEM_HOST_ALLOC | FI_HMEM_DEVICE_ONLY | RELAXED_ORDERING))
 		return -FI_EBADFLAGS;
 	if (!attr || attr->access & ~(ALL_ACCESS | FI_COLLECTIVE) || attr->auth_key_size ||
 	    find_range(attr, dmabuf, &start, &end))
@@ -133,9 +144,7 @@ static int register_with_attributes(struct fid *fid, const struct fi_mr_attr *at
 		return -FI_ENOMEM;
 	error = find_hmem_ops(mr, attr) ?: register_if_possible(mr, dmabuf);
 	mr->access = attr->access;
-	mr->fid = (struct fid_mr){ { FI_CLASS_MR, attr->context, &fid_ops }, mr, 0 };
-	/* Without an rkey, make up a key that the card rejects even if a peer cuts it to 32 bits. */
-	mr->fid.key = mr->ibv_mr ? mr->ibv_mr->rkey : ++domain->mr_table.keyless_count << 32 | UINT32_MAX;
+	mr->fid = (struct fid_mr){ { FI_CLASS_MR, attr->context, &fid_ops }, mr, key_for(mr) };
 	if (error || !srd_mr_table_insert(&domain->mr_table, mr)) {
 		srd_mr_destroy(mr);
 		return error ?: -FI_ENOMEM;

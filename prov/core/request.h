@@ -58,7 +58,10 @@ static inline uint64_t srd_default_flags(const struct srd_ep_side *side)
 
 #define SRD_TX_DEFAULTS(ep) (srd_default_flags(&srd_to_ep(&(ep)->fid)->tx) & SRD_TX_OP_FLAGS)
 #define SRD_RX_DEFAULTS(ep) (srd_default_flags(&srd_to_ep(&(ep)->fid)->rx) & SRD_RX_OP_FLAGS)
-#define SRD_TX_FLAGS_OF(ep, flags) (((flags) | srd_to_ep(&(ep)->fid)->tx.forced_flags) & ~SRD_REPORTED_FLAGS)
+/* FI_EFA_WR_HIGH_PPS, which came after the headers of libfabric 2.1. It is a hint, and is dropped. */
+#define SRD_HIGH_PPS (1ULL << 60)
+#define SRD_TX_FLAGS_OF(ep, flags) \
+	(((flags) | srd_to_ep(&(ep)->fid)->tx.forced_flags) & ~(SRD_REPORTED_FLAGS | SRD_HIGH_PPS))
 #define SRD_RX_FLAGS_OF(ep, flags) (((flags) | srd_to_ep(&(ep)->fid)->rx.forced_flags) & ~SRD_REPORTED_FLAGS)
 #define SRD_SEND(kind, flags_, to, ...) \
 	srd_request_transmit(PATH, ep, \

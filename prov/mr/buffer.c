@@ -77,6 +77,19 @@ int srd_buffer_write(const struct srd_buffer *buffer, size_t offset, const void 
 	return copy(buffer, offset, (char *)from, length, true);
 }
 
+/* An MR for the iov that has this access, with a reference; or NULL. */
+static struct srd_mr *get_mr(const struct srd_iov *iov, struct srd_mr_table *table, int ibv_access)
+{
+	struct srd_mr *mr = iov->mr;
+
+	if (ibv_access == IBV_ACCESS_REMOTE_READ && mr && srd_mr_is_applications(mr) &&
+	    srd_mr_covers(mr, (uintptr_t)iov->start, iov->length))
+		return srd_mr_readable_alias(mr);
+	if (mr && mr->hmem)
+		return NULL;
+	return srd_mr_cache_get(&table->cache, (uintptr_t)iov->start, iov->length, ibv_access, &mr) ? NULL : mr;
+}
+
 NOINLINE bool srd_buffer_register(struct srd_buffer *buffer, struct srd_mr_table *table, int ibv_access)
 {
 	if (!srd_buffer_is_open(buffer))
@@ -86,8 +99,8 @@ NOINLINE bool srd_buffer_register(struct srd_buffer *buffer, struct srd_mr_table
 
 		if (srd_iov_is_registered(iov, ibv_access))
 			continue;
-		if ((iov->mr && iov->mr->hmem) ||
-		    srd_mr_cache_get(&table->cache, (uintptr_t)iov->start, iov->length, ibv_access, &mr))
+		mr = get_mr(iov, table, ibv_access);
+		if (!mr)
 			return false;
 		srd_mr_put(iov->mr);
 		iov->mr = mr;

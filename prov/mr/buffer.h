@@ -62,7 +62,7 @@ static inline struct ibv_sge srd_iov_sge(const struct srd_iov *iov, size_t lengt
 	return (struct ibv_sge){ (uintptr_t)iov->start, length, iov->mr->ibv_mr->lkey };
 }
 
-/* Gets an MR from the cache for each iov that lacks one. That works only for host memory. */
+/* Gives each iov an MR with that access: its own MR's alias, or for host memory one from the cache. */
 bool srd_buffer_register(struct srd_buffer *buffer, struct srd_mr_table *table, int ibv_access);
 
 #endif

@@ -58,6 +58,37 @@ int srd_mr_create(struct srd_mr_table *table, uintptr_t start, uintptr_t end, in
 	return error;
 }
 
+struct srd_mr *srd_mr_readable_alias(struct srd_mr *mr)
+{
+	struct srd_mr *alias = mr->alias;
+
+	if (alias || !mr->ibv_mr || !(alias = srd_mr_alloc(mr->table, mr->start, mr->end, IBV_ACCESS_REMOTE_READ)))
+		return srd_mr_hold(alias);
+	alias->hmem = mr->hmem;
+	alias->device = mr->device;
+	if (srd_mr_register(alias, NULL))
+		free(alias);
+	else
+		mr->alias = alias;
+	return srd_mr_hold(mr->alias);
+}
+
+int srd_mr_close(struct srd_mr *mr)
+{
+	int error = mr->alias ? srd_mr_close(mr->alias) : 0;
+
+	if (error)
+		return error;
+	srd_mr_put(mr->alias);
+	mr->alias = NULL;
+	error = mr->ibv_mr ? ibv_dereg_mr(mr->ibv_mr) : 0;
+	if (error)
+		return -error;
+	mr->ibv_mr = NULL;
+	mr->closed = true;
+	return 0;
+}
+
 COLD void srd_mr_destroy(struct srd_mr *mr)
 {
 	if (mr->ibv_mr)

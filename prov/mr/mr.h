@@ -9,6 +9,8 @@
 #include "util/list.h"
 
 #define SRD_IOV_LIMIT 4 /* for local iovs and for RMA iovs, on the rdm path */
+/* The application's key for an MR whose rkey is only for long read. The card and the MR table both reject it. */
+#define SRD_KEY_NO_ACCESS UINT32_MAX
 
 struct srd_mr {
 	struct fid_mr fid;
@@ -18,6 +20,7 @@ struct srd_mr {
 	const struct srd_hmem_ops *hmem; /* NULL for host memory */
 	int device;
 	struct fid_mr *peer_mr; /* the same memory in the domain of a peer provider (fi_peer(3)); or NULL */
+	struct srd_mr *alias;	/* see srd_mr_readable_alias(); held; or NULL */
 	int ibv_access;		/* IBV_ACCESS_* */
 	uint64_t access;	/* FI_REMOTE_READ and FI_REMOTE_WRITE, for emulated requests */
 	size_t refcount;	/* one for the application or the cache, and one for each operation */
@@ -31,7 +34,20 @@ struct srd_mr *srd_mr_alloc(struct srd_mr_table *table, uintptr_t start, uintptr
 int srd_mr_register(struct srd_mr *mr, const struct fi_mr_dmabuf *dmabuf);
 /* Allocates and registers an MR of host memory, for the provider's own use. */
 int srd_mr_create(struct srd_mr_table *table, uintptr_t start, uintptr_t end, int ibv_access, struct srd_mr **mr);
+/*
+ * Long read reveals an rkey that can read, and the application's key must not unless it asked for FI_REMOTE_READ. The
+ * alias is a second registration of an application's MR for that purpose, made on first use and closed with the MR.
+ * Takes a reference. NULL if the card refuses.
+ */
+struct srd_mr *srd_mr_readable_alias(struct srd_mr *mr);
+/* Revokes all keys of an application's MR. Operations that still hold the MR find it closed. */
+int srd_mr_close(struct srd_mr *mr);
 void srd_mr_destroy(struct srd_mr *mr);
+
+static inline bool srd_mr_is_applications(const struct srd_mr *mr)
+{
+	return mr->fid.fid.ops;
+}
 
 static inline struct srd_mr *srd_mr_hold(struct srd_mr *mr)
 {

@@ -17,7 +17,8 @@ void srd_mr_table_destroy(struct srd_mr_table *table)
 
 bool srd_mr_table_insert(struct srd_mr_table *table, struct srd_mr *mr)
 {
-	if (srd_map_put(&table->by_desc, (uintptr_t)mr, mr) && srd_map_put(&table->by_key, mr->fid.key, mr))
+	if (srd_map_put(&table->by_desc, (uintptr_t)mr, mr) &&
+	    (mr->fid.key == SRD_KEY_NO_ACCESS || srd_map_put(&table->by_key, mr->fid.key, mr)))
 		return true;
 	srd_map_take(&table->by_desc, (uintptr_t)mr);
 	return false;

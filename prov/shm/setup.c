@@ -115,7 +115,7 @@ void srd_shm_register(const struct srd_shm_domain *shm, struct srd_mr *mr, const
 	struct fi_mr_attr peer_attr = { .mr_iov = &whole,
 					.iov_count = 1,
 					.access = attr->access ?: FI_SEND | FI_RECV,
-					.requested_key = mr->fid.key };
+					.requested_key = mr->ibv_mr ? mr->ibv_mr->rkey : mr->fid.key };
 
 	if (!whole.iov_len || (mr->hmem && !(shm->info->caps & FI_HMEM)))
 		return;
