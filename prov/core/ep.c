@@ -95,7 +95,7 @@ void srd_ep_wake_sleepers(const struct srd_ep *ep)
 		srd_wait_wake(waits[count]);
 }
 
-static bool may_have_sleepers(const struct srd_ep *ep)
+bool srd_ep_may_have_sleepers(const struct srd_ep *ep)
 {
 	struct srd_wait *waits[SRD_MAX_WAITS];
 
@@ -105,7 +105,7 @@ static bool may_have_sleepers(const struct srd_ep *ep)
 	return false;
 }
 
-static void add_to_waits(const struct srd_ep *ep, int fd)
+void srd_ep_add_to_waits(const struct srd_ep *ep, int fd)
 {
 	struct srd_wait *waits[SRD_MAX_WAITS];
 
@@ -134,14 +134,14 @@ int srd_ep_create_qp(struct srd_ep *ep, struct srd_qp_init_attr attr, struct srd
 	attr.unsolicited_write_recv = ep->options.unsolicited_write_recv;
 	attr.extra_cqe = attr.unsolicited_write_recv ? MIN(srd_tunables.cq_size, UINT32_MAX) : 0;
 	attr.low_latency = ep->low_latency;
-	attr.notifies = may_have_sleepers(ep);
+	attr.notifies = srd_ep_may_have_sleepers(ep);
 
 	error = nic->card->ops->create_qp(nic, &attr, qp);
 	if (error) {
 		srd_warn(FI_LOG_EP_CTRL, "cannot create a queue pair: %s", strerror(-error));
 		return error;
 	}
-	add_to_waits(ep, (*qp)->event_fd);
+	srd_ep_add_to_waits(ep, (*qp)->event_fd);
 	if (qp == &ep->qp)
 		ep->address = (struct srd_address){ .gid = nic->card->gid, .qpn = (*qp)->qpn, .qkey = attr.qkey };
 	return 0;
@@ -240,7 +240,7 @@ static int enable(struct srd_ep *ep)
 		return -FI_ENOAV;
 	if (!srd_ep_waits(ep, waits))
 		return -FI_ENOCQ;
-	error = srd_timer_queue_open(&ep->timers, may_have_sleepers(ep));
+	error = srd_timer_queue_open(&ep->timers, srd_ep_may_have_sleepers(ep));
 	if (error)
 		return error;
 	error = ep->path->enable(ep);
@@ -249,7 +249,7 @@ static int enable(struct srd_ep *ep)
 		return error;
 	}
 	ep->enabled = true;
-	add_to_waits(ep, ep->timers.fd);
+	srd_ep_add_to_waits(ep, ep->timers.fd);
 	srd_ep_wake_sleepers(ep);
 	return 0;
 }

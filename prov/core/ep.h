@@ -99,6 +99,9 @@ int srd_ep_open(struct fid_domain *domain, struct fi_info *info, struct fid_ep *
 int srd_ep_create_qp(struct srd_ep *ep, struct srd_qp_init_attr attr, struct srd_qp **qp);
 /* The wait objects of the endpoint's CQs and counters. One that is bound twice is listed twice. */
 size_t srd_ep_waits(const struct srd_ep *ep, struct srd_wait *waits[SRD_MAX_WAITS]);
+bool srd_ep_may_have_sleepers(const struct srd_ep *ep);
+/* Makes the endpoint's sleepers wake when fd is readable. */
+void srd_ep_add_to_waits(const struct srd_ep *ep, int fd);
 /* Makes all who sleep on the endpoint's wait objects make progress, and arm its QPs again. */
 void srd_ep_wake_sleepers(const struct srd_ep *ep);
 /* Counts a completion, and writes it to the CQ if it is wanted or is an error. peer may be NULL. */

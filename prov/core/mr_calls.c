@@ -22,6 +22,8 @@ static int close_mr(struct fid *fid)
 	if (error)
 		return error;
 	srd_mr_table_remove(&domain->mr_table, mr);
+	if (mr->refcount > 1 && domain->prov_info.path->mr_closed)
+		domain->prov_info.path->mr_closed(domain);
 	domain->children--;
 	srd_mr_put(mr);
 	return 0;

@@ -18,6 +18,8 @@ struct srd_path_ops {
 	void (*domain_destroy)(struct srd_domain *domain);
 	void (*mr_registered)(struct srd_domain *domain, struct srd_mr *mr, const struct fi_mr_attr *attr,
 			      uint64_t flags);
+	/* The application has closed an MR that operations still hold. */
+	void (*mr_closed)(struct srd_domain *domain);
 	int (*srx_open)(struct fid_domain *domain, struct fi_rx_attr *attr, struct fid_ep **fid, void *context);
 	/* A faster fi_cq_read(), for a CQ of an EFA card that has no owner. */
 	ssize_t (*efa_cq_read)(struct fid_cq *fid, void *buffer, size_t count);

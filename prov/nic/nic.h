@@ -1,6 +1,7 @@
 /*
  * What the provider asks of a network card: reliable, unordered packets and RDMA between QPs. A back end, efa/ or rc/,
- * supplies it as a struct srd_nic_ops. Calls that return int give 0 or a negative errno.
+ * supplies it as a struct srd_nic_ops; local/ adds a shortcut within a node. Calls that return int give 0 or a negative
+ * errno.
  */
 #ifndef PROV_NIC_NIC_H
 #define PROV_NIC_NIC_H
@@ -131,5 +132,13 @@ bool srd_card_is_listed(const struct srd_card *card, const struct srd_card *firs
 void srd_card_list_free(void);
 int srd_nic_open(struct srd_nic *nic, const struct srd_card *card);
 void srd_nic_close(struct srd_nic *nic);
+
+static inline bool srd_gid_is_on_this_node(const union ibv_gid *gid)
+{
+	for (const struct srd_card *card = srd_card_list(); card; card = card->next)
+		if (!memcmp(&card->gid, gid, sizeof(*gid)))
+			return true;
+	return false;
+}
 
 #endif

@@ -22,17 +22,17 @@ bool srd_pkt_handle(struct srd_peer *peer, const struct srd_header *header)
 	return false;
 }
 
-static void dispatch(struct srd_rdm_ep *rdm, const struct srd_wc *wc, const struct srd_pkt *pkt)
+bool srd_pkt_read(struct srd_rdm_ep *rdm, struct srd_header *header, const void *pkt, size_t size)
 {
-	struct srd_header header;
-	struct srd_peer *peer;
+	if (srd_header_read(header, pkt, size))
+		return true;
+	count_malformed(rdm);
+	return false;
+}
 
-	if (!srd_header_read(&header, srd_pkt_bytes(pkt), MIN(wc->length, pkt->sge.length))) {
-		count_malformed(rdm);
-		return;
-	}
-	rdm->counts.received[header.type]++;
-	peer = srd_peer_of_packet(rdm, wc, &header);
+void srd_pkt_dispatch(struct srd_rdm_ep *rdm, struct srd_peer *peer, const struct srd_header *header)
+{
+	rdm->counts.received[header->type]++;
 	if (!peer) {
 		rdm->counts.stale_packets++;
 		return;
@@ -41,13 +41,21 @@ static void dispatch(struct srd_rdm_ep *rdm, const struct srd_wc *wc, const stru
 	/* The sender may be a local upstream peer, whose earlier messages are still in shm's queue. */
 	if (unlikely(peer->address == FI_ADDR_NOTAVAIL) && rdm->shm)
 		srd_shm_progress(rdm->shm);
-	srd_handshake_answer(peer, &header);
-	if (srd_pkt_is_sequenced(header.type))
-		srd_sequence_arrived(peer, &header);
+	srd_handshake_answer(peer, header);
+	if (srd_pkt_is_sequenced(header->type))
+		srd_sequence_arrived(peer, header);
 	else
-		srd_pkt_handle(peer, &header);
+		srd_pkt_handle(peer, header);
 	if (unlikely(!list_empty(&peer->pending_errors)))
 		srd_failure_post_pending(peer);
+}
+
+static void dispatch(struct srd_rdm_ep *rdm, const struct srd_wc *wc, const struct srd_pkt *pkt)
+{
+	struct srd_header header;
+
+	if (srd_pkt_read(rdm, &header, srd_pkt_bytes(pkt), MIN(wc->length, pkt->sge.length)))
+		srd_pkt_dispatch(rdm, srd_peer_of_packet(rdm, wc, &header), &header);
 }
 
 void srd_pkt_arrived(struct srd_rdm_ep *rdm, const struct srd_wc *wc)

@@ -28,6 +28,7 @@ void srd_rdm_describe(struct srd_prov_info *prov_info)
 void srd_rdm_domain_init(struct srd_domain *domain, const struct fi_info *info)
 {
 	srd_to_rdm_domain(domain)->shm = srd_shm_domain_open(info);
+	list_init(&srd_to_rdm_domain(domain)->grants);
 }
 
 void srd_rdm_domain_destroy(struct srd_domain *domain)

@@ -1,4 +1,5 @@
 /* The rdm path as core/ sees it. */
+#include "rdm/local.h"
 #include "rdm/protocols.h"
 #include "srx/imported.h"
 
@@ -18,7 +19,7 @@ static HOT NOINLINE void flush(struct srd_ep *ep)
 	srd_rdm_ring_doorbell(srd_to_rdm_ep(ep));
 }
 
-static bool has_local_peers(const struct srd_rdm_ep *rdm)
+static bool has_shm_peers(const struct srd_rdm_ep *rdm)
 {
 	return rdm->shm && rdm->shm->local_peer_count;
 }
@@ -28,6 +29,7 @@ static HOT NOINLINE bool progress(struct srd_ep *ep)
 	struct srd_wc wcs[COMPLETIONS_PER_POLL];
 	struct srd_rdm_ep *rdm = srd_to_rdm_ep(ep);
 	const size_t count = SRD_QP_CALL(ep->qp, poll, wcs, ARRAY_SIZE(wcs));
+	bool has_news = count;
 
 	/* Poll shm first: a local upstream peer may switch to the card, and its earlier messages must match first. */
 	if (rdm->shm && srd_shm_should_poll(rdm->shm))
@@ -38,6 +40,8 @@ static HOT NOINLINE bool progress(struct srd_ep *ep)
 		else
 			srd_pkt_arrived(rdm, wc);
 	}
+	if (rdm->local_qp)
+		has_news |= srd_local_poll(rdm->local_qp);
 	if (unlikely(rdm->srx.imported))
 		srd_imported_srx_forward(&rdm->srx);
 	if (rdm->receives_used >= rdm->refill_threshold && srd_flood_admits_packets(rdm))
@@ -47,10 +51,10 @@ static HOT NOINLINE bool progress(struct srd_ep *ep)
 		srd_backlog_progress(rdm);
 	if (ep->domain->mr_table.cache.count)
 		srd_mr_cache_refresh(&ep->domain->mr_table.cache);
-	if (has_local_peers(rdm))
+	if (has_shm_peers(rdm))
 		srd_failure_watch_peers(rdm);
 	srd_rdm_ring_doorbell(rdm);
-	return (rdm->zero_copy_qp && srd_zero_copy_progress(rdm)) || count;
+	return (rdm->zero_copy_qp && srd_zero_copy_progress(rdm)) || has_news;
 }
 
 static uint64_t longest_sleep_ns(const struct srd_ep *ep)
@@ -58,8 +62,8 @@ static uint64_t longest_sleep_ns(const struct srd_ep *ep)
 	const struct srd_rdm_ep *rdm = srd_to_rdm_ep(ep);
 
 	if (!rdm->shm)
-		return NEVER;
-	return has_local_peers(rdm) || rdm->shm->has_unknown_peer ? SHM_POLL_NS : UNUSED_SHM_POLL_NS;
+		return rdm->may_open_shm ? UNUSED_SHM_POLL_NS : NEVER;
+	return has_shm_peers(rdm) || rdm->shm->has_unknown_peer ? SHM_POLL_NS : UNUSED_SHM_POLL_NS;
 }
 
 static HOT NOINLINE int transmit(struct srd_ep *ep, const struct srd_request *request, const struct srd_av_entry *to)
@@ -75,6 +79,9 @@ static HOT NOINLINE int transmit(struct srd_ep *ep, const struct srd_request *re
 	if (!peer)
 		return -FI_ENOMEM;
 	if (peer->backlog_size >= ep->tx.size)
+		return -FI_EAGAIN;
+	/* An inject has no completion to wait for before closing, so it must not wait for a ring in the backlog. */
+	if (peer->is_local && request->flags & FI_INJECT && !srd_peer_reserve(peer, request->length, &(char *){ NULL }))
 		return -FI_EAGAIN;
 	if (unlikely(!list_empty(&peer->pending_errors)))
 		srd_failure_post_pending(peer);
@@ -115,7 +122,9 @@ static int cancel(struct srd_ep *ep, void *context)
 
 static struct srd_qp *qp_at(const struct srd_ep *ep, size_t index)
 {
-	return index == 0 ? ep->qp : index == 1 ? srd_to_rdm_ep(ep)->zero_copy_qp : NULL;
+	const struct srd_rdm_ep *rdm = srd_to_rdm_ep(ep);
+
+	return index == 0 ? ep->qp : index == 1 ? rdm->zero_copy_qp ?: rdm->local_qp : NULL;
 }
 
 static int bind_srx(struct srd_ep *ep, struct fid *srx)
@@ -134,8 +143,7 @@ static void address_inserted(struct srd_ep *ep, const struct srd_av_entry *av_en
 
 	if (peer)
 		peer->address = index;
-	if (srd_to_rdm_ep(ep)->shm)
-		srd_shm_address_inserted(srd_to_rdm_ep(ep)->shm, av_entry, index);
+	srd_rdm_local_address_inserted(srd_to_rdm_ep(ep), av_entry, index);
 }
 
 static void address_removed(struct srd_ep *ep, const struct srd_av_entry *av_entry, fi_addr_t index)
@@ -158,6 +166,9 @@ static void add_stats(const struct srd_ep *ep, struct srd_stats *stats)
 	srd_stats_add(stats, "unexpected_messages", rdm->srx.unexpected_count);
 	srd_stats_add(stats, "unexpected_bytes", rdm->srx.held_bytes);
 	srd_stats_add(stats, "unexpected_overflows", rdm->srx.overflows);
+	srd_stats_add(stats, "local.sent", rdm->local_counts.sent);
+	srd_stats_add(stats, "local.received", rdm->local_counts.received);
+	srd_stats_add(stats, "local.copies", rdm->local_counts.copies);
 	srd_stats_add(stats, "shm.sent", rdm->shm ? rdm->shm->sent : 0);
 	srd_stats_add(stats, "shm.received", rdm->shm ? rdm->shm->received : 0);
 	srd_stats_add(stats, "shm.bounced", rdm->shm ? rdm->shm->bounced : 0);
@@ -173,7 +184,6 @@ static int enable(struct srd_ep *ep)
 {
 	struct srd_rdm_ep *rdm = srd_to_rdm_ep(ep);
 	const struct srd_card *card = ep->domain->nic.card;
-	const struct srd_shm_domain *shm_domain = srd_to_rdm_domain(ep->domain)->shm;
 	const size_t receives = MIN(srd_tunables.rx_size ?: card->default_recv_wr,
 				    MIN(card->max_recv_wr, (size_t)card->dev_attr.max_cqe / 2));
 	int error;
@@ -206,8 +216,7 @@ static int enable(struct srd_ep *ep)
 	srd_rdm_wr_init(rdm);
 	srd_srx_init(&rdm->srx, ep);
 	srd_rdm_refill_rq(rdm);
-	if (shm_domain && ep->options.shm_permitted && !rdm->srx.imported && !rdm->zero_copy_qp)
-		rdm->shm = srd_shm_open(shm_domain, ep, &rdm->srx);
+	srd_rdm_local_enable(rdm);
 	return 0;
 }
 
@@ -224,6 +233,7 @@ static void disable(struct srd_ep *ep)
 	if (rdm->shm)
 		srd_shm_close(rdm->shm);
 	rdm->shm = NULL;
+	rdm->may_open_shm = false;
 	list_for_each(struct srd_peer, peer, &rdm->peers, link)
 		srd_peer_remove(peer, FI_SRD_ERR_CANCELED);
 	while (rdm->counts.peers && now_ns() < deadline_ns)
@@ -234,6 +244,7 @@ static void disable(struct srd_ep *ep)
 	srd_rdm_wr_flush_all(rdm);
 	srd_srx_destroy(&rdm->srx);
 	srd_peers_destroy(rdm);
+	srd_rdm_local_disable(rdm);
 	srd_pool_destroy(&rdm->wr_pool);
 	srd_pool_destroy(&rdm->op_pool);
 	srd_pkt_pool_destroy(&rdm->rx_pkts);
@@ -246,6 +257,7 @@ const struct srd_path_ops srd_rdm_path = {
 	.domain_init = srd_rdm_domain_init,
 	.domain_destroy = srd_rdm_domain_destroy,
 	.mr_registered = srd_rdm_mr_registered,
+	.mr_closed = srd_one_copy_mr_closed,
 	.srx_open = srd_imported_srx_open,
 	.ep_size = sizeof(struct srd_rdm_ep),
 	.msg_calls = &msg_calls,

@@ -9,6 +9,7 @@
 
 #include "core/path.h"
 #include "direct/rq.h"
+#include "nic/local/local.h"
 #include "rdm/pkt_pool.h"
 #include "rdm/wire.h"
 #include "shm/shm.h"
@@ -16,7 +17,10 @@
 struct srd_rdm_domain {
 	struct srd_domain domain;
 	struct srd_shm_domain *shm; /* or NULL */
+	struct list grants;	    /* of one_copy.c */
 };
+
+struct srd_peer;
 
 // clang-format off
 #define SRD_RDM_STATS(X) \
@@ -44,9 +48,19 @@ struct srd_rdm_ep {
 	struct srd_pkt_pool tx_pkts, rx_pkts;
 	size_t receives_used, refill_threshold;
 	bool closing;
-	struct srd_shm *shm;		   /* or NULL */
 	struct srd_qp *zero_copy_qp;	   /* or NULL */
 	struct srd_direct_rq zero_copy_rq; /* of zero_copy_qp */
+
+	/* local.c */
+	struct srd_qp *local_qp; /* NULL if shared memory is off, as it is with a zero_copy_qp */
+	struct srd_timer ring_timer;
+	char *local_pkt_copy;
+	struct {
+		uint64_t sent, received, copies;
+	} local_counts;
+	struct srd_shm *shm; /* or NULL */
+	bool may_open_shm;
+	uint64_t next_shm_search_ns;
 
 #define AS_FIELD(name) uint64_t name;
 	struct {
@@ -78,6 +92,10 @@ void srd_rdm_mr_registered(struct srd_domain *domain, struct srd_mr *mr, const s
 
 /* dispatch.c */
 
+/* Unpacks a packet's header, or counts the packet as malformed. */
+bool srd_pkt_read(struct srd_rdm_ep *rdm, struct srd_header *header, const void *pkt, size_t size);
+/* peer is NULL if the sender cannot be told. */
+void srd_pkt_dispatch(struct srd_rdm_ep *rdm, struct srd_peer *peer, const struct srd_header *header);
 void srd_pkt_arrived(struct srd_rdm_ep *rdm, const struct srd_wc *wc);
 void srd_rdm_refill_rq(struct srd_rdm_ep *rdm);
 

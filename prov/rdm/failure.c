@@ -165,7 +165,7 @@ static bool is_waited_for(const struct srd_peer *peer)
 
 static void probe_local_peers(struct srd_rdm_ep *rdm)
 {
-	const struct srd_local_peer *silent[SRD_SHM_MAX_PEERS];
+	const struct srd_shm_peer *silent[SRD_SHM_MAX_PEERS];
 
 	for (size_t count = srd_shm_silent_peers(rdm->shm, silent); count--;) {
 		const struct srd_address *address = &silent[count]->address;

@@ -124,13 +124,14 @@ static void nack_when_runt_is_in(struct srd_rdm_op *op)
 
 void srd_long_read_fetch(struct srd_rdm_op *op)
 {
+	const bool is_one_copy = srd_one_copy_is_offered(op);
 	struct srd_peer *peer = op->peer;
 
 	op->position = op->runt_size;
 	op->awaits &= ~SRD_AWAITS_BUFFER;
-	if (op->base.buffer.length <= op->position)
+	if (op->base.buffer.length <= op->position || (is_one_copy && srd_one_copy_fetch(op)))
 		return;
-	if (peer->rdm->features & SRD_FEATURE_RDMA_READ && srd_rdma_prepare(op, SRD_OPCODE_RDMA_READ)) {
+	if (!is_one_copy && peer->rdm->features & SRD_FEATURE_RDMA_READ && srd_rdma_prepare(op, SRD_OPCODE_RDMA_READ)) {
 		srd_rdm_op_schedule(op, srd_rdma_read);
 	} else if (!srd_buffer_is_open(&op->base.buffer)) {
 		srd_rdm_op_fail(op, FI_SRD_ERR_MR_CLOSED);

@@ -92,6 +92,8 @@ COLD void srd_rdm_op_fail(struct srd_rdm_op *op, int prov_errno)
 	if (op->awaits & SRD_AWAITS_EOR)
 		for (size_t i = 0; i < op->base.buffer.count; i++)
 			srd_mr_cache_forget(op->base.buffer.iovs[i].mr);
+	if (op->grant)
+		srd_one_copy_revoke(op);
 	op->prov_errno = op->prov_errno ?: prov_errno;
 	op->awaits = 0;
 	/* An unexpected message cannot end until a receive takes it, so tell its sender now. */
@@ -130,6 +132,8 @@ static HOT NOINLINE void end(struct srd_rdm_op *op)
 	const int prov_errno = op->prov_errno;
 
 	list_remove(&op->in_peer);
+	if (unlikely(op->grant))
+		srd_one_copy_revoke(op);
 	if (op->base.flags & FI_RECV) {
 		if (srd_map_get(&peer->unfinished, op->msg_id) == op)
 			srd_map_take(&peer->unfinished, op->msg_id);

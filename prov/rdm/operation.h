@@ -48,6 +48,7 @@ struct srd_rdm_op {
 	size_t held_bytes;		/* charged to the SRX */
 	void (*when_matched)(struct srd_rdm_op *op);
 	void *inject_copy;	   /* of injected data that had to wait */
+	struct srd_grant *grant;   /* lets a local peer copy from the buffer; or NULL */
 	struct srd_rdm_op *parent; /* of one part of a compare; held */
 	struct srd_op base;
 	struct fi_rma_iov rma_iov[SRD_IOV_LIMIT]; /* the peer's memory */
@@ -108,6 +109,8 @@ bool srd_rdm_post_rdma(struct srd_rdm_op *op, enum srd_opcode opcode, const stru
 /* Posts all staged WRs. */
 void srd_rdm_ring_doorbell(struct srd_rdm_ep *rdm);
 void srd_rdm_wr_complete(struct srd_wr *wr, int status);
+/* Stages a WR for the card, after a link has returned it. */
+void srd_rdm_wr_divert(struct srd_wr *wr);
 /* Completes every posted WR as flushed, after the QP is destroyed. */
 void srd_rdm_wr_flush_all(struct srd_rdm_ep *rdm);
 

@@ -6,6 +6,8 @@
  */
 #include "rdm/peer.h"
 
+#include "rdm/local.h"
+
 #define MAX_DORMANT_PEERS 4096
 
 static struct srd_peer *with_qkey(struct srd_peer *peer, uint32_t qkey)
@@ -70,6 +72,7 @@ static COLD struct srd_peer *wake_or_make(struct srd_rdm_ep *rdm, const struct s
 	}
 	peer->av_entry = *av_entry;
 	peer->gid = av_entry->ah_entry->gid;
+	peer->is_local = rdm->local_qp && srd_gid_is_on_this_node(&peer->gid);
 	peer->state = SRD_PEER_REMOVED;
 	av_entry->ah_entry->refcount++;
 	list_remove(&peer->link);
@@ -180,6 +183,7 @@ static COLD void retire(struct srd_peer *peer)
 	const uint64_t key = dormant_key(peer->av_entry.qpn, peer->av_entry.qkey);
 
 	leave_table(peer);
+	srd_peer_close_links(peer);
 	list_remove(&peer->in_busy);
 	srd_ah_entry_put(peer->av_entry.ah_entry);
 	srd_timer_stop(&peer->back_off_timer);

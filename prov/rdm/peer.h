@@ -62,6 +62,12 @@ struct srd_peer {
 	enum srd_peer_state state;
 	union ibv_gid gid; /* outlasts the AH, which a dormant peer gives up */
 
+	/* local.c */
+	bool is_local; /* on our node, and we have a local QP */
+	uint16_t packets_until_connect;
+	struct srd_outbound *outbound;	  /* or NULL */
+	struct srd_local_source *inbound; /* or NULL */
+
 	/* handshake.c */
 	enum srd_handshake_state handshake;
 	uint64_t features;

@@ -72,6 +72,21 @@ void srd_long_cts_accept(struct srd_rdm_op *op, const struct srd_header *header)
 void srd_long_read_fetch(struct srd_rdm_op *op);
 bool srd_long_read_fallback_arrived(struct srd_peer *peer, const struct srd_header *header);
 
+/* one_copy.c */
+
+/* Whether the buffer's bytes go by one copy or in packets, and never by the card's RDMA read. */
+bool srd_one_copy_replaces_rdma(const struct srd_rdm_op *op);
+/* For such an operation: whether to use one copy. If so, the operation has its grant. */
+bool srd_one_copy_suits(struct srd_rdm_op *op, size_t min_size);
+bool srd_one_copy_send(struct srd_rdm_op *op);
+void srd_one_copy_revoke(struct srd_rdm_op *op);
+/* An entry of srd_rdm_path. */
+void srd_one_copy_mr_closed(struct srd_domain *domain);
+/* Whether the keys in op->rma_iov are a link's. */
+bool srd_one_copy_is_offered(const struct srd_rdm_op *op);
+/* Fills the buffer from op->rma_iov. False if the data must come in packets. */
+bool srd_one_copy_fetch(struct srd_rdm_op *op);
+
 /* zero_copy.c */
 
 /* Whether this endpoint's own limits suggest that its peers are zero-copy receivers. */
@@ -90,6 +105,8 @@ bool srd_rdma_is_permitted(const struct srd_rdm_op *op);
 bool srd_rdma_has_rkeys(const struct srd_rdm_op *op);
 /* Registers the buffer, unless it fits in a packet buffer. False if RDMA cannot be used. */
 bool srd_rdma_prepare(struct srd_rdm_op *op, enum srd_opcode opcode);
+/* The rest of the RMA iov that holds offset. */
+struct fi_rma_iov srd_rdm_op_rma_iov_at(const struct srd_rdm_op *op, uint64_t offset);
 bool srd_rdma_read(struct srd_rdm_op *op);
 bool srd_rdma_write(struct srd_rdm_op *op);
 

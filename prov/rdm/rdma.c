@@ -28,7 +28,7 @@ bool srd_rdma_prepare(struct srd_rdm_op *op, enum srd_opcode opcode)
 	return false;
 }
 
-static struct fi_rma_iov rma_iov_at(const struct srd_rdm_op *op, uint64_t offset)
+struct fi_rma_iov srd_rdm_op_rma_iov_at(const struct srd_rdm_op *op, uint64_t offset)
 {
 	const struct fi_rma_iov *entry = op->rma_iov;
 
@@ -44,7 +44,7 @@ static bool move(struct srd_rdm_op *op, enum srd_opcode opcode, size_t max_lengt
 
 	max_length = MIN(max_length, op->peer->rdm->ep.domain->nic.card->max_rdma_size);
 	while (op->position < buffer->length && !op->prov_errno) {
-		const struct fi_rma_iov rma_iov = rma_iov_at(op, op->position);
+		const struct fi_rma_iov rma_iov = srd_rdm_op_rma_iov_at(op, op->position);
 		const size_t local_length = srd_buffer_iov_at(buffer, op->position).length;
 
 		if (!srd_key_is_rkey(rma_iov.key))

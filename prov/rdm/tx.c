@@ -80,6 +80,13 @@ static bool choose_protocol(struct srd_rdm_op *op)
 		srd_rdm_op_fail(op, peer->order_error);
 		return true;
 	}
+	if (srd_one_copy_replaces_rdma(op)) {
+		const bool is_medium = op->base.size <= srd_tunables.inter_max_medium_message_size;
+
+		take_msg_id(op);
+		op->step = !is_medium && srd_one_copy_suits(op, 0) ? srd_one_copy_send : srd_send_by_packets;
+		return op->step(op);
+	}
 	if ((may_be_read || srd_zero_copy_is_likely(peer->rdm)) && !srd_handshake_require(peer))
 		return false;
 	if (peer->features & SRD_FEATURE_USER_RECV_QP) {

@@ -1,4 +1,5 @@
 /* Work requests (WRs): staging them, ringing the doorbell, their completions, and reposting after RNR. */
+#include "rdm/local.h"
 #include "rdm/protocols.h"
 
 #define SEND_BUFFERS_PER_SLAB 64
@@ -25,18 +26,36 @@ static bool has_room(const struct srd_rdm_ep *rdm)
 	return rdm->posted_count < rdm->ep.tx.size;
 }
 
-static void stage(struct rdm_wr *wr)
+static void append_to_staged(struct rdm_wr *wr)
 {
 	struct srd_rdm_ep *rdm = wr->peer->rdm;
 
 	wr->base.next = NULL;
 	*rdm->staged_end = &wr->base;
 	rdm->staged_end = &wr->base.next;
+}
+
+static void count_as_posted(struct rdm_wr *wr)
+{
 	wr->is_posted = true;
-	rdm->posted_count++;
+	wr->peer->rdm->posted_count++;
 	wr->peer->posted_count++;
 	if (unlikely(!srd_handshake_received(wr->peer)))
 		srd_handshake_advance(wr->peer, SRD_ON_WR_POSTED);
+}
+
+static void stage(struct rdm_wr *wr)
+{
+	append_to_staged(wr);
+	count_as_posted(wr);
+}
+
+void srd_rdm_wr_divert(struct srd_wr *nic_wr)
+{
+	struct rdm_wr *wr = container_of(nic_wr, struct rdm_wr, base);
+
+	wr->peer->rdm->local_counts.sent--;
+	append_to_staged(wr);
 }
 
 static struct srd_pkt *alloc_pkt(struct srd_rdm_ep *rdm)
@@ -96,7 +115,7 @@ static COLD bool give_up(struct rdm_wr *wr, int prov_errno)
 	return true;
 }
 
-static void stage_packet(struct rdm_wr *wr, const struct srd_header *header, size_t size, bool is_whole)
+static void describe_packet(struct rdm_wr *wr, const struct srd_header *header, size_t size, bool is_whole)
 {
 	wr->type = header ? header->type : 0;
 	if (wr->op && header)
@@ -104,20 +123,45 @@ static void stage_packet(struct rdm_wr *wr, const struct srd_header *header, siz
 					     header->type == LONGCTS_RTR || header->type == LONGREAD_RTW;
 	wr->base.sg_list[0].length = size;
 	wr->base.is_inline = is_whole && size <= wr->peer->rdm->ep.domain->nic.card->max_inline;
+}
+
+static void stage_packet(struct rdm_wr *wr, const struct srd_header *header, size_t size, bool is_whole)
+{
+	describe_packet(wr, header, size, is_whole);
 	stage(wr);
+}
+
+/* The packet has been written to its place in the link's ring. */
+static void send_by_link(struct rdm_wr *wr, const struct srd_header *header, size_t size)
+{
+	describe_packet(wr, header, size, true);
+	srd_local_send(wr->peer->outbound, &wr->base);
+	count_as_posted(wr);
+	wr->peer->rdm->local_counts.sent++;
 }
 
 bool srd_rdm_post_pkt(struct srd_peer *peer, struct srd_rdm_op *op, const struct srd_header *header)
 {
-	struct rdm_wr *wr = alloc_wr(peer, op, SRD_OPCODE_SEND, true);
+	char *in_ring = NULL;
+	struct rdm_wr *wr;
 	size_t size;
 
+	if (peer->is_local && !srd_peer_reserve(peer, header->payload_size, &in_ring))
+		return false;
+	wr = alloc_wr(peer, op, SRD_OPCODE_SEND, true);
 	if (!wr)
 		return false;
 	size = srd_header_write(header, srd_pkt_bytes(wr->pkt));
 	if (header->payload_size)
 		memcpy(srd_pkt_bytes(wr->pkt) + size, header->payload, header->payload_size);
-	stage_packet(wr, header, size + header->payload_size, true);
+	size += header->payload_size;
+	if (in_ring) {
+		/* The WR keeps a copy, which tells what was lost if the WR fails. */
+		memcpy(in_ring, srd_pkt_bytes(wr->pkt), size);
+		send_by_link(wr, header, size);
+	} else {
+		stage_packet(wr, header, size, true);
+	}
 	return true;
 }
 
@@ -143,7 +187,7 @@ static void address_zero_copy_qp(struct rdm_wr *wr)
 	wr->base.imm_data = base->data;
 }
 
-HOT bool srd_rdm_post_data(struct srd_rdm_op *op, const struct srd_header *header, size_t length)
+static bool post_data_to_card(struct srd_rdm_op *op, const struct srd_header *header, size_t length)
 {
 	struct rdm_wr *wr = alloc_wr(op->peer, op, SRD_OPCODE_SEND, true);
 	struct srd_iov iov;
@@ -167,6 +211,35 @@ HOT bool srd_rdm_post_data(struct srd_rdm_op *op, const struct srd_header *heade
 	}
 	op->position += length;
 	return true;
+}
+
+static HOT NOINLINE bool post_data_locally(struct srd_rdm_op *op, const struct srd_header *header, size_t length)
+{
+	struct rdm_wr *wr;
+	char *in_ring;
+	size_t size;
+	int prov_errno;
+
+	if (!srd_peer_reserve(op->peer, length, &in_ring))
+		return false;
+	if (unlikely(!in_ring))
+		return post_data_to_card(op, header, length);
+	wr = alloc_wr(op->peer, op, SRD_OPCODE_SEND, true);
+	if (!wr)
+		return false;
+	size = srd_header_write(header, in_ring);
+	prov_errno = srd_buffer_read(&op->base.buffer, op->position, in_ring + size, length);
+	if (prov_errno)
+		return give_up(wr, prov_errno);
+	send_by_link(wr, header, size + length);
+	op->position += length;
+	return true;
+}
+
+HOT bool srd_rdm_post_data(struct srd_rdm_op *op, const struct srd_header *header, size_t length)
+{
+	return op->peer->is_local && header ? post_data_locally(op, header, length) :
+					      post_data_to_card(op, header, length);
 }
 
 HOT bool srd_rdm_post_rdma(struct srd_rdm_op *op, enum srd_opcode opcode, const struct fi_rma_iov *rma_iov,
@@ -252,6 +325,8 @@ static COLD void failed(struct rdm_wr *wr, int status)
 	struct srd_rdm_op *op = wr->op;
 
 	wr->peer->rdm->counts.device_errors++;
+	if (wr->peer->is_local && !wr->peer->rdm->closing && status != FI_SRD_ERR_POST)
+		srd_peer_drain_links(wr->peer);
 	if (!op) {
 		srd_failure_of_control(wr->peer, srd_pkt_bytes(wr->pkt), wr->base.sg_list[0].length, status);
 		return;

@@ -26,6 +26,9 @@ static bool choose_protocol(struct srd_rdm_op *op)
 		return false;
 	if (card_can_write(op))
 		op->step = srd_rdma_write;
+	else if (srd_one_copy_replaces_rdma(op))
+		op->step = srd_one_copy_suits(op, srd_tunables.inter_min_read_write_size) ? srd_one_copy_send :
+											    srd_send_by_packets;
 	else if (srd_long_read_suits(op, srd_tunables.inter_min_read_write_size))
 		op->step = srd_long_read_send;
 	else

@@ -15,12 +15,12 @@
 #define IDLE_POLL_INTERVAL 16
 #define PASSED_FLAGS (FI_INJECT | FI_REMOTE_CQ_DATA | FI_DELIVERY_COMPLETE)
 
-static struct srd_local_peer *local_peer_at(struct srd_shm *shm, fi_addr_t id)
+static struct srd_shm_peer *local_peer_at(struct srd_shm *shm, fi_addr_t id)
 {
 	return id < shm->local_peer_count ? &shm->local_peers[id] : NULL;
 }
 
-static void set_local_peer(struct srd_shm_op *op, struct srd_local_peer *local_peer)
+static void set_local_peer(struct srd_shm_op *op, struct srd_shm_peer *local_peer)
 {
 	static const fi_addr_t unknown = FI_ADDR_NOTAVAIL;
 
@@ -28,7 +28,7 @@ static void set_local_peer(struct srd_shm_op *op, struct srd_local_peer *local_p
 	op->base.source = local_peer ? &local_peer->index : &unknown;
 }
 
-static struct srd_shm_op *new_op(struct srd_shm *shm, struct srd_local_peer *local_peer, uint64_t flags, uint64_t size,
+static struct srd_shm_op *new_op(struct srd_shm *shm, struct srd_shm_peer *local_peer, uint64_t flags, uint64_t size,
 				 uint64_t tag)
 {
 	struct srd_shm_op *op = srd_pool_alloc(&shm->pool);
@@ -309,7 +309,7 @@ void srd_shm_drop_ops(struct srd_shm *shm)
 
 /* Dead peers */
 
-size_t srd_shm_silent_peers(struct srd_shm *shm, const struct srd_local_peer *silent[SRD_SHM_MAX_PEERS])
+size_t srd_shm_silent_peers(struct srd_shm *shm, const struct srd_shm_peer *silent[SRD_SHM_MAX_PEERS])
 {
 	bool is_waited_for[SRD_SHM_MAX_PEERS] = { false };
 	size_t count = 0;
@@ -318,7 +318,7 @@ size_t srd_shm_silent_peers(struct srd_shm *shm, const struct srd_local_peer *si
 		if (op->local_peer && is_under_way(op))
 			is_waited_for[op->local_peer - shm->local_peers] = true;
 	for (size_t i = 0; i < shm->local_peer_count; i++) {
-		struct srd_local_peer *local_peer = &shm->local_peers[i];
+		struct srd_shm_peer *local_peer = &shm->local_peers[i];
 
 		if ((is_waited_for[i] || local_peer->was_refused) && !local_peer->was_active)
 			silent[count++] = local_peer;
@@ -327,11 +327,11 @@ size_t srd_shm_silent_peers(struct srd_shm *shm, const struct srd_local_peer *si
 	return count;
 }
 
-/* shm still points to the failed operations, so they are never reused. Later sends go to the card, and fail there. */
+/* shm still points to the failed operations, so they are never reused. Later sends avoid shm, and fail. */
 void srd_shm_peer_died(struct srd_shm *shm, const struct srd_av_entry *av_entry, int prov_errno)
 {
 	const struct srd_address address = srd_av_entry_address(av_entry);
-	struct srd_local_peer *local_peer = srd_shm_find_peer(shm, &address);
+	struct srd_shm_peer *local_peer = srd_shm_find_peer(shm, &address);
 
 	if (!local_peer)
 		return;
@@ -349,7 +349,8 @@ void srd_shm_peer_died(struct srd_shm *shm, const struct srd_av_entry *av_entry,
 /* Messages only: given RMA or an atomic with a bad key, shm would use the memory all the same, or hang. */
 bool srd_shm_takes(const struct srd_shm *shm, const struct srd_request *request)
 {
-	const struct srd_local_peer *local_peer = srd_map_get(&shm->by_index, request->peer);
+	const struct srd_shm_peer *local_peer =
+		srd_tunables.send_by_shm ? srd_map_get(&shm->by_index, request->peer) : NULL;
 
 	return local_peer && !local_peer->is_dead && request->flags & FI_SEND;
 }

@@ -1,5 +1,6 @@
 /* Opening and closing shm's objects beside ours, and keeping its MRs and its AV in step with ours. */
 #include <arpa/inet.h>
+#include <dirent.h>
 #include <fcntl.h>
 #include <rdma/fi_cm.h>
 #include <stdio.h>
@@ -13,18 +14,19 @@
 /* Private to libfabric: also look at providers that FI_PROVIDER hides. */
 #define INCLUDE_HIDDEN (1ULL << 60)
 #define API_VERSION FI_VERSION(2, 1)
+#define SHM_FOLDER "/dev/shm"
 #define NAME_SIZE 80
 #define MAX_PROCESS_EPS 256
 /* A removed peer keeps its file's memory in use until our endpoint closes. */
 #define MAX_REMOVED_PEERS 32
-/* The mode bit on the file of an endpoint that takes no new local peers. */
+/* The mode bit on the file of an srd endpoint that wants no new srd peers through shm. Upstream ignores it. */
 #define IS_FULL S_ISVTX
 /* An endpoint's file in /dev/shm, with shm's usual queue sizes. */
 #define FILE_SIZE (16 << 20)
 
 /*
  * The endpoints of this process, by qp_id(). shm would let them share their mappings, so that closing one crashes the
- * others. Between them we use the card.
+ * others. Between them we do not use shm.
  */
 static _Atomic uint64_t process_eps[MAX_PROCESS_EPS];
 
@@ -98,7 +100,7 @@ struct srd_shm_domain *srd_shm_domain_open(const struct fi_info *info)
 	if (!shm->info || fi_fabric(shm->info->fabric_attr, &shm->fabric, NULL) ||
 	    fi_domain(shm->fabric, shm->info, &shm->domain, NULL)) {
 		srd_info(FI_LOG_DOMAIN,
-			 "there is no usable shm provider, so the card carries traffic within this node");
+			 "there is no usable shm provider, by which an upstream process on this node would send");
 		srd_shm_domain_close(shm);
 		return NULL;
 	}
@@ -160,9 +162,9 @@ static bool has_room_to_start(void)
 {
 	struct statvfs space;
 
-	if (statvfs("/dev/shm", &space) || !space.f_blocks || space.f_bavail * space.f_bsize >= FILE_SIZE)
+	if (statvfs(SHM_FOLDER, &space) || !space.f_blocks || space.f_bavail * space.f_bsize >= FILE_SIZE)
 		return true;
-	srd_warn(FI_LOG_EP_CTRL, "/dev/shm is full, so the card carries this endpoint's traffic within the node");
+	srd_warn(FI_LOG_EP_CTRL, "/dev/shm is full, so this endpoint cannot use libfabric's shm");
 	return false;
 }
 
@@ -201,7 +203,7 @@ static bool fill_holes(const struct srd_address *address)
 			;
 	close(fd);
 	if (error == ENOSPC)
-		srd_warn(FI_LOG_AV, "/dev/shm is full, so the card carries the traffic to a local peer");
+		srd_warn(FI_LOG_AV, "/dev/shm is full, so libfabric's shm cannot be used with a local peer");
 	return !error;
 }
 
@@ -230,6 +232,8 @@ struct srd_shm *srd_shm_open(const struct srd_shm_domain *domain, struct srd_ep 
 		srd_shm_close(shm);
 		return NULL;
 	}
+	if (!srd_tunables.send_by_shm)
+		refuse_new_peers(shm);
 	for (fi_addr_t index = 0; index < owner->av->count; index++)
 		if (srd_av_entry_at(owner->av, index))
 			srd_shm_address_inserted(shm, srd_av_entry_at(owner->av, index), index);
@@ -249,26 +253,61 @@ void srd_shm_close(struct srd_shm *shm)
 	free(shm);
 }
 
-static bool is_on_this_node(const struct srd_av_entry *av_entry)
+static bool takes_new_peers(const char *name)
 {
-	for (const struct srd_card *card = srd_card_list(); card; card = card->next)
-		if (!memcmp(&card->gid, &av_entry->ah_entry->gid, sizeof(card->gid)))
-			return true;
-	return false;
+	char path[sizeof(SHM_FOLDER) + NAME_MAX + 1];
+	struct stat status;
+
+	snprintf(path, sizeof(path), SHM_FOLDER "/%s", name);
+	return !stat(path, &status) && status.st_uid == geteuid() && !(status.st_mode & IS_FULL);
 }
 
-struct srd_local_peer *srd_shm_find_peer(struct srd_shm *shm, const struct srd_address *address)
+bool srd_shm_is_used_by(const struct srd_av_entry *av_entry)
 {
-	for (struct srd_local_peer *each = shm->local_peers; each < shm->local_peers + shm->local_peer_count; each++)
+	const struct srd_address address = srd_av_entry_address(av_entry);
+	char name[NAME_SIZE];
+
+	if (!srd_gid_is_on_this_node(&address.gid))
+		return false;
+	name_of(&address, name);
+	return takes_new_peers(name);
+}
+
+static bool starts_with_own_gid(const char *name)
+{
+	char text[INET6_ADDRSTRLEN];
+	union ibv_gid gid;
+
+	snprintf(text, sizeof(text), "%.*s", (int)strcspn(name, "_"), name);
+	return inet_pton(AF_INET6, text, &gid) == 1 && srd_gid_is_on_this_node(&gid);
+}
+
+bool srd_shm_has_users(void)
+{
+	DIR *folder = opendir(SHM_FOLDER);
+	const struct dirent *entry;
+	bool found = false;
+
+	if (!folder)
+		return false;
+	while (!found && (entry = readdir(folder)))
+		found = starts_with_own_gid(entry->d_name) && takes_new_peers(entry->d_name);
+	closedir(folder);
+	return found;
+}
+
+struct srd_shm_peer *srd_shm_find_peer(struct srd_shm *shm, const struct srd_address *address)
+{
+	for (struct srd_shm_peer *each = shm->local_peers; each < shm->local_peers + shm->local_peer_count; each++)
 		if (!memcmp(&each->address, address, sizeof(*address)))
 			return each;
 	return NULL;
 }
 
 /* A peer that has turned shm off, or is in another container, has no file here, and shm would wait for it for ever. */
-static struct srd_local_peer *find_or_add(struct srd_shm *shm, const struct srd_address *address, fi_addr_t index)
+static struct srd_shm_peer *find_or_add(struct srd_shm *shm, const struct srd_address *address, fi_addr_t index)
 {
-	struct srd_local_peer *local_peer = srd_shm_find_peer(shm, address);
+	struct srd_shm_peer *local_peer = srd_shm_find_peer(shm, address);
 	char name[NAME_SIZE];
 
 	if (local_peer)
@@ -279,7 +318,7 @@ static struct srd_local_peer *find_or_add(struct srd_shm *shm, const struct srd_
 		return NULL;
 	name_of(address, name);
 	local_peer = &shm->local_peers[shm->local_peer_count];
-	*local_peer = (struct srd_local_peer){ *address, index, .shm_address = shm->local_peer_count++ };
+	*local_peer = (struct srd_shm_peer){ *address, index, .shm_address = shm->local_peer_count++ };
 	if (fi_av_insert(shm->av, name, 1, &local_peer->shm_address, FI_AV_USER_ID, NULL) == 1)
 		return local_peer;
 	shm->local_peer_count--;
@@ -289,7 +328,8 @@ static struct srd_local_peer *find_or_add(struct srd_shm *shm, const struct srd_
 void srd_shm_address_inserted(struct srd_shm *shm, const struct srd_av_entry *av_entry, fi_addr_t index)
 {
 	const struct srd_address address = srd_av_entry_address(av_entry);
-	struct srd_local_peer *local_peer = is_on_this_node(av_entry) ? find_or_add(shm, &address, index) : NULL;
+	struct srd_shm_peer *local_peer =
+		srd_gid_is_on_this_node(&address.gid) ? find_or_add(shm, &address, index) : NULL;
 
 	if (local_peer)
 		local_peer->index = srd_map_put(&shm->by_index, index, local_peer) ? index : FI_ADDR_NOTAVAIL;
@@ -300,7 +340,7 @@ void srd_shm_address_inserted(struct srd_shm *shm, const struct srd_av_entry *av
 /* Operations that are under way with the peer run to their end. */
 void srd_shm_address_removed(struct srd_shm *shm, fi_addr_t index)
 {
-	struct srd_local_peer *local_peer = srd_map_take(&shm->by_index, index);
+	struct srd_shm_peer *local_peer = srd_map_take(&shm->by_index, index);
 
 	if (!local_peer)
 		return;

@@ -1,7 +1,7 @@
 /*
- * Messages within a node, through libfabric's shm provider. In the terms of fi_peer(3) we are its owner: shm asks our
- * SRX for receives, and writes its completions to us. It knows only its own descriptors, so each MR is registered in
- * its domain too.
+ * libfabric's shm provider, by which an upstream process on our node sends. We send that way only with SEND_BY_SHM,
+ * since shm can lose messages and hang. In the terms of fi_peer(3) we are its owner: shm asks our SRX for receives, and
+ * writes its completions to us. It knows only its own descriptors, so each MR is registered in its domain too.
  */
 #ifndef PROV_SHM_SHM_H
 #define PROV_SHM_SHM_H
@@ -18,7 +18,7 @@ struct srd_shm_domain {
 };
 
 /* A local peer stays in shm's AV for good: shm crashes if a removed peer has operations under way, or sends again. */
-struct srd_local_peer {
+struct srd_shm_peer {
 	struct srd_address address;
 	fi_addr_t index; /* in our AV, or FI_ADDR_NOTAVAIL */
 	fi_addr_t shm_address;
@@ -33,7 +33,7 @@ struct srd_shm {
 	struct fid_av *av;
 	struct fid_cq *cq;
 	struct fid_ep *srx_ep, *ep;
-	struct srd_local_peer local_peers[SRD_SHM_MAX_PEERS]; /* the index is its user id in shm's AV */
+	struct srd_shm_peer local_peers[SRD_SHM_MAX_PEERS]; /* the index is its user id in shm's AV */
 	size_t local_peer_count;
 	struct srd_map by_index;
 	struct srd_pool pool;
@@ -48,7 +48,7 @@ struct srd_shm {
 struct srd_shm_op {
 	struct srd_shm *shm;
 	struct list link;
-	struct srd_local_peer *local_peer; /* NULL for an unknown sender */
+	struct srd_shm_peer *local_peer; /* NULL for an unknown sender */
 	struct srd_op base;
 	struct iovec iovs[SRD_IOV_LIMIT];
 	void *descs[SRD_IOV_LIMIT];
@@ -58,17 +58,20 @@ struct srd_shm_op {
 	bool is_arriving, is_matched, is_reported, is_freed_by_shm, is_abandoned, stops_progress;
 };
 
-/* setup.c. Where shm is absent or fails, the open calls return NULL, and traffic goes through the card's loopback. */
+/* setup.c. Where shm is absent or fails, the open calls return NULL. */
 
 struct srd_shm_domain *srd_shm_domain_open(const struct fi_info *info);
 void srd_shm_domain_close(struct srd_shm_domain *shm);
 void srd_shm_register(const struct srd_shm_domain *shm, struct srd_mr *mr, const struct fi_mr_attr *attr,
 		      uint64_t flags);
+/* Whether that endpoint, or any on this node, has a file of shm's and may send through it. */
+bool srd_shm_is_used_by(const struct srd_av_entry *av_entry);
+bool srd_shm_has_users(void);
 struct srd_shm *srd_shm_open(const struct srd_shm_domain *domain, struct srd_ep *owner, struct srd_srx *srx);
 /* After srd_srx_drop_messages(). */
 void srd_shm_close(struct srd_shm *shm);
 /* Also finds a peer whose address has been removed. */
-struct srd_local_peer *srd_shm_find_peer(struct srd_shm *shm, const struct srd_address *address);
+struct srd_shm_peer *srd_shm_find_peer(struct srd_shm *shm, const struct srd_address *address);
 void srd_shm_address_inserted(struct srd_shm *shm, const struct srd_av_entry *av_entry, fi_addr_t index);
 void srd_shm_address_removed(struct srd_shm *shm, fi_addr_t index);
 
@@ -84,7 +87,7 @@ void srd_shm_progress(struct srd_shm *shm);
 /* Polling shm costs more than polling the card, so it is done seldom while only an unknown peer could have sent. */
 bool srd_shm_should_poll(struct srd_shm *shm);
 /* shm does not notice a death. This lists the peers that we wait for and have not heard from since the last call. */
-size_t srd_shm_silent_peers(struct srd_shm *shm, const struct srd_local_peer *silent[SRD_SHM_MAX_PEERS]);
+size_t srd_shm_silent_peers(struct srd_shm *shm, const struct srd_shm_peer *silent[SRD_SHM_MAX_PEERS]);
 void srd_shm_peer_died(struct srd_shm *shm, const struct srd_av_entry *av_entry, int prov_errno);
 /* Once shm's endpoint is closed. */
 void srd_shm_drop_ops(struct srd_shm *shm);

@@ -27,7 +27,8 @@
 	X(max_timeout, SIZE_T, 1000000, "Longest wait after RNR, in microseconds") \
 	X(peer_probe_interval, SIZE_T, 5000, "Milliseconds that an operation waits before its peer is probed; 0 for never") \
 	X(use_zcpy_rx, BOOL, 1, "Whether an rdm endpoint that needs no headers receives without a copy") \
-	X(enable_shm_transfer, BOOL, 1, "Whether traffic within a node goes through the shm provider") \
+	X(enable_shm_transfer, BOOL, 1, "Whether traffic within a node goes through shared memory, and not the card") \
+	X(send_by_shm, BOOL, 0, "Whether messages within a node are sent through libfabric's shm provider") \
 	X(mr_cache_enable, BOOL, 1, "Whether the provider's own registrations outlive their operations") \
 	X(mr_max_cached_count, SIZE_T, 4096, "Most registrations that a domain's cache keeps") \
 	X(mr_max_cached_size, SIZE_T, SRD_UNSET, "Most bytes that it keeps registered") \

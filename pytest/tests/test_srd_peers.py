@@ -14,6 +14,7 @@ from support import build
 pytestmark = pytest.mark.srdlab(provider="srd")
 
 MAX_DEPARTED = 32
+by_shm = pytest.mark.srdlab(provider="srd", env={"FI_SRD_SEND_BY_SHM": 1})
 
 
 def test_read_nack_is_logged_as_information(lab):
@@ -43,6 +44,7 @@ def test_neighbour_without_shm_is_reached_through_the_card(lab):
     assert (lab.packets["EAGER_MSGRTM"], with_shm.stats["shm.sent"]) == (2, 0)
 
 
+@by_shm
 def test_neighbour_that_was_not_inserted_is_heard(lab):
     sender, receiver = lab.endpoint(0), lab.endpoint(0)
     sender.insert(receiver)
@@ -51,6 +53,7 @@ def test_neighbour_that_was_not_inserted_is_heard(lab):
 
 
 @pytest.mark.parametrize("warm", [True, False], ids=["known", "never-met"])
+@by_shm
 def test_dead_neighbour_fails_what_waits_for_it(lab, warm):
     sender, victim, other = (lab.endpoint(0, tunables={"PEER_PROBE_INTERVAL": 20}) for _ in range(3))
     lab.connect(sender, other)
@@ -64,6 +67,7 @@ def test_dead_neighbour_fails_what_waits_for_it(lab, warm):
     check_delivery(lab, other, sender, 2**20)
 
 
+@by_shm
 def test_removed_neighbours_death_is_noticed_too(lab):
     sender, victim = (lab.endpoint(0, tunables={"PEER_PROBE_INTERVAL": 20}) for _ in range(2))
     lab.connect(sender, victim)
@@ -76,6 +80,7 @@ def test_removed_neighbours_death_is_noticed_too(lab):
 
 
 @pytest.mark.parametrize("size", [100, 2**20])
+@by_shm
 def test_removed_neighbours_message_is_not_taken_for_its_successors(lab, size):
     receiver, first, second = (lab.endpoint(0) for _ in range(3))
     lab.connect(receiver, first)
@@ -93,7 +98,8 @@ def test_removed_neighbours_message_is_not_taken_for_its_successors(lab, size):
     assert receiver.counters["tx_pkts"] == 0
 
 
-def test_after_many_neighbours_have_left_new_ones_use_the_card(lab):
+@by_shm
+def test_after_many_neighbours_have_left_new_ones_avoid_shm(lab):
     host, friend, first_visitor = (lab.endpoint(0, tunables={"RX_SIZE": 16}) for _ in range(3))
     lab.connect(host, friend)
     for number in range(MAX_DEPARTED + 2):
@@ -109,7 +115,8 @@ def test_after_many_neighbours_have_left_new_ones_use_the_card(lab):
     assert friend.stats["shm.received"] == before + 1
 
 
-def test_endpoints_of_one_process_use_the_card_and_may_close_at_any_time(lab):
+@by_shm
+def test_endpoints_of_one_process_avoid_shm_and_may_close_at_any_time(lab):
     first = lab.endpoint(0)
     second = first.sibling()
     lab.connect(first, second)
@@ -129,6 +136,7 @@ def test_neighbours_stale_key_is_refused(lab):
     assert remote.untouched
 
 
+@by_shm
 def test_closing_a_region_fails_the_message_that_shm_has(lab):
     sender, receiver = lab.endpoint(0), lab.endpoint(0)
     lab.connect(sender, receiver)

@@ -2,6 +2,8 @@
 
 Its descriptor is the owner's, and shm must be given its own. On host memory shm never looks at one, so a recorder in
 front of it does; on accelerator memory a wrong one makes it copy with the CPU, and crash.
+
+srd sends through shm only when it is asked to, so these scenarios ask.
 """
 
 import struct
@@ -14,6 +16,8 @@ from srdlab.libfabric.terms import Flag, Option
 from srdlab.scenarios.protocols import M, expected_or_not, let_arrive, tagged_or_not
 from srdlab.scenarios.steps import check_delivery, guarded, slices, transfer
 from srdlab.util.errors import SrdlabError
+
+pytestmark = pytest.mark.srdlab(env={"FI_SRD_SEND_BY_SHM": 1})
 
 SIZES = (100, 30_000, 2 * M)
 each_memory = pytest.mark.parametrize(
