@@ -14,6 +14,8 @@
 
 struct srd_fabric {
 	struct fid_fabric fid;
+	struct list link; /* in the list of open fabrics */
+	const char *name;
 	_Atomic size_t children;
 };
 

@@ -28,13 +28,13 @@ void srd_direct_describe(struct srd_prov_info *prov_info)
 	prov_info->fabric_name = "srd-direct";
 	prov_info->type = FI_EP_RDM;
 	prov_info->max_message = card->mtu;
+	prov_info->rma_iov_limit = 1;
 	if (!srd_tunables.forbids_p2p && srd_hmem_is_present())
 		prov_info->caps |= FI_HMEM;
 	if (card->has_rdma_read && card->has_rdma_write && card->unsolicited_write_recv &&
 	    srd_tunables.use_unsolicited_write_recv) {
 		prov_info->caps |= SRD_RMA_CAPS;
 		prov_info->max_rma = card->max_rdma_size;
-		prov_info->rma_iov_limit = 1;
 	}
 }
 

@@ -4,15 +4,20 @@
 static struct list open_domains = { &open_domains, &open_domains }; /* the oldest first */
 static pthread_mutex_t open_domains_lock = PTHREAD_MUTEX_INITIALIZER;
 
-struct fid_domain *srd_domain_find_open(const struct srd_prov_info *prov_info, const struct fid_domain *wanted)
+struct fid_domain *srd_domain_find_open(const struct srd_prov_info *prov_info, struct fid_fabric **fabric,
+					const struct fid_domain *wanted, bool needs_lock)
 {
 	struct fid_domain *found = NULL;
 
 	pthread_mutex_lock(&open_domains_lock);
-	list_for_each(struct srd_domain, domain, &open_domains, link)
+	list_for_each(struct srd_domain, domain, &open_domains, link) {
 		if (!found && domain->prov_info.card == prov_info->card && domain->prov_info.path == prov_info->path &&
-		    (!wanted || wanted == &domain->fid))
+		    (wanted ? wanted == &domain->fid : domain->shared || !needs_lock) &&
+		    (!*fabric || *fabric == &domain->fabric->fid)) {
 			found = &domain->fid;
+			*fabric = &domain->fabric->fid;
+		}
+	}
 	pthread_mutex_unlock(&open_domains_lock);
 	return found;
 }

@@ -20,12 +20,16 @@ int srd_getinfo(uint32_t version, const char *node, const char *service, uint64_
 
 /* NULL for want of memory. */
 struct fid_nic *srd_nic_info_of(const struct srd_card *card);
+struct fi_bus_attr srd_bus_of(const struct srd_card *card);
 
 /* fabric.c and domain.c */
 
 int srd_fabric_open(struct fi_fabric_attr *attr, struct fid_fabric **fid, void *context);
 int srd_domain_open(struct fid_fabric *fabric, struct fi_info *info, struct fid_domain **fid, void *context);
-/* The oldest domain that is open on that card and path, or NULL. If wanted is not NULL, no other will do. */
-struct fid_domain *srd_domain_find_open(const struct srd_prov_info *prov_info, const struct fid_domain *wanted);
+/* The oldest fabric of that name that is open, or NULL. If wanted is not NULL, no other will do. */
+struct fid_fabric *srd_fabric_find_open(const char *name, const struct fid_fabric *wanted);
+/* The same for a domain on that card and path. It must be in *fabric, or if that is NULL, sets it. */
+struct fid_domain *srd_domain_find_open(const struct srd_prov_info *prov_info, struct fid_fabric **fabric,
+					const struct fid_domain *wanted, bool needs_lock);
 
 #endif

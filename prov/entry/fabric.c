@@ -1,12 +1,30 @@
 #include "core/eq.h"
 #include "entry/entry.h"
 
+static struct list open_fabrics = { &open_fabrics, &open_fabrics }; /* the oldest first */
+static pthread_mutex_t open_fabrics_lock = PTHREAD_MUTEX_INITIALIZER;
+
+struct fid_fabric *srd_fabric_find_open(const char *name, const struct fid_fabric *wanted)
+{
+	struct fid_fabric *found = NULL;
+
+	pthread_mutex_lock(&open_fabrics_lock);
+	list_for_each(struct srd_fabric, fabric, &open_fabrics, link)
+		if (!found && !strcmp(fabric->name, name) && (!wanted || wanted == &fabric->fid))
+			found = &fabric->fid;
+	pthread_mutex_unlock(&open_fabrics_lock);
+	return found;
+}
+
 static int close_fabric(struct fid *fid)
 {
 	struct srd_fabric *fabric = container_of(fid, struct srd_fabric, fid.fid);
 
 	if (fabric->children)
 		return -FI_EBUSY;
+	pthread_mutex_lock(&open_fabrics_lock);
+	list_remove(&fabric->link);
+	pthread_mutex_unlock(&open_fabrics_lock);
 	free(fabric);
 	return 0;
 }
@@ -49,14 +67,19 @@ static struct fi_ops_fabric fabric_ops = {
 
 int srd_fabric_open(struct fi_fabric_attr *attr, struct fid_fabric **fid, void *context)
 {
+	const char *name = strcmp(attr->name, "srd") != 0 ? "srd-direct" : "srd";
 	struct srd_fabric *fabric;
 
-	if (strcmp(attr->name, "srd") != 0 && strcmp(attr->name, "srd-direct") != 0)
+	if (strcmp(attr->name, name) != 0)
 		return -FI_ENODATA;
 	fabric = calloc(1, sizeof(*fabric));
 	if (!fabric)
 		return -FI_ENOMEM;
 	fabric->fid = (struct fid_fabric){ { FI_CLASS_FABRIC, context, &fid_ops }, &fabric_ops, attr->api_version };
+	fabric->name = name;
+	pthread_mutex_lock(&open_fabrics_lock);
+	list_append(&open_fabrics, &fabric->link);
+	pthread_mutex_unlock(&open_fabrics_lock);
 	*fid = &fabric->fid;
 	return 0;
 }

@@ -75,7 +75,23 @@ static void follow(const struct srd_card *card, const char *link, char name[SHOR
 	snprintf(name, SHORT_TEXT, "%s", realpath(path, target) ? strrchr(target, '/') + 1 : "");
 }
 
-static struct fi_bus_attr bus_of(const struct srd_card *card)
+/* What efa calls the device's version is that of the kernel's uverbs ABI. Empty if sysfs does not show it. */
+static void read_abi_version(const struct srd_card *card, char version[SHORT_TEXT])
+{
+	const char *device = card->device->dev_path, *name = strrchr(device, '/');
+	char path[PATH_MAX];
+	FILE *file;
+
+	snprintf(path, sizeof(path), "%.*s/abi_version", name ? (int)(name - device) : 0, device);
+	file = fopen(path, "re");
+	if (!file)
+		return;
+	if (fgets(version, SHORT_TEXT, file))
+		version[strcspn(version, "\n")] = '\0';
+	fclose(file);
+}
+
+struct fi_bus_attr srd_bus_of(const struct srd_card *card)
 {
 	char name[SHORT_TEXT], *at = name;
 	unsigned long parts[4];
@@ -104,7 +120,7 @@ struct fid_nic *srd_nic_info_of(const struct srd_card *card)
 {
 	struct nic_info info = {
 		.nic.fid = { FI_CLASS_NIC, NULL, &nic_ops },
-		.bus = bus_of(card),
+		.bus = srd_bus_of(card),
 		.link = { .mtu = card->mtu,
 			  .speed = bits_per_second(&card->port),
 			  .state = card->port.state == IBV_PORT_ACTIVE ? FI_LINK_UP : FI_LINK_DOWN },
@@ -115,7 +131,7 @@ struct fid_nic *srd_nic_info_of(const struct srd_card *card)
 		 card->port.link_layer == IBV_LINK_LAYER_INFINIBAND ? "InfiniBand" : "Ethernet");
 	snprintf(info.name, sizeof(info.name), "%s", card->device->name);
 	snprintf(info.device_id, SHORT_TEXT, "0x%x", card->dev_attr.vendor_part_id);
-	snprintf(info.device_version, SHORT_TEXT, "0x%x", card->dev_attr.hw_ver);
+	read_abi_version(card, info.device_version);
 	snprintf(info.vendor_id, SHORT_TEXT, "0x%x", card->dev_attr.vendor_id);
 	snprintf(info.firmware, SHORT_TEXT, "%s", card->dev_attr.fw_ver);
 	follow(card, "device/driver", info.driver);

@@ -3,8 +3,7 @@
 
 #include "entry/entry.h"
 
-#define COMMON_CAPS (FI_MSG | FI_SEND | FI_RECV | FI_SOURCE | FI_LOCAL_COMM | FI_REMOTE_COMM)
-#define KEY_MODES (FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY)
+#define COMMON_CAPS (FI_MSG | FI_SEND | FI_RECV | FI_SOURCE | SRD_COMM_CAPS)
 
 struct srd_prov_info srd_prov_info_of(const struct srd_card *card, const struct srd_path_ops *path)
 {
@@ -12,7 +11,7 @@ struct srd_prov_info srd_prov_info_of(const struct srd_card *card, const struct 
 		.card = card,
 		.path = path,
 		.caps = COMMON_CAPS,
-		.mr_mode = KEY_MODES,
+		.mr_mode = SRD_MR_KEY_MODES,
 		.tx_size = MIN(srd_tunables.tx_size ?: SIZE_MAX,
 			       MIN(card->max_send_wr, (size_t)card->dev_attr.max_cqe / 2)),
 	};

@@ -5,6 +5,8 @@
 #define RDM_ORDER (FI_ORDER_SAS | FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW | FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW)
 #define MAX_INJECT 4096 /* shm's limit */
 #define RX_SIZE 65536	/* not enforced: posted receives cost the card nothing */
+/* An atomic request is one packet, and every one is ordered. */
+#define ATOMIC_HEADER_SIZE (24 + sizeof(struct srd_address) + SRD_IOV_LIMIT * sizeof(struct fi_rma_iov))
 
 void srd_rdm_describe(struct srd_prov_info *prov_info)
 {
@@ -21,6 +23,7 @@ void srd_rdm_describe(struct srd_prov_info *prov_info)
 	prov_info->max_message = prov_info->max_rma = SIZE_MAX;
 	prov_info->max_atomic = MIN(payload, SRD_MAX_ATOMIC_SIZE);
 	prov_info->inject = MIN(payload, MAX_INJECT);
+	prov_info->max_ordered = prov_info->card->mtu - MIN(prov_info->card->mtu, ATOMIC_HEADER_SIZE);
 	prov_info->rx_size = RX_SIZE;
 	prov_info->tx_iov_limit = prov_info->rx_iov_limit = prov_info->rma_iov_limit = SRD_IOV_LIMIT;
 }
