@@ -122,9 +122,8 @@ def test_seeds_run_as_tests_under_xdist(tmp_path):
 
 def test_drawn_plans_can_be_stored(tmp_path):
     for seed in range(150):
-        drawn = draw.draw(seed, one_node=seed % 3 == 0)
-        (tmp_path / "plan.toml").write_text(drawn.as_toml())
-        assert plan.load(tmp_path / "plan.toml") == drawn
+        (tmp_path / "plan.toml").write_text(draw.draw(seed).as_toml())
+        assert plan.load(tmp_path / "plan.toml") == draw.draw(seed)
 
 
 def test_plan_of_version_1_opens():

@@ -1,7 +1,9 @@
-"""Other people's builds on the model: libfabric 1.17 and 2.6, MPICH and Open MPI."""
+"""Other people's builds on the model: libfabric 1.17 and 2.6, MPICH, Intel MPI and Open MPI."""
 
+import json
 import os
 import re
+import subprocess
 import sys
 
 import pytest
@@ -126,3 +128,50 @@ def test_mpich_that_bypasses_the_card_is_warned_about(tmp_path):
     assert done.returncode == 0
     assert "carried no traffic" in done.stderr
     assert "MPIR_CVAR_NOLOCAL=1" in done.stderr
+
+
+HYDRA = ["-hosts", "srdlab-node0,srdlab-node1", "-ppn", 1]  # in turn, which is how the model places ranks
+MPICH = {"MPIR_CVAR_CH4_NETMOD": "ofi"}
+INTEL = {"I_MPI_ROOT": ROOT / ".deps/intelmpi", "FI_PROVIDER_PATH": ROOT / ".deps/intelmpi/lib"}  # as its script sets
+OPEN_MPI = MPI_SETTINGS["openmpi"]
+# By name: the prefix, the launcher's options, and the variables. Open MPI's daemons refuse to talk over loopback, so
+# one launcher starts all of its ranks.
+CALLERS = {
+    "mpich-4.3.2": ("mpich-4.3.2", HYDRA, MPICH),
+    "mpich-5.0.1": ("mpich-5.0.1", HYDRA, MPICH),
+    "mpich": ("mpich", HYDRA, MPICH),
+    "mpich-without-its-shm": ("mpich-5.0.1", HYDRA, MPI_SETTINGS["mpich"]),
+    "intelmpi": ("intelmpi", HYDRA, INTEL),
+    "intelmpi-without-its-shm": ("intelmpi", HYDRA, INTEL | {"I_MPI_FABRICS": "ofi"}),
+    "openmpi": ("openmpi", [], OPEN_MPI),
+    "openmpi-one-sided": ("openmpi", [], OPEN_MPI | {"OMPI_MCA_btl": "self,ofi", "OMPI_MCA_osc": "rdma"}),
+}
+
+
+def with_only_loopback(*command):
+    """Runs the command in a network of its own, since some software for EFA calls on EC2's metadata service."""
+    own = ["unshare", "--user", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    if subprocess.run([*own, "true"], capture_output=True, timeout=30).returncode:
+        pytest.skip("needs ip, and a user namespace in which to make a network")
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.run([*own, *map(str, command)], **streams, text=True, timeout=170)
+
+
+@pytest.mark.parametrize("name", CALLERS)
+def test_mpi_runs_on_srd_without_complaint(tmp_path, name):
+    """Two ranks on each of two nodes. With every other provider hidden, the protocol's packets are all srd's."""
+    mpi, options, env = CALLERS[name]
+    launcher, *ranks = mpi_command(mpi, "mpi_patterns", tmp_path)
+    path = tmp_path / "report.json"
+    run = [SRDLAB, "run", "--strict", "--ssh-stand-in", "--timeout", 150, "--report", path, "--libfabric", runtime(mpi)]
+    variables = [f"--env={key}={value}" for key, value in (env | {"FI_PROVIDER": "srd"}).items()]
+    done = with_only_loopback(*run, *variables, "--", launcher, *options, *ranks)
+    assert sorted(done.stdout.splitlines()) == [f"rank {rank}: 0 wrong" for rank in range(4)], done.stdout
+    assert done.returncode == 0
+
+    report = json.loads(path.read_text())
+    assert {"EAGER_TAGRTM", "LONGREAD_TAGRTM"} <= set(report["packets"])
+    for node in report["nodes"]:
+        assert node["counters"]["rx_bytes"] > 2**23
+        # Left to itself, Open MPI takes its ranks for neighbours and puts their windows in shared memory.
+        assert node["counters"]["rdma_write_bytes"] > 2**21 or name == "openmpi"

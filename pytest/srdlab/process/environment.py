@@ -26,6 +26,15 @@ def preload(env: dict[str, str], library: Path, directory: Path) -> None:
     env["ASAN_OPTIONS"] = joined("verify_asan_link_order=0", env.get("ASAN_OPTIONS"))
 
 
+def _with_srd(provider_path: str, env: Mapping[str, str]) -> str:
+    """Intel's libfabric reads only the first folder, so srd's goes first if srd is asked for and no other has it."""
+    is_asked_for = "srd" in (env.get("FI_PROVIDER"), env.get("I_MPI_OFI_PROVIDER"))
+    is_plain = not {"@", "+"} & set(provider_path)  # libfabric's marks for an order of preference
+    if is_asked_for and is_plain and not any(Path(each, "libsrd-fi.so").exists() for each in provider_path.split(":")):
+        return joined(installation.PROVIDERS, provider_path)
+    return joined(provider_path, installation.PROVIDERS)
+
+
 def for_any_node(overrides: Mapping[str, str], libfabric: Path | None, tap: Path | None) -> dict[str, str]:
     """A node's environment on any target: this process's, with srdlab's tools, the chosen libfabric and the tap."""
     env = {**os.environ, **overrides}
@@ -37,7 +46,7 @@ def for_any_node(overrides: Mapping[str, str], libfabric: Path | None, tap: Path
         for folder in (libfabric, *installation.library_folders())
         if folder and (path := folder / "libfabric").is_dir()
     ]
-    env["FI_PROVIDER_PATH"] = joined(env.get("FI_PROVIDER_PATH") or joined(*defaults[:1]), installation.PROVIDERS)
+    env["FI_PROVIDER_PATH"] = _with_srd(env.get("FI_PROVIDER_PATH") or joined(*defaults[:1]), env)
     if libfabric:
         env["LD_LIBRARY_PATH"] = joined(libfabric, env.get("LD_LIBRARY_PATH"))
     if tap:

@@ -83,7 +83,8 @@ static void one_sided(int count, MPI_Win window, const int *exposed)
 
 int main(int argc, char **argv)
 {
-	MPI_Win window;
+	static int own[MAX_COUNT];
+	MPI_Win window, own_window;
 	int *exposed;
 
 	MPI_Init(&argc, &argv);
@@ -94,11 +95,15 @@ int main(int argc, char **argv)
 	left = (rank + size - 1) % size;
 	right = (rank + 1) % size;
 	MPI_Win_allocate(sizeof(incoming), sizeof(int), MPI_INFO_NULL, MPI_COMM_WORLD, &exposed, &window);
+	/* An MPI cannot put this window into shared memory. */
+	MPI_Win_create(own, sizeof(own), sizeof(int), MPI_INFO_NULL, MPI_COMM_WORLD, &own_window);
 	for (size_t i = 0; i < sizeof(counts) / sizeof(counts[0]); i++) {
 		point_to_point(counts[i]);
 		collectives(counts[i]);
 		one_sided(counts[i], window, exposed);
+		one_sided(counts[i], own_window, own);
 	}
+	MPI_Win_free(&own_window);
 	MPI_Win_free(&window);
 	printf("rank %d: %d wrong\n", rank, wrong);
 	MPI_Finalize();
