@@ -2,6 +2,7 @@
 
 #include <search.h>
 
+#include "mr/guard.h"
 #include "mr/monitor.h"
 #include "mr/table.h"
 #include "util/tunables.h"
@@ -93,6 +94,7 @@ static int register_and_keep(struct srd_mr_cache *cache, uintptr_t start, uintpt
 	if (error || !tsearch(*mr, &cache->tree, compare_ranges))
 		return error;
 
+	srd_guard_start_watching(*mr);
 	list_append(&cache->lru, &srd_mr_hold(*mr)->in_cache);
 	cache->count++;
 	cache->bytes += (*mr)->end - (*mr)->start;
@@ -100,18 +102,37 @@ static int register_and_keep(struct srd_mr_cache *cache, uintptr_t start, uintpt
 	return 0;
 }
 
+static struct srd_mr *covering(const struct srd_mr_cache *cache, uintptr_t start, size_t length, int ibv_access)
+{
+	struct srd_mr *mr = overlapping(cache, start, start + length);
+
+	return mr && srd_mr_covers(mr, start, length) && !(ibv_access & ~mr->ibv_access) ? mr : NULL;
+}
+
+/* The cached MR that still has the pages of this range, or NULL. */
+static struct srd_mr *look_up(struct srd_mr_cache *cache, uintptr_t start, size_t length, int ibv_access)
+{
+	const bool is_watched =
+		covering(cache, start, length, ibv_access) && srd_monitor_is_watching(start, start + length);
+	struct srd_mr *mr;
+
+	srd_mr_cache_refresh(cache);
+	mr = covering(cache, start, length, ibv_access);
+	if (!mr || (is_watched && srd_guard_has_spared(mr, start, start + length)))
+		return mr;
+	drop(cache, mr);
+	cache->invalidations++;
+	return NULL;
+}
+
 NOINLINE int srd_mr_cache_get(struct srd_mr_cache *cache, uintptr_t start, size_t length, int ibv_access,
 			      struct srd_mr **mr)
 {
 	const bool may_keep = srd_tunables.mr_cache_enable && srd_tunables.mr_max_cached_count &&
 			      length <= srd_tunables.mr_max_cached_size;
-	struct srd_mr *found;
+	struct srd_mr *found = look_up(cache, start, length, ibv_access);
 
-	if (cache->count)
-		srd_monitor_settle(start);
-	srd_mr_cache_refresh(cache);
-	found = overlapping(cache, start, start + length);
-	if (found && srd_mr_covers(found, start, length) && !(ibv_access & ~found->ibv_access)) {
+	if (found) {
 		list_remove(&found->in_cache);
 		list_append(&cache->lru, &found->in_cache);
 		*mr = srd_mr_hold(found);
@@ -120,6 +141,7 @@ NOINLINE int srd_mr_cache_get(struct srd_mr_cache *cache, uintptr_t start, size_
 	}
 	/* Subscribe before registering, so that no munmap() can go unseen between the two. */
 	if (may_keep && srd_monitor_subscribe(start, start + length)) {
+		srd_mr_cache_refresh(cache);
 		cache->misses++;
 		return register_and_keep(cache, start, start + length, ibv_access, mr);
 	}

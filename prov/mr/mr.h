@@ -26,6 +26,7 @@ struct srd_mr {
 	size_t refcount;	/* one for the application or the cache, and one for each operation */
 	bool closed;		/* by the application, which may since have freed the memory */
 	struct list in_cache;
+	uint64_t fault_count; /* of the process, when this cached MR was last known to be intact */
 };
 
 /* An MR with one reference, which the card does not know yet. NULL for want of memory. */

@@ -1,11 +1,13 @@
 """What the tests of the srd provider run inside a worker. Every worker that uses it waits for its imports."""
 
+import contextlib
 import ctypes
 import errno
 import mmap
 import os
 import platform
 import struct
+from pathlib import Path
 
 from srdlab._fabric import ffi, lib
 
@@ -15,12 +17,13 @@ from srdlab.libfabric.terms import Flag
 libc = ctypes.CDLL(None, use_errno=True)
 
 MAP_FIXED, MREMAP_MAYMOVE, MREMAP_FIXED, UFFD_USER_MODE_ONLY, CAP_SYS_PTRACE = 0x10, 1, 2, 1, 19
+MADV_GUARD_INSTALL, MADV_GUARD_REMOVE = 102, 103
 SYS_USERFAULTFD = {"x86_64": 323, "aarch64": 282}[platform.machine()]
 
 
 def c_call(name, *arguments):
     function = getattr(libc, name)
-    function.restype = ctypes.c_long if name in ("mmap", "mremap") else ctypes.c_int
+    function.restype = ctypes.c_long if name in ("mmap", "mremap", "shmat") else ctypes.c_int
     result = function(*(ctypes.c_long(each) if isinstance(each, int) else each for each in arguments))
     if result == -1:
         raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
@@ -90,6 +93,44 @@ def map_shared_file(address, size):
     return fd
 
 
+def map_private_file(address, size):
+    fd = os.memfd_create("private")
+    os.ftruncate(fd, size)
+    map_over(address, size, mmap.MAP_PRIVATE, fd)
+    return fd
+
+
+def guard_a_page_for_a_while(address, size):
+    for advice in (MADV_GUARD_INSTALL, MADV_GUARD_REMOVE):
+        c_call("madvise", address + size // 2, mmap.PAGESIZE, advice)
+
+
+def attach_a_segment(address, size):
+    private, remove, remap = 0, 0, 0o40000
+    segment = c_call("shmget", private, size, 0o600)
+    c_call("shmat", segment, address, remap)
+    c_call("shmctl", segment, remove, 0)
+
+
+def attach_a_segment_and_map(address, size):
+    attach_a_segment(address, size)
+    c_call("shmdt", address)
+    map_over(address, size)
+
+
+def keep_only_the_start(address, size, kept, protection):
+    """Makes the memory one fresh mapping with that protection, except for its first bytes."""
+    c_call("mmap", address, size, protection, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_FIXED, -1, 0)
+    protect(address, kept, mmap.PROT_READ | mmap.PROT_WRITE)
+
+
+def open_up_and_grow(address, size):
+    """Only a single mapping can grow."""
+    protect(address, size, mmap.PROT_READ | mmap.PROT_WRITE)
+    c_call("mremap", address, size, 2 * size, MREMAP_MAYMOVE | MREMAP_FIXED, _reserve(2 * size))
+    map_over(address, size)
+
+
 def protect(address, size, protection):
     c_call("mprotect", address, size, protection)
 
@@ -103,6 +144,18 @@ def userfaultfd_error(flags=UFFD_USER_MODE_ONLY):
     except OSError as error:
         return errno.errorcode[error.errno]
     return None
+
+
+def has_guard_regions():
+    return libc.madvise(None, ctypes.c_long(0), MADV_GUARD_INSTALL) == 0
+
+
+def hides_guard_regions():
+    """Whether the kernel has them, and smaps does not show where they have been."""
+    with mmap.mmap(-1, mmap.PAGESIZE) as page, contextlib.suppress(OSError):
+        page.madvise(MADV_GUARD_INSTALL)
+        return " gu " not in Path("/proc/self/smaps").read_text()
+    return has_guard_regions()
 
 
 def deny_userfaultfd():

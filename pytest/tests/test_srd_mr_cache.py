@@ -6,6 +6,7 @@ count registrations as well.
 
 import mmap
 import os
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,8 @@ def open_pair(lab, watching=True, **tunables):
     pair = lab.endpoints(2, env=IN_WORKER, tunables={"INTER_MIN_READ_MESSAGE_SIZE": SIZE, **tunables})
     if watching and (error := pair[0].worker.call(srd_in_worker.userfaultfd_error)):
         pytest.skip(f"needs userfaultfd, which fails with {error}")
+    if watching and pair[0].worker.call(srd_in_worker.hides_guard_regions):
+        pytest.skip("needs a kernel whose smaps shows guard regions: without that, any page fault causes a miss")
     return pair
 
 
@@ -113,14 +116,60 @@ def test_change_is_not_lost_among_thousands(lab):
     assert sender.stats["mr_cache.invalidations"] == 2
 
 
-def test_shared_memory_whose_pages_are_replaced_is_registered_again(lab):
+@pytest.mark.parametrize("how", ["map_shared_file", "map_private_file"])
+def test_file_whose_pages_are_replaced_is_registered_again(lab, how):
     sender, _ = pair = open_pair(lab)
     message, inbox = (each.buffer(SIZE) for each in pair)
-    fd = change(message, srd_in_worker.map_shared_file)
+    fd = change(message, getattr(srd_in_worker, how))
     move(lab, *pair, message, inbox)
     for size in (0, SIZE):
         sender.worker.call(os.ftruncate, fd, size)
     assert "hits" not in move(lab, *pair, message, inbox)[0]
+
+
+def test_change_that_the_kernel_does_not_report_is_noticed(lab):
+    sender, receiver = pair = open_pair(lab)
+    inbox, names = receiver.buffer(SIZE), ["attach_a_segment", "attach_a_segment_and_map"]
+    if sender.worker.call(srd_in_worker.has_guard_regions):
+        names.append("guard_a_page_for_a_while")
+    for name, touches in product(names, (True, False)):
+        with case(name, touches):
+            message = sender.buffer(SIZE)
+            move(lab, *pair, message, inbox)
+            before = sender.stats
+            change(message, getattr(srd_in_worker, name))
+            if touches:
+                move(lab, *pair, message, inbox)
+            else:
+                lab.wait(receiver.recv(inbox), sender.send(receiver, message))
+            assert "hits" not in growth(sender, before, "mr_cache.")
+
+
+def test_unreported_change_is_not_hidden_by_watching_the_new_mapping(lab):
+    sender, receiver = pair = open_pair(lab)
+    whole, inbox = sender.buffer(2 * SIZE), receiver.buffer(SIZE)
+    move(lab, *pair, whole[:SIZE], inbox)
+    change(whole, srd_in_worker.attach_a_segment_and_map)
+    move(lab, *pair, whole[SIZE:], inbox)
+    assert [move(lab, *pair, whole[:SIZE], inbox)[0] for _ in range(2)] == [MISS, HIT]
+
+
+def test_buffer_in_several_mappings_is_cached(lab):
+    sender, receiver = pair = open_pair(lab)
+    message, inbox = sender.buffer(SIZE, fill="random"), receiver.buffer(SIZE)
+    change(message[3 * mmap.PAGESIZE : 4 * mmap.PAGESIZE], srd_in_worker.protect, mmap.PROT_READ)
+    for _ in range(2):
+        lab.wait(receiver.recv(inbox), sender.send(receiver, message))
+    assert [each.stats["mr_cache.hits"] for each in pair] == [1, 1]
+
+
+@pytest.mark.parametrize("protection", [0, mmap.PROT_READ], ids=["reserved", "read-only"])
+def test_mapping_that_is_opened_up_after_a_send_can_still_grow(lab, protection):
+    sender, receiver = pair = open_pair(lab)
+    whole = sender.buffer(3 * SIZE)
+    change(whole, srd_in_worker.keep_only_the_start, SIZE, protection)
+    assert move(lab, *pair, whole[:SIZE], receiver.buffer(SIZE))[0] == MISS
+    change(whole, srd_in_worker.open_up_and_grow)
 
 
 def test_access_is_widened_when_a_buffer_changes_its_role(lab):
