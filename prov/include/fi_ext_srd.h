@@ -9,6 +9,7 @@ struct fid_ep;
 
 /* A prov_errno below these is the card's own completion status. fi_cq_strerror() explains both kinds. */
 enum {
+	FI_SRD_ERR_ABORTED = 4127, /* efa's number, which programs that abort by closing an MR look for */
 	FI_SRD_ERR_NO_MEMORY = 8192,
 	FI_SRD_ERR_POST,
 	FI_SRD_ERR_TRUNCATED,

@@ -115,8 +115,10 @@ bool srd_peer_error_arrived(struct srd_peer *peer, const struct srd_header *head
 	srd_info(FI_LOG_EP_DATA, "the peer gave up an operation: %s",
 		 srd_strerror((int)header->prov_errno, NULL, NULL, 0));
 	if (header->op == SRD_BY_MSG_ID || header->op == SRD_BY_MSG_ID_NEVER_SEEN) {
+		srd_abort_note_peer_error(srd_map_get(&peer->unfinished, header->send_id), header);
 		srd_sequence_skip(peer, header->send_id);
 	} else if ((op = srd_rdm_op_hold(op_named_in(peer, header)))) {
+		srd_abort_note_peer_error(op, header);
 		srd_rdm_op_abandon(op, header->prov_errno == FI_SRD_ERR_BAD_KEY ? FI_SRD_ERR_BAD_KEY :
 										  FI_SRD_ERR_PEER_GAVE_UP);
 		srd_rdm_op_put(op);

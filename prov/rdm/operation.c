@@ -146,7 +146,7 @@ static HOT NOINLINE void end(struct srd_rdm_op *op)
 		srd_failure_report(op);
 	else if (op->final_ack)
 		post_final_ack(op);
-	srd_op_complete(&peer->rdm->srx, &op->base, prov_errno, &peer->av_entry);
+	srd_op_complete(&peer->rdm->srx, &op->base, prov_errno ? srd_abort_errno_to_report(op) : 0, &peer->av_entry);
 
 	if (unlikely(op->inject_copy))
 		free(op->inject_copy);

@@ -41,7 +41,7 @@ struct srd_rdm_op {
 	uint64_t window;   /* long CTS: bytes that are granted, and have not come or gone yet */
 	uint64_t window_start, window_end;
 	uint64_t runt_size;
-	bool cannot_read;
+	bool cannot_read, peer_closed_mr;
 
 	size_t rma_iov_count;
 	struct srd_segment *early_data; /* payloads that came before the message was matched */
@@ -89,6 +89,13 @@ static inline uint64_t srd_rdm_op_left(const struct srd_rdm_op *op)
 {
 	return op->base.size - op->position;
 }
+
+/* abort.c */
+
+/* Call before the PEER_ERROR fails the operation, which may be NULL. */
+void srd_abort_note_peer_error(struct srd_rdm_op *op, const struct srd_header *header);
+/* The prov_errno that the application sees for a failed operation. */
+int srd_abort_errno_to_report(const struct srd_rdm_op *op);
 
 /* failure.c */
 

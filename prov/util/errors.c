@@ -23,6 +23,7 @@ static const struct meaning {
 	{ SRD_WC_UNKNOWN_TO_PEER, FI_ENOTCONN, "RDMA needs our address in the peer's address vector" },
 	{ SRD_WC_UNREACHABLE, FI_EHOSTUNREACH, "the peer's card has never answered; check the security group" },
 	{ SRD_WC_FEATURE_MISMATCH, FI_EINVAL, "the peer's card lacks a feature that the request needs" },
+	{ FI_SRD_ERR_ABORTED, FI_ECANCELED, "the initiator aborted the transfer, as by closing its memory region" },
 	{ FI_SRD_ERR_NO_MEMORY, FI_ENOMEM, "out of memory" },
 	{ FI_SRD_ERR_POST, FI_EIO, "the verbs driver refused a work request" },
 	{ FI_SRD_ERR_TRUNCATED, FI_ETRUNC, "the message is longer than the receive buffer" },

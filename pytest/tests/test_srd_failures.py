@@ -24,7 +24,7 @@ class AnyOf(set):
 
 
 # A sender that gives up also revokes its key, and the receiver's read may meet that before the news comes.
-TOLD_OR_REVOKED = AnyOf({TOLD, Cause.BAD_REMOTE_KEY})
+TOLD_OR_REVOKED = AnyOf({TOLD, Cause.ABORTED})
 
 each_device = pytest.mark.parametrize("device", DEVICES)
 older_devices_if_slow = pytest.mark.parametrize(

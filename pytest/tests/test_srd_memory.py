@@ -1,4 +1,4 @@
-"""What the srd provider's keys allow, and how much stack it takes."""
+"""What the srd provider's keys allow, what closing an MR does, and how much stack the provider takes."""
 
 import copy
 import struct
@@ -6,7 +6,7 @@ from array import array
 
 import pytest
 
-from srd_support import Cause, K, M, case
+from srd_support import Cause, Exchange, K, M, case, endpoints_on, wait_until_idle
 from srdlab.lab.buffer import Buffer
 from srdlab.libfabric.terms import Flag
 from support import build
@@ -85,6 +85,60 @@ def test_message_goes_in_packets_if_its_mr_cannot_be_made_readable(lab):
         lab.wait(receiver.recv(inbox), sender.send(receiver, message))
     assert inbox == message
     assert (sender.stats["registration_fallbacks"], lab.packets["LONGCTS_MSGRTM"]) == (1, 1)
+
+
+# The work request at which each exchange is held while its initiator's MR is closed.
+ABORTS = {
+    "p5en": {
+        "dc-medium": {"pkt": "DC_MEDIUM_TAGRTM", "after": 1},
+        "long-cts": {"pkt": "CTS"},
+        "long-read": {"op": "read"},
+        "write-native": {"op": "write"},
+        "read-native": {"op": "read"},
+    },
+    "p4d": {"runting-read": {"op": "read"}, "write-long-read": {"op": "read"}},
+    "c5n": {"write-long-cts": {"pkt": "CTS"}, "read-long": {"pkt": "READRSP"}},
+}
+
+
+@pytest.mark.parametrize("device", ABORTS)
+def test_closing_the_initiators_mr_aborts_both_sides_alike(lab, device):
+    pair = endpoints_on(lab, device)
+    for name, selector in ABORTS[device].items():
+        with case(name):
+            with lab.fault("hold", count=1, **selector) as hold:
+                exchange = Exchange(name, *pair, register=True).start()
+                lab.until(lambda: hold.fired, "the request to be held")
+                exchange.local.deregister()
+            entries = lab.wait(*exchange.operations, check=False)
+            assert {(each.error, each.provider_errno) for each in entries} == {("ECANCELED", Cause.ABORTED)}
+            wait_until_idle(lab, *pair)
+
+
+def test_closing_the_mr_aborts_a_message_within_a_node(lab):
+    lab.connect(sender := lab.endpoint(0), receiver := lab.endpoint(0))
+    sent = sender.send(receiver, message := sender.buffer(SIZE, register=True))
+    message.deregister()
+    entries = lab.wait(sent, receiver.recv(receiver.buffer(SIZE)), check=False)
+    assert [each.provider_errno for each in entries] == [Cause.ABORTED] * 2
+
+
+def test_closing_the_receivers_mr_is_no_abort(lab):
+    pair = endpoints_on(lab, "p5en")
+    with lab.fault("hold", pkt="CTS", count=1) as hold:
+        exchange = Exchange("long-cts", *pair, register=True).start()
+        lab.until(lambda: hold.fired, "the CTS to be held")
+        exchange.remote.deregister()
+    entries = lab.wait(*exchange.operations, check=False)
+    assert [each.provider_errno for each in entries] == [Cause.PEER_GAVE_UP, Cause.MR_CLOSED]
+
+
+@pytest.mark.parametrize("path", ["rdm", "direct"])
+def test_hint_for_a_high_packet_rate_is_taken(lab, path):
+    initiator, target = lab.endpoints(2, path=path, caps=Flag.MSG | Flag.RMA)
+    source, remote = initiator.buffer(K, fill="random", register=True), target.buffer(K, register=True)
+    lab.wait(initiator.write(target, source, remote, flags=Flag(1 << 60)))
+    assert remote == source
 
 
 def test_atomics_fit_a_small_stack(lab, tmp_path):
