@@ -243,7 +243,7 @@ static int enable(struct srd_ep *ep)
 	error = srd_timer_queue_open(&ep->timers, srd_ep_may_have_sleepers(ep));
 	if (error)
 		return error;
-	error = ep->path->enable(ep);
+	error = srd_ep_hold_cuda_permit(ep, ep->options.cuda_permitted) ?: ep->path->enable(ep);
 	if (error) {
 		srd_timer_queue_close(&ep->timers);
 		return error;
@@ -293,6 +293,7 @@ static int close_ep(struct fid *fid)
 		ep->path->disable(ep);
 		srd_timer_queue_close(&ep->timers);
 	}
+	srd_ep_hold_cuda_permit(ep, false);
 	list_remove(&ep->in_av);
 	if (ep->path->unbind_srx)
 		ep->path->unbind_srx(ep);

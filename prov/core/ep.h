@@ -55,6 +55,7 @@ struct srd_ep_options {
 	size_t min_multi_recv, rnr_retries;
 	int p2p;
 	bool uses_rdma, homogeneous_peers, unsolicited_write_recv, shm_permitted, cuda_permitted;
+	bool holds_cuda_permit; /* in the domain's MR table */
 };
 
 struct srd_stats {
@@ -144,6 +145,8 @@ static inline void srd_buffer_from_iovs(struct srd_buffer *buffer, const struct 
 
 void srd_ep_options_init(struct srd_ep *ep, const struct fi_info *info);
 int srd_ep_getopt(struct fid *fid, int level, int name, void *value, size_t *size);
+/* An endpoint holds a permit while it is enabled and FI_OPT_CUDA_API_PERMITTED is on. */
+int srd_ep_hold_cuda_permit(struct srd_ep *ep, bool holds);
 int srd_ep_setopt(struct fid *fid, int level, int name, const void *value, size_t size);
 
 /* tagged_calls.c, rma_calls.c and atomic_calls.c */

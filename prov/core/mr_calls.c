@@ -105,7 +105,9 @@ static int find_hmem_ops(struct srd_mr *mr, const struct fi_mr_attr *attr)
 	mr->device = attr->device.cuda;
 	if (!mr->hmem)
 		return -FI_ENOSYS;
-	return mr->start == mr->end || mr->hmem->adopt(mr->start) ? 0 : -FI_EINVAL;
+	if (mr->start != mr->end && !mr->hmem->owns(mr->start))
+		return -FI_EINVAL;
+	return srd_mr_table_synchronize_copies(mr->table, mr);
 }
 
 /* The rdm path can do without the card's help for accelerator memory: it copies through the host. */

@@ -155,6 +155,17 @@ static int check_against_card(const struct srd_ep *ep, int name, size_t number)
 	return 0;
 }
 
+int srd_ep_hold_cuda_permit(struct srd_ep *ep, bool holds)
+{
+	struct srd_mr_table *table = &ep->domain->mr_table;
+	const int error = holds && !ep->options.holds_cuda_permit ? srd_mr_table_permit_hmem_calls(table) : 0;
+
+	if (!holds && ep->options.holds_cuda_permit)
+		srd_mr_table_withdraw_permit(table);
+	ep->options.holds_cuda_permit = holds && !error;
+	return error;
+}
+
 int srd_ep_setopt(struct fid *fid, int level, int name, const void *value, size_t size)
 {
 	struct srd_ep *ep = srd_to_ep(fid);
@@ -177,6 +188,8 @@ int srd_ep_setopt(struct fid *fid, int level, int name, const void *value, size_
 	if (setting.is_fixed_at_enable && ep->enabled)
 		return -FI_EOPBADSTATE;
 	error = check_against_card(ep, name, number);
+	if (!error && name == FI_OPT_CUDA_API_PERMITTED)
+		error = srd_ep_hold_cuda_permit(ep, number && ep->enabled);
 	if (!error)
 		memcpy(setting.value, value, size);
 	return error;

@@ -23,20 +23,21 @@ bool srd_hmem_is_present(void)
 	return false;
 }
 
-/* Registering by pointer needs the vendor's peer-memory module; a dmabuf needs recent card and GPU drivers. */
+/* A dmabuf needs recent card and GPU drivers; registering by pointer needs the vendor's peer-memory module. */
 struct ibv_mr *srd_hmem_register(const struct srd_hmem_ops *hmem, int device, struct ibv_pd *pd, uintptr_t start,
 				 size_t length, int ibv_access)
 {
-	struct ibv_mr *mr = ibv_reg_mr(pd, as_pointer(start), length, ibv_access);
-	const int error = errno;
-	uint64_t offset;
-	int fd;
+	const size_t page_size = sysconf(_SC_PAGESIZE), offset = start % page_size;
+	const int fd = hmem->export_dmabuf(device, start - offset, roundup(offset + length, page_size));
+	struct ibv_mr *mr = fd < 0 ? NULL : ibv_reg_dmabuf_mr(pd, offset, length, start, fd, ibv_access);
+	const bool lacks_room = fd >= 0 && !mr && errno == ENOMEM;
 
-	if (!mr && error != ENOMEM && hmem->export_dmabuf(device, start, &fd, &offset)) {
-		mr = ibv_reg_dmabuf_mr(pd, offset, length, start, fd, ibv_access);
+	if (fd >= 0)
 		close(fd);
-	}
-	errno = error;
+	mr = mr ?: ibv_reg_mr(pd, as_pointer(start), length, ibv_access);
+	/* The caller can make room, which matters more than that there is no peer-memory module. */
+	if (!mr && lacks_room)
+		errno = ENOMEM;
 	return mr;
 }
 

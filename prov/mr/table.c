@@ -1,5 +1,6 @@
 #include "mr/table.h"
 
+#include "util/log.h"
 #include "util/tunables.h"
 
 void srd_mr_table_init(struct srd_mr_table *table, struct srd_nic *nic)
@@ -44,6 +45,29 @@ NOINLINE void **srd_mr_table_filter_descs(const struct srd_mr_table *table, void
 	for (size_t i = 0; i < MIN(count, SRD_IOV_LIMIT); i++)
 		own[i] = given ? srd_map_get(&table->by_desc, (uintptr_t)given[i]) : NULL;
 	return own;
+}
+
+int srd_mr_table_synchronize_copies(const struct srd_mr_table *table, const struct srd_mr *mr)
+{
+	if (!table->hmem_call_permits || !mr->hmem || mr->start == mr->end ||
+	    mr->hmem->synchronize_copies(mr->device, mr->start))
+		return 0;
+	srd_warn(FI_LOG_MR, "cannot make copies to accelerator memory synchronous, so the card could send stale bytes");
+	return -FI_EINVAL;
+}
+
+int srd_mr_table_permit_hmem_calls(struct srd_mr_table *table)
+{
+	int error = 0;
+
+	if (table->hmem_call_permits++)
+		return 0;
+	for (size_t i = 0; i < table->by_desc.capacity && !error; i++)
+		if (table->by_desc.slots[i].value)
+			error = srd_mr_table_synchronize_copies(table, table->by_desc.slots[i].value);
+	if (error)
+		srd_mr_table_withdraw_permit(table);
+	return error;
 }
 
 bool srd_mr_table_has_p2p(struct srd_mr_table *table)

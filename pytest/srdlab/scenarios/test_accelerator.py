@@ -65,13 +65,18 @@ def test_card_moves_it_by_p2p(lab, path):
 
 @pytest.mark.srdlab_needs("rdma-read")
 def test_dmabuf_serves_where_a_pointer_cannot_be_registered(lab, upstream):
+    """And the other way round. A provider meets only the refusal of the way that it tries first."""
     sender, receiver, _ = endpoints(lab, True)
     upstream.lacks("dmabuf-fallback", receiver)
-    with lab.fault("fail", verb="reg_mr", errno="EFAULT", node=receiver, size=2 * M):
+    refusals = 0
+    for verb in ("reg_mr", "reg_dmabuf_mr"):
+        fault = lab.fault("fail", verb=verb, errno="EFAULT", node=receiver, size=2 * M)
         inbox = receiver.buffer(2 * M, memory="cuda")
-    transfer(lab, sender, receiver, message := sender.buffer(2 * M, fill="random"), inbox)
-    assert inbox == message
-    assert receiver.counters["rdma_read_bytes"] == 2 * M
+        refusals += fault.fired
+        fault.remove()
+        transfer(lab, sender, receiver, message := sender.buffer(2 * M, fill="random"), inbox)
+        assert inbox == message
+    assert (refusals, receiver.counters["rdma_read_bytes"]) == (1, 4 * M)
 
 
 def test_p2p_can_be_required(lab):
