@@ -187,7 +187,7 @@ static void refuse_new_peers(const struct srd_shm *shm)
 	}
 }
 
-/* Allocates all pages of an endpoint's file. False also if there is no such file, or it takes no new peers. */
+/* Allocates all pages of an endpoint's file. False also if there is no such file. */
 static bool fill_holes(const struct srd_address *address)
 {
 	const int fd = open_file_of(address);
@@ -196,8 +196,8 @@ static bool fill_holes(const struct srd_address *address)
 
 	if (fd < 0)
 		return false;
-	if (fstat(fd, &status) || status.st_mode & IS_FULL)
-		error = EUSERS;
+	if (fstat(fd, &status))
+		error = errno;
 	else
 		while ((error = posix_fallocate(fd, 0, status.st_size)) == EINTR)
 			;
@@ -304,6 +304,12 @@ struct srd_shm_peer *srd_shm_find_peer(struct srd_shm *shm, const struct srd_add
 	return NULL;
 }
 
+static bool is_full(const struct srd_shm *shm)
+{
+	return shm->local_peer_count == SRD_SHM_MAX_PEERS ||
+	       shm->local_peer_count - shm->by_index.count >= MAX_REMOVED_PEERS;
+}
+
 /* A peer that has turned shm off, or is in another container, has no file here, and shm would wait for it for ever. */
 static struct srd_shm_peer *find_or_add(struct srd_shm *shm, const struct srd_address *address, fi_addr_t index)
 {
@@ -314,9 +320,9 @@ static struct srd_shm_peer *find_or_add(struct srd_shm *shm, const struct srd_ad
 		return local_peer;
 	if (is_same_process(address) && qp_id(address) != qp_id(&shm->owner->address))
 		return NULL;
-	if (shm->local_peer_count == SRD_SHM_MAX_PEERS || !fill_holes(address) || !fill_holes(&shm->owner->address))
-		return NULL;
 	name_of(address, name);
+	if (is_full(shm) || !takes_new_peers(name) || !fill_holes(address) || !fill_holes(&shm->owner->address))
+		return NULL;
 	local_peer = &shm->local_peers[shm->local_peer_count];
 	*local_peer = (struct srd_shm_peer){ *address, index, .shm_address = shm->local_peer_count++ };
 	if (fi_av_insert(shm->av, name, 1, &local_peer->shm_address, FI_AV_USER_ID, NULL) == 1)
@@ -333,7 +339,7 @@ void srd_shm_address_inserted(struct srd_shm *shm, const struct srd_av_entry *av
 
 	if (local_peer)
 		local_peer->index = srd_map_put(&shm->by_index, index, local_peer) ? index : FI_ADDR_NOTAVAIL;
-	if (local_peer && shm->local_peer_count == SRD_SHM_MAX_PEERS)
+	if (local_peer && is_full(shm))
 		refuse_new_peers(shm);
 }
 
@@ -345,6 +351,6 @@ void srd_shm_address_removed(struct srd_shm *shm, fi_addr_t index)
 	if (!local_peer)
 		return;
 	local_peer->index = FI_ADDR_NOTAVAIL;
-	if (shm->local_peer_count - shm->by_index.count == MAX_REMOVED_PEERS)
+	if (is_full(shm))
 		refuse_new_peers(shm);
 }

@@ -160,9 +160,9 @@ def test_tap_has_its_room_from_the_start(child, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
-def exchange_within_a_node(filled):
+def exchange_within_a_node(filled, by_shm):
     """Prints which way the data went."""
-    lab = Lab(provider="srd")
+    lab = Lab(provider="srd", env={"FI_SRD_SEND_BY_SHM": by_shm})
     try:
         if filled == "at the start":
             fill("/dev/shm")
@@ -178,22 +178,22 @@ def exchange_within_a_node(filled):
         lab.reset_counts()
         for size in [4000] * 8 + [2**20]:
             check_delivery(lab, first, second, size)
-        print("card" if lab.counters(0)["rx_bytes"] > 2**20 else "shm")
+        print("card" if lab.counters(0)["rx_bytes"] else "shm" if first.stats["shm.sent"] else "local")
         lab.finish()
     finally:
         lab.close()
 
 
 @pytest.mark.parametrize(
-    ("filled", "way"),
+    ("filled", "by_shm", "way"),
     [
-        ("at the start", "card"),
-        ("with the domain open", "card"),
-        ("before they meet", "card"),
-        ("after they met", "shm"),
+        ("at the start", 0, "local"),
+        ("with the domain open", 1, "local"),
+        ("before they meet", 1, "local"),
+        ("after they met", 1, "shm"),
     ],
 )
-def test_model_and_srd_outlive_a_full_dev_shm(child, filled, way):
+def test_model_and_srd_outlive_a_full_dev_shm(child, filled, by_shm, way):
     room = f"{16 * (os.cpu_count() + 3)}m"  # below 16 MiB for each core, shm hides itself
-    done = with_small_disk("/dev/shm", room, *child.command(exchange_within_a_node, filled))
+    done = with_small_disk("/dev/shm", room, *child.command(exchange_within_a_node, filled, by_shm))
     assert (done.returncode, done.stdout.strip()) == (0, way), done.stderr

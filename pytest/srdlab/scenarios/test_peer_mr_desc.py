@@ -17,7 +17,7 @@ from srdlab.scenarios.protocols import M, expected_or_not, let_arrive, tagged_or
 from srdlab.scenarios.steps import check_delivery, guarded, slices, transfer
 from srdlab.util.errors import SrdlabError
 
-pytestmark = pytest.mark.srdlab(env={"FI_SRD_SEND_BY_SHM": 1})
+pytestmark = [pytest.mark.srdlab(env={"FI_SRD_SEND_BY_SHM": 1}), pytest.mark.srdlab_needs("two-nodes")]
 
 SIZES = (100, 30_000, 2 * M)
 each_memory = pytest.mark.parametrize(
