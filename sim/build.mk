@@ -27,7 +27,8 @@ $(OUT)/libsrdlab-preload.so: $(DEVICE) $(DRIVER) sim/preload/exports.map
 	$(call say,LD)
 	@$(LINK) -shared -Wl,-soname,$(@F),-z,defs,--version-script=sim/preload/exports.map -o $@ $(filter %.o,$^) -ldl
 
-$(OUT)/libsrdlab-scheduler.so: $(MODEL) $(DRIVER) $(SCHEDULER)
+# The scheduler has its own shm_open().
+$(OUT)/libsrdlab-scheduler.so: $(MODEL) $(filter-out %/shm_hook.o,$(DRIVER)) $(SCHEDULER)
 	$(call say,LD)
 	@$(LINK) -shared -Wl,-soname,$(@F),-z,defs -o $@ $^ -ldl
 

@@ -1,6 +1,8 @@
 /*
  * srdlab-hunt-driver, the workload driver: one process on each node of a hunt. It runs the node's steps and records
  * events in the shared state. Judging the events is left to the checker, in srdlab/hunt/checker.py.
+ *
+ * "Node" means a node of the plan. Under one_node, the drivers of all of them run on the model's node 0.
  */
 #ifndef HUNT_DRIVER_DRIVER_H
 #define HUNT_DRIVER_DRIVER_H
@@ -73,6 +75,13 @@ void hunt_av_insert(uint16_t node);
 void hunt_av_remove(uint16_t node);
 /* Returns HUNT_NONE for an address that is no node's current AV entry. */
 uint16_t hunt_av_find_node(fi_addr_t address);
+
+/* stats.c */
+
+/* Starts to follow a new endpoint's statistics, if it is srd's and the plan has one_node. */
+void hunt_stats_begin(void);
+/* Copies the statistics to the shared state. Returns whether they show a transfer since the last call. */
+bool hunt_stats_update(void);
 
 /* buffer.c */
 

@@ -1,4 +1,4 @@
-/* srdlab-hunt-driver FD: runs this node's steps, phase by phase. FD is the descriptor of the shared state. */
+/* srdlab-hunt-driver FD NODE: runs that node's steps, phase by phase. FD is the descriptor of the shared state. */
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -91,7 +91,7 @@ bool hunt_is_stuck(void)
 static bool steps_are_left(void)
 {
 	for (uint32_t node = 0; node < hunt_shared->node_count; node++)
-		if (hunt_shared->nodes[node].has_steps && srdlab_sched_node_alive(node))
+		if (hunt_shared->nodes[node].has_steps && srdlab_sched_rank_alive(node))
 			return true;
 	return false;
 }
@@ -151,6 +151,8 @@ static void keep_wildcard_recv_posted(bool tagged)
 void hunt_progress(void)
 {
 	hunt_cq_drain();
+	if (hunt_stats_update())
+		note_progress();
 	if (hunt_shared->phase == HUNT_PHASE_HEALED || hunt_shared->phase == HUNT_PHASE_PINGING) {
 		keep_wildcard_recv_posted(false);
 		if (!hunt_shared->direct)
@@ -191,6 +193,13 @@ static void insert_all_peers(void)
 			hunt_av_insert(node);
 }
 
+/* Any other fault on the card's loopback would excuse the failure or the delay of operations that never went there. */
+static bool suits_one_node(const struct srdlab_fault *fault)
+{
+	return fault->kind == SRDLAB_FAULT_MR_EXHAUSTED || fault->kind == SRDLAB_FAULT_REORDER ||
+	       fault->kind == SRDLAB_FAULT_CHAOS;
+}
+
 /* Does the waiting that a step asks for. Returns whether anything is left for perform() to do. */
 static bool prepare(const struct hunt_step *step)
 {
@@ -216,7 +225,8 @@ static bool prepare(const struct hunt_step *step)
 	case HUNT_ACTION_CLOSE_MR:
 		return hunt_ops[step->of_index].local.mr || hunt_ops[step->of_index].target.mr;
 	case HUNT_ACTION_FAULT:
-		return hunt_shared->phase == HUNT_PHASE_FAULTY;
+		return hunt_shared->phase == HUNT_PHASE_FAULTY &&
+		       (!hunt_shared->one_node || suits_one_node(&step->fault));
 	default:
 		return step->action > HUNT_ACTION_RECV || is_postable(step);
 	}
@@ -251,6 +261,7 @@ static void perform(uint16_t index)
 		hunt_ep_open();
 		return insert_all_peers();
 	default:
+		hunt_stats_update();
 		raise(SIGKILL);
 	}
 }
@@ -307,7 +318,7 @@ static void setup_barrier(enum hunt_setup setup)
 	hunt_shared->nodes[hunt_self].setup = setup;
 	for (uint32_t node = 0; node < hunt_shared->node_count; node++) {
 		while (hunt_shared->nodes[node].setup < setup) {
-			if (!srdlab_sched_node_alive(node))
+			if (!srdlab_sched_rank_alive(node))
 				_exit(0);
 			note_progress();
 			srdlab_sched_yield();
@@ -317,26 +328,27 @@ static void setup_barrier(enum hunt_setup setup)
 
 int main(int argc, char **argv)
 {
-	const char *node = getenv("SRDLAB_NODE");
 	uint32_t planned;
 
-	hunt_shared = argc == 2 && node ? mmap(NULL, sizeof(*hunt_shared), PROT_READ | PROT_WRITE, MAP_SHARED,
-					       (int)strtol(argv[1], NULL, 10), 0) :
-					  MAP_FAILED;
+	hunt_shared = argc == 3 ? mmap(NULL, sizeof(*hunt_shared), PROT_READ | PROT_WRITE, MAP_SHARED,
+				       (int)strtol(argv[1], NULL, 10), 0) :
+				  MAP_FAILED;
 	if (hunt_shared == MAP_FAILED) {
 		fputs("srdlab-hunt-driver: this is a part of `srdlab hunt`\n", stderr);
 		return 2;
 	}
-	hunt_self = strtoul(node, NULL, 10);
+	hunt_self = strtoul(argv[2], NULL, 10);
 	planned = hunt_shared->step_count;
 	hunt_crash_handler_install();
 	hunt_libfabric_load();
-	fabric = srdlab_sched_join(on_scheduled);
+	fabric = srdlab_sched_join(hunt_self, hunt_shared->node_count, on_scheduled);
 	if (!fabric) {
 		perror("srdlab-hunt-driver: cannot join the run");
 		return 1;
 	}
 
+	if (!hunt_shared->remote_copies)
+		srdlab_sched_forbid_remote_copies();
 	hunt_domain_open();
 	hunt_steps_clamp_to_provider();
 	setup_barrier(HUNT_SETUP_DOMAIN);

@@ -92,6 +92,7 @@ void hunt_ep_open(void)
 		MUST(fi_ep_bind, hunt_res.ep, &hunt_res.counters[i]->fid, COUNTER_FLAGS[i]);
 	}
 	MUST(fi_enable, hunt_res.ep);
+	hunt_stats_begin();
 	/* The efa provider registers its pools at first progress, which must come before any mr-exhausted fault. */
 	hunt_cq_drain();
 	MUST(fi_getname, &hunt_res.ep->fid, node->name, &(size_t){ sizeof(node->name) });
@@ -100,6 +101,7 @@ void hunt_ep_open(void)
 
 void hunt_ep_close(void)
 {
+	hunt_stats_update();
 	MUST(fi_close, &hunt_res.ep->fid);
 	for (size_t i = 0; i < ARRAY_SIZE(COUNTER_FLAGS) && hunt_res.counters[i]; i++)
 		MUST(fi_close, &hunt_res.counters[i]->fid);

@@ -12,6 +12,7 @@
 #define HUNT_MAX_STEPS 1024  /* with the wildcard receives that the drivers add */
 #define HUNT_MAX_EVENTS 8192
 #define HUNT_MAX_IOV 4
+#define HUNT_MAX_STATS 192
 #define HUNT_PROVIDER_NAME_SIZE 64
 #define HUNT_BACKTRACE_SIZE 2048
 #define HUNT_NONE 0xffff	  /* in place of a node's number or a step's index */
@@ -100,6 +101,12 @@ struct hunt_event {
 /* What a driver has opened so far. */
 enum hunt_setup { HUNT_SETUP_NONE, HUNT_SETUP_DOMAIN, HUNT_SETUP_ENDPOINT };
 
+/* One of srd's statistics, summed over a node's endpoints. It has no name while it is 0. */
+struct hunt_stat {
+	char name[32];
+	uint64_t value;
+};
+
 struct hunt_node {
 	char provider[HUNT_PROVIDER_NAME_SIZE];
 	uint32_t version; /* fi_version() */
@@ -112,6 +119,7 @@ struct hunt_node {
 	bool has_steps;				  /* the node has steps left to run */
 	int32_t unreceived;			  /* sends to this node that no receive has completed for */
 	int32_t outstanding_with[HUNT_MAX_NODES]; /* this node's operations, by peer */
+	struct hunt_stat stats[HUNT_MAX_STATS];
 };
 
 /* An RMA step's target buffer. */
@@ -120,7 +128,7 @@ struct hunt_target {
 };
 
 struct hunt_shared_state {
-	bool direct, event_queue;
+	bool direct, event_queue, one_node, remote_copies;
 	uint32_t node_count, step_count, event_count;
 	uint32_t retries; /* posts that were repeated after -FI_EAGAIN */
 	uint64_t largest_message;

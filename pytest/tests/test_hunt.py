@@ -122,8 +122,9 @@ def test_seeds_run_as_tests_under_xdist(tmp_path):
 
 def test_drawn_plans_can_be_stored(tmp_path):
     for seed in range(150):
-        (tmp_path / "plan.toml").write_text(draw.draw(seed).as_toml())
-        assert plan.load(tmp_path / "plan.toml") == draw.draw(seed)
+        drawn = draw.draw(seed, one_node=seed % 3 == 0)
+        (tmp_path / "plan.toml").write_text(drawn.as_toml())
+        assert plan.load(tmp_path / "plan.toml") == drawn
 
 
 def test_plan_of_version_1_opens():

@@ -37,7 +37,7 @@ struct process {
 	_Atomic bool wants_wake;
 };
 
-/* Whose time slice it is, when nodes run one at a time on the virtual clock. Only the running node writes here. */
+/* Whose time slice it is, when processes run one at a time on the virtual clock. Only the running one writes here. */
 struct schedule {
 	_Atomic uint32_t joined, running;
 	uint64_t slices, idle_slices;

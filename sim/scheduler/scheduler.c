@@ -1,37 +1,44 @@
-/* The running node draws its successor from the seed, so no process is in charge that could be late. */
+/* The running rank draws its successor from the seed, so no process is in charge that could be late. */
 #include "scheduler/thread.h"
 
 #include <errno.h>
+#include <signal.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "device/dma.h"
 #include "preload/run.h"
 
 #define LONGEST_SLICE_NS (8 * NS_PER_US)
 #define LONGEST_LEAP_NS NS_PER_S
-/* Time starts to leap once every node has had this many slices without progress. */
+/* Time starts to leap once every rank has had this many slices without progress. */
 #define IDLE_SLICES 4
 #define DEATH_CHECK_NS NS_PER_MS
+#define EXIT_CHECKS 10000
+#define MAX_RANKS 64
 
 __thread bool sim_sched_joined;
+uint32_t sim_sched_rank;
+static uint32_t ranks;
 static void (*scheduled_callback)(void);
 
-/* A node's process has the slot of that number. */
-static struct process *process_of(uint32_t node)
+/* A rank's process has the slot of that number. */
+static struct process *process_of(uint32_t rank)
 {
-	return &sim_driver.engine.fabric->processes[node];
+	return &sim_driver.engine.fabric->processes[rank];
 }
 
-bool srdlab_sched_node_alive(uint32_t node)
+bool srdlab_sched_rank_alive(uint32_t rank)
 {
-	return sim_process_alive(process_of(node));
+	return sim_process_alive(process_of(rank));
 }
 
-static uint32_t first_alive_from(const struct fabric *fabric, uint64_t start)
+static uint32_t first_alive_from(uint64_t start)
 {
-	while (!srdlab_sched_node_alive(start % fabric->node_count))
+	while (!srdlab_sched_rank_alive(start % ranks))
 		start++;
-	return start % fabric->node_count;
+	return start % ranks;
 }
 
 uint64_t srdlab_sched_bytes_delivered(void)
@@ -51,7 +58,7 @@ void srdlab_sched_note_progress(void)
 	sim_driver.engine.fabric->schedule.idle_slices = 0;
 }
 
-/* While the run makes progress, the seed decides when to switch nodes. When idle, they go in turn, and time leaps. */
+/* While the run makes progress, the seed decides when to switch ranks. When idle, they go in turn, and time leaps. */
 static void schedule_next(struct fabric *fabric)
 {
 	struct schedule *schedule = &fabric->schedule;
@@ -61,18 +68,18 @@ static void schedule_next(struct fabric *fabric)
 
 	schedule->idle_slices = delivered == schedule->delivered ? schedule->idle_slices + 1 : 0;
 	schedule->delivered = delivered;
-	if (schedule->idle_slices / fabric->node_count >= IDLE_SLICES) {
-		const uint64_t doublings = schedule->idle_slices / fabric->node_count - IDLE_SLICES;
+	if (schedule->idle_slices / ranks >= IDLE_SLICES) {
+		const uint64_t doublings = schedule->idle_slices / ranks - IDLE_SLICES;
 
-		time_ns = MIN(time_ns << MIN(doublings, 32), LONGEST_LEAP_NS / fabric->node_count);
+		time_ns = MIN(time_ns << MIN(doublings, 32), LONGEST_LEAP_NS / ranks);
 		next++;
 	} else if (draw % switch_odds == 0) {
 		next = (uint16_t)(draw >> 16);
 	}
 	add_relaxed(&fabric->virtual_ns, time_ns);
-	next = first_alive_from(fabric, next);
+	next = first_alive_from(next);
 	store_release(&schedule->running, next);
-	if (next != sim_driver.engine.node)
+	if (next != sim_sched_rank)
 		sim_process_wake(process_of(next));
 }
 
@@ -81,23 +88,40 @@ static void wait_until_scheduled(struct fabric *fabric)
 	for (;;) {
 		const uint32_t futex_seen = atomic_load(&sim_driver.engine.self->wake_futex);
 
-		if (load_acquire(&fabric->schedule.joined) == fabric->node_count) {
+		if (load_acquire(&fabric->schedule.joined) == ranks) {
 			const uint32_t running = load_acquire(&fabric->schedule.running);
 
-			if (running == sim_driver.engine.node)
+			if (running == sim_sched_rank)
 				return;
 			/*
-			 * If the running node has died, the first live one schedules for it. The second read rules out
+			 * If the running rank has died, the first live one schedules for it. The second read rules out
 			 * that it had chosen a successor before it died.
 			 */
-			if (!srdlab_sched_node_alive(running) &&
-			    first_alive_from(fabric, 0) == sim_driver.engine.node &&
+			if (!srdlab_sched_rank_alive(running) && first_alive_from(0) == sim_sched_rank &&
 			    load_acquire(&fabric->schedule.running) == running) {
 				schedule_next(fabric);
 				continue;
 			}
 		}
 		sim_process_sleep(sim_driver.engine.self, futex_seen, DEATH_CHECK_NS);
+	}
+}
+
+/*
+ * The kernel marks a process's slot as dead before it closes the process's descriptors. Until it has, whether a peer
+ * finds the process's sockets open would depend on the machine's timing.
+ */
+static void wait_for_exits(void)
+{
+	static bool has_exited[MAX_RANKS];
+
+	for (uint32_t rank = 0; rank < ranks; rank++) {
+		if (has_exited[rank] || srdlab_sched_rank_alive(rank))
+			continue;
+		for (int i = 0; i < EXIT_CHECKS && !kill((pid_t)process_of(rank)->pid, 0); i++)
+			syscall(SYS_clock_nanosleep, CLOCK_MONOTONIC, 0,
+				&(struct timespec){ .tv_nsec = DEATH_CHECK_NS }, NULL);
+		has_exited[rank] = true;
 	}
 }
 
@@ -113,11 +137,12 @@ void srdlab_sched_yield(void)
 {
 	schedule_next(sim_driver.engine.fabric);
 	wait_until_scheduled(sim_driver.engine.fabric);
+	wait_for_exits();
 	step_device();
 	scheduled_callback();
 }
 
-struct srdlab_fabric *srdlab_sched_join(void (*on_scheduled)(void))
+struct srdlab_fabric *srdlab_sched_join(uint32_t rank, uint32_t rank_count, void (*on_scheduled)(void))
 {
 	static struct srdlab_fabric handle = { .fd = -1 };
 	struct model *model = sim_run_model();
@@ -125,8 +150,8 @@ struct srdlab_fabric *srdlab_sched_join(void (*on_scheduled)(void))
 
 	if (!model)
 		return NULL;
-	self = &model->fabric.processes[sim_run_get()->node];
-	if (!model->fabric.virtual_clock || !sim_attach_process_at(model, self, sim_run_get()->node)) {
+	self = rank < rank_count && rank_count <= MAX_RANKS ? &model->fabric.processes[rank] : NULL;
+	if (!self || !model->fabric.virtual_clock || !sim_attach_process_at(model, self, sim_run_get()->node)) {
 		errno = EINVAL;
 		return NULL;
 	}
@@ -134,6 +159,8 @@ struct srdlab_fabric *srdlab_sched_join(void (*on_scheduled)(void))
 	sim_dma_install_guard();
 	store_relaxed(&sim_driver.oversubscribed, true);
 	sim_driver_start_engine(model, self, sim_run_get()->node);
+	sim_sched_rank = rank;
+	ranks = rank_count;
 	scheduled_callback = on_scheduled;
 
 	atomic_fetch_add(&model->fabric.schedule.joined, 1);
@@ -150,15 +177,18 @@ static int refuse_start(struct model *model, uint32_t node)
 	return ENODEV;
 }
 
-static void yield_if_joined(void)
+void sim_sched_yield_if_joined(void)
 {
+	const int saved_errno = errno;
+
 	if (sim_sched_joined)
 		srdlab_sched_yield();
+	errno = saved_errno;
 }
 
 __attribute__((constructor)) static void replace_progress_thread(void)
 {
-	static const struct progress_ops ops = { .start = refuse_start, .yield = yield_if_joined };
+	static const struct progress_ops ops = { .start = refuse_start, .yield = sim_sched_yield_if_joined };
 
 	sim_driver.progress = &ops;
 }
@@ -168,20 +198,21 @@ uint64_t srdlab_sched_now_ns(void)
 	return sim_fabric_now_ns(sim_driver.engine.fabric);
 }
 
-bool srdlab_sched_read_memory(uint32_t node, uint64_t address, void *copy, size_t length)
+bool srdlab_sched_read_memory(uint32_t rank, uint64_t address, void *copy, size_t length)
 {
-	return srdlab_sched_node_alive(node) &&
-	       !sim_dma_copy_remote(process_of(node)->pid, address, copy, length, false);
+	return srdlab_sched_rank_alive(rank) &&
+	       !sim_dma_copy_remote(process_of(rank)->pid, address, copy, length, false);
 }
 
 static uint32_t count_own(enum object_kind kind)
 {
 	struct model *model = sim_driver.engine.model;
 	const struct card *card = sim_card_at(model, sim_driver.engine.node, 0);
+	const struct object *obj;
 	uint32_t found = 0;
 
-	for (uint32_t index = 0; sim_object_next(model, card, kind, &index);)
-		found++;
+	for (uint32_t index = 0; (obj = sim_object_next(model, card, kind, &index));)
+		found += load_relaxed(&obj->owner) == sim_driver.engine.number;
 	return found;
 }
 

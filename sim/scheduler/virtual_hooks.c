@@ -1,7 +1,9 @@
-/* The clocks, sleeps and random bytes of the thread that has joined the scheduler. */
+/* The clocks, sleeps, remote copies and random bytes of the thread that has joined the scheduler. */
+#include <errno.h>
 #include <string.h>
 #include <sys/random.h>
 #include <sys/time.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include "scheduler/thread.h"
@@ -66,6 +68,42 @@ EXPORT int usleep(useconds_t length_us)
 	return nanosleep(&(struct timespec){ (time_t)(length_ns / NS_PER_S), (long)(length_ns % NS_PER_S) }, NULL);
 }
 
+static bool remote_copies_are_forbidden;
+
+void srdlab_sched_forbid_remote_copies(void)
+{
+	remote_copies_are_forbidden = true;
+}
+
+/* Other processes run between a provider's checks and its copy, and again before it acts on the result. */
+static ssize_t copy_between_yields(__typeof__(&process_vm_readv) copy, pid_t pid, const struct iovec *local,
+				   unsigned long local_count, const struct iovec *remote, unsigned long remote_count,
+				   unsigned long flags)
+{
+	ssize_t result;
+
+	if (remote_copies_are_forbidden) {
+		errno = EPERM;
+		return -1;
+	}
+	sim_sched_yield_if_joined();
+	result = copy(pid, local, local_count, remote, remote_count, flags);
+	sim_sched_yield_if_joined();
+	return result;
+}
+
+EXPORT ssize_t process_vm_readv(pid_t pid, const struct iovec *local, unsigned long local_count,
+				const struct iovec *remote, unsigned long remote_count, unsigned long flags)
+{
+	return copy_between_yields(NEXT(process_vm_readv), pid, local, local_count, remote, remote_count, flags);
+}
+
+EXPORT ssize_t process_vm_writev(pid_t pid, const struct iovec *local, unsigned long local_count,
+				 const struct iovec *remote, unsigned long remote_count, unsigned long flags)
+{
+	return copy_between_yields(NEXT(process_vm_writev), pid, local, local_count, remote, remote_count, flags);
+}
+
 EXPORT ssize_t getrandom(void *bytes, size_t length, unsigned int flags)
 {
 	static uint64_t draws;
@@ -73,7 +111,7 @@ EXPORT ssize_t getrandom(void *bytes, size_t length, unsigned int flags)
 	if (!sim_sched_joined)
 		return NEXT(getrandom)(bytes, length, flags);
 	for (size_t done = 0; done < length; done += sizeof(uint64_t)) {
-		const uint64_t word = mix(mix(~sim_driver.engine.fabric->seed, sim_driver.engine.node), draws++);
+		const uint64_t word = mix(mix(~sim_driver.engine.fabric->seed, sim_sched_rank), draws++);
 
 		memcpy((char *)bytes + done, &word, MIN(sizeof(word), length - done));
 	}

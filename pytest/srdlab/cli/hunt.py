@@ -6,6 +6,7 @@ from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import count, takewhile
 from pathlib import Path
@@ -112,7 +113,8 @@ def _report(case: Verdict, group: list[Verdict], choice: ProviderChoice, argumen
     print(reproducer.explain(case.finding, case.plan, choice))
     if not arguments.plan:
         without = [f"--without={words}" for words in arguments.without]
-        ways = {"whole seed:": reproducer.command(choice, *without, "--seed", case.plan.seed)}
+        one_node = ["--one-node"] * case.plan.one_node
+        ways = {"whole seed:": reproducer.command(choice, *one_node, *without, "--seed", case.plan.seed)}
         try:
             plan_file, test_file = reproducer.write(Path(arguments.out), case.finding, case.plan, choice)
             ways = {"replay:": reproducer.command(choice, "--plan", plan_file), **ways, "as a test:": str(test_file)}
@@ -139,10 +141,13 @@ def main(arguments: Namespace) -> int:
 
     results, started = _Results(), time.monotonic()
     if arguments.plan:
-        results.take(iter([search.try_plan(choice, plan.load(arguments.plan))]), 1)
+        stored = plan.load(arguments.plan)
+        stored = replace(stored, one_node=stored.one_node or arguments.one_node)
+        results.take(iter([search.try_plan(choice, stored)]), 1)
     else:
         _check_folder(Path(arguments.out))
-        results.take(search.in_parallel(partial(search.try_seed, choice, without), seeds, jobs), total)
+        try_seed = partial(search.try_seed, choice, without, one_node=arguments.one_node)
+        results.take(search.in_parallel(try_seed, seeds, jobs), total)
     seconds = time.monotonic() - started
     if trace and results.to_trace:
         play(results.to_trace.plan, choice, trace)

@@ -155,6 +155,7 @@ def _add_hunt(hunt: Parser) -> None:
     add("--first", metavar="S", help="the seed that --seeds starts from (0)")
     add("--time", metavar="SECONDS", help="start no more seeds after that long")
     add("--without", action="append", default=[], metavar="FEATURE[,...]", help="see 'srdlab list features'")
+    add("--one-node", action="store_true", help="put all endpoints on one node, to test srd's local transport")
     add("--jobs", metavar="N", help="seeds at a time (one for each core)")
     add("--no-shrink", action="store_true", help="report failing seeds as they are")
     add("--out", default="srdlab-findings", metavar="DIR", help="where reproducers go (srdlab-findings)")

@@ -191,7 +191,8 @@ def _card_is_respected(history: History) -> Iterator[Finding]:
         )
     for misuse in history.record.misuse:
         # After a disruption a node may use an rkey before it can learn that the peer has closed that MR.
-        if not (misuse.kind == "bad-key" and history.disruptions(misuse.node, None)):
+        culprit = None if history.record.plan.one_node else misuse.node
+        if not (misuse.kind == "bad-key" and history.disruptions(culprit, None)):
             yield history.finding(misuse.node, f"the card is misused: {misuse.kind}", misuse.detail)
 
 

@@ -10,6 +10,7 @@ from typing import Self
 from srdlab.hunt.enums import Kind, Phase
 from srdlab.hunt.record import ETRUNC, Record
 from srdlab.spec import protocol
+from srdlab.util import values
 
 # The packet types that show that a fallback was taken.
 FALLBACK_PACKETS = {
@@ -21,10 +22,27 @@ FALLBACK_PACKETS = {
 FALLBACKS = (*FALLBACK_PACKETS, "resend-after-rnr", "queue-full", "truncation", "cancel", "error-entry")
 
 
+def _packet_types(record: Record) -> set[str]:
+    received = {name.removeprefix("received.") for name in record.stats if name.startswith("received.")}
+    return received | record.packets.keys()
+
+
+def _traffic(record: Record) -> Counter[str]:
+    if not record.plan.one_node:
+        return Counter()
+    return Counter(
+        runs=1,
+        local_runs=int(record.stats["local.received"] > 0),
+        local_packets=record.stats["local.received"],
+        copies=record.stats["local.copies"],
+        card_packets=record.packets.total(),
+    )
+
+
 def _fallbacks(record: Record) -> list[str]:
     errors = {event.error for event in record.events if event.kind == Kind.COMPLETED and event.phase < Phase.CANCELLING}
-    seen = {name: matching(record.packets, pattern) for name, pattern in FALLBACK_PACKETS.items()} | {
-        "resend-after-rnr": record.statuses["rnr"],
+    seen = {name: matching(_packet_types(record), pattern) for name, pattern in FALLBACK_PACKETS.items()} | {
+        "resend-after-rnr": record.statuses["rnr"] or record.stats["rnr_retries"],
         "queue-full": record.retries,
         "truncation": ETRUNC in errors,
         "cancel": errno.ECANCELED in errors,
@@ -40,15 +58,35 @@ class Coverage:
     packets: Counter[str] = field(default_factory=Counter)
     fallbacks: Counter[str] = field(default_factory=Counter)
     statuses: Counter[str] = field(default_factory=Counter)
+    traffic: Counter[str] = field(default_factory=Counter)  # sums over the runs on one node
 
     @classmethod
     def of(cls, record: Record) -> Self:
-        return cls(Counter(list(record.packets)), Counter(_fallbacks(record)), Counter(list(record.statuses)))
+        return cls(
+            Counter(_packet_types(record)),
+            Counter(_fallbacks(record)),
+            Counter(list(record.statuses)),
+            _traffic(record),
+        )
 
     def add(self, other: "Coverage") -> None:
         self.packets += other.packets
         self.fallbacks += other.fallbacks
         self.statuses += other.statuses
+        self.traffic += other.traffic
+
+    def _on_one_node(self) -> str:
+        traffic, by_card = self.traffic, values.plural(self.traffic["card_packets"], "packet")
+        if not traffic["local_runs"]:
+            return (
+                f"on one node: no local transport was tested; the card's loopback carried everything, {by_card}. "
+                "Only srd has one that a hunt can schedule, and only towards srd; upstream's shm is turned off."
+            )
+        return (
+            f"on one node: the local transport carried {values.plural(traffic['local_packets'], 'packet')} and made "
+            f"{traffic['copies']} copies, in {traffic['local_runs']} of {values.plural(traffic['runs'], 'run')}; "
+            f"the card's loopback carried {by_card}"
+        )
 
     def __str__(self) -> str:
         lines = []
@@ -60,4 +98,6 @@ class Coverage:
             reached = ", ".join(f"{name}={counts[name]}" for name in names if counts[name])
             lines.append(f"{title} reached, in so many runs: {reached or 'none'}")
             lines.append(f"  never: {', '.join(name for name in names if not counts[name]) or 'none'}")
+        if self.traffic:
+            lines.append(self._on_one_node())
         return "\n".join(textwrap.fill(line, 110, subsequent_indent="    ", break_on_hyphens=False) for line in lines)

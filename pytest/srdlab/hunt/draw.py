@@ -51,12 +51,15 @@ FEATURES = {
     "reckless": Feature(0.1, "the second tier: fi_av_remove, or closing an MR, with work in flight"),
 }
 ON_DIRECT_PATH = {"direct", "data", "more", "third-node", "disorder", "errors", "death", "no-eq", "short-queue"}
+BETWEEN_NODES_ONLY = {"direct", "mixed-cards", "errors"}
 
 
 class _Generator:
-    def __init__(self, seed: int, without: Collection[str]) -> None:
-        self.seed, self.random = seed, Random(seed)
+    def __init__(self, seed: int, without: Collection[str], one_node: bool) -> None:
+        self.seed, self.random, self.one_node = seed, Random(seed), one_node
         self.features = {name for name, each in FEATURES.items() if self.chance(each.chance)} - set(without)
+        if one_node:
+            self.features -= BETWEEN_NODES_ONLY
         if "direct" in self.features:
             self.features &= ON_DIRECT_PATH
         if "reopen" in self.features:  # no provider can open an endpoint without registering memory
@@ -183,8 +186,40 @@ class _Generator:
         # The upper bound on size lets a provider register its packet pools.
         self.fault("mr-exhausted", self.pick("", "node=1", "node=1"), "size=4K..200K", self.pick("", "", "p=0.5"))
 
+    def interrupt(self, do: str, **fields: Any) -> None:
+        """Has a node take that step in the middle of a transfer. No fault can do that to local traffic."""
+        if self.maybe("rma", 0.4):
+            self.rma(self.pick("write", "read"))
+        else:
+            self.message()
+            if self.postponed:
+                self.add(**self.postponed.pop())
+        latest = self.steps[-1]
+        node = self.pick(latest.node, latest.node if latest.peer is None else latest.peer)
+        if self.chance(0.7):
+            self.add(node, "poll", us=self.pick(5, 20, 50, 200))
+        self.add(node, do, **fields)
+
+    def standstill(self) -> None:
+        """The longest outlasts srd's interval between probes."""
+        self.interrupt("sleep", us=self.pick(50, 1000, 30_000, 7_000_000))
+
+    def overfill(self) -> None:
+        """More bytes than a ring in shared memory is likely to hold, to a peer that takes none for a while."""
+        node, peer = self.node_pair()
+        self.add(peer, "sleep", us=self.pick(1000, 30_000, 300_000))
+        for _ in range(BURST - 1):
+            size = self.pick(8, 4096, MTU - 200, 2 * MTU, self.limits["INTER_MAX_MEDIUM_MESSAGE_SIZE"])
+            self.add(node, "send", peer=peer, size=size, inject=size <= 4096 and self.maybe("inject"))
+
+    def shuffle_loopback(self) -> None:
+        """For what a provider leaves to the card even within a node, such as RDMA."""
+        self.fault(*self.pick(("chaos",), ("reorder", "window=8"), ("reorder", "window=8", "what=completion")))
+
     def death(self) -> None:
-        if self.chance(0.5):
+        if self.one_node:
+            self.interrupt("die")
+        elif self.chance(0.5):
             self.add(self.random.randrange(self.nodes), "die")
         else:
             self.fault(
@@ -199,7 +234,7 @@ class _Generator:
                 self.postponed.append({"node": one, "do": "meet", "peer": other})
 
     def close_mr_in_flight(self) -> None:
-        if self.chance(0.5):
+        if self.chance(0.5) and not self.one_node:
             self.fault("delay", f"after={self.pick(0, 1, 3)},count=3,time=1ms", self.pick("", "what=completion"))
         self.pick(self.message, lambda: self.rma(self.pick("write", "read")))()
         self.refer_to_operation("close-mr")
@@ -239,13 +274,16 @@ class _Generator:
             ("removal", 1, lambda: self.removal(reckless=False)),
             ("reckless", 1, lambda: self.removal(reckless=True)),
             ("reckless", 2, self.close_mr_in_flight),
-            ("disorder", 0.3, lambda: self.add(0, "release")),
+            ("disorder", 0.3, self.standstill if self.one_node else lambda: self.add(0, "release")),
         ]
         _, weights, generators = zip(*(each for each in common if each[0] in {None, *self.features}), strict=True)
         chosen = self.random.choices(generators, weights, k=self.pick(2, 5, 10, 20, 30))
         rare = {"short-window": self.burst, "reopen": self.reopen, "death": self.death}
         early = {"disorder": self.disorder, "errors": self.error, "mr-exhausted": self.exhaustion}
         early["short-queue"] = self.delay_completions
+        if self.one_node:
+            rare |= {"disorder": self.standstill, "short-queue": self.overfill}
+            early = {"disorder": self.shuffle_loopback, "mr-exhausted": self.exhaustion}
         for feature, generate in (rare | early).items():
             for _ in range(self.pick(1, 1, 2) if feature in self.features else 0):
                 chosen.insert(
@@ -274,6 +312,8 @@ class _Generator:
         return Plan(
             seed=self.seed,
             nodes=self.nodes,
+            one_node=self.one_node,
+            remote_copies=not (self.one_node and self.chance(0.3)),
             device=",".join(devices),
             set=("max_sq_wr=32",) * ("short-queue" in self.features),
             tunables=tuple(tunables),
@@ -283,5 +323,5 @@ class _Generator:
         )
 
 
-def draw(seed: int, without: Collection[str] = ()) -> Plan:
-    return _Generator(seed, without).plan()
+def draw(seed: int, without: Collection[str] = (), one_node: bool = False) -> Plan:
+    return _Generator(seed, without, one_node).plan()

@@ -80,8 +80,8 @@ class History:
             return [(DEATH, node, None) for node in self.nodes if node not in self.finished]
         return [(DEVICE_ERROR, *fault.source_and_target)] * (fault.kind in ("error", "partition"))
 
-    def disruptions(self, node: int, peer: int | None, before: float = math.inf) -> set[str]:
-        """The disruptions between two nodes that started before a position. A peer of None means any peer."""
+    def disruptions(self, node: int | None, peer: int | None, before: float = math.inf) -> set[str]:
+        """The disruptions between two nodes that started before a position. None means any node."""
         pairs = (self._disruptions[pair] for pair in self._between(node, peer))
         return {disruption for pair in pairs for disruption, position in pair.items() if position < before}
 

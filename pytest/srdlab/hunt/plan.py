@@ -93,6 +93,8 @@ class Step:
 class Plan:
     seed: int = 0  # of the scheduler, and of random faults
     nodes: int = 2
+    one_node: bool = False  # the plan's nodes are processes on one node, and share its card
+    remote_copies: bool = True  # whether a provider may use process_vm_readv() and process_vm_writev()
     device: str = "p5en"
     set: tuple[str, ...] = ()
     tunables: tuple[str, ...] = ()  # "[NODE:]NAME=VALUE", without the provider's prefix
@@ -192,6 +194,8 @@ def load(name: str | Path) -> Plan:
     readers: dict[str, Any] = {
         "seed": values.integer,
         "nodes": lambda value: values.integer(value, 2, lib.HUNT_MAX_NODES),
+        "one_node": values.boolean,
+        "remote_copies": values.boolean,
         "device": str,
         "set": _texts,
         "tunables": _texts,

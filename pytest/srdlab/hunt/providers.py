@@ -17,12 +17,13 @@ VARIABLES = (
     "IPATH_NO_BACKTRACE=1",  # or a library of Debian's build turns a crash into a file and an exit
 )
 TUNABLES = (
-    "ENABLE_SHM_TRANSFER=0",  # shm never yields to the scheduler
-    "USE_DATA_PATH_DIRECT=0",  # nor does a provider that polls the rings itself
+    "USE_DATA_PATH_DIRECT=0",  # a provider that polls the rings itself never yields to the scheduler
     "USE_HUGE_PAGE=0",
     "RX_SIZE=256",  # touching pools of the default size would be most of a seed's time
     "TX_SIZE=256",
 )
+# These have a transport of their own within a node. Others use libfabric's shm, which never yields to the scheduler.
+HAS_LOCAL_TRANSPORT = {"srd"}
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,10 @@ class ProviderChoice:
         for node, provider in enumerate(self.providers(plan.nodes)):
             variables.append(f"{node}:FI_PROVIDER={provider}")
             # Before libfabric 1.18 RDMA must be asked for, and asking is fatal on a card without RDMA.
-            has_rdma = profile.load(str(spread("device", plan.device, plan.nodes)[node])).values["rdma_read"]
-            for tunable in (f"USE_DEVICE_RDMA={int(has_rdma)}", *TUNABLES, *plan.tunables):
+            device = spread("device", plan.device, plan.nodes)[0 if plan.one_node else node]
+            has_rdma = profile.load(str(device)).values["rdma_read"]
+            card_alone = () if plan.one_node and provider in HAS_LOCAL_TRANSPORT else ("ENABLE_SHM_TRANSFER=0",)
+            for tunable in (f"USE_DEVICE_RDMA={int(has_rdma)}", *card_alone, *TUNABLES, *plan.tunables):
                 only, _, setting = tunable.rpartition(":")
                 if not only or check_node(only, plan.nodes) == node:
                     variables.append(f"{node}:FI_{provider.upper()}_{setting}")

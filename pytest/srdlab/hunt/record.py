@@ -55,6 +55,7 @@ class Record:
     drivers: list[DriverResult]  # by node
     fired: list[Fault]
     misuse: list[Misuse]
-    packets: Counter[str]
+    packets: Counter[str]  # that a card carried
     statuses: Counter[str]
     retries: int  # posts that were repeated after -FI_EAGAIN
+    stats: Counter[str]  # srd's, if the plan has one_node

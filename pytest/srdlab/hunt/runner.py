@@ -1,9 +1,11 @@
 """Playing a plan: a deterministic run of the model, with a workload driver on each node."""
 
 import os
+import re
 import subprocess
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
@@ -13,11 +15,11 @@ from srdlab.hunt.providers import ProviderChoice
 from srdlab.hunt.record import DriverResult, Event, Record
 from srdlab.hunt.shared_state import SharedState
 from srdlab.process.spawn import Process, wait_for_any
-from srdlab.spec.config import Config
+from srdlab.spec.config import Config, spread
 from srdlab.spec.faults import Fault
 from srdlab.targets.model.run import Run
 from srdlab.util import installation
-from srdlab.util.errors import SrdlabError, Unavailable
+from srdlab.util.errors import SrdlabError, Unavailable, UsageError
 
 # A driver ends its own waits, in virtual time. This limit is for a provider that blocks in the kernel.
 TIMEOUT_SECONDS = 60
@@ -59,6 +61,25 @@ def _check_setup(plan: Plan, state: SharedState, drivers: list[DriverResult], ev
             raise Unavailable(message.format(*driver.version, plan.path, driver.provider))
 
 
+def _on_one_node(config: Config) -> Config:
+    """Only node 0 of that configuration, with the variables that all nodes have. Each driver is given the others."""
+    first, *others = config.by_node
+    if any(each.libfabric != first.libfabric for each in others):
+        raise UsageError("on one node, --libfabric takes one folder")
+    return replace(
+        config,
+        nodes=1,
+        device=spread("device", config.device, config.nodes)[:1],
+        set=[each for each in config.set if not re.match(r"0*[1-9]\d*:", each)],
+        libfabric=[first.libfabric],
+        env={name: value for name, value in first.env.items() if all(each.env.get(name) == value for each in others)},
+    )
+
+
+def _own_variables(config: Config, run: Run, node: int) -> dict[str, str]:
+    return {name: value for name, value in config.by_node[node].env.items() if name not in run.config.by_node[0].env}
+
+
 def play(plan: Plan, choice: ProviderChoice, trace: Path | None = None) -> Record:
     config = _DeterministicConfig(
         nodes=plan.nodes,
@@ -73,10 +94,18 @@ def play(plan: Plan, choice: ProviderChoice, trace: Path | None = None) -> Recor
         file = stack.enter_context(_memory_file())
         state = SharedState(file, plan, choice.providers(plan.nodes))
         outputs = [stack.enter_context(_memory_file()) for _ in range(plan.nodes)]
-        run = stack.enter_context(Run(config, reuse_folder=True))
+        run = stack.enter_context(Run(_on_one_node(config) if plan.one_node else config, reuse_folder=True))
         command = [str(installation.HUNT_DRIVER), str(file.fileno())]
         processes = [
-            run.start(command, node, stdin=subprocess.DEVNULL, stdout=output, stderr=output, inherit=[file.fileno()])
+            run.start(
+                [*command, str(node)],
+                node=0 if plan.one_node else node,
+                env=_own_variables(config, run, node) if plan.one_node else None,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                inherit=[file.fileno()],
+            )
             for node, output in enumerate(outputs)
         ]
         _wait_for_drivers(state, processes)
@@ -98,4 +127,5 @@ def play(plan: Plan, choice: ProviderChoice, trace: Path | None = None) -> Recor
             packets=run.fabric.packets(),
             statuses=run.fabric.statuses(),
             retries=state.retries,
+            stats=state.stats(),
         )

@@ -38,8 +38,8 @@ def try_plan(choice: ProviderChoice, plan: Plan) -> Verdict:
     return Verdict(plan, judge(record), Coverage.of(record))
 
 
-def try_seed(choice: ProviderChoice, without: Collection[str], seed: int) -> Verdict:
-    plan = draw(seed, without)
+def try_seed(choice: ProviderChoice, without: Collection[str], seed: int, one_node: bool = False) -> Verdict:
+    plan = draw(seed, without, one_node)
     try:
         return try_plan(choice, plan)
     except Unavailable:

@@ -2,6 +2,7 @@
 
 import mmap
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import fields
 from itertools import count, permutations
@@ -46,8 +47,11 @@ class SharedState:
             }
             if step.spec:
                 rule = Fault(step.spec).to_c()
+                if plan.one_node:
+                    rule.node = rule.to = lib.SRDLAB_ANY_NODE
                 state.steps[index].fault = rule[0]
         state.direct, state.event_queue = plan.path == "direct", plan.event_queue
+        state.one_node, state.remote_copies = plan.one_node, plan.remote_copies
         state.node_count, state.step_count = plan.nodes, len(self._planned)
         state.largest_message = max(step.size for step in self._planned if step.do == "send")
         for node, provider in enumerate(providers):
@@ -56,6 +60,13 @@ class SharedState:
     @property
     def retries(self) -> int:
         return int(self._state.retries)
+
+    def stats(self) -> Counter[str]:
+        """srd's statistics, summed over all endpoints."""
+        total: Counter[str] = Counter()
+        for node in self._state.nodes[0 : self._state.node_count]:
+            total.update({text_of(stat.name): stat.value for stat in node.stats if stat.value})
+        return total
 
     def has_opened_endpoint(self, node: int) -> bool:
         return bool(self._state.nodes[node].ep_generation)

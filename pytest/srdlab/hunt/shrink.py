@@ -29,7 +29,7 @@ def _simpler_steps(step: Step) -> Iterator[Step]:
 
 
 def _simpler_plans(plan: Plan) -> Iterator[Plan]:
-    for name in ("device", "set", "tunables", "event_queue"):
+    for name in ("device", "set", "tunables", "event_queue", "remote_copies"):
         yield replace(plan, **{name: getattr(Plan, name)})
     for tunable in plan.tunables:
         yield replace(plan, tunables=tuple(each for each in plan.tunables if each != tunable))

@@ -18,12 +18,16 @@ def pytest_generate_tests(metafunc):
 
 def test_seeds(request, seeds):
     choice = reproducer.provider_choice(request.config)
+    one_node = bool(request.config.getoption("--srdlab-one-node"))
     with search.on_one_core(int(os.environ.get("PYTEST_XDIST_WORKER", "0").removeprefix("gw"))):
-        verdicts = [search.try_seed(choice, (), seed) for seed in seeds]
+        verdicts = [search.try_seed(choice, (), seed, one_node) for seed in seeds]
+    flags = ["--one-node"] * one_node
     failures = [
-        f"{each.finding.signature}\n    {reproducer.command(choice, '--seed', each.plan.seed)}"
+        f"{each.finding.signature}\n    {reproducer.command(choice, *flags, '--seed', each.plan.seed)}"
         for each in verdicts
         if each.finding
     ]
+    if one_node and not any(each.coverage.traffic["local_runs"] for each in verdicts):
+        failures.append("no local transport was tested; the card's loopback carried everything")
     if failures:
         pytest.fail("\n".join(failures), pytrace=False)

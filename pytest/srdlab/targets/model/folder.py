@@ -59,6 +59,8 @@ def cached(fabric: Fabric, config: Config) -> RunFolder:
         path = directory.path / str(len(paths))
         _write_sysfs(path, fabric, config)
         paths[key] = path
+    for left_by_the_killed in paths[key].glob("node*/shm-object.*"):
+        left_by_the_killed.unlink()
     link = paths[key] / "fabric"
     link.unlink(missing_ok=True)
     link.symlink_to(fabric.path)

@@ -1,0 +1,70 @@
+/*
+ * Each node of a deterministic run has its own abstract sockets and shared memory objects, as a real node has.
+ * Providers name these after a card's GID, which is the same in every deterministic run on the machine.
+ */
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include "preload/run.h"
+#include "util/hook.h"
+
+#define NAME_OFFSET (offsetof(struct sockaddr_un, sun_path) + 1)
+
+/* Scrambles an abstract name with the identity of the node's folder. A prefix would not fit before a long name. */
+static const struct sockaddr *on_this_node(const struct sockaddr *address, socklen_t length, struct sockaddr_un *copy)
+{
+	struct stat folder;
+
+	if (!address || length <= NAME_OFFSET || length > sizeof(*copy) || address->sa_family != AF_UNIX)
+		return address;
+	memcpy(copy, address, length);
+	if (copy->sun_path[0] || !sim_run_get() || stat(sim_run_get()->root, &folder))
+		return address;
+	for (size_t i = 0; i < length - NAME_OFFSET; i++)
+		((uint8_t *)copy)[NAME_OFFSET + i] ^= (uint8_t)mix(mix(folder.st_dev, folder.st_ino), i);
+	return (const struct sockaddr *)copy;
+}
+
+EXPORT int bind(int fd, __CONST_SOCKADDR_ARG address, socklen_t length)
+{
+	struct sockaddr_un copy;
+
+	address.__sockaddr__ = on_this_node(address.__sockaddr__, length, &copy);
+	return NEXT(bind)(fd, address, length);
+}
+
+EXPORT int connect(int fd, __CONST_SOCKADDR_ARG address, socklen_t length)
+{
+	struct sockaddr_un copy;
+
+	address.__sockaddr__ = on_this_node(address.__sockaddr__, length, &copy);
+	return NEXT(connect)(fd, address, length);
+}
+
+/* srdlab/targets/model/folder.py removes the files that killed processes leave. */
+static const char *object_path(const char *name, char path[PATH_MAX])
+{
+	snprintf(path, PATH_MAX, "%s/shm-object.%s", sim_run_get()->root, name + strspn(name, "/"));
+	return path;
+}
+
+EXPORT int shm_open(const char *name, int flags, mode_t mode)
+{
+	char path[PATH_MAX];
+
+	return sim_run_get() ? open(object_path(name, path), flags | O_CLOEXEC, mode) :
+			       NEXT(shm_open)(name, flags, mode);
+}
+
+EXPORT int shm_unlink(const char *name)
+{
+	char path[PATH_MAX];
+
+	return sim_run_get() ? unlink(object_path(name, path)) : NEXT(shm_unlink)(name);
+}
