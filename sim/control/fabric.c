@@ -5,9 +5,11 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "control/layout.h"
+#include "device/inbox.h"
 
 static int format(int fd, const struct srdlab_config *config)
 {
@@ -127,6 +129,22 @@ int srdlab_get_card(const struct srdlab_fabric *fabric, uint32_t node, uint32_t 
 	*info = (struct srdlab_card_info){ .guid = sim_card_guid(card) };
 	memcpy(info->gid, card->gid, sizeof(info->gid));
 	return 0;
+}
+
+bool srdlab_is_held_up_by(struct srdlab_fabric *fabric, uint32_t pid)
+{
+	struct model *model = fabric->model;
+
+	for (uint32_t number = 1; number <= load_acquire(&model->fabric.process_high_water); number++) {
+		const struct process *process = sim_process_by_number(&model->fabric, number);
+		const uint32_t holder = sim_mutex_holder(&sim_inbox_by_number(model, number)->lock);
+
+		if (holder && !syscall(SYS_tgkill, pid, holder, 0))
+			return true;
+		if (process->pid == pid && sim_process_alive(process) && atomic_load(&process->hazard))
+			return true;
+	}
+	return false;
 }
 
 int srdlab_advance_clock(struct srdlab_fabric *fabric, uint64_t delta_ns)

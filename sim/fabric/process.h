@@ -18,11 +18,16 @@ static inline struct process *sim_process_by_number(struct fabric *fabric, uint3
 }
 
 /* A robust mutex starts with the futex word, which holds its owner's tid until the kernel clears it. */
+static inline uint32_t sim_mutex_holder(const pthread_mutex_t *mutex)
+{
+	return load_acquire((const _Atomic uint32_t *)mutex) & FUTEX_TID_MASK;
+}
+
 static inline bool sim_process_alive(const struct process *process)
 {
 	uint32_t tid = load_acquire(&process->tid);
 
-	return tid && (load_acquire((const _Atomic uint32_t *)&process->liveness) & FUTEX_TID_MASK) == tid;
+	return tid && sim_mutex_holder(&process->liveness) == tid;
 }
 
 /* Whether a process, alive or dead, is in the slot. */
