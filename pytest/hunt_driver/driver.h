@@ -78,7 +78,9 @@ uint16_t hunt_av_find_node(fi_addr_t address);
 
 /* stats.c */
 
-/* Starts to follow a new endpoint's statistics, if it is srd's and the plan has one_node. */
+/* Whether this driver runs srd, in a plan with one_node. */
+bool hunt_has_local_transport(void);
+/* Starts to follow a new endpoint's statistics, if it has a local transport. */
 void hunt_stats_begin(void);
 /* Copies the statistics to the shared state. Returns whether they show a transfer since the last call. */
 bool hunt_stats_update(void);

@@ -233,8 +233,8 @@ void hunt_op_release(uint16_t index, bool succeeded)
 	if (is_source && op->local.size && !op->local.poisoned &&
 	    hunt_buffer_check_data(&op->local, hunt_self, SIZE_MAX).content != HUNT_CONTENT_INTACT)
 		hunt_record((struct hunt_event){ .kind = HUNT_EVENT_SOURCE_CHANGED, .step = index });
-	/* After a failure the peer may still read the source, so the source keeps its payload. */
-	if (succeeded || !is_source)
+	/* After a failure the peer's card may still read the source. srd's local transport must not deliver it then. */
+	if (succeeded || !is_source || hunt_has_local_transport())
 		hunt_buffer_poison(&op->local);
 	hunt_buffer_poison(&op->result);
 }

@@ -16,11 +16,16 @@ static bool counts_transfers(const char *name)
 	return !strcmp(name, "local.copies");
 }
 
+bool hunt_has_local_transport(void)
+{
+	return hunt_shared->one_node && !strcmp(hunt_shared->nodes[hunt_self].provider, "srd");
+}
+
 void hunt_stats_begin(void)
 {
 	for (size_t i = 0; i < HUNT_MAX_STATS; i++)
 		closed_values[i] = hunt_shared->nodes[hunt_self].stats[i].value;
-	if (!hunt_shared->one_node || strcmp(hunt_shared->nodes[hunt_self].provider, "srd") != 0 ||
+	if (!hunt_has_local_transport() ||
 	    CALL(fi_open_ops, &hunt_res.ep->fid, FI_SRD_STATS_OPS, 0, (void **)&ops, NULL))
 		ops = NULL;
 }

@@ -186,8 +186,8 @@ class _Generator:
         # The upper bound on size lets a provider register its packet pools.
         self.fault("mr-exhausted", self.pick("", "node=1", "node=1"), "size=4K..200K", self.pick("", "", "p=0.5"))
 
-    def interrupt(self, do: str, **fields: Any) -> None:
-        """Has a node take that step in the middle of a transfer. No fault can do that to local traffic."""
+    def interrupt(self, do: str, **fields: Any) -> int:
+        """Has a node take that step in the middle of a transfer, and returns the node."""
         if self.maybe("rma", 0.4):
             self.rma(self.pick("write", "read"))
         else:
@@ -199,6 +199,7 @@ class _Generator:
         if self.chance(0.7):
             self.add(node, "poll", us=self.pick(5, 20, 50, 200))
         self.add(node, do, **fields)
+        return int(node)
 
     def standstill(self) -> None:
         """The longest outlasts srd's interval between probes."""
@@ -241,7 +242,11 @@ class _Generator:
 
     def reopen(self) -> None:
         node, peer = self.node_pair()
-        self.add(node, "reopen")
+        if self.one_node:
+            node = self.interrupt("reopen")
+            peer = (node + 1) % self.nodes if peer == node else peer
+        else:
+            self.add(node, "reopen")
         self.postponed.append({"node": peer, "do": "meet", "peer": node})
 
     def refer_to_operation(self, do: str) -> None:
