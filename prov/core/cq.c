@@ -50,14 +50,33 @@ static void write_to_owner(struct fid_peer_cq *owner, const struct srd_completio
 	owner->owner_ops->writeerr(owner, &error);
 }
 
+/*
+ * The ring is full and cannot grow, so an entry is lost, and fi_cq_read() will say -FI_EOVERRUN. An error is kept at
+ * the cost of the latest success. Returns whether that has made room.
+ */
+static COLD bool overrun(struct srd_cq *cq, bool is_error)
+{
+	size_t position = cq->tail;
+
+	if (!cq->overrun)
+		srd_warn(FI_LOG_CQ, "out of memory with %zu entries unread; completions are being lost", cq->capacity);
+	cq->overrun = true;
+	while (is_error && position != cq->head && slot_at(cq, position - 1)->completion.prov_errno)
+		position--;
+	if (!is_error || position == cq->head)
+		return false;
+	for (; position != cq->tail; position++)
+		*slot_at(cq, position - 1) = *slot_at(cq, position);
+	cq->tail--;
+	return true;
+}
+
 static NOINLINE void write_slow(struct srd_cq *cq, const struct srd_completion *completion,
 				const struct srd_av_entry *peer)
 {
 	if (cq->owner)
 		write_to_owner(cq->owner, completion);
-	else if (cq->tail - cq->head == cq->capacity && !grow(cq))
-		cq->overrun = true;
-	else
+	else if (cq->tail - cq->head < cq->capacity || grow(cq) || overrun(cq, completion->prov_errno))
 		*slot_at(cq, cq->tail++) = (struct srd_cq_slot){
 			*completion, completion->prov_errno && peer ? err_data_for(completion->prov_errno, peer) : NULL
 		};

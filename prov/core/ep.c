@@ -3,12 +3,16 @@
 
 #include <rdma/fi_cm.h>
 #include <rdma/fi_tagged.h>
+#include <sched.h>
 #include <sys/random.h>
+#include <unistd.h>
 
 #include "core/eq.h"
 #include "core/path.h"
 
 #define PRIVILEGED_QKEY 0x80000000
+#define LINGER_SPIN_NS (500 * NS_PER_MS)
+#define LINGER_PAUSE_US 200
 
 static const uint64_t cntr_flags[SRD_CNTR_TYPES] = { FI_SEND,  FI_RECV,	       FI_READ,
 						     FI_WRITE, FI_REMOTE_READ, FI_REMOTE_WRITE };
@@ -30,6 +34,36 @@ static NOINLINE void count_completion(struct srd_ep *ep, uint64_t flags, bool fa
 		srd_cntr_inc(cntr, failed);
 }
 
+/* False if there is no EQ, so that the error is only logged. */
+static bool write_to_eq(struct srd_ep *ep, struct fid *about, void *context, int prov_errno)
+{
+	struct srd_eq *eq = ep->eq ?: ep->domain->eq;
+
+	srd_warn(FI_LOG_EP_DATA, "%s", srd_strerror(prov_errno, NULL, NULL, 0));
+	if (eq)
+		srd_eq_write_error(eq, about, context, prov_errno);
+	return eq;
+}
+
+/* An error of a side without a CQ goes to its counter and the EQ, or else to whatever the endpoint does have. */
+static COLD void report_without_cq(struct srd_ep *ep, struct srd_completion completion, const struct srd_av_entry *peer)
+{
+	struct srd_cq *other_cq = ep->tx.cq ?: ep->rx.cq;
+	enum srd_cntr_type type = 0;
+
+	if (write_to_eq(ep, &ep->fid.fid, completion.entry.op_context, completion.prov_errno) ||
+	    ep->cntrs[cntr_type_of(completion.entry.flags)])
+		return;
+	if (other_cq) {
+		completion.source = FI_ADDR_NOTAVAIL;
+		srd_cq_write(other_cq, &completion, peer);
+		return;
+	}
+	while (!ep->cntrs[type])
+		type++;
+	srd_cntr_inc(ep->cntrs[type], true);
+}
+
 void srd_ep_complete_for(struct srd_cq_reader *reader, struct srd_ep *ep, struct srd_completion *completion,
 			 bool wanted, const struct srd_av_entry *peer)
 {
@@ -42,6 +76,8 @@ void srd_ep_complete_for(struct srd_cq_reader *reader, struct srd_ep *ep, struct
 		if (completion->source != FI_ADDR_NOTAVAIL)
 			completion->source = srd_av_user_id(ep->av, completion->source);
 		srd_cq_write(cq, completion, peer);
+	} else if (unlikely(completion->prov_errno) && !ep->is_closing) {
+		report_without_cq(ep, *completion, peer);
 	}
 	if (ep->has_cntrs)
 		count_completion(ep, flags, completion->prov_errno);
@@ -54,11 +90,23 @@ void srd_ep_complete(struct srd_ep *ep, struct srd_completion *completion, bool 
 
 COLD void srd_ep_report_error(struct srd_ep *ep, int prov_errno)
 {
-	struct srd_eq *eq = ep->eq ?: ep->domain->eq;
+	/* The entry must not point to an endpoint that is being freed. */
+	struct fid *about = ep->is_closing ? &ep->domain->fid.fid : &ep->fid.fid;
 
-	srd_warn(FI_LOG_EP_DATA, "%s", srd_strerror(prov_errno, NULL, NULL, 0));
-	if (eq)
-		srd_eq_write_error(eq, &ep->fid.fid, prov_errno);
+	write_to_eq(ep, about, about->context, prov_errno);
+}
+
+uint64_t srd_ep_linger_ns(void)
+{
+	return MIN(srd_tunables.linger_timeout, UINT32_MAX) * NS_PER_MS;
+}
+
+void srd_ep_linger_pause(uint64_t waited_ns)
+{
+	if (waited_ns > LINGER_SPIN_NS)
+		usleep(LINGER_PAUSE_US);
+	else
+		sched_yield();
 }
 
 void srd_ep_complete_remote_write(struct srd_ep *ep, const struct srd_wc *wc, struct srd_cq_reader *reader)
@@ -289,10 +337,13 @@ static int close_ep(struct fid *fid)
 		srd_wait_detach(waits[count], ep);
 	ep->tx.cq = ep->rx.cq = NULL;
 	memset(ep->cntrs, 0, sizeof(ep->cntrs));
+	ep->is_closing = true;
 	if (ep->enabled) {
 		ep->path->disable(ep);
 		srd_timer_queue_close(&ep->timers);
 	}
+	if (ep->has_dropped_inject)
+		srd_ep_report_error(ep, FI_SRD_ERR_INJECT_DROPPED);
 	srd_ep_hold_cuda_permit(ep, false);
 	list_remove(&ep->in_av);
 	if (ep->path->unbind_srx)

@@ -85,6 +85,7 @@ struct srd_ep {
 	struct srd_address address;
 	struct srd_ep_options options;
 	bool enabled, has_cntrs, manages_resources, low_latency, keeps_order, has_mr_local;
+	bool is_closing, has_dropped_inject;
 	bool has_foreign_descs; /* an owner provider may pass us the descriptors of its other peers */
 };
 
@@ -113,8 +114,23 @@ void srd_ep_complete_for(struct srd_cq_reader *reader, struct srd_ep *ep, struct
 			 bool wanted, const struct srd_av_entry *peer);
 /* Logs an error that ends no operation of the application's, and writes it to the EQ. */
 void srd_ep_report_error(struct srd_ep *ep, int prov_errno);
+/* For a path's disable(): how long it may wait for a peer that is alive, and a pause for its loop. */
+uint64_t srd_ep_linger_ns(void);
+void srd_ep_linger_pause(uint64_t waited_ns);
 /* Reports a peer's RDMA write with immediate data. reader may be NULL. */
 void srd_ep_complete_remote_write(struct srd_ep *ep, const struct srd_wc *wc, struct srd_cq_reader *reader);
+
+/* An application cannot wait for an inject, so closing its endpoint does. */
+static inline bool srd_is_inject(uint64_t flags)
+{
+	return (flags & (FI_INJECT | FI_COMPLETION)) == FI_INJECT;
+}
+
+/* An operation with these flags has failed. Closing reports no failure, except once for all injects. */
+static inline void srd_ep_note_failure(struct srd_ep *ep, uint64_t flags)
+{
+	ep->has_dropped_inject |= ep->is_closing && srd_is_inject(flags);
+}
 
 /* The source for a completion. Only endpoints with FI_SOURCE pay for the lookup. */
 static inline fi_addr_t srd_ep_source(const struct srd_ep *ep, const struct srd_wc *wc)

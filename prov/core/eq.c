@@ -4,13 +4,17 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-/* Peers can cause errors without end, and many applications never read their EQ. */
-#define MAX_ERRORS 1024
+/*
+ * Peers can cause errors without end, and many applications never read their EQ. Beyond this many entries, an error
+ * that is the same as a recent one is only counted there, and is read that much more often.
+ */
+#define MAX_PLAIN_ERRORS 1024
 
 struct event {
 	struct list link;
 	uint32_t kind;
 	size_t size;
+	uint64_t repeats;
 	char data[];
 };
 
@@ -42,14 +46,32 @@ static void drop_first(struct srd_eq *eq, struct list *list)
 		eventfd_read(eq->ready_fd, &count);
 }
 
-void srd_eq_write_error(struct srd_eq *eq, struct fid *about, int prov_errno)
+static struct event *recent_error_like(const struct srd_eq *eq, const struct fi_eq_err_entry *error)
+{
+	struct list *link = eq->errors.prev;
+
+	for (size_t i = 0; i < MAX_PLAIN_ERRORS; i++, link = link->prev) {
+		struct event *event = container_of(link, struct event, link);
+		struct fi_eq_err_entry old;
+
+		memcpy(&old, event->data, sizeof(old));
+		if (old.fid == error->fid && old.context == error->context && old.prov_errno == error->prov_errno)
+			return event;
+	}
+	return NULL;
+}
+
+void srd_eq_write_error(struct srd_eq *eq, struct fid *about, void *context, int prov_errno)
 {
 	const struct fi_eq_err_entry error = {
-		.fid = about, .context = about->context, .err = srd_errno_of(prov_errno), .prov_errno = prov_errno
+		.fid = about, .context = context, .err = srd_errno_of(prov_errno), .prov_errno = prov_errno
 	};
+	struct event *same;
 
 	pthread_mutex_lock(&eq->lock);
-	if (eq->error_count < MAX_ERRORS && append(eq, &eq->errors, 0, &error, sizeof(error)) > 0)
+	if (eq->error_count >= MAX_PLAIN_ERRORS && (same = recent_error_like(eq, &error)))
+		same->repeats++;
+	else if (append(eq, &eq->errors, 0, &error, sizeof(error)) > 0)
 		eq->error_count++;
 	pthread_mutex_unlock(&eq->lock);
 }
@@ -104,9 +126,11 @@ static ssize_t read_error(struct fid_eq *fid, struct fi_eq_err_entry *error, uin
 		return -FI_EINVAL;
 	pthread_mutex_lock(&eq->lock);
 	if (!list_empty(&eq->errors)) {
-		memcpy(error, container_of(eq->errors.next, struct event, link)->data, sizeof(*error));
+		struct event *event = container_of(eq->errors.next, struct event, link);
+
+		memcpy(error, event->data, sizeof(*error));
 		result = sizeof(*error);
-		if (!(flags & FI_PEEK)) {
+		if (!(flags & FI_PEEK) && !event->repeats--) {
 			drop_first(eq, &eq->errors);
 			eq->error_count--;
 		}

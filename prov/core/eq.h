@@ -23,7 +23,7 @@ static inline struct srd_eq *srd_to_eq(struct fid *fid)
 }
 
 int srd_eq_open(struct fid_fabric *fabric, struct fi_eq_attr *attr, struct fid_eq **fid, void *context);
-void srd_eq_write_error(struct srd_eq *eq, struct fid *about, int prov_errno);
+void srd_eq_write_error(struct srd_eq *eq, struct fid *about, void *context, int prov_errno);
 int srd_eq_try_wait(struct srd_eq *eq);
 
 #endif

@@ -48,6 +48,8 @@ static void finish(struct direct_ep *direct, struct direct_send *send, int prov_
 		.prov_errno = prov_errno,
 	};
 
+	if (unlikely(prov_errno))
+		srd_ep_note_failure(&direct->ep, send->flags);
 	srd_ep_complete_for(reader, &direct->ep, &completion, send->flags & FI_COMPLETION, &send->to);
 	srd_ah_entry_put(send->to.ah_entry);
 	srd_pool_free(&direct->pool, send);
@@ -265,10 +267,38 @@ free_bounce:
 	return error;
 }
 
+static size_t count_injects(const struct direct_ep *direct)
+{
+	size_t count = 0;
+
+	srd_pool_for_each(const struct direct_send, send, &direct->pool)
+		count += srd_is_inject(send->flags);
+	return count;
+}
+
+/* Waits for the injects, for as long as they go on completing. */
+static void linger(struct direct_ep *direct)
+{
+	uint64_t since_ns = now_ns(), waited_ns = 0;
+
+	for (size_t left = count_injects(direct); left && waited_ns < srd_ep_linger_ns();
+	     waited_ns = now_ns() - since_ns) {
+		const size_t before = left;
+
+		if (direct->ep.path->progress(&direct->ep))
+			left = count_injects(direct);
+		else
+			srd_ep_linger_pause(waited_ns);
+		if (left < before)
+			since_ns = now_ns();
+	}
+}
+
 static void disable(struct srd_ep *ep)
 {
 	struct direct_ep *direct = to_direct_ep(ep);
 
+	linger(direct);
 	ep->qp->ops->destroy_qp(ep->qp);
 	srd_pool_for_each(struct direct_send, send, &direct->pool)
 		finish(direct, send, SRD_WC_FLUSHED, NULL);

@@ -5,6 +5,7 @@ struct direct_recv {
 	uint64_t flags;
 	struct ibv_recv_wr wr;
 	struct ibv_sge sg_list[SRD_MAX_RECV_SGE];
+	struct srd_buffer buffer; /* only if the queue keeps buffers */
 };
 
 int srd_direct_sg_list(const struct srd_iov_list *iovs, size_t skipped, struct ibv_sge *sg_list)
@@ -39,6 +40,8 @@ void srd_direct_rq_init(struct srd_direct_rq *rq, struct srd_ep *ep, struct srd_
 
 static void release(struct srd_direct_rq *rq, struct direct_recv *receive)
 {
+	if (unlikely(rq->keeps_buffers))
+		srd_buffer_release(&receive->buffer);
 	srd_pool_free(&rq->pool, receive);
 	rq->count--;
 }
@@ -59,15 +62,19 @@ static void finish(struct srd_direct_rq *rq, struct direct_recv *receive, struct
 	release(rq, receive);
 }
 
+static COLD void fail(struct srd_direct_rq *rq, struct direct_recv *receive, int prov_errno)
+{
+	finish(rq, receive,
+	       &(struct srd_completion){
+		       .entry.flags = FI_MSG | FI_RECV, .source = FI_ADDR_NOTAVAIL, .prov_errno = prov_errno },
+	       NULL);
+}
+
 static COLD void fail_refused(struct srd_direct_rq *rq, struct ibv_recv_wr *bad_wr)
 {
 	for (struct ibv_recv_wr *next; bad_wr; bad_wr = next) {
 		next = bad_wr->next;
-		finish(rq, container_of(bad_wr, struct direct_recv, wr),
-		       &(struct srd_completion){ .entry.flags = FI_MSG | FI_RECV,
-						 .source = FI_ADDR_NOTAVAIL,
-						 .prov_errno = FI_SRD_ERR_POST },
-		       NULL);
+		fail(rq, container_of(bad_wr, struct direct_recv, wr), FI_SRD_ERR_POST);
 	}
 }
 
@@ -103,6 +110,8 @@ static int stage(struct srd_direct_rq *rq, const struct srd_request *request)
 		receive->sg_list[0] = rq->empty_sge;
 	for (int i = 0; i < num_sge; i++)
 		receive->sg_list[i] = sg_list[i];
+	if (unlikely(rq->keeps_buffers))
+		srd_buffer_from_iovs(&receive->buffer, &request->local);
 	rq->count++;
 	*rq->staged_end = &receive->wr;
 	rq->staged_end = &receive->wr.next;
@@ -117,6 +126,34 @@ int srd_direct_rq_post(struct srd_direct_rq *rq, const struct srd_request *reque
 	if (error || !(request->flags & FI_MORE))
 		post_staged(rq);
 	return error;
+}
+
+COLD void srd_direct_rq_take_back(struct srd_direct_rq *rq, const struct srd_wc *wc,
+				  int (*post)(struct srd_ep *ep, const struct srd_request *request))
+{
+	struct direct_recv *receive = wc->wr;
+	const struct srd_buffer *buffer = &receive->buffer;
+	struct iovec iov[SRD_IOV_LIMIT];
+	void *descs[SRD_IOV_LIMIT];
+	const struct srd_request request = { .flags = receive->flags & ~FI_MORE,
+					     .peer = FI_ADDR_UNSPEC,
+					     .context = receive->context,
+					     .local = { iov, descs, buffer->count },
+					     .length = buffer->length };
+	int error;
+
+	for (size_t i = 0; i < buffer->count; i++) {
+		iov[i] = (struct iovec){ buffer->iovs[i].start, buffer->iovs[i].length };
+		descs[i] = buffer->iovs[i].mr;
+	}
+	/* post() may bring the receive back to this queue, which must have room for it then. */
+	rq->count--;
+	error = post(rq->ep, &request);
+	rq->count++;
+	if (error)
+		fail(rq, receive, error == -FI_ENOMEM ? FI_SRD_ERR_NO_MEMORY : FI_SRD_ERR_MR_CLOSED);
+	else
+		release(rq, receive);
 }
 
 void srd_direct_rq_complete(struct srd_direct_rq *rq, const struct srd_wc *wc, struct srd_cq_reader *reader)

@@ -12,6 +12,7 @@ struct srd_direct_rq {
 	struct srd_pool pool;
 	size_t count;
 	int max_sge;
+	bool keeps_buffers; /* for srd_direct_rq_take_back() */
 	struct ibv_recv_wr *first_staged, **staged_end;
 };
 
@@ -21,6 +22,12 @@ void srd_direct_rq_destroy(struct srd_direct_rq *rq);
 int srd_direct_rq_post(struct srd_direct_rq *rq, const struct srd_request *request);
 /* For a completion of SRD_OPCODE_RECV or SRD_OPCODE_RECV_RDMA_IMM. reader may be NULL. */
 void srd_direct_rq_complete(struct srd_direct_rq *rq, const struct srd_wc *wc, struct srd_cq_reader *reader);
+/*
+ * In place of completing it: gives a receive that has left the card to post(), as it was first posted. If that returns
+ * an error, the receive fails.
+ */
+void srd_direct_rq_take_back(struct srd_direct_rq *rq, const struct srd_wc *wc,
+			     int (*post)(struct srd_ep *ep, const struct srd_request *request));
 
 /* Fills sg_list from iovs, which need descriptors, without their first skipped bytes. Returns a count or -FI_EINVAL. */
 int srd_direct_sg_list(const struct srd_iov_list *iovs, size_t skipped, struct ibv_sge *sg_list);

@@ -25,6 +25,8 @@ enum {
 	FI_SRD_ERR_NOT_BARE,
 	FI_SRD_ERR_SHM,
 	FI_SRD_ERR_OWNER,
+	FI_SRD_ERR_FLOODED,
+	FI_SRD_ERR_INJECT_DROPPED,
 };
 
 /* fi_open_ops(&ep->fid, FI_SRD_STATS_OPS, 0, (void **)&ops, NULL) gives a struct fi_srd_stats_ops. */

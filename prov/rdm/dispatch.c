@@ -42,6 +42,9 @@ void srd_pkt_dispatch(struct srd_rdm_ep *rdm, struct srd_peer *peer, const struc
 	if (unlikely(peer->address == FI_ADDR_NOTAVAIL) && rdm->shm)
 		srd_shm_progress(rdm->shm);
 	srd_handshake_answer(peer, header);
+	/* What a closing endpoint still has to send may be waiting for the HANDSHAKE. */
+	if (unlikely(rdm->ep.is_closing) && header->type != HANDSHAKE)
+		return;
 	if (srd_pkt_is_sequenced(header->type))
 		srd_sequence_arrived(peer, header);
 	else
@@ -64,7 +67,7 @@ void srd_pkt_arrived(struct srd_rdm_ep *rdm, const struct srd_wc *wc)
 		count_malformed(rdm);
 	else if (wc->opcode == SRD_OPCODE_RECV_RDMA_IMM)
 		srd_ep_complete_remote_write(&rdm->ep, wc, NULL);
-	else if (!rdm->closing)
+	else
 		dispatch(rdm, wc, wc->wr);
 	if (wc->wr) {
 		srd_pkt_free(&rdm->rx_pkts, wc->wr);

@@ -11,8 +11,6 @@
 #define SHM_POLL_NS (5 * NS_PER_MS)
 #define UNUSED_SHM_POLL_NS (250 * NS_PER_MS)
 #define FIRST_SEND_BUFFERS 64
-/* How long closing waits to send the final acks of operations that the application has already seen complete. */
-#define LINGER_NS (500 * NS_PER_MS)
 
 static HOT NOINLINE void flush(struct srd_ep *ep)
 {
@@ -101,8 +99,7 @@ static HOT NOINLINE int receive(struct srd_ep *ep, const struct srd_request *req
 	if (rdm->srx.imported)
 		return -FI_EOPNOTSUPP;
 	if (rdm->zero_copy_qp)
-		return request->flags & (FI_TAGGED | FI_MULTI_RECV) ? -FI_EOPNOTSUPP :
-								      srd_direct_rq_post(&rdm->zero_copy_rq, request);
+		return srd_zero_copy_receive(rdm, request);
 	/* A program may do nothing but peek, so a peek must make progress. */
 	if (request->flags & FI_PEEK)
 		progress(ep);
@@ -215,6 +212,7 @@ static int enable(struct srd_ep *ep)
 	list_init(&rdm->dormant_peers);
 	srd_rdm_wr_init(rdm);
 	srd_srx_init(&rdm->srx, ep);
+	srd_flood_init(rdm, receives);
 	srd_rdm_refill_rq(rdm);
 	srd_rdm_local_enable(rdm);
 	return 0;
@@ -223,9 +221,7 @@ static int enable(struct srd_ep *ep)
 static void disable(struct srd_ep *ep)
 {
 	struct srd_rdm_ep *rdm = srd_to_rdm_ep(ep);
-	const uint64_t deadline_ns = now_ns() + LINGER_NS;
 
-	rdm->closing = true;
 	srd_zero_copy_disable(rdm);
 	srd_srx_drop_messages(&rdm->srx);
 	if (rdm->srx.imported)
@@ -234,10 +230,9 @@ static void disable(struct srd_ep *ep)
 		srd_shm_close(rdm->shm);
 	rdm->shm = NULL;
 	rdm->may_open_shm = false;
+	srd_rdm_linger(rdm);
 	list_for_each(struct srd_peer, peer, &rdm->peers, link)
 		srd_peer_remove(peer, FI_SRD_ERR_CANCELED);
-	while (rdm->counts.peers && now_ns() < deadline_ns)
-		progress(ep);
 
 	ep->qp->ops->destroy_qp(ep->qp);
 	ep->qp = NULL;

@@ -28,6 +28,24 @@ struct srd_peer;
 	X(early_packets) X(stale_packets) X(malformed_packets) X(probes)
 // clang-format on
 
+/* flood.c */
+struct srd_flood {
+	struct srd_timer timer;
+	size_t receive_buffers;
+	size_t ceiling; /* of unexpected bytes, while the limit is lifted */
+	bool is_out_of_memory;
+	unsigned int stalled_rounds;
+	uint64_t receives_before; /* how many had been posted when the first of those rounds began */
+};
+
+/* zero_copy.c: the empty packet that takes a receive back from the zero-copy QP. */
+struct srd_reclaim {
+	struct srd_wr wr;
+	struct srd_ah_entry *own_ah; /* or NULL */
+	struct srd_timer retry_timer;
+	bool is_posted, is_awaited;
+};
+
 struct srd_rdm_ep {
 	struct srd_ep ep;
 	size_t mtu;
@@ -37,8 +55,9 @@ struct srd_rdm_ep {
 	struct list peers;
 	struct list busy_peers; /* those with a backlog */
 	struct srd_map dormant_by_key;
-	struct list dormant_peers; /* the oldest first */
-	struct srd_timer probe_timer;
+	struct list dormant_peers;	       /* the oldest first */
+	size_t dormant_kept, dormant_to_probe; /* by the last sweep; in this one */
+	struct srd_timer probe_timer, sweep_timer;
 	struct srd_timer memory_timer; /* to run the backlogs again after an allocation has failed */
 
 	struct srd_pool op_pool, wr_pool;
@@ -47,9 +66,10 @@ struct srd_rdm_ep {
 	struct srd_wr *first_staged, **staged_end;
 	struct srd_pkt_pool tx_pkts, rx_pkts;
 	size_t receives_used, refill_threshold;
-	bool closing;
+	struct srd_flood flood;
 	struct srd_qp *zero_copy_qp;	   /* or NULL */
 	struct srd_direct_rq zero_copy_rq; /* of zero_copy_qp */
+	struct srd_reclaim reclaim;
 
 	/* local.c */
 	struct srd_qp *local_qp; /* NULL if shared memory is off, as it is with a zero_copy_qp */
@@ -101,7 +121,13 @@ void srd_rdm_refill_rq(struct srd_rdm_ep *rdm);
 
 /* flood.c */
 
+void srd_flood_init(struct srd_rdm_ep *rdm, size_t receive_buffers);
 /* Whether used packet buffers may be reposted to the receive queue. */
-bool srd_flood_admits_packets(const struct srd_rdm_ep *rdm);
+bool srd_flood_admits_packets(struct srd_rdm_ep *rdm);
+
+/* linger.c */
+
+/* For a closing endpoint. Cancels its operations, and sends what it still owes. */
+void srd_rdm_linger(struct srd_rdm_ep *rdm);
 
 #endif

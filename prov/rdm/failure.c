@@ -7,6 +7,13 @@
  */
 #include "rdm/protocols.h"
 
+/* Half way to the distance at which the peer would take a past msg_id for a future one. */
+#define MAX_MSG_ID_AGE (1U << 30)
+/* Dormant peers are swept when they are more than this many, and twice as many as the last sweep has left. */
+#define MIN_DORMANT_TO_SWEEP 4096
+#define SWEEP_BATCH 16
+#define SWEEP_INTERVAL_NS NS_PER_MS
+
 struct pending_error {
 	struct list link;
 	uint32_t id;
@@ -84,9 +91,11 @@ COLD void srd_failure_report(struct srd_rdm_op *op)
 		queue_peer_error(peer, op->remote_id, SRD_BY_OP_ID, op->prov_errno);
 	} else if (!op->has_msg_id) {
 		if (op->may_have_reached_peer && op->base.flags & FI_RMA && op->started_remote_op)
-			queue_peer_error(peer, srd_pool_id(op), SRD_BY_SENDERS_ID, op->prov_errno);
+			queue_peer_error(peer, op->id, SRD_BY_SENDERS_ID, op->prov_errno);
 	} else if (!op->may_have_reached_peer && op->msg_id + 1 == peer->next_msg_id) {
 		peer->next_msg_id--; /* the next message reuses its msg_id */
+	} else if (op->reached_peer && peer->next_msg_id - op->msg_id > MAX_MSG_ID_AGE) {
+		queue_peer_error(peer, op->id, SRD_BY_SENDERS_ID, op->prov_errno);
 	} else {
 		queue_peer_error(peer, op->msg_id, op->reached_peer ? SRD_BY_MSG_ID : SRD_BY_MSG_ID_NEVER_SEEN,
 				 op->prov_errno);
@@ -96,14 +105,7 @@ COLD void srd_failure_report(struct srd_rdm_op *op)
 
 static struct srd_rdm_op *op_named_in(struct srd_peer *peer, const struct srd_header *header)
 {
-	struct srd_rdm_op *own = srd_pool_find(&peer->rdm->op_pool, header->send_id);
-
-	if (header->op == SRD_BY_OP_ID)
-		return own && own->peer == peer ? own : NULL;
-	list_for_each(struct srd_rdm_op, op, &peer->op_list, in_peer)
-		if (op->has_remote_id && op->remote_id == header->send_id)
-			return op;
-	return NULL;
+	return (header->op == SRD_BY_OP_ID ? srd_rdm_op_find : srd_rdm_op_find_by_remote_id)(peer, header->send_id);
 }
 
 bool srd_peer_error_arrived(struct srd_peer *peer, const struct srd_header *header)
@@ -153,12 +155,25 @@ void srd_failure_of_control(struct srd_peer *peer, const void *pkt, size_t size,
 		srd_peer_fail_ops(peer, status);
 	if (means_death(status) && peer->rdm->shm)
 		srd_shm_peer_died(peer->rdm->shm, &peer->av_entry, status);
-	if (status == SRD_WC_BAD_DEST_QPN && peer->address == FI_ADDR_NOTAVAIL)
+	if (status != SRD_WC_BAD_DEST_QPN)
+		return;
+	peer->is_gone = true;
+	if (peer->address == FI_ADDR_NOTAVAIL) {
 		srd_peer_remove(peer, status);
+		peer->state = SRD_PEER_DEAD; /* also if it had been removed before */
+	}
+}
+
+/* Early packets wait for a message, or for the PEER_ERROR that stands for it. A probe makes the peer repeat that. */
+static bool has_gap(const struct srd_peer *peer)
+{
+	return peer->early.count && !peer->is_gone;
 }
 
 static bool is_waited_for(const struct srd_peer *peer)
 {
+	if (has_gap(peer))
+		return true;
 	list_for_each(const struct srd_rdm_op, op, &peer->op_list, in_peer)
 		if (op->awaits || op->step)
 			return true;
@@ -188,6 +203,7 @@ static void probe_local_peers(struct srd_rdm_ep *rdm)
 static void probe(struct srd_timer *timer)
 {
 	struct srd_rdm_ep *rdm = container_of(timer, struct srd_rdm_ep, probe_timer);
+	bool goes_on = rdm->op_count;
 
 	list_for_each(struct srd_peer, peer, &rdm->peers, link) {
 		srd_failure_post_pending(peer);
@@ -197,11 +213,57 @@ static void probe(struct srd_timer *timer)
 			srd_handshake_trigger(peer);
 		}
 		peer->was_active = false;
+		goes_on |= has_gap(peer);
 	}
 	if (rdm->shm)
 		probe_local_peers(rdm);
-	if (rdm->op_count)
+	if (goes_on)
 		srd_failure_watch_peers(rdm);
+}
+
+/* The peer becomes dormant again, at the end of the list, unless the probe finds its QP gone. */
+static void probe_dormant(struct srd_peer *dormant)
+{
+	struct srd_rdm_ep *rdm = dormant->rdm;
+	struct srd_av_entry av_entry = dormant->av_entry;
+	struct srd_peer *peer;
+
+	list_remove(&dormant->link);
+	list_append(&rdm->dormant_peers, &dormant->link);
+	if (srd_ah_cache_get(&rdm->ep.domain->ah_cache, &dormant->gid, &av_entry.ah_entry))
+		return;
+	peer = srd_peer_get_or_create(rdm, &av_entry, FI_ADDR_NOTAVAIL);
+	srd_ah_entry_put(av_entry.ah_entry);
+	if (peer) {
+		rdm->counts.probes++;
+		srd_handshake_trigger(peer);
+		srd_peer_remove(peer, FI_SRD_ERR_ADDRESS_REMOVED);
+	}
+}
+
+static void sweep(struct srd_timer *timer)
+{
+	struct srd_rdm_ep *rdm = container_of(timer, struct srd_rdm_ep, sweep_timer);
+
+	if (!rdm->dormant_to_probe || list_empty(&rdm->dormant_peers) || rdm->ep.is_closing) {
+		rdm->dormant_kept = rdm->dormant_by_key.count;
+		return;
+	}
+	srd_timer_start(&rdm->ep.timers, timer, SWEEP_INTERVAL_NS, sweep);
+	for (int i = 0; i < SWEEP_BATCH && rdm->dormant_to_probe && !list_empty(&rdm->dormant_peers); i++) {
+		rdm->dormant_to_probe--;
+		probe_dormant(container_of(rdm->dormant_peers.next, struct srd_peer, link));
+	}
+}
+
+void srd_failure_sweep_dormant(struct srd_rdm_ep *rdm)
+{
+	const size_t count = rdm->dormant_by_key.count;
+
+	if (count <= MAX(MIN_DORMANT_TO_SWEEP, 2 * rdm->dormant_kept) || srd_timer_is_running(&rdm->sweep_timer))
+		return;
+	rdm->dormant_to_probe = count;
+	srd_timer_start(&rdm->ep.timers, &rdm->sweep_timer, SWEEP_INTERVAL_NS, sweep);
 }
 
 COLD void srd_failure_start_probing(struct srd_rdm_ep *rdm)

@@ -133,7 +133,7 @@ static HOT void received(void *owner, struct srd_local_source *source, const voi
 	struct srd_header header;
 
 	rdm->local_counts.received++;
-	if (rdm->closing || !srd_pkt_read(rdm, &header, pkt, size) ||
+	if (!srd_pkt_read(rdm, &header, pkt, size) ||
 	    (header.target_count | header.source_count && !read_from_copy(rdm, &header)))
 		return;
 	if (unlikely(!peer || srd_peer_is_removed(peer)))

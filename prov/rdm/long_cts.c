@@ -83,7 +83,7 @@ void srd_long_cts_grant(struct srd_rdm_op *op)
 			 &(struct srd_header){ .type = CTS,
 					       .flags = op->base.flags & FI_READ ? SRD_CTS_OF_A_READ : 0,
 					       .send_id = op->remote_id,
-					       .recv_id = srd_pool_id(op),
+					       .recv_id = srd_rdm_op_id(op),
 					       .window = op->window });
 }
 

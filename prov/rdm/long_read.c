@@ -119,7 +119,7 @@ static void nack_when_runt_is_in(struct srd_rdm_op *op)
 		op->base.flags &= ~FI_REMOTE_CQ_DATA;
 	srd_control_post(
 		op->peer, op,
-		&(struct srd_header){ .type = READ_NACK, .send_id = op->remote_id, .recv_id = srd_pool_id(op) });
+		&(struct srd_header){ .type = READ_NACK, .send_id = op->remote_id, .recv_id = srd_rdm_op_id(op) });
 }
 
 void srd_long_read_fetch(struct srd_rdm_op *op)
@@ -187,6 +187,9 @@ bool srd_long_read_fallback_arrived(struct srd_peer *peer, const struct srd_head
 {
 	struct srd_rdm_op *op = srd_map_get(&peer->unfinished, header->msg_id);
 
+	/* The message may have waited for its receive until its msg_id came round. */
+	if (!op || op->remote_id != header->send_id)
+		op = srd_rdm_op_find_by_remote_id(peer, header->send_id);
 	if (!op || !(op->awaits & SRD_AWAITS_FALLBACK)) {
 		peer->rdm->counts.stale_packets++;
 		return true;

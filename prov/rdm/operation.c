@@ -47,16 +47,6 @@ struct srd_rdm_op *srd_rdm_op_for_request(struct srd_peer *peer, const struct sr
 	return op;
 }
 
-struct srd_rdm_op *srd_rdm_op_awaiting(struct srd_peer *peer, uint32_t id, enum srd_await wait)
-{
-	struct srd_rdm_op *op = srd_pool_find(&peer->rdm->op_pool, id);
-
-	if (op && op->peer == peer && op->awaits & wait)
-		return srd_rdm_op_hold(op);
-	peer->rdm->counts.stale_packets++;
-	return NULL;
-}
-
 /* With FI_INJECT, the application may reuse its buffer as soon as the call returns. */
 static void copy_inject_data(struct srd_rdm_op *op)
 {
@@ -118,11 +108,22 @@ void srd_rdm_op_abandon(struct srd_rdm_op *op, int prov_errno)
 
 static NOINLINE void post_final_ack(struct srd_rdm_op *op)
 {
-	srd_control_post(op->peer, NULL,
-			 &(struct srd_header){ .type = op->final_ack,
-					       .send_id = op->remote_id,
-					       .recv_id = srd_pool_id(op),
-					       .msg_id = op->msg_id });
+	srd_control_post(
+		op->peer, NULL,
+		&(struct srd_header){
+			.type = op->final_ack, .send_id = op->remote_id, .recv_id = op->id, .msg_id = op->msg_id });
+}
+
+/* To the peer, and to the EQ if a peer's write has failed here: its initiator may have had its completion already. */
+static COLD void report_failure(struct srd_rdm_op *op)
+{
+	struct srd_ep *ep = &op->peer->rdm->ep;
+
+	srd_failure_report(op);
+	srd_ep_note_failure(ep, op->base.flags);
+	if (op->base.flags & FI_REMOTE_WRITE &&
+	    (op->prov_errno == FI_SRD_ERR_MR_CLOSED || op->prov_errno == FI_SRD_ERR_ACCELERATOR))
+		srd_ep_report_error(ep, op->prov_errno);
 }
 
 static HOT NOINLINE void end(struct srd_rdm_op *op)
@@ -143,9 +144,11 @@ static HOT NOINLINE void end(struct srd_rdm_op *op)
 		peer->runt_bytes -= op->runt_size;
 	}
 	if (unlikely(prov_errno))
-		srd_failure_report(op);
+		report_failure(op);
 	else if (op->final_ack)
 		post_final_ack(op);
+	if (op->id)
+		srd_rdm_op_release_id(op);
 	srd_op_complete(&peer->rdm->srx, &op->base, prov_errno ? srd_abort_errno_to_report(op) : 0, &peer->av_entry);
 
 	if (unlikely(op->inject_copy))
@@ -161,7 +164,7 @@ static HOT NOINLINE void end(struct srd_rdm_op *op)
 
 void srd_rdm_op_put(struct srd_rdm_op *op)
 {
-	if (!--op->refcount && !op->awaits)
+	if (!--op->refcount && (!op->awaits || op->prov_errno))
 		end(op);
 }
 

@@ -1,6 +1,6 @@
 /*
  * An operation is this endpoint's side of one send, receive, RMA or atomic. It ends when it awaits no packet and has no
- * reference, so none of its work requests can outlive it. Packets name it by an id that dies with it.
+ * reference, so none of its work requests can outlive it. Packets name it by an id (op_id.c).
  */
 #ifndef PROV_RDM_OPERATION_H
 #define PROV_RDM_OPERATION_H
@@ -30,7 +30,9 @@ struct srd_rdm_op {
 	uint8_t final_ack; /* EOR or RECEIPT, to send on success; or 0 */
 	int prov_errno;	   /* 0 until it fails */
 
-	uint32_t msg_id, remote_id; /* remote_id names the peer's side of the operation */
+	uint64_t msg_id;    /* a sender's has more bits than the wire */
+	uint32_t id;	    /* 0 until a packet names the operation */
+	uint32_t remote_id; /* remote_id names the peer's side of the operation */
 	bool has_msg_id, has_remote_id;
 	bool reached_peer, may_have_reached_peer; /* said of its REQ packets */
 	bool started_remote_op;			  /* its emulated read or write makes the peer start an operation */
@@ -60,8 +62,6 @@ struct srd_rdm_op {
 struct srd_rdm_op *srd_rdm_op_alloc(struct srd_peer *peer, uint64_t flags);
 /* The same, filled in from the application's request. */
 struct srd_rdm_op *srd_rdm_op_for_request(struct srd_peer *peer, const struct srd_request *request);
-/* Finds and holds the peer's operation with that id, if it awaits such a packet. Otherwise counts a stale packet. */
-struct srd_rdm_op *srd_rdm_op_awaiting(struct srd_peer *peer, uint32_t id, enum srd_await wait);
 void srd_rdm_op_put(struct srd_rdm_op *op);
 /* Runs step, now or from the backlog, until it returns true. */
 void srd_rdm_op_schedule(struct srd_rdm_op *op, bool (*step)(struct srd_rdm_op *op));
@@ -96,6 +96,17 @@ static inline uint64_t srd_rdm_op_left(const struct srd_rdm_op *op)
 void srd_abort_note_peer_error(struct srd_rdm_op *op, const struct srd_header *header);
 /* The prov_errno that the application sees for a failed operation. */
 int srd_abort_errno_to_report(const struct srd_rdm_op *op);
+
+/* op_id.c */
+
+/* The id to put into a packet. For want of memory it is 0, and the operation has failed. */
+uint32_t srd_rdm_op_id(struct srd_rdm_op *op);
+/* For an operation that has an id and is ending. */
+void srd_rdm_op_release_id(struct srd_rdm_op *op);
+struct srd_rdm_op *srd_rdm_op_find(const struct srd_peer *peer, uint32_t id);
+struct srd_rdm_op *srd_rdm_op_find_by_remote_id(const struct srd_peer *peer, uint32_t remote_id);
+/* Finds and holds the peer's operation with that id, if it awaits such a packet. Otherwise counts a stale packet. */
+struct srd_rdm_op *srd_rdm_op_awaiting(struct srd_peer *peer, uint32_t id, enum srd_await wait);
 
 /* failure.c */
 

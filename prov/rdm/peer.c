@@ -2,13 +2,12 @@
  * A peer is created when the first packet goes to an address or comes from it, and no sooner.
  *
  * A peer does not learn that we have removed its address, and goes on counting its messages. So a removed peer that
- * nothing refers to any more is kept dormant, without its AH, and is woken if there is traffic again.
+ * nothing refers to any more is kept dormant, without its AH, and is woken if there is traffic again. It is
+ * freed only once its QP is known to be gone.
  */
 #include "rdm/peer.h"
 
 #include "rdm/local.h"
-
-#define MAX_DORMANT_PEERS 4096
 
 static struct srd_peer *with_qkey(struct srd_peer *peer, uint32_t qkey)
 {
@@ -31,14 +30,9 @@ static void destroy(struct srd_peer *peer)
 {
 	srd_sequence_forget(peer);
 	srd_failure_forget(peer);
+	srd_map_clear(&peer->ops_by_id, NULL);
 	list_remove(&peer->link);
 	free(peer);
-}
-
-static void destroy_dormant(struct srd_peer *peer)
-{
-	srd_map_take(&peer->rdm->dormant_by_key, dormant_key(peer->av_entry.qpn, peer->av_entry.qkey));
-	destroy(peer);
 }
 
 static struct srd_peer *new_peer(struct srd_rdm_ep *rdm)
@@ -195,8 +189,7 @@ static COLD void retire(struct srd_peer *peer)
 	}
 	list_remove(&peer->link);
 	list_append(&rdm->dormant_peers, &peer->link);
-	if (rdm->dormant_by_key.count > MAX_DORMANT_PEERS)
-		destroy_dormant(container_of(rdm->dormant_peers.next, struct srd_peer, link));
+	srd_failure_sweep_dormant(rdm);
 }
 
 void srd_peer_put(struct srd_peer *peer)

@@ -42,7 +42,8 @@ enum srd_sequence_state {
 	SRD_SEQUENCE_ESTABLISHED,	/* one has come without it, so a loss can no longer mimic a restart */
 	SRD_SEQUENCE_OPENING_RESET,	/* opening, and fi_av_remove() has done our side of a restart */
 	SRD_SEQUENCE_ESTABLISHED_RESET, /* established, and fi_av_remove() has done the same */
-	SRD_SEQUENCE_AMBIGUOUS,		/* a message was lost while opening, so no restart is believed */
+	SRD_SEQUENCE_AMBIGUOUS, /* a lost message may have packets that look like a restart, so no restart is believed
+				 */
 };
 
 /* An entry of a peer's backlog: something to post. It holds a reference to its peer. */
@@ -76,7 +77,8 @@ struct srd_peer {
 
 	/* sequence.c */
 	enum srd_sequence_state sequence;
-	uint32_t next_msg_id, expected_msg_id;
+	uint64_t next_msg_id; /* the wire has its low 32 bits */
+	uint32_t expected_msg_id;
 	struct srd_map early;	   /* packets that are ahead of their turn, by msg_id */
 	struct srd_map unfinished; /* the peer's messages that need more packets, by msg_id */
 	int order_error;	   /* a prov_errno, if the peer waits for ever for a message of ours that was lost */
@@ -90,7 +92,12 @@ struct srd_peer {
 
 	/* failure.c */
 	struct list pending_errors; /* PEER_ERROR packets that are yet to be sent */
+	bool is_gone;		    /* its QP was gone at the last probe */
 	bool was_active;	    /* a packet has arrived or been acknowledged since the last round of probes */
+
+	/* op_id.c */
+	struct srd_map ops_by_id;
+	uint32_t last_op_id;
 
 	struct list op_list; /* the unmatched ones first */
 	size_t runt_bytes;   /* in flight */
@@ -181,6 +188,8 @@ void srd_failure_of_control(struct srd_peer *peer, const void *pkt, size_t size,
 void srd_failure_refuse(struct srd_peer *peer, uint32_t id, int prov_errno);
 void srd_failure_post_pending(struct srd_peer *peer);
 void srd_failure_forget(struct srd_peer *peer);
+/* Probes the dormant peers, so that those that have gone can be freed. */
+void srd_failure_sweep_dormant(struct srd_rdm_ep *rdm);
 void srd_failure_start_probing(struct srd_rdm_ep *rdm);
 
 /* Called when something begins to wait for a peer. Rounds of probes go on until nothing does. */

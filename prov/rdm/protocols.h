@@ -94,6 +94,7 @@ bool srd_zero_copy_is_likely(const struct srd_rdm_ep *rdm);
 /* Creates the zero-copy QP, if the endpoint qualifies. */
 int srd_zero_copy_enable(struct srd_rdm_ep *rdm);
 void srd_zero_copy_disable(struct srd_rdm_ep *rdm);
+int srd_zero_copy_receive(struct srd_rdm_ep *rdm, const struct srd_request *request);
 bool srd_zero_copy_progress(struct srd_rdm_ep *rdm);
 bool srd_zero_copy_send(struct srd_rdm_op *op);
 

@@ -18,7 +18,7 @@ static bool ask_for_data(struct srd_rdm_op *op)
 	srd_req_header(&header, op, type, type);
 	op->missing = op->base.size;
 	op->awaits = SRD_AWAITS_DATA;
-	header.recv_id = srd_pool_id(op);
+	header.recv_id = srd_rdm_op_id(op);
 	srd_long_cts_open_window(op);
 	header.window = op->window;
 	return srd_rdm_post_pkt(op->peer, op, &header);
@@ -66,7 +66,7 @@ bool srd_read_response_arrived(struct srd_peer *peer, const struct srd_header *h
 
 static bool respond(struct srd_rdm_op *op)
 {
-	struct srd_header header = { .type = READRSP, .recv_id = op->remote_id, .send_id = srd_pool_id(op) };
+	struct srd_header header = { .type = READRSP, .recv_id = op->remote_id, .send_id = srd_rdm_op_id(op) };
 
 	srd_header_set_source(op->peer, &header);
 	header.size = srd_segment_size(op, &header, op->base.size);

@@ -1,6 +1,7 @@
 /* A message that is arriving, by any protocol. Data that comes before its receive is kept aside until then. */
 #include "rdm/protocols.h"
 #include "srx/imported.h"
+#include "util/memory.h"
 
 struct srd_segment {
 	struct srd_segment *next;
@@ -17,14 +18,14 @@ static void hold_bytes(struct srd_rdm_op *op, size_t bytes)
 
 static void start_waiting(struct srd_rdm_op *op)
 {
-	hold_bytes(op, sizeof(*op));
+	hold_bytes(op, srd_pool_footprint(op));
 	list_remove(&op->in_peer);
 	list_prepend(&op->peer->op_list, &op->in_peer);
 }
 
 static void stop_waiting(struct srd_rdm_op *op)
 {
-	op->peer->rdm->srx.held_bytes -= op->held_bytes;
+	srd_srx_release(&op->peer->rdm->srx, op->held_bytes);
 	list_remove(&op->in_peer);
 	list_append(&op->peer->op_list, &op->in_peer);
 }
@@ -50,7 +51,7 @@ NOINLINE void srd_rdm_op_copy_in(struct srd_rdm_op *op, uint64_t offset, const v
 	*segment = (struct srd_segment){ op->early_data, offset, length };
 	memcpy(segment->bytes, bytes, length);
 	op->early_data = segment;
-	hold_bytes(op, sizeof(*segment) + length);
+	hold_bytes(op, srd_heap_footprint(segment));
 }
 
 static void matched(struct srd_op *base, int prov_errno)
@@ -92,14 +93,25 @@ bool srd_message_deliver_at_once(struct srd_peer *peer, const struct srd_header 
 	       srd_srx_deliver(&peer->rdm->srx, &message, header->payload, &peer->av_entry);
 }
 
+static COLD void refuse(struct srd_peer *peer, const struct srd_header *header, int prov_errno)
+{
+	const bool sender_waits = header->type >= LONGCTS_MSGRTM;
+
+	srd_ep_report_error(&peer->rdm->ep, prov_errno);
+	srd_sequence_lose_message(peer);
+	if (sender_waits)
+		srd_failure_refuse(peer, header->send_id, prov_errno);
+}
+
 HOT NOINLINE struct srd_rdm_op *srd_message_start(struct srd_peer *peer, const struct srd_header *header, uint64_t size)
 {
 	struct srd_rdm_ep *rdm = peer->rdm;
-	/* A zero-copy receiver has posted all its receives to the card, so none could take this message. */
-	struct srd_rdm_op *op = rdm->zero_copy_qp ? NULL : srd_rdm_op_alloc(peer, message_flags(header));
+	/* A zero-copy receiver can post no receive that would take a tagged message. */
+	const bool is_receivable = !rdm->zero_copy_qp || !srd_pkt_is_tagged(header->type);
+	struct srd_rdm_op *op = is_receivable ? srd_rdm_op_alloc(peer, message_flags(header)) : NULL;
 
 	if (!op) {
-		srd_ep_report_error(&rdm->ep, rdm->zero_copy_qp ? FI_SRD_ERR_NOT_BARE : FI_SRD_ERR_NO_MEMORY);
+		refuse(peer, header, is_receivable ? FI_SRD_ERR_NO_MEMORY : FI_SRD_ERR_NOT_BARE);
 		return NULL;
 	}
 	op->msg_id = header->msg_id;

@@ -28,6 +28,8 @@ static NOINLINE void keep(struct srd_peer *peer, uint32_t msg_id, const void *by
 		free(pkt);
 		srd_ep_report_error(&peer->rdm->ep, FI_SRD_ERR_NO_MEMORY);
 	}
+	peer->is_gone = false;
+	srd_failure_watch_peers(peer->rdm);
 }
 
 static bool is_skipped(const struct early_pkt *pkt)
@@ -35,6 +37,13 @@ static bool is_skipped(const struct early_pkt *pkt)
 	while (pkt && pkt->size)
 		pkt = pkt->next;
 	return pkt;
+}
+
+/* A message may wait for its receive until the count comes round. The next message's packets must not find it. */
+static void free_expected_msg_id(struct srd_peer *peer)
+{
+	if (unlikely(peer->unfinished.count))
+		srd_map_take(&peer->unfinished, peer->expected_msg_id);
 }
 
 static NOINLINE void drain_early_pkts(struct srd_peer *peer)
@@ -45,6 +54,7 @@ static NOINLINE void drain_early_pkts(struct srd_peer *peer)
 	while ((first = srd_map_take(&peer->early, peer->expected_msg_id))) {
 		bool has_started = false;
 
+		free_expected_msg_id(peer);
 		/* Only the first packet may start the message. The others are dropped if it has ended since. */
 		for (const struct early_pkt *each = is_skipped(first) ? NULL : first; each; each = each->next)
 			if (srd_header_read(&header, each->bytes, each->size) &&
@@ -95,10 +105,15 @@ static COLD void follow_restart(struct srd_peer *peer)
 	srd_handshake_send(peer);
 }
 
-/* Late packets of a lost message have an old msg_id. If they also have the raw address, they look like a restart. */
+/*
+ * Late packets of a lost message have an old msg_id. If they also have the raw address, they look like a restart.
+ * Only upstream needs its restarts believed even so, since srd does not forget a live peer.
+ */
 void srd_sequence_lose_message(struct srd_peer *peer)
 {
-	if (peer->sequence == SRD_SEQUENCE_OPENING || peer->sequence == SRD_SEQUENCE_OPENING_RESET)
+	const bool is_upstream = srd_handshake_received(peer) && !(peer->features & SRD_FEATURE_SRD);
+
+	if (!is_upstream || peer->sequence == SRD_SEQUENCE_OPENING || peer->sequence == SRD_SEQUENCE_OPENING_RESET)
 		peer->sequence = SRD_SEQUENCE_AMBIGUOUS;
 }
 
@@ -110,10 +125,21 @@ static void establish(struct srd_peer *peer)
 		peer->sequence = SRD_SEQUENCE_ESTABLISHED_RESET;
 }
 
+static bool is_long_cts(uint8_t type)
+{
+	return type == LONGCTS_MSGRTM || type == LONGCTS_TAGRTM || type == DC_LONGCTS_MSGRTM ||
+	       type == DC_LONGCTS_TAGRTM;
+}
+
 void srd_sequence_arrived(struct srd_peer *peer, const struct srd_header *header)
 {
 	if (unlikely(peer->sequence != SRD_SEQUENCE_ESTABLISHED) && !header->raw_address)
 		establish(peer);
+	/* The request that answers a READ_NACK repeats the msg_id of a message of any age, and has no turn. */
+	if (unlikely(header->flags & SRD_ANSWERS_NACK) && is_long_cts(header->type)) {
+		srd_pkt_handle(peer, header);
+		return;
+	}
 	if ((int32_t)(header->msg_id - peer->expected_msg_id) < 0) {
 		if (srd_map_get(&peer->unfinished, header->msg_id) && header->size) {
 			srd_pkt_handle(peer, header);
@@ -131,6 +157,7 @@ void srd_sequence_arrived(struct srd_peer *peer, const struct srd_header *header
 		keep(peer, header->msg_id, header->pkt, header->pkt_size);
 		return;
 	}
+	free_expected_msg_id(peer);
 	/* A malformed message uses up its msg_id too, since the peer will not send it again. */
 	if (!srd_pkt_handle(peer, header))
 		srd_sequence_lose_message(peer);
@@ -141,13 +168,14 @@ void srd_sequence_arrived(struct srd_peer *peer, const struct srd_header *header
 
 void srd_sequence_skip(struct srd_peer *peer, uint32_t msg_id)
 {
-	struct srd_rdm_op *op = srd_rdm_op_hold(srd_map_get(&peer->unfinished, msg_id));
+	const bool is_to_come = (int32_t)(msg_id - peer->expected_msg_id) >= 0;
+	struct srd_rdm_op *op = is_to_come ? NULL : srd_rdm_op_hold(srd_map_get(&peer->unfinished, msg_id));
 
 	srd_sequence_lose_message(peer);
 	if (op) {
 		srd_rdm_op_abandon(op, FI_SRD_ERR_PEER_GAVE_UP);
 		srd_rdm_op_put(op);
-	} else if ((int32_t)(msg_id - peer->expected_msg_id) >= 0) {
+	} else if (is_to_come) {
 		keep(peer, msg_id, "", 0);
 		drain_early_pkts(peer);
 	}

@@ -8,13 +8,15 @@ void srd_req_header(struct srd_header *header, struct srd_rdm_op *op, enum srd_p
 {
 	const struct srd_op *base = &op->base;
 	const bool is_tagged = base->flags & FI_TAGGED;
+	const bool is_answered = base->flags & FI_DELIVERY_COMPLETE ||
+				 (plain != EAGER_MSGRTM && plain != MEDIUM_MSGRTM && plain != EAGER_RTW);
 
 	*header = (struct srd_header){
 		.type = (base->flags & FI_DELIVERY_COMPLETE ? delivery_complete : plain) + is_tagged,
 		.flags = (base->flags & FI_SEND ? SRD_IS_MESSAGE : 0) | (is_tagged ? SRD_IS_TAGGED : 0) |
 			 (base->flags & FI_REMOTE_CQ_DATA ? SRD_HAS_CQ_DATA : 0),
 		.msg_id = op->msg_id,
-		.send_id = srd_pool_id(op),
+		.send_id = is_answered ? srd_rdm_op_id(op) : 0,
 		.tag = base->tag,
 		.size = base->size,
 		.cq_data = base->data,

@@ -325,7 +325,7 @@ static COLD void failed(struct rdm_wr *wr, int status)
 	struct srd_rdm_op *op = wr->op;
 
 	wr->peer->rdm->counts.device_errors++;
-	if (wr->peer->is_local && !wr->peer->rdm->closing && status != FI_SRD_ERR_POST)
+	if (wr->peer->is_local && !wr->peer->rdm->ep.is_closing && status != FI_SRD_ERR_POST)
 		srd_peer_drain_links(wr->peer);
 	if (!op) {
 		srd_failure_of_control(wr->peer, srd_pkt_bytes(wr->pkt), wr->base.sg_list[0].length, status);

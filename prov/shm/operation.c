@@ -139,7 +139,8 @@ static void matched(struct srd_op *base, int prov_errno)
 
 	op->is_matched = true;
 	op->shm->under_way += is_under_way(op);
-	op->shm->srx->held_bytes -= op->held_bytes;
+	if (op->held_bytes)
+		srd_srx_release(op->shm->srx, op->held_bytes);
 	if (prov_errno || count < 0) {
 		give_up_message(op, prov_errno ?: FI_SRD_ERR_NO_MEMORY);
 		return;

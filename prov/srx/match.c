@@ -174,11 +174,8 @@ void srd_srx_charge(struct srd_srx *srx, size_t bytes)
 	const bool was_full = srd_srx_is_full(srx);
 
 	srx->held_bytes += bytes;
-	if (!was_full && srd_srx_is_full(srx) && !srx->overflows++)
-		srd_warn(FI_LOG_EP_DATA,
-			 "unexpected messages have passed FI_SRD_MAX_UNEXPECTED_SIZE (%zu bytes); "
-			 "senders must wait until some are received",
-			 srd_tunables.max_unexpected_size);
+	if (!was_full && srd_srx_is_full(srx))
+		srx->on_full(srx);
 }
 
 void srd_srx_match(struct srd_srx *srx, struct srd_op *message)
@@ -221,7 +218,8 @@ static void describe(struct srd_srx *srx, const struct srd_request *request, con
 {
 	struct srd_completion completion = { .entry = { request->context, FI_TAGGED | FI_RECV, .tag = request->tag },
 					     .source = FI_ADDR_NOTAVAIL,
-					     .prov_errno = FI_SRD_ERR_NO_MESSAGE };
+					     .prov_errno =
+						     srx->is_stalled ? FI_SRD_ERR_FLOODED : FI_SRD_ERR_NO_MESSAGE };
 
 	if (message)
 		completion = (struct srd_completion){
@@ -356,6 +354,14 @@ void srd_srx_cancel_from(struct srd_srx *srx, fi_addr_t source)
 		list_for_each(struct srd_recv, receive, posted_list(srx, i), link)
 			if (receive->source == source)
 				cancel(srx, receive, FI_SRD_ERR_ADDRESS_REMOVED);
+}
+
+void srd_srx_fail_receives(struct srd_srx *srx, uint64_t count, int prov_errno)
+{
+	for (size_t i = 0; i <= ARRAY_SIZE(srx->posted); i++)
+		list_for_each(struct srd_recv, receive, posted_list(srx, i), link)
+			if (receive->number < count)
+				cancel(srx, receive, prov_errno);
 }
 
 void srd_srx_init(struct srd_srx *srx, struct srd_ep *ep)

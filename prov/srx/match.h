@@ -37,9 +37,13 @@ struct srd_srx {
 	struct list posted[SRD_TAG_BUCKETS + 1], posted_with_wildcards;
 	struct list unexpected[SRD_TAG_BUCKETS + 1], unexpected_in_order;
 	size_t unexpected_count, directed_count;
-	size_t held_bytes;	/* the memory of messages that have no receive yet, claimed ones too */
-	uint64_t overflows;	/* how often held_bytes has passed its limit */
-	struct srd_map claimed; /* by the context of the peek */
+	size_t held_bytes;		      /* the memory of messages that have no receive yet, claimed ones too */
+	size_t limit;			      /* of held_bytes */
+	void (*on_full)(struct srd_srx *srx); /* called when held_bytes passes the limit, which it may raise */
+	bool has_released;		      /* a message, since the owner last cleared this */
+	bool is_stalled;		      /* no message can arrive until one is released */
+	uint64_t overflows;		      /* how often held_bytes has passed its limit */
+	struct srd_map claimed;		      /* by the context of the peek */
 };
 
 void srd_srx_init(struct srd_srx *srx, struct srd_ep *ep);
@@ -47,12 +51,19 @@ void srd_srx_init(struct srd_srx *srx, struct srd_ep *ep);
 void srd_srx_drop_messages(struct srd_srx *srx);
 void srd_srx_destroy(struct srd_srx *srx);
 
-/* Adds to held_bytes. Whoever keeps an unexpected message calls this, and subtracts the bytes again later. */
+/* Whoever keeps an unexpected message adds its memory to held_bytes, and releases that again later. */
 void srd_srx_charge(struct srd_srx *srx, size_t bytes);
+
+static inline void srd_srx_release(struct srd_srx *srx, size_t bytes)
+{
+	srx->held_bytes -= bytes;
+	srx->has_released = true;
+	srx->is_stalled = false;
+}
 
 static inline bool srd_srx_is_full(const struct srd_srx *srx)
 {
-	return srx->held_bytes > srd_tunables.max_unexpected_size;
+	return srx->held_bytes > srx->limit;
 }
 
 /* Calls message->matched(), now or later. */
@@ -65,6 +76,8 @@ int srd_srx_post_recv(struct srd_srx *srx, const struct srd_request *request);
 void srd_srx_cancel(struct srd_srx *srx, void *context);
 /* Cancels the receives that are directed at a removed address, whose index may soon mean another peer. */
 void srd_srx_cancel_from(struct srd_srx *srx, fi_addr_t source);
+/* Fails the receives that were among the first count to be posted, and are still unmatched. */
+void srd_srx_fail_receives(struct srd_srx *srx, uint64_t count, int prov_errno);
 
 /* Writes the operation's completion, if it is to have one, and releases its buffer. */
 void srd_op_complete(struct srd_srx *srx, struct srd_op *op, int prov_errno, const struct srd_av_entry *peer);

@@ -31,19 +31,17 @@ static void map_agrees_with_an_array(void **state)
 	srd_map_clear(&map, NULL);
 }
 
-static void an_old_id_does_not_find_its_slots_next_object(void **state)
+static void a_pool_finds_only_what_is_allocated(void **state)
 {
 	struct srd_pool pool = { .object_size = 8 };
 	void *object = srd_pool_alloc(&pool);
-	const uint32_t old_id = srd_pool_id(object);
+	const uint32_t index = srd_pool_index(object);
 
-	assert_ptr_equal(srd_pool_find(&pool, old_id), object);
+	assert_ptr_equal(srd_pool_at(&pool, index), object);
+	assert_null(srd_pool_at(&pool, index + 1));
 	srd_pool_free(&pool, object);
-	assert_null(srd_pool_find(&pool, old_id));
+	assert_null(srd_pool_at(&pool, index));
 	assert_ptr_equal(srd_pool_alloc(&pool), object);
-	assert_null(srd_pool_find(&pool, old_id));
-	assert_null(srd_pool_find(&pool, srd_pool_id(object) + 1));
-	assert_ptr_equal(srd_pool_find(&pool, srd_pool_id(object)), object);
 	srd_pool_free(&pool, object);
 	srd_pool_destroy(&pool);
 }
@@ -52,7 +50,7 @@ int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(map_agrees_with_an_array),
-		cmocka_unit_test(an_old_id_does_not_find_its_slots_next_object),
+		cmocka_unit_test(a_pool_finds_only_what_is_allocated),
 	};
 
 	return cmocka_run_group_tests(tests, NULL, NULL);

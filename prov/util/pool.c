@@ -3,12 +3,13 @@
 #include <sanitizer/asan_interface.h>
 #include <stdalign.h>
 
-/* An id is the slot's index in its low bits, and above them a generation that counts how often the slot was freed. */
-#define MAX_SLOTS (1U << 22)
+#include "util/memory.h"
+
+#define MAX_SLOTS (1U << 31)
 
 struct srd_pool_slot {
 	struct srd_pool_slot *next_free;
-	uint32_t id;
+	uint32_t index;
 	bool taken;
 	alignas(max_align_t) char object[];
 };
@@ -18,7 +19,7 @@ static COLD struct srd_pool_slot *new_slot(struct srd_pool *pool)
 	struct srd_pool_slot *slot;
 
 	if (pool->count == pool->capacity) {
-		const uint32_t capacity = MAX(2 * pool->capacity, 64);
+		const size_t capacity = MAX(2 * (size_t)pool->capacity, 64);
 		void *slots = capacity <= MAX_SLOTS ? reallocarray(pool->slots, capacity, sizeof(void *)) : NULL;
 
 		if (!slots)
@@ -28,7 +29,7 @@ static COLD struct srd_pool_slot *new_slot(struct srd_pool *pool)
 	}
 	slot = malloc(sizeof(*slot) + pool->object_size);
 	if (slot) {
-		slot->id = pool->count;
+		slot->index = pool->count;
 		pool->slots[pool->count++] = slot;
 	}
 	return slot;
@@ -51,33 +52,25 @@ void srd_pool_free(struct srd_pool *pool, void *object)
 {
 	struct srd_pool_slot *slot = container_of(object, struct srd_pool_slot, object);
 
-	slot->id += MAX_SLOTS;
 	slot->taken = false;
 	slot->next_free = pool->first_free;
 	pool->first_free = slot;
 	ASAN_POISON_MEMORY_REGION(object, pool->object_size);
 }
 
-uint32_t srd_pool_id(const void *object)
-{
-	return container_of(object, struct srd_pool_slot, object)->id;
-}
-
 uint32_t srd_pool_index(const void *object)
 {
-	return srd_pool_id(object) % MAX_SLOTS;
+	return container_of(object, struct srd_pool_slot, object)->index;
+}
+
+size_t srd_pool_footprint(void *object)
+{
+	return srd_heap_footprint(container_of(object, struct srd_pool_slot, object)) + sizeof(void *);
 }
 
 void *srd_pool_at(const struct srd_pool *pool, uint32_t index)
 {
 	return index < pool->count && pool->slots[index]->taken ? pool->slots[index]->object : NULL;
-}
-
-void *srd_pool_find(const struct srd_pool *pool, uint32_t id)
-{
-	void *object = srd_pool_at(pool, id % MAX_SLOTS);
-
-	return object && srd_pool_id(object) == id ? object : NULL;
 }
 
 void srd_pool_destroy(struct srd_pool *pool)

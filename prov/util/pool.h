@@ -1,4 +1,4 @@
-/* A pool of objects of one size. Each has an id that can go on the wire, and that finds nothing once it is freed. */
+/* A pool of objects of one size, each with an index. */
 #ifndef PROV_UTIL_POOL_H
 #define PROV_UTIL_POOL_H
 
@@ -10,13 +10,13 @@ struct srd_pool {
 	uint32_t count, capacity;
 };
 
-/* The object is not zeroed. NULL for want of memory or of ids. */
+/* The object is not zeroed. NULL for want of memory. */
 void *srd_pool_alloc(struct srd_pool *pool);
 void srd_pool_free(struct srd_pool *pool, void *object);
-uint32_t srd_pool_id(const void *object);
 /* Less than the most objects that have been allocated at once. */
 uint32_t srd_pool_index(const void *object);
-void *srd_pool_find(const struct srd_pool *pool, uint32_t id);
+/* The memory that the object takes, with the pool's own share. */
+size_t srd_pool_footprint(void *object);
 /* NULL unless the object with that index is allocated. */
 void *srd_pool_at(const struct srd_pool *pool, uint32_t index);
 void srd_pool_destroy(struct srd_pool *pool);

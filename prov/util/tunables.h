@@ -21,11 +21,12 @@
 	X(tx_size, SIZE_T, 0, "Depth of the send queue; 0 for the card's limit") \
 	X(rx_size, SIZE_T, 0, "Depth of the receive queue; 0 for what suits the card and the path") \
 	X(internal_rx_refill_threshold, SIZE_T, 8, "Used receive buffers that are posted again together") \
-	X(max_unexpected_size, SIZE_T, 1073741824, "Bytes of unexpected messages past which an endpoint makes senders wait") \
+	X(max_unexpected_size, SIZE_T, SRD_UNSET, "Bytes of unexpected messages past which senders wait; by default, the memory left") \
 	X(cq_size, SIZE_T, 8192, "Room in the card's CQ for writes that take no receive") \
 	X(timeout_interval, SIZE_T, 0, "First wait after RNR, in microseconds; 0 for a random one") \
 	X(max_timeout, SIZE_T, 1000000, "Longest wait after RNR, in microseconds") \
 	X(peer_probe_interval, SIZE_T, 5000, "Milliseconds that an operation waits before its peer is probed; 0 for never") \
+	X(linger_timeout, SIZE_T, 5000, "Milliseconds that fi_close() waits for a busy peer to take what is owed to it") \
 	X(use_zcpy_rx, BOOL, 1, "Whether an rdm endpoint that needs no headers receives without a copy") \
 	X(enable_shm_transfer, BOOL, 1, "Whether traffic within a node goes through shared memory, and not the card") \
 	X(send_by_shm, BOOL, 0, "Whether messages within a node are sent through libfabric's shm provider") \

@@ -31,6 +31,8 @@ class Cause(IntEnum):
     BAD_KEY = 8199
     PEER_GAVE_UP = 8200
     ORDER_LOST = 8201
+    FLOODED = 8207
+    INJECT_DROPPED = 8208
 
 
 @dataclass(frozen=True)

@@ -13,18 +13,27 @@ pytestmark = pytest.mark.srdlab(provider="srd")
 DEPTH = 32
 SMALL_QUEUES = {"TX_SIZE": DEPTH, "RX_SIZE": DEPTH, "MAX_TIMEOUT": 1000}
 LATER_RUN_TIMES = [
-    pytest.param(True, 1000, f"libfabric-2.{minor}", marks=[pytest.mark.slow, pytest.mark.versions])
+    pytest.param("shm", 1000, f"libfabric-2.{minor}", marks=[pytest.mark.slow, pytest.mark.versions])
     for minor in range(2, 7)
 ]
 
 
 @pytest.mark.parametrize(
-    ("by_shm", "size", "libfabric"),
-    [(False, 8, None), (False, 2000, None), (True, 8, None), (True, 1000, None), *LATER_RUN_TIMES],
+    ("transport", "size", "libfabric"),
+    [
+        ("card", 8, None),
+        ("card", 2000, None),
+        ("local", 1000, None),
+        ("shm", 8, None),
+        ("shm", 1000, None),
+        *LATER_RUN_TIMES,
+    ],
 )
-def test_sender_is_stopped_at_the_limit(lab, tmp_path, by_shm, size, libfabric):
+def test_sender_is_stopped_at_the_limit(lab, tmp_path, transport, size, libfabric):
     count, limit = (20_000 if size < 100 else 5000), M
-    tunables = SMALL_QUEUES | {"MAX_UNEXPECTED_SIZE": limit, "ENABLE_SHM_TRANSFER": int(by_shm)}
+    by_shm = transport == "shm"
+    tunables = SMALL_QUEUES | {"MAX_UNEXPECTED_SIZE": limit}
+    tunables |= {"ENABLE_SHM_TRANSFER": int(transport != "card"), "SEND_BY_SHM": int(by_shm)}
     lab.configure(env={f"FI_SRD_{name}": value for name, value in tunables.items()} | {"FI_LOG_LEVEL": "warn"})
     if libfabric:
         lab.configure(libfabric=runtime(libfabric))
@@ -55,7 +64,7 @@ def test_messages_of_several_packets_from_either_provider(lab, provider):
     assert inboxes == messages
 
 
-@pytest.mark.parametrize("node", [1, 0], ids=["card", "shm"])
+@pytest.mark.parametrize("node", [1, 0], ids=["card", "local"])
 def test_what_has_started_ends_in_spite_of_a_flood(lab, node):
     tunables = SMALL_QUEUES | {"MAX_UNEXPECTED_SIZE": 10 * K}
     flooded, flooder, other = (lab.endpoint(each, tunables=tunables) for each in (0, node, node))

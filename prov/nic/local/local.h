@@ -55,6 +55,8 @@ struct srd_local_init_attr {
 int srd_local_create_qp(const struct srd_local_init_attr *attr, struct srd_qp **qp);
 /* Returns whether anything happened. */
 bool srd_local_poll(struct srd_qp *qp);
+/* Whether packets wait in a ring, as they do while may_receive() is false. */
+bool srd_local_has_unread(struct srd_qp *qp);
 /* Receives all that this address has sent so far, whatever may_receive() says. Not from a handler. */
 void srd_local_drain(struct srd_qp *qp, const struct srd_local_address *from);
 

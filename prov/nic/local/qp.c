@@ -147,6 +147,14 @@ bool srd_local_poll(struct srd_qp *base)
 	return (!list_empty(&qp->active) || !list_empty(&qp->sending)) && poll_links(qp);
 }
 
+bool srd_local_has_unread(struct srd_qp *base)
+{
+	list_for_each(const struct srd_inbound, link, &srd_to_local_qp(base)->active, link)
+		if ((link->watch.fd < 0 ? link->end : srd_ring_position(atomic_load(&link->ring->head))) != link->tail)
+			return true;
+	return false;
+}
+
 COLD void srd_local_drain(struct srd_qp *base, const struct srd_local_address *from)
 {
 	struct srd_local_qp *qp = srd_to_local_qp(base);

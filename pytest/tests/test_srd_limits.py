@@ -1,0 +1,131 @@
+"""Where srd runs out of memory for a flood, or of time on closing, it says so. Until then it loses nothing."""
+
+import re
+import resource
+from pathlib import Path
+
+import pytest
+
+from srd_support import Cause, K, M
+from srdlab.libfabric.terms import Flag, Option
+
+pytestmark = [pytest.mark.srdlab(provider="srd"), pytest.mark.srdlab_needs("model")]
+DEPTH = 32
+SMALL_QUEUES = {"RX_SIZE": DEPTH, "MAX_TIMEOUT": 10_000}
+JUNK, WANTED = 1, 2
+
+
+def pair(lab, node=1, **tunables):
+    sender, receiver = (lab.endpoint(each, tunables=SMALL_QUEUES | tunables) for each in (0, node))
+    lab.connect(sender, receiver)
+    return sender, receiver
+
+
+def data_size(endpoint):
+    return int(re.search(r"VmData:\s*(\d+)", Path(f"/proc/{endpoint.pid}/status").read_text())[1]) * K
+
+
+def flood(sender, receiver, count, size):
+    junk = sender.buffer(size)
+    with sender.paused():
+        return [sender.send(receiver, junk, tag=JUNK) for _ in range(count)]
+
+
+@pytest.mark.parametrize(("node", "count"), [(1, 4 * DEPTH), (0, 2 * DEPTH)], ids=["card", "local"])
+def test_receive_behind_a_flood_fails_and_the_flood_can_still_be_received(lab, node, count):
+    sender, receiver = pair(lab, node, MAX_UNEXPECTED_SIZE=2 * K)
+    inbox, message = receiver.buffer(100), sender.buffer(100, fill="random")
+    sends = [*flood(sender, receiver, count, len(inbox)), sender.send(receiver, message, tag=WANTED)]
+    (entry,) = lab.wait(receiver.recv(inbox, tag=WANTED), check=False)
+    assert (entry.error, entry.provider_errno) == ("ENOBUFS", Cause.FLOODED)
+    assert "FI_SRD_MAX_UNEXPECTED_SIZE" in entry.text
+    assert lab.wait(receiver.peek(WANTED), check=False)[0].provider_errno == Cause.FLOODED
+    assert [each.provider_errno for each in receiver.take_eq_errors()] == [Cause.FLOODED]
+    lab.wait(*(receiver.recv(inbox, tag=JUNK) for _ in range(count)))
+    lab.wait(receiver.recv(inbox, tag=WANTED), *sends)
+    assert inbox == message
+
+
+@pytest.mark.slow
+def test_flood_that_ends_just_past_the_limit_fails_no_receive(lab):
+    sender, receiver = pair(lab, MAX_UNEXPECTED_SIZE=2 * K)
+    _, stalled = neighbours = pair(lab, MAX_UNEXPECTED_SIZE=2 * K)
+    received = receiver.recv(receiver.buffer(8), tag=WANTED)
+    lab.wait(*flood(sender, receiver, DEPTH // 2, 100))
+    lab.until(lambda: receiver.stats["unexpected_overflows"], "the limit")
+    # The other pair's stall is the clock.
+    flood(*neighbours, 4 * DEPTH, 100)
+    lab.wait(stalled.recv(stalled.buffer(8), tag=WANTED), check=False)
+    lab.wait(received, sender.send(receiver, sender.buffer(8), tag=WANTED))
+
+
+def test_default_limit_grows_with_a_flood_and_the_charge_is_true(lab):
+    sender, receiver = lab.endpoints(2)
+    count, size, before = 500, 60 * K, data_size(receiver)
+    lab.wait(*flood(sender, receiver, count, size))
+    lab.wait(receiver.recv(receiver.buffer(8), tag=WANTED), sender.send(receiver, sender.buffer(8), tag=WANTED))
+    assert receiver.stats["unexpected_overflows"] == 0
+    assert receiver.stats["unexpected_bytes"] == pytest.approx(data_size(receiver) - before, rel=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lifted", [False, True])
+def test_default_limit_follows_the_memory_that_is_left(lab, lifted):
+    sender, receiver = pair(lab)
+    room = 128 * M
+    waiting = [receiver.recv(receiver.buffer(8), tag=WANTED)]
+    if lifted:  # for as long as this waits for its CTS
+        waiting.append(receiver.send(sender, receiver.buffer(100 * K)))
+    resource.prlimit(receiver.pid, resource.RLIMIT_DATA, (data_size(receiver) + room, resource.RLIM_INFINITY))
+    flood(sender, receiver, room // (60 * K), 60 * K)
+    assert {each.provider_errno for each in lab.wait(*waiting, check=False)} == {Cause.FLOODED}
+    assert room // 4 < receiver.stats["unexpected_bytes"] < room
+
+
+def test_closing_waits_for_a_busy_peer_to_take_an_inject(lab):
+    sender, receiver = pair(lab, TIMEOUT_INTERVAL=150_000, MAX_TIMEOUT=150_000)
+    message, inbox = sender.buffer(100, fill="random"), receiver.buffer(100)
+    content = bytes(message)
+    with lab.fault("rnr", pkt="EAGER_MSGRTM", count=6) as refusals:
+        sender.inject(receiver, message)
+        sender.close()
+    assert refusals.fired == 6
+    lab.wait(receiver.recv(inbox))
+    assert bytes(inbox) == content
+
+
+def test_closing_waits_for_a_busy_peer_to_take_a_final_ack(lab):
+    sender, receiver = pair(lab, TIMEOUT_INTERVAL=150_000, MAX_TIMEOUT=150_000)
+    with lab.fault("rnr", pkt="EOR", count=6) as refusals:
+        sent = sender.send(receiver, sender.buffer(M))
+        lab.wait(receiver.recv(receiver.buffer(M)))
+        receiver.close()
+    assert refusals.fired == 6
+    lab.wait(sent)
+
+
+def test_closing_waits_for_the_handshake_that_an_inject_needs(lab):
+    zero_copy_sized = {Option.MAX_MSG_SIZE: 4096}
+    sender, receiver = lab.endpoints(2, warm=False, caps=Flag.MSG, options=zero_copy_sized)
+    with lab.fault("delay", pkt="HANDSHAKE", time="200ms"):
+        sender.inject(receiver, sender.buffer(8))
+        sender.close()
+    lab.wait(receiver.recv(receiver.buffer(8)))
+
+
+def test_closing_waits_for_an_inject_on_the_direct_path(lab):
+    sender, receiver = lab.endpoints(2, path="direct")
+    received = receiver.recv(receiver.buffer(8))
+    with lab.fault("delay", time="200ms"):
+        sender.inject(receiver, sender.buffer(8))
+        sender.close()
+    lab.wait(received)
+
+
+@pytest.mark.parametrize("path", ["rdm", "direct"])
+def test_inject_that_closing_gives_up_is_reported(lab, path):
+    sender, receiver = lab.endpoints(2, path=path, tunables={"LINGER_TIMEOUT": 20}, env={"FI_LOG_LEVEL": "warn"})
+    with lab.fault("rnr", to=receiver):
+        sender.inject(receiver, sender.buffer(8))
+        sender.close()
+    assert sender.worker.output().count("FI_SRD_LINGER_TIMEOUT") == 1
