@@ -173,7 +173,7 @@ def test_trouble_in_a_worker_fails_that_test_alone(pytester, words):
     ladder = "End of the ladder diagram:"
     explains("crash_between_calls", "*worker on node 1 (pid *) was ended by signal 9*", "Likeliest*", ladder, "*kill*")
     explains("crash_in_a_call", "*signal 11 (Segm*", "last words", "*in string_at", "Likeliest cause: *", ladder)
-    explains("stuck_worker", "*hangs: sleep has not returned after 2 s", "*link.py*in _answer")
+    explains("stuck_worker", "*hangs: sleep has not returned after 2 s", "*link_server.py*in _execute")
     explains(
         "stuck_operation", "*waiting for <receive of 100 KiB on node 1>, <send *", "*fault 1 (hold:pkt=CTS)*", ladder
     )

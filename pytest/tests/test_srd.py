@@ -94,6 +94,32 @@ def test_signature_groups(tmp_path, pair):
     assert not skips or "efa" in (PAIRS | OTHER_PAIRS)[pair][0]
 
 
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["messages", "rma", "ordering", "peer-death", "--", "-k", "not smallest or expected-transmit"],
+        pytest.param([], marks=slow),
+    ],
+    ids=["sample", "whole"],
+)
+def test_scenarios_on_one_node(tmp_path, words):
+    junit = tmp_path / "junit.xml"
+    done = srdlab("test", "--jobs", 1, "--provider", "srd", "--one-node", "--junit", junit, *words, timeout=880)
+    assert done.returncode == 0, done.stdout[-6000:]
+    results = ElementTree.parse(junit)
+    reasons = [each.get("message") for each in results.iter("skipped")]
+    assert [each for each in reasons if not re.fullmatch(f"needs two nodes.*|{FAIR_SKIPS}", each)] == []
+    assert len(list(results.iter("testcase"))) - len(reasons) > 40
+
+
+def test_one_node_fails_a_scenario_whose_packets_cross_the_card():
+    words = "--env", "FI_SRD_ENABLE_SHM_TRANSFER=0", "counters-tell-reads-from-writes"
+    done = srdlab("test", "--jobs", 1, "--provider", "srd", "--one-node", *words)
+    assert done.returncode == 1
+    assert re.search(r"none of \d+ packets went by the local transport", done.stdout)
+
+
 def matrix():
     for pair, device in product(PAIRS, profile.shipped_names()):
         yield pytest.param(pair, ["--device", device], id=f"{pair}-{device}", marks=hours)

@@ -372,7 +372,10 @@ def test_random_packets_harm_no_other_memory_or_peer(lab, victim, forger, count)
             (exposed.address + number() % (5 * K), number(), exposed.rma_iov.key) for _ in range(chance.randrange(3))
         ]
 
-    for index in range(count):
+    for index in range(20 * count):
+        # Some seeds need more packets before one is a whole message.
+        if index >= count and any(each.has_ended for each in receives):
+            break
         if index % 20 == 0:
             receives.append(victim.recv(inbox, source=forger.endpoint, tag=chance.choice([None, 0]), ignore=HUGE))
         name = chance.choice(list(LAYOUTS))
@@ -389,11 +392,15 @@ def test_random_packets_harm_no_other_memory_or_peer(lab, victim, forger, count)
             fields["size"] = (
                 sum(length for _, length, _ in fields.get("at") or fields.get("origin") or [(0, 24, 0)]) & HUGE
             )
+        next_msg_id, parsed = forger.msg_id, victim.stats[f"received.{name}"]
         if names[0] == "msg_id" and chance.random() < 0.3:
             content = packet(name, b"x" * 8, msg_id=max(forger.msg_id - 1, 0), **fields)
         else:
             content = forger.in_turn(name, b"x" * chance.choice([0, 8, 16]), **fields)
         forger.send(content)
+        # A header that cannot be parsed uses up no msg_id, and every later packet would only wait for that one.
+        if victim.stats[f"received.{name}"] == parsed:
+            forger.msg_id = next_msg_id
 
     stats = victim.stats
     assert min(stats["malformed_packets"], stats["stale_packets"]) > 0

@@ -1,4 +1,4 @@
-"""Evidence for endpoints that share a node. Their traffic does not cross the card, so srd's statistics count it."""
+"""Evidence for endpoints that share a node. Their packets do not cross the card, so srd's statistics count them."""
 
 from collections import Counter
 from typing import TYPE_CHECKING
@@ -9,18 +9,6 @@ from srdlab.util.errors import Unavailable
 
 if TYPE_CHECKING:
     from srdlab.lab.endpoint import Endpoint
-
-# The card's counters that a statistic can stand in for.
-STATISTICS = {
-    "tx_pkts": "local.sent",
-    "rx_pkts": "local.received",
-    "rdma_read_wrs": "rdma_reads",
-    "rdma_read_bytes": "rdma_read_bytes",
-    "rdma_read_wr_err": "rdma_read_errors",
-    "rdma_write_wrs": "rdma_writes",
-    "rdma_write_bytes": "rdma_write_bytes",
-    "rdma_write_wr_err": "rdma_write_errors",
-}
 
 
 def _by_type(stats: Counter[str], direction: str) -> Counter[str]:
@@ -70,10 +58,12 @@ class LocalEvidence(Evidence):
         return Packets(_by_type(self._since_reset(endpoint), "sent"))
 
     def counters_of(self, endpoint: "Endpoint") -> dict[str, int]:
-        stats = self._since_reset(endpoint)
-        return {counter: stats[statistic] for counter, statistic in STATISTICS.items()}
+        """RMA goes through the card's loopback, so the node's counters still show it."""
+        return super().counters_of(endpoint) | {"local_copies": self._since_reset(endpoint)["local.copies"]}
 
     def check_transport(self) -> None:
+        """The card's loopback may carry the odd packet, such as one for a receiver that has long been paused."""
         __tracebackhide__ = True
-        if delivered := self._testbed.controls.counters(0).get("rx_pkts"):
-            raise AssertionError(f"the card delivered {delivered} packets, though all endpoints are on one node")
+        packets = self._total().total()
+        if packets and not any(stats["local.sent"] + stats["local.received"] for stats in self._latest.values()):
+            raise AssertionError(f"none of {packets} packets went by the local transport")

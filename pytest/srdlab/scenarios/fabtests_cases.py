@@ -43,8 +43,11 @@ class Case:
     def check_needs(self, lab: Lab) -> None:
         if "efa_info_test" in self.line and lab.provider(0) != "efa":
             raise Unavailable("fi_efa_info_test has the name efa built in")
-        if lab.one_node and any(word in self.line for word in ("efa-direct", "dgram")):
-            lab.require("two-nodes")  # those paths always cross the card
+        always_by_card = (
+            any(word in self.line for word in ("efa-direct", "dgram")) or "FI_EFA_ENABLE_SHM_TRANSFER" in self.env
+        )
+        if lab.one_node and always_by_card:
+            lab.require("two-nodes")
         if "efa-direct" in self.line and any(word in self.line for word in ("_rma_", "writedata")):
             lab.require("rdma-read", "rdma-write", "unsolicited-write-recv")
         if "efa-direct" in self.line and "multi_ep" in self.line and not lab.card().is_efa:
@@ -143,7 +146,7 @@ CASES = [*_unit(), *_functional(), *_messages(), *_rma(), *_remote_exit()]
 
 
 def run_case(lab: Lab, case: Case, **options: object) -> Result:
-    """Runs the case on a fresh lab, and shows that the card carried it; on one node, that the card did not."""
+    """Runs the case on a fresh lab, and shows that the card carried it; on one node, that the peers met without it."""
     __tracebackhide__ = True
     lab.configure(**options)
     case.check_needs(lab)
@@ -157,8 +160,10 @@ def run_case(lab: Lab, case: Case, **options: object) -> Result:
     else:
         timeout = TIMEOUT_SECONDS * lab.testbed.slowness
         result = lab.pair(case.command(lab.provider(0)), case.command(lab.provider(1)), timeout=timeout)
-        delivered = sum(lab.counters(node)["rx_pkts"] for node in range(lab.testbed.nodes))
-        assert delivered == 0 if lab.one_node else delivered > 0
+        if lab.one_node:  # the card's loopback still carries RMA, and packets for a peer that has gone
+            assert lab.testbed.controls.packets()["HANDSHAKE"] == 0
+        else:
+            assert sum(lab.counters(node)["rx_pkts"] for node in range(lab.testbed.nodes)) > 0
     return result
 
 

@@ -22,10 +22,12 @@ class Protocol:
     name: str
     typical_size: int
     reads: bool = False
+    within_node: bool = True  # where it is not, srd uses long read, with one copy by the CPU
     tunables: Mapping[str, int] = field(default_factory=dict)
 
     def param(self) -> object:
-        return pytest.param(self, id=self.name.lower(), marks=[pytest.mark.srdlab_needs("rdma-read")] * self.reads)
+        needs = ["rdma-read"] * self.reads + ["two-nodes"] * (not self.within_node)
+        return pytest.param(self, id=self.name.lower(), marks=[pytest.mark.srdlab_needs(*needs)])
 
     def edge_sizes(self, lab: Lab, tag: int | None, flags: Flag) -> tuple[int, int]:
         """Its smallest and largest message. The read protocols have no largest."""
@@ -35,7 +37,7 @@ class Protocol:
             "EAGER": (0, max_eager),
             "MEDIUM": (max_eager + 1, MAX_MEDIUM),
             "LONGCTS": (MAX_MEDIUM + 1, MIN_READ - 1),
-        }.get(self.name, (MIN_READ, 5 * M + 1))
+        }.get(self.name, (MAX_MEDIUM + 1 if lab.one_node else MIN_READ, 5 * M + 1))
 
     def request(self, tag: int | None = None, flags: Flag = Flag.NONE) -> str:
         """The type of its first packet. The end of a read says that the data is delivered, so it has no DC form."""
@@ -60,14 +62,17 @@ class Protocol:
 
         by_packets = {LONG_READ.name: 0, RUNTING_READ.name: RUNT}.get(self.name, size)
         assert (packets[request] + packets["CTSDATA"]) * lab.card().mtu > by_packets
-        assert receiver.counters["rdma_read_bytes"] == size - by_packets
+        if lab.one_node:
+            assert (receiver.counters["local_copies"], receiver.counters["rdma_read_bytes"]) == (self.reads, 0)
+        else:
+            assert receiver.counters["rdma_read_bytes"] == size - by_packets
 
 
 EAGER = Protocol("EAGER", 100)
 MEDIUM = Protocol("MEDIUM", 30 * K)
-LONG_CTS = Protocol("LONGCTS", 700 * K)
+LONG_CTS = Protocol("LONGCTS", 700 * K, within_node=False)
 LONG_READ = Protocol("LONGREAD", 2 * M, reads=True)
-RUNTING_READ = Protocol("RUNTREAD", 2 * M, reads=True, tunables={"RUNT_SIZE": RUNT})
+RUNTING_READ = Protocol("RUNTREAD", 2 * M, reads=True, within_node=False, tunables={"RUNT_SIZE": RUNT})
 ALL = (EAGER, MEDIUM, LONG_CTS, LONG_READ, RUNTING_READ)
 
 each_protocol = pytest.mark.parametrize("protocol", [protocol.param() for protocol in ALL])

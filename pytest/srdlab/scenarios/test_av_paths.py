@@ -93,7 +93,7 @@ def test_rdm_answers_a_sender_that_it_does_not_know(lab):
     sender, receiver = lab.endpoints(2, connect=False)
     sender.insert(receiver)
     check_delivery(lab, sender, receiver, 300_000)
-    assert receiver.packets["CTS"] >= 1
+    assert receiver.packets["EOR" if lab.one_node else "CTS"] >= 1
     receiver.insert(sender)
     assert check_delivery(lab, sender, receiver).source == receiver.address_of(sender)
     check_delivery(lab, receiver, sender)

@@ -6,7 +6,7 @@ from srdlab.libfabric.terms import Flag
 from srdlab.scenarios.protocols import EAGER, LONG_CTS, LONG_READ, MEDIUM, expected_or_not, let_arrive
 from srdlab.scenarios.steps import transfer
 
-pytestmark = pytest.mark.usefixtures("linkable")
+pytestmark = [pytest.mark.usefixtures("linkable"), pytest.mark.srdlab_needs("two-nodes")]
 TAG = 0x77
 PROTOCOLS = (EAGER, MEDIUM, LONG_CTS, LONG_READ)
 

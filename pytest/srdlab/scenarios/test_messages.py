@@ -95,6 +95,7 @@ def test_first_message_needs_no_warm_up(lab, protocol):
     lab.until(lambda: receiver.packets["HANDSHAKE"] == 1, "the receiver's handshake")
 
 
+@pytest.mark.srdlab_needs("two-nodes")
 def test_large_message_goes_by_long_cts_without_rdma(lab):
     sender, receiver = lab.endpoints(2, tunables={"USE_DEVICE_RDMA": 0})
     message, inbox = sender.buffer("8M", fill="random"), receiver.buffer("8M")
@@ -104,7 +105,7 @@ def test_large_message_goes_by_long_cts_without_rdma(lab):
     LONG_CTS.check(lab, receiver, 8 * M)
 
 
-@pytest.mark.srdlab_needs("rdma-read")
+@pytest.mark.srdlab_needs("rdma-read", "two-nodes")
 def test_message_that_fits_in_the_runt_is_not_read(lab):
     sender, receiver = lab.endpoints(2, tunables={"RUNT_SIZE": RUNT, "INTER_MIN_READ_MESSAGE_SIZE": RUNT})
     message, inbox = sender.buffer(RUNT, fill="random"), receiver.buffer(RUNT)
@@ -114,7 +115,7 @@ def test_message_that_fits_in_the_runt_is_not_read(lab):
     assert receiver.counters["rdma_read_wrs"] == 0
 
 
-@pytest.mark.srdlab_needs("rdma-read")
+@pytest.mark.srdlab_needs("rdma-read", "two-nodes")
 def test_long_read_is_split_into_segments(lab):
     sender, receiver = lab.endpoints(2, tunables={"INTER_READ_SEGMENT_SIZE": M})
     message, inbox = sender.buffer(3 * M + 1, fill="random"), receiver.buffer(3 * M + 1)

@@ -20,7 +20,7 @@ def send_mixture(lab, sender, receiver, expected):
 
     assert [each.length for each in completions[: len(sizes)]] == sizes
     assert [inbox[:size] for inbox, size in zip(inboxes, sizes, strict=True)] == messages
-    assert {each.request() for each in (EAGER, MEDIUM, LONG_CTS)} <= set(lab.packets)
+    assert {each.request() for each in (EAGER, MEDIUM, LONG_READ if lab.one_node else LONG_CTS)} <= set(lab.packets)
 
 
 @expected_or_not

@@ -81,8 +81,9 @@ def test_emulated_write_is_eager_or_long(lab, flags):
     max_eager = lab.card().mtu - RTW_HEADERS - 8 * bool(flags)
     for size in (1, max_eager):
         assert write(lab, initiator, target, size, flags) == {f"{prefix}EAGER_RTW": 1, **receipt}
-    for size in (max_eager + 1, 2 * M):
-        assert set(write(lab, initiator, target, size, flags)) == {f"{prefix}LONGCTS_RTW", "CTS", "CTSDATA", *receipt}
+    long_cts = {f"{prefix}LONGCTS_RTW", "CTS", "CTSDATA", *receipt}
+    assert set(write(lab, initiator, target, max_eager + 1, flags)) == long_cts
+    assert set(write(lab, initiator, target, 2 * M, flags)) == ({"LONGREAD_RTW", "EOR"} if lab.one_node else long_cts)
     assert initiator.counters["rdma_write_wrs"] == 0
 
 
@@ -93,7 +94,7 @@ def test_emulated_write_is_read_by_its_target(lab, flags):
     assert "CTSDATA" in write(lab, initiator, target, MIN_READ_WRITE - 1, flags)
     for size in (MIN_READ_WRITE, 3 * M):
         assert write(lab, initiator, target, size, flags) == {"LONGREAD_RTW": 1, "EOR": 1}
-        assert target.counters["rdma_read_bytes"] == size
+        assert target.counters["local_copies"] == 1 if lab.one_node else target.counters["rdma_read_bytes"] == size
 
 
 @native_or_emulated

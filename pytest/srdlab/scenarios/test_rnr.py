@@ -58,6 +58,7 @@ def test_sender_backs_off(lab, upstream):
     assert sum(post.time_ns - attempts[0].time_ns < 10**9 for post in attempts) < 30
 
 
+@pytest.mark.srdlab_needs("two-nodes")
 def test_without_resource_management_the_send_fails(lab):
     options = {Option.EFA_RNR_RETRY: 0}
     sender, receiver = lab.endpoints(2, tunables=FEW_BUFFERS, options=options, manages_resources=False)
