@@ -1,8 +1,13 @@
 """srd on a device that is not ours: soft-RoCE, in a guest unless this host has it."""
 
+import json
+import os
 import re
 import shutil
+import signal
 import sys
+import time
+from collections import Counter
 from xml.etree import ElementTree
 
 import pytest
@@ -142,3 +147,38 @@ def test_suite(tmp_path):
     assert done.returncode == 0, done.stdout[-6000:]
     reasons = {each.get("message") for each in ElementTree.parse(junit).iter("skipped")}
     assert [reason for reason in reasons if not re.fullmatch(FAIR_SKIPS, reason)] == []
+
+
+def rc_qps(lab, endpoint):
+    listed = json.loads(lab.run("rdma -j resource show qp", endpoint.node).output)
+    threads = endpoint.worker.call(os.listdir, "/proc/self/task")
+    return sum(each["type"] == "RC" and str(each["pid"]) in threads for each in listed)
+
+
+@pytest.mark.timeout(600)
+def test_connections_of_peers_that_have_gone_are_freed(lab):
+    lab.configure(patience=120)
+    tunables = {"VERBS_TIMEOUT": 2000}
+    server = lab.endpoint(0, tunables=tunables)
+    closed, killed, stopped = clients = [lab.endpoint(1, tunables=tunables) for _ in range(3)]
+    for client in clients:
+        lab.connect(server, client)
+    assert rc_qps(lab, server) == 6
+    closed.close()
+    killed.kill()
+    lab.reset_counts()
+
+    def qps_probed_twice():
+        probes = Counter(post.qp for post in server.posts if post.op == "write")
+        return {qp for qp, count in probes.items() if count > 1}
+
+    # lab.until() would wait for the stopped worker.
+    stopped.worker.process.send_signal(signal.SIGSTOP)
+    while len(survivors := qps_probed_twice()) < 2:
+        time.sleep(1)
+    stopped.worker.process.send_signal(signal.SIGCONT)
+    lab.until(lambda: rc_qps(lab, server) == 2, "the other connections to be freed")
+    check_delivery(lab, server, stopped)
+    check_delivery(lab, stopped, server)
+    assert {post.qp for post in server.posts if post.op == "send"} < survivors
+    assert stopped.stats["device_errors"] == 0

@@ -17,10 +17,13 @@
 #define SLOTS 64
 #define REQS_PER_TIMEOUT 16
 #define RETRIES 6 /* to rxe, 7 means no limit */
-#define MAX_REPLACED 64
+#define MAX_RETIRED 64
 #define MAX_READS 16
 #define RNR_TIMER_640_US 12
 #define PSN_MASK 0xffffff
+
+/* Older releases' active QPs refuse an RDMA write, and so would break if they were probed. */
+#define TAKES_PROBES 1
 
 enum cm_kind { CM_REQ = 0x73726401, CM_REP, CM_REJ };
 
@@ -28,7 +31,7 @@ struct cm_message {
 	struct srd_cm_address from;
 	uint32_t kind, serial, qpn;
 	uint8_t mtu, max_rd_atomic;
-	uint16_t reserved;
+	uint16_t flags;
 };
 
 struct slot {
@@ -45,6 +48,7 @@ struct srd_cm {
 	int event_fd, wake_fd; /* wake_fd wakes the thread */
 	pthread_t thread;
 	bool has_thread;
+	struct srd_keepalive keepalive;
 
 	/* Only the thread uses these once it runs. */
 	struct ibv_comp_channel *channel;
@@ -53,17 +57,18 @@ struct srd_cm {
 	struct ibv_mr *mr;
 	struct slot slots[SLOTS];
 	size_t unsent;
-	void *accepted; /* a tsearch() tree of the latest passive id of each remote address */
+	uint64_t next_tick_ns;
 
-	pthread_mutex_t lock; /* for the next three; resolving a dead host can hold it for a second */
+	pthread_mutex_t lock; /* for the next four; resolving a dead host can hold it for a second */
+	void *accepted;	      /* a tsearch() tree of the latest passive id of each remote address */
 	struct list connecting;
 	uint32_t next_serial;
 	bool closing;
 
 	pthread_mutex_t qpn_lock; /* for the rest; held only briefly */
-	struct srd_map by_qpn;	  /* the passive ids, replaced or not, by our QP number */
-	struct list replaced;
-	_Atomic size_t replaced_count;
+	struct srd_map by_qpn;	  /* the passive ids, retired or not, by our QP number */
+	struct list retired;
+	_Atomic size_t retired_count;
 };
 
 static uint64_t timeout_ns(void)
@@ -80,14 +85,15 @@ static int create_qp(struct srd_cm *cm, struct srd_cm_id *id, bool is_active)
 		.send_cq = cm->data_cq,
 		.recv_cq = cm->data_cq,
 		.srq = is_active ? NULL : cm->srq,
-		.cap = { is_active ? SRD_RC_SQ_DEPTH : 1, 1, card->max_send_sge, 1, card->max_inline },
+		.cap = { (is_active ? SRD_RC_SQ_DEPTH : 0) + 1 /* for a probe */, 1, card->max_send_sge, 1,
+			 card->max_inline },
 		.qp_type = IBV_QPT_RC,
 		.sq_sig_all = 1,
 	};
 	struct ibv_qp_attr init = { .qp_state = IBV_QPS_INIT,
 				    .port_num = 1,
 				    .qp_access_flags =
-					    is_active ? 0 : IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE };
+					    IBV_ACCESS_REMOTE_WRITE | (is_active ? 0 : IBV_ACCESS_REMOTE_READ) };
 	int error;
 
 	id->qp = ibv_create_qp(cm->nic->pd, &qp_attr);
@@ -147,7 +153,7 @@ static bool send_message(struct srd_cm *cm, const struct srd_cm_id *id, enum cm_
 {
 	const struct srd_card *card = cm->nic->card;
 	struct cm_message message = {
-		cm->own, kind, serial, id->qp->qp_num, card->port.active_mtu, max_rd_atomic_of(card), 0
+		cm->own, kind, serial, id->qp->qp_num, card->port.active_mtu, max_rd_atomic_of(card), TAKES_PROBES
 	};
 	struct ibv_ah_attr ah_attr = srd_rc_ah_attr(card, &id->remote.gid);
 	struct ibv_ah *ah = cm->unsent < SLOTS ? ibv_create_ah(cm->nic->pd, &ah_attr) : NULL;
@@ -187,7 +193,15 @@ static void destroy_accepted(void *passive)
 	free(passive);
 }
 
-static bool insert_accepted(struct srd_cm *cm, struct srd_cm_id *passive)
+/* Under qpn_lock. */
+static void retire(struct srd_cm *cm, struct srd_cm_id *passive)
+{
+	ibv_modify_qp(passive->qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_ERR }, IBV_QP_STATE);
+	list_append(&cm->retired, &passive->link);
+	cm->retired_count++;
+}
+
+static bool insert_accepted(struct srd_cm *cm, struct srd_cm_id *passive, bool takes_probes)
 {
 	struct srd_cm_id **node = NULL;
 
@@ -197,11 +211,11 @@ static bool insert_accepted(struct srd_cm *cm, struct srd_cm_id *passive)
 	if (!node) {
 		srd_map_take(&cm->by_qpn, passive->qp->qp_num);
 	} else if (*node != passive) {
-		ibv_modify_qp((*node)->qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_ERR }, IBV_QP_STATE);
-		list_append(&cm->replaced, &(*node)->link);
-		cm->replaced_count++;
+		retire(cm, *node);
 		*node = passive;
 	}
+	if (node && takes_probes)
+		srd_keepalive_watch(&cm->keepalive, &passive->keepalive, passive->qp);
 	pthread_mutex_unlock(&cm->qpn_lock);
 	return node;
 }
@@ -215,7 +229,7 @@ static void accept_request(struct srd_cm *cm, const struct cm_message *req)
 		*passive = (struct srd_cm_id){ .remote = req->from, .serial = req->serial };
 		error = create_qp(cm, passive, false) ?: connect_qp(cm, passive, req);
 	}
-	if (!error && insert_accepted(cm, passive)) {
+	if (!error && insert_accepted(cm, passive, req->flags & TAKES_PROBES)) {
 		send_message(cm, passive, CM_REP, req->serial);
 		return;
 	}
@@ -227,14 +241,14 @@ static void accept_request(struct srd_cm *cm, const struct cm_message *req)
 
 /*
  * While our application makes no progress, the active side meets RNR and reconnects again and again, and nothing frees
- * the QPs that those connections replace. Past MAX_REPLACED of them, its requests are rejected.
+ * the QPs that those connections replace. Past MAX_RETIRED of them, its requests are rejected.
  */
 static void handle_request(struct srd_cm *cm, const struct cm_message *req)
 {
 	struct srd_cm_id **known = tfind(&req->from, &cm->accepted, compare_addresses);
 	const bool is_new = !known || (int32_t)(req->serial - (*known)->serial) > 0;
 
-	if (is_new && known && cm->replaced_count >= MAX_REPLACED)
+	if (is_new && known && cm->retired_count >= MAX_RETIRED)
 		send_message(cm, *known, CM_REJ, req->serial);
 	else if (is_new)
 		accept_request(cm, req);
@@ -244,27 +258,53 @@ static void handle_request(struct srd_cm *cm, const struct cm_message *req)
 
 bool srd_cm_remote_of(struct srd_cm *cm, uint32_t qpn, struct srd_cm_address *remote)
 {
-	const struct srd_cm_id *id;
+	struct srd_cm_id *id;
 
 	pthread_mutex_lock(&cm->qpn_lock);
 	id = srd_map_get(&cm->by_qpn, qpn);
-	if (id)
+	if (id) {
 		*remote = id->remote;
+		srd_keepalive_note_use(&cm->keepalive, &id->keepalive);
+	}
 	pthread_mutex_unlock(&cm->qpn_lock);
 	return id;
 }
 
-size_t srd_cm_replaced_count(const struct srd_cm *cm)
+void srd_cm_probe_completed(struct srd_cm *cm, const struct ibv_wc *ibv_wc)
 {
-	return cm->replaced_count;
+	struct srd_cm_id *passive, **latest;
+
+	pthread_mutex_lock(&cm->qpn_lock);
+	passive = srd_map_get(&cm->by_qpn, ibv_wc->qp_num);
+	pthread_mutex_unlock(&cm->qpn_lock);
+	if (!passive || !srd_keepalive_has_failed(&passive->keepalive, ibv_wc))
+		return;
+
+	pthread_mutex_lock(&cm->lock);
+	latest = tfind(passive, &cm->accepted, compare_addresses);
+	if (latest && *latest == passive) {
+		tdelete(passive, &cm->accepted, compare_addresses);
+		pthread_mutex_lock(&cm->qpn_lock);
+		retire(cm, passive);
+		pthread_mutex_unlock(&cm->qpn_lock);
+	}
+	pthread_mutex_unlock(&cm->lock);
 }
 
-void srd_cm_free_replaced(struct srd_cm *cm, size_t count)
+size_t srd_cm_retired_count(const struct srd_cm *cm)
+{
+	return cm->retired_count;
+}
+
+void srd_cm_free_retired(struct srd_cm *cm, size_t count)
 {
 	pthread_mutex_lock(&cm->qpn_lock);
-	for (cm->replaced_count -= count; count; count--)
-		destroy_accepted(
-			srd_map_take(&cm->by_qpn, list_pop(&cm->replaced, struct srd_cm_id, link)->qp->qp_num));
+	for (cm->retired_count -= count; count; count--) {
+		struct srd_cm_id *passive = list_pop(&cm->retired, struct srd_cm_id, link);
+
+		srd_keepalive_unwatch(&cm->keepalive, &passive->keepalive);
+		destroy_accepted(srd_map_take(&cm->by_qpn, passive->qp->qp_num));
+	}
 	pthread_mutex_unlock(&cm->qpn_lock);
 }
 
@@ -273,6 +313,8 @@ void srd_cm_free_replaced(struct srd_cm *cm, size_t count)
 static void end_connecting(struct srd_cm *cm, struct srd_cm_id *active, enum srd_cm_state state)
 {
 	list_remove(&active->link);
+	if (state == SRD_CM_ESTABLISHED)
+		srd_keepalive_watch(&cm->keepalive, &active->keepalive, active->qp);
 	active->state = state;
 	eventfd_write(cm->event_fd, 1);
 }
@@ -328,11 +370,27 @@ void srd_cm_disconnect(struct srd_cm *cm, struct srd_cm_id *id)
 	pthread_mutex_lock(&cm->lock);
 	list_remove(&id->link);
 	pthread_mutex_unlock(&cm->lock);
+	srd_keepalive_unwatch(&cm->keepalive, &id->keepalive);
 	ibv_destroy_qp(id->qp);
 	id->qp = NULL;
 }
 
 /* The thread */
+
+/* The CQ's reader posts the probes, so a tick wakes it. Returns when the next is due. */
+static uint64_t tick(struct srd_cm *cm)
+{
+	const uint64_t time_ns = now_ns();
+
+	if (!cm->keepalive.count)
+		return NEVER;
+	if (time_ns >= cm->next_tick_ns) {
+		cm->next_tick_ns = time_ns + timeout_ns();
+		cm->keepalive.tick++;
+		eventfd_write(cm->event_fd, 1);
+	}
+	return cm->next_tick_ns;
+}
 
 static void take_completions(struct srd_cm *cm)
 {
@@ -364,7 +422,7 @@ static void *run_cm(void *argument)
 
 	for (;;) {
 		struct ibv_cq *cq;
-		uint64_t due_ns;
+		uint64_t due_ns, next_tick_ns;
 		void *context;
 		bool is_done;
 
@@ -379,6 +437,8 @@ static void *run_cm(void *argument)
 		pthread_mutex_unlock(&cm->lock);
 		if (is_done)
 			return NULL;
+		next_tick_ns = tick(cm);
+		due_ns = MIN(due_ns, next_tick_ns);
 		poll(events, ARRAY_SIZE(events),
 		     due_ns == NEVER ? -1 : (int)((due_ns - MIN(due_ns, now_ns())) / NS_PER_MS + 1));
 	}
@@ -435,7 +495,8 @@ int srd_cm_open(struct srd_nic *nic, const struct srd_qp_init_attr *attr, struct
 			       .qpn_lock = PTHREAD_MUTEX_INITIALIZER,
 			       .next_serial = attr->qkey };
 	list_init(&cm->connecting);
-	list_init(&cm->replaced);
+	list_init(&cm->retired);
+	srd_keepalive_init(&cm->keepalive);
 	error = open_objects(cm);
 	if (error)
 		srd_cm_close(cm);
@@ -479,6 +540,11 @@ void srd_cm_close(struct srd_cm *cm)
 uint32_t srd_cm_qpn(const struct srd_cm *cm)
 {
 	return cm->own.qpn;
+}
+
+struct srd_keepalive *srd_cm_keepalive(struct srd_cm *cm)
+{
+	return &cm->keepalive;
 }
 
 int srd_cm_event_fd(const struct srd_cm *cm)

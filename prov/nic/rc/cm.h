@@ -13,8 +13,7 @@
 
 #include <stdatomic.h>
 
-#include "nic/nic.h"
-#include "util/list.h"
+#include "nic/rc/keepalive.h"
 
 #define SRD_RC_SQ_DEPTH 128
 
@@ -36,6 +35,7 @@ struct srd_cm_id {
 	struct srd_cm_address remote;
 	struct ibv_qp *qp;
 	_Atomic enum srd_cm_state state;
+	struct srd_keepalive_entry keepalive;
 
 	/* Private to cm.c */
 	struct list link;
@@ -51,19 +51,22 @@ int srd_cm_open(struct srd_nic *nic, const struct srd_qp_init_attr *attr, struct
 /* After every active id has been disconnected. */
 void srd_cm_close(struct srd_cm *cm);
 uint32_t srd_cm_qpn(const struct srd_cm *cm);
-/* An eventfd that is signalled when the state of an active id changes. */
+/* An eventfd that is signalled when the state of an active id changes, and at each tick of the keepalive. */
 int srd_cm_event_fd(const struct srd_cm *cm);
+struct srd_keepalive *srd_cm_keepalive(struct srd_cm *cm);
 
 /* Creates id->qp, and starts to connect it to id->remote. */
 int srd_cm_connect(struct srd_cm *cm, struct srd_cm_id *id);
 void srd_cm_disconnect(struct srd_cm *cm, struct srd_cm_id *id);
 /* The address of the active side of a passive QP. False if qpn is not one. */
 bool srd_cm_remote_of(struct srd_cm *cm, uint32_t qpn, struct srd_cm_address *remote);
+/* Takes the completion of a passive QP's probe. */
+void srd_cm_probe_completed(struct srd_cm *cm, const struct ibv_wc *ibv_wc);
 /*
- * When a peer reconnects, its earlier passive QP is kept so that its completions can still be attributed. Take the
- * count, poll the CQ empty, and then free that many.
+ * When a peer reconnects or has gone, its passive QP is retired, but kept so that its completions can still be
+ * attributed. Take the count, poll the CQ empty, and then free that many.
  */
-size_t srd_cm_replaced_count(const struct srd_cm *cm);
-void srd_cm_free_replaced(struct srd_cm *cm, size_t count);
+size_t srd_cm_retired_count(const struct srd_cm *cm);
+void srd_cm_free_retired(struct srd_cm *cm, size_t count);
 
 #endif

@@ -180,6 +180,15 @@ static bool stops_the_connection(const struct srd_wr *wr, enum srd_wc_status sta
 	       (wr->opcode != SRD_OPCODE_RDMA_READ && (status == SRD_WC_BAD_LKEY || status == SRD_WC_BAD_LENGTH));
 }
 
+static void probe_completed(struct srd_rc_conns *conns, struct rc_conn *conn, const struct ibv_wc *ibv_wc)
+{
+	if (!srd_keepalive_has_failed(&conn->cm_id.keepalive, ibv_wc) || conn->failure)
+		return;
+	conn->failure = SRD_WC_UNRESPONSIVE;
+	conn->stopped_there = false;
+	mark_busy(conns, conn);
+}
+
 bool srd_rc_conns_complete(struct srd_rc_conns *conns, const struct ibv_wc *ibv_wc, struct srd_wc **next)
 {
 	struct rc_conn *conn = srd_map_get(&conns->by_qpn, ibv_wc->qp_num);
@@ -187,6 +196,11 @@ bool srd_rc_conns_complete(struct srd_rc_conns *conns, const struct ibv_wc *ibv_
 
 	if (!conn)
 		return false;
+	srd_keepalive_note_use(srd_cm_keepalive(conns->cm), &conn->cm_id.keepalive);
+	if (ibv_wc->wr_id == SRD_RC_PROBE_WR_ID) {
+		probe_completed(conns, conn, ibv_wc);
+		return true;
+	}
 	conn->posted--;
 	if (!ibv_wc->status) {
 		add_wc(next, wr, SRD_WC_SUCCESS);

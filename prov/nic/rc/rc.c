@@ -83,7 +83,8 @@ static int open_cq(struct srd_nic *nic, const struct srd_qp_init_attr *attr, str
 			       !(rc->channel = ibv_create_comp_channel(nic->context)) ||
 			       fcntl(rc->channel->fd, F_SETFL, O_NONBLOCK) || listen_to(rc, rc->channel->fd)))
 		return -errno;
-	rc->cq = ibv_create_cq(nic->context, (int)(attr->max_send_wr + attr->max_recv_wr), NULL, rc->channel, 0);
+	rc->cq = ibv_create_cq(nic->context, (int)(attr->max_send_wr + attr->max_recv_wr + SRD_RC_PROBE_CQE), NULL,
+			       rc->channel, 0);
 	return rc->cq ? 0 : -errno;
 }
 
@@ -269,17 +270,24 @@ static struct srd_wc wc_of(struct rc_qp *rc, const struct ibv_wc *ibv_wc)
 static size_t poll_cq(struct srd_qp *qp, struct srd_wc *wcs, size_t capacity)
 {
 	struct rc_qp *rc = to_rc_qp(qp);
-	const size_t replaced = rc->cm ? srd_cm_replaced_count(rc->cm) : 0;
+	const size_t retired = rc->cm ? srd_cm_retired_count(rc->cm) : 0;
 	const int wanted = (int)MIN(capacity, COMPLETIONS_PER_POLL);
 	struct ibv_wc ibv_wcs[COMPLETIONS_PER_POLL];
 	struct srd_wc *next = wcs;
 	const int count = ibv_poll_cq(rc->cq, wanted, ibv_wcs);
 
-	for (int i = 0; i < count; i++)
-		if (!rc->cm || !srd_rc_conns_complete(&rc->conns, &ibv_wcs[i], &next))
-			*next++ = wc_of(rc, &ibv_wcs[i]);
-	if (replaced && count < wanted)
-		srd_cm_free_replaced(rc->cm, replaced);
+	for (const struct ibv_wc *each = ibv_wcs; each < ibv_wcs + MAX(count, 0); each++) {
+		if (rc->cm && srd_rc_conns_complete(&rc->conns, each, &next))
+			continue;
+		if (rc->cm && each->wr_id == SRD_RC_PROBE_WR_ID)
+			srd_cm_probe_completed(rc->cm, each);
+		else
+			*next++ = wc_of(rc, each);
+	}
+	if (retired && count < wanted)
+		srd_cm_free_retired(rc->cm, retired);
+	if (rc->cm && count < wanted)
+		srd_keepalive_probe(srd_cm_keepalive(rc->cm));
 	if (rc->cm)
 		srd_rc_conns_progress(&rc->conns, &next, wcs + capacity);
 	return next - wcs;
