@@ -69,7 +69,7 @@ static struct fi_ops nic_ops = {
 /* The base name of the target of a link in the card's sysfs folder; empty if there is no such link. */
 static void follow(const struct srd_card *card, const char *link, char name[SHORT_TEXT])
 {
-	char path[PATH_MAX], target[PATH_MAX];
+	char path[IBV_SYSFS_PATH_MAX + SHORT_TEXT], target[PATH_MAX];
 
 	snprintf(path, sizeof(path), "%s/%s", card->device->ibdev_path, link);
 	snprintf(name, SHORT_TEXT, "%s", realpath(path, target) ? strrchr(target, '/') + 1 : "");
