@@ -255,9 +255,16 @@ def test_mpi(lab, tmp_path, mpi, faults):
 
 @pytest.mark.parametrize(("level", "locks"), [("safe", True), ("domain", False)])
 def test_locks_are_taken_only_for_threads(lab, tmp_path, level, locks):
+    lab.configure(env={"FI_SRD_ENABLE_SHM_TRANSFER": 0})
     output = lab.run([build("threads", tmp_path, "-rdynamic", "-pthread", "-lfabric"), level]).output
     assert re.fullmatch(rf"160 messages, {'[1-9][0-9]*' if locks else '0'} locks\n", output)
     assert lab.packets["EOR"] == 40
+
+
+def test_local_links_take_a_lock_only_to_open_and_close(lab, tmp_path):
+    output = lab.run([build("threads", tmp_path, "-rdynamic", "-pthread", "-lfabric"), "domain"]).output
+    messages, locks = map(int, re.findall(r"\d+", output))
+    assert (messages, locks < messages / 2, lab.packets["EOR"]) == (160, True, 0)
 
 
 def sanitized(kind):
