@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from seccomp import forbid_process_vm_readv
-from srdlab.libfabric.terms import Flag
+from srdlab.libfabric.terms import FabricError, Flag
 from srdlab.scenarios.protocols import K, M, let_arrive
 from srdlab.scenarios.steps import check_delivery, slices
 from support import ROOT, TESTS, build, runtime, with_small_disk
@@ -119,16 +119,19 @@ def test_completed_sends_arrive_although_the_sender_left_before_the_receiver_pol
     lab.until(lambda: receiver.stats["peers"] == 0, "the end of the peer")
 
 
-def test_injects_survive_an_immediate_close(lab):
+def test_accepted_injects_survive_a_kill(lab):
+    """The sender makes no progress, so none may wait in its backlog for the ring."""
     sender, receiver = on_one_node(lab)
     message, inbox = sender.buffer(2 * RING_SIZE, fill="random"), receiver.buffer(2 * RING_SIZE)
-    content = bytes(message)
-    with receiver.paused():
-        for piece in slices(message, 4 * K):
-            sender.inject(receiver, piece)
-        sender.close()
-    lab.wait(*(receiver.recv(piece) for piece in slices(inbox, 4 * K)))
-    assert bytes(inbox) == content
+    content, accepted = bytes(message), 0
+    with receiver.paused(), sender.paused():
+        with pytest.raises(FabricError, match="EAGAIN"):
+            for piece in slices(message, 4 * K):
+                sender.inject(receiver, piece)
+                accepted += len(piece)
+        sender.kill()
+    lab.wait(*(receiver.recv(piece) for piece in slices(inbox[:accepted], 4 * K)))
+    assert bytes(inbox[:accepted]) == content[:accepted] != b""
 
 
 def test_final_ack_counts_although_its_sender_is_gone(lab):

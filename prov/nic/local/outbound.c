@@ -183,6 +183,16 @@ void srd_local_send(struct srd_outbound *link, struct srd_wr *wr)
 	}
 }
 
+bool srd_outbound_any_unconfirmed(struct srd_local_qp *qp)
+{
+	list_for_each(struct srd_outbound, link, &qp->sending, in_sending) {
+		read_tail(link);
+		if (link->delivered < link->head)
+			return true;
+	}
+	return false;
+}
+
 void srd_outbound_confirm_all(struct srd_local_qp *qp)
 {
 	list_for_each(struct srd_outbound, link, &qp->sending, in_sending)

@@ -105,7 +105,8 @@ static NOINLINE void tick(struct srd_local_qp *qp)
 {
 	const uint64_t time_ns = now_ns();
 	const bool is_slow = time_ns - qp->tick_ns > qp->polls_per_tick * SLOW_POLL_NS;
-	const bool has_waited = !list_empty(&qp->sending) && (++qp->unconfirmed_ticks >= TICKS_TO_CONFIRM || is_slow);
+	const bool has_waited =
+		srd_outbound_any_unconfirmed(qp) && (++qp->unconfirmed_ticks >= TICKS_TO_CONFIRM || is_slow);
 
 	qp->tick_ns = time_ns;
 	qp->polls_until_tick = qp->polls_per_tick = is_slow || qp->must_check ? 1 : POLLS_PER_TICK;

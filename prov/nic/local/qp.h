@@ -102,6 +102,8 @@ void srd_inbound_destroy(struct srd_inbound *link);
 
 /* Completes the WRs whose fate is known. Returns whether there were any, or a hang-up. */
 bool srd_outbound_complete(struct srd_local_qp *qp);
+/* Whether a WR waits for a packet that its receiver has not taken. */
+bool srd_outbound_any_unconfirmed(struct srd_local_qp *qp);
 /* For when a look at all sockets has shown every hang-up. */
 void srd_outbound_confirm_all(struct srd_local_qp *qp);
 
