@@ -46,17 +46,20 @@ static bool write_to_eq(struct srd_ep *ep, struct fid *about, void *context, int
 }
 
 /* An error of a side without a CQ goes to its counter and the EQ, or else to whatever the endpoint does have. */
-static COLD void report_without_cq(struct srd_ep *ep, struct srd_completion completion, const struct srd_av_entry *peer)
+static COLD void report_without_cq(struct srd_ep *ep, void *context, uint64_t flags, int prov_errno,
+				   const struct srd_av_entry *peer)
 {
 	struct srd_cq *other_cq = ep->tx.cq ?: ep->rx.cq;
 	enum srd_cntr_type type = 0;
 
-	if (write_to_eq(ep, &ep->fid.fid, completion.entry.op_context, completion.prov_errno) ||
-	    ep->cntrs[cntr_type_of(completion.entry.flags)])
+	if (write_to_eq(ep, &ep->fid.fid, context, prov_errno) || ep->cntrs[cntr_type_of(flags)])
 		return;
 	if (other_cq) {
-		completion.source = FI_ADDR_NOTAVAIL;
-		srd_cq_write(other_cq, &completion, peer);
+		srd_cq_write(other_cq,
+			     &(struct srd_completion){ .entry = { context, flags },
+						       .source = FI_ADDR_NOTAVAIL,
+						       .prov_errno = prov_errno },
+			     peer);
 		return;
 	}
 	while (!ep->cntrs[type])
@@ -77,7 +80,7 @@ void srd_ep_complete_for(struct srd_cq_reader *reader, struct srd_ep *ep, struct
 			completion->source = srd_av_user_id(ep->av, completion->source);
 		srd_cq_write(cq, completion, peer);
 	} else if (unlikely(completion->prov_errno) && !ep->is_closing) {
-		report_without_cq(ep, *completion, peer);
+		report_without_cq(ep, completion->entry.op_context, flags, completion->prov_errno, peer);
 	}
 	if (ep->has_cntrs)
 		count_completion(ep, flags, completion->prov_errno);

@@ -44,7 +44,9 @@ static HOT NOINLINE bool progress(struct srd_ep *ep)
 		srd_imported_srx_forward(&rdm->srx);
 	if (rdm->receives_used >= rdm->refill_threshold && srd_flood_admits_packets(rdm))
 		srd_rdm_refill_rq(rdm);
-	srd_timer_queue_progress(&ep->timers);
+	/* With nothing under way no timer is urgent, so a call that has work to report saves reading the clock. */
+	if (!has_news || rdm->op_count || !list_empty(&rdm->busy_peers))
+		srd_timer_queue_progress(&ep->timers);
 	if (!list_empty(&rdm->busy_peers))
 		srd_backlog_progress(rdm);
 	if (ep->domain->mr_table.cache.count)

@@ -96,11 +96,11 @@ def test_closing_waits_for_a_busy_peer_to_take_an_inject(lab):
 
 def test_closing_waits_for_a_busy_peer_to_take_a_final_ack(lab):
     sender, receiver = pair(lab, TIMEOUT_INTERVAL=150_000, MAX_TIMEOUT=150_000)
-    with lab.fault("rnr", pkt="EOR", count=6) as refusals:
+    with lab.fault("rnr", pkt="EOR", count=24) as refusals:
         sent = sender.send(receiver, sender.buffer(M))
         lab.wait(receiver.recv(receiver.buffer(M)))
         receiver.close()
-    assert refusals.fired == 6
+    assert refusals.fired == 24
     lab.wait(sent)
 
 
