@@ -1,8 +1,8 @@
-/* Endpoint addresses, in the format that libfabric calls FI_ADDR_EFA, and the cache of address handles (AHs). */
+/* Endpoint addresses, in the format that libfabric calls FI_ADDR_EFA. */
 #ifndef PROV_CORE_ADDRESS_H
 #define PROV_CORE_ADDRESS_H
 
-#include "nic/nic.h"
+#include "core/ah_cache.h"
 #include "util/map.h"
 
 #define SRD_ADDRESS_TEXT_SIZE 80
@@ -20,23 +20,6 @@ _Static_assert(sizeof(struct srd_address) == 32, "the raw address is part of the
 bool srd_address_parse(const char *node, const char *service, struct srd_address *address);
 void srd_address_text(const struct srd_address *address, char text[SRD_ADDRESS_TEXT_SIZE]);
 
-/* One AH for each remote card, shared by all endpoints on that card. */
-struct srd_ah_entry {
-	union ibv_gid gid;
-	struct srd_ah ah;
-	size_t refcount;
-	struct srd_ah_cache *cache;
-};
-
-struct srd_ah_cache {
-	struct srd_nic *nic;
-	void *by_gid; /* a tsearch() tree */
-};
-
-/* Finds or creates the AH for a GID, and takes a reference. */
-int srd_ah_cache_get(struct srd_ah_cache *ah_cache, const union ibv_gid *gid, struct srd_ah_entry **ah_entry);
-void srd_ah_entry_put(struct srd_ah_entry *ah_entry);
-
 /* A remote endpoint, as an AV keeps it and as a work request needs it. */
 struct srd_av_entry {
 	struct srd_ah_entry *ah_entry;
@@ -45,14 +28,14 @@ struct srd_av_entry {
 };
 
 /* Names a remote QP. Endpoints that have had the same QP number, one after another, share a key. */
-static inline uint64_t srd_qp_key(uint32_t ahn, uint32_t qpn)
+static inline uint64_t srd_qp_key(uint32_t card_id, uint32_t qpn)
 {
-	return (uint64_t)ahn << 32 | qpn;
+	return (uint64_t)card_id << 32 | qpn;
 }
 
 static inline uint64_t srd_av_entry_qp_key(const struct srd_av_entry *av_entry)
 {
-	return srd_qp_key(av_entry->ah_entry->ah.ahn, av_entry->qpn);
+	return srd_qp_key(av_entry->ah_entry->id, av_entry->qpn);
 }
 
 static inline struct srd_address srd_av_entry_address(const struct srd_av_entry *av_entry)
@@ -60,7 +43,13 @@ static inline struct srd_address srd_av_entry_address(const struct srd_av_entry 
 	return (struct srd_address){ .gid = av_entry->ah_entry->gid, .qpn = av_entry->qpn, .qkey = av_entry->qkey };
 }
 
-/* The srd_qp_key() of a work completion's source. False if we have no AH for that source. */
-bool srd_wc_qp_key(const struct srd_ah_cache *ah_cache, const struct srd_wc *wc, uint64_t *key);
+/* The srd_qp_key() of a work completion's source. False if the cache has no entry for that source. */
+static inline bool srd_wc_qp_key(const struct srd_ah_cache *ah_cache, const struct srd_wc *wc, uint64_t *key)
+{
+	const uint32_t card_id = srd_ah_cache_source(ah_cache, wc);
+
+	*key = srd_qp_key(card_id, wc->qpn);
+	return card_id;
+}
 
 #endif

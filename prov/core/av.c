@@ -4,6 +4,8 @@
 
 #include "core/path.h"
 
+#define AH_WAIT_NS (1000 * NS_PER_MS)
+
 static struct srd_av *to_av(struct fid_av *fid)
 {
 	return container_of(fid, struct srd_av, fid);
@@ -68,24 +70,41 @@ static bool keep_user_id(struct srd_av *av, fi_addr_t index, fi_addr_t user_id)
 	return srd_map_put(&av->user_ids, index, as_pointer(user_id + 2));
 }
 
+/* On a full card, the AHs of senders that are not in the AV become free as their work requests complete. */
+static int pin_ah(struct srd_av *av, const union ibv_gid *gid, struct srd_ah_entry **ah_entry)
+{
+	uint64_t deadline_ns = 0;
+	int error;
+
+	while ((error = srd_ah_cache_pin(&av->domain->ah_cache, gid, ah_entry)) == -FI_EAGAIN) {
+		deadline_ns = deadline_ns ?: now_ns() + AH_WAIT_NS;
+		if (now_ns() > deadline_ns)
+			break;
+		list_for_each(struct srd_ep, ep, &av->eps, in_av)
+			if (ep->enabled)
+				ep->path->progress(ep);
+	}
+	return error;
+}
+
 /* An address that is in the AV already keeps its index. */
 static int insert_one(struct srd_av *av, const struct srd_address *address, const fi_addr_t *user_id, fi_addr_t *index)
 {
 	struct srd_av_entry av_entry = { .qkey = address->qkey, .qpn = address->qpn };
-	const int error = srd_ah_cache_get(&av->domain->ah_cache, &address->gid, &av_entry.ah_entry);
+	const int error = pin_ah(av, &address->gid, &av_entry.ah_entry);
 
 	if (error)
 		return error;
 	*index = srd_av_find(av, srd_av_entry_qp_key(&av_entry));
 	if (*index != FI_ADDR_NOTAVAIL && av->entries[*index].qkey == av_entry.qkey) {
-		srd_ah_entry_put(av_entry.ah_entry);
+		srd_ah_entry_unpin(av_entry.ah_entry);
 		return 0;
 	}
 	*index = free_index(av);
 	if (*index == FI_ADDR_NOTAVAIL || (user_id && !keep_user_id(av, *index, *user_id)) ||
 	    !srd_map_put(&av->by_qp, srd_av_entry_qp_key(&av_entry), as_pointer(*index + 1))) {
 		srd_map_take(&av->user_ids, *index);
-		srd_ah_entry_put(av_entry.ah_entry);
+		srd_ah_entry_unpin(av_entry.ah_entry);
 		return -FI_ENOMEM;
 	}
 	av->entries[*index] = av_entry;
@@ -153,7 +172,7 @@ static void remove_one(struct srd_av *av, fi_addr_t index)
 	srd_map_take(&av->user_ids, index);
 	av->entries[index].ah_entry = NULL;
 	add_hole(av, index);
-	srd_ah_entry_put(av_entry.ah_entry);
+	srd_ah_entry_unpin(av_entry.ah_entry);
 }
 
 static int remove_addresses(struct fid_av *fid, fi_addr_t *indices, size_t count, uint64_t flags)
@@ -219,7 +238,7 @@ static int close_av(struct fid *fid)
 		return -FI_EBUSY;
 	for (size_t i = 0; i < av->count; i++)
 		if (av->entries[i].ah_entry)
-			srd_ah_entry_put(av->entries[i].ah_entry);
+			srd_ah_entry_unpin(av->entries[i].ah_entry);
 	srd_map_clear(&av->by_qp, NULL);
 	srd_map_clear(&av->user_ids, NULL);
 	av->domain->children--;

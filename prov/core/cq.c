@@ -27,10 +27,16 @@ static COLD bool grow(struct srd_cq *cq)
 static COLD char *err_data_for(int prov_errno, const struct srd_av_entry *peer)
 {
 	const struct srd_address address = srd_av_entry_address(peer);
+	const bool may_be_blocked = prov_errno == SRD_WC_UNRESPONSIVE && !peer->ah_entry->has_answered;
+	const char *advice = may_be_blocked ? ", and has sent no handshake: check that the security group allows all "
+					      "traffic to and from itself" :
+					      "";
 	char name[SRD_ADDRESS_TEXT_SIZE], *text;
 
 	srd_address_text(&address, name);
-	return asprintf(&text, "%s; the peer is %s", srd_strerror(prov_errno, NULL, NULL, 0), name) < 0 ? NULL : text;
+	return asprintf(&text, "%s%s; the peer is %s", srd_strerror(prov_errno, NULL, NULL, 0), advice, name) < 0 ?
+		       NULL :
+		       text;
 }
 
 static void write_to_owner(struct fid_peer_cq *owner, const struct srd_completion *completion)

@@ -51,6 +51,7 @@ static void finish(struct direct_ep *direct, struct direct_send *send, int prov_
 	if (unlikely(prov_errno))
 		srd_ep_note_failure(&direct->ep, send->flags);
 	srd_ep_complete_for(reader, &direct->ep, &completion, send->flags & FI_COMPLETION, &send->to);
+	send->to.ah_entry->wr_count--;
 	srd_ah_entry_put(send->to.ah_entry);
 	srd_pool_free(&direct->pool, send);
 	direct->send_count--;
@@ -162,6 +163,7 @@ static HOT int transmit(struct srd_ep *ep, const struct srd_request *request, co
 	}
 	/* The AH must outlast the work request, even if the address is removed. */
 	to->ah_entry->refcount++;
+	to->ah_entry->wr_count++;
 	direct->send_count++;
 	*direct->staged_end = &send->wr;
 	direct->staged_end = &send->wr.next;

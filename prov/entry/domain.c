@@ -42,6 +42,7 @@ static int close_domain(struct fid *fid)
 	if (domain->prov_info.path->domain_destroy)
 		domain->prov_info.path->domain_destroy(domain);
 	srd_mr_table_destroy(&domain->mr_table);
+	srd_ah_cache_destroy(&domain->ah_cache);
 	srd_nic_close(&domain->nic);
 	if (domain->eq)
 		domain->eq->users--;
@@ -121,7 +122,7 @@ int srd_domain_open(struct fid_fabric *fabric, struct fi_info *info, struct fid_
 	domain->fabric = container_of(fabric, struct srd_fabric, fid);
 	domain->fabric->children++;
 	domain->prov_info = prov_info;
-	domain->ah_cache.nic = &domain->nic;
+	srd_ah_cache_init(&domain->ah_cache, &domain->nic);
 	domain->shared = info->domain_attr->threading != FI_THREAD_DOMAIN;
 	/* An owner provider registers memory from inside our callbacks, while we hold the lock. */
 	domain->lock = info->caps & FI_PEER ? (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP :

@@ -46,7 +46,7 @@ struct srd_nic {
 /* An address handle (AH) for another card or this one. While the AH exists, that card can also reach our memory. */
 struct srd_ah {
 	struct ibv_ah *ibv_ah;
-	uint32_t ahn; /* by which work completions name their source */
+	uint32_t ahn; /* by which work completions name their source; 0 if they never do */
 	union ibv_gid gid;
 };
 

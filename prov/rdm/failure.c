@@ -1,6 +1,6 @@
 /*
  * When an operation fails here, the peer may be waiting: for that operation's next packet, or for its msg_id before it
- * delivers later messages. A PEER_ERROR ends the wait. A peer that does not know PEER_ERROR cannot get past a lost
+ * delivers later messages. A PEER_ERROR ends the wait. Only srd gets one. Any other peer cannot get past a lost
  * message, so we fail our later messages to it, which would otherwise seem sent and never be received.
  *
  * A dead peer sends nothing, so a peer that stays silent while operations wait for it is probed with an empty packet.
@@ -41,8 +41,7 @@ COLD void srd_failure_post_pending(struct srd_peer *peer)
 
 	while (srd_handshake_received(peer) &&
 	       (pending = list_pop(&peer->pending_errors, struct pending_error, link))) {
-		if (peer->features &
-		    (pending->reference == SRD_BY_SENDERS_ID ? SRD_FEATURE_SRD : SRD_FEATURE_PEER_ERROR))
+		if (peer->features & SRD_FEATURE_SRD)
 			srd_control_post(peer, NULL,
 					 &(struct srd_header){ .type = PEER_ERROR,
 							       .send_id = pending->id,
@@ -108,12 +107,22 @@ static struct srd_rdm_op *op_named_in(struct srd_peer *peer, const struct srd_he
 	return (header->op == SRD_BY_OP_ID ? srd_rdm_op_find : srd_rdm_op_find_by_remote_id)(peer, header->send_id);
 }
 
+/* Among homogeneous peers, libfabric's efa sends its own PEER_ERROR, which is longer, whatever our features. */
+static bool is_from_srd(const struct srd_peer *peer, const struct srd_header *header)
+{
+	return srd_handshake_received(peer) ? peer->features & SRD_FEATURE_SRD : !header->payload_size;
+}
+
 bool srd_peer_error_arrived(struct srd_peer *peer, const struct srd_header *header)
 {
 	struct srd_rdm_op *op;
 
 	if (header->op > SRD_BY_SENDERS_ID)
 		return false;
+	if (!is_from_srd(peer, header)) {
+		peer->rdm->counts.stale_packets++;
+		return true;
+	}
 	srd_info(FI_LOG_EP_DATA, "the peer gave up an operation: %s",
 		 srd_strerror((int)header->prov_errno, NULL, NULL, 0));
 	if (header->op == SRD_BY_MSG_ID || header->op == SRD_BY_MSG_ID_NEVER_SEEN) {

@@ -8,6 +8,10 @@
  *
  * An operation whose protocol depends on the peer's features waits for the HANDSHAKE, and triggers it if no other
  * packet has.
+ *
+ * libfabric's development branch has had two layouts of PEER_ERROR under one feature bit, and no release has either.
+ * So we use PEER_ERROR only with srd, and know srd by its own bit. An earlier srd sends PEER_ERROR only to peers that
+ * set libfabric's bit. Once its HANDSHAKE has shown what it is, it gets a HANDSHAKE with that bit.
  */
 #include "rdm/protocols.h"
 
@@ -64,7 +68,7 @@ uint64_t srd_rdm_features(const struct srd_rdm_ep *rdm)
 	const struct srd_ep_options *options = &rdm->ep.options;
 
 	return SRD_FEATURE_SRD | SRD_FEATURE_DELIVERY_COMPLETE | SRD_FEATURE_CONNID | SRD_FEATURE_RUNT |
-	       SRD_FEATURE_READ_NACK | SRD_FEATURE_PEER_ERROR | (options->uses_rdma ? SRD_FEATURE_RDMA_READ : 0) |
+	       SRD_FEATURE_READ_NACK | (options->uses_rdma ? SRD_FEATURE_RDMA_READ : 0) |
 	       (options->uses_rdma && rdm->ep.domain->nic.card->has_rdma_write ? SRD_FEATURE_RDMA_WRITE : 0) |
 	       (options->unsolicited_write_recv ? SRD_FEATURE_UNSOLICITED_WRITE_RECV : 0) |
 	       (rdm->zero_copy_qp ? SRD_FEATURE_USER_RECV_QP : 0);
@@ -75,6 +79,17 @@ static uint32_t own_device_version(const struct srd_rdm_ep *rdm)
 	return rdm->ep.domain->nic.card->dev_attr.vendor_part_id;
 }
 
+static bool is_earlier_srd(const struct srd_peer *peer)
+{
+	return peer->features & SRD_FEATURE_SRD && peer->features & SRD_FEATURE_PEER_ERROR;
+}
+
+static bool lacks_p2p(const struct srd_ep *ep)
+{
+	return ep->caps & FI_HMEM &&
+	       (ep->options.p2p == FI_HMEM_P2P_DISABLED || !srd_mr_table_has_p2p(&ep->domain->mr_table));
+}
+
 COLD void srd_handshake_send(struct srd_peer *peer)
 {
 	const struct srd_ep *ep = &peer->rdm->ep;
@@ -83,31 +98,49 @@ COLD void srd_handshake_send(struct srd_peer *peer)
 	srd_handshake_advance(peer, SRD_ON_HANDSHAKE_SENT);
 	srd_control_post(
 		peer, NULL,
-		&(struct srd_header){ .type = HANDSHAKE,
-				      .flags = SRD_HAS_DEVICE_VERSION | (zero_copy_qp ? SRD_HAS_USER_RECV_QP : 0),
-				      .user_recv_qp =
-					      zero_copy_qp ? (uint64_t)ep->address.qkey << 32 | zero_copy_qp->qpn : 0,
-				      .feature_words_plus_3 = 4,
-				      .features = peer->rdm->features,
-				      .device_version = own_device_version(peer->rdm) });
+		&(struct srd_header){
+			.type = HANDSHAKE,
+			.flags = SRD_HAS_DEVICE_VERSION | SRD_HAS_P2P | (zero_copy_qp ? SRD_HAS_USER_RECV_QP : 0),
+			.user_recv_qp = zero_copy_qp ? (uint64_t)ep->address.qkey << 32 | zero_copy_qp->qpn : 0,
+			.feature_words_plus_3 = 4,
+			.features = peer->rdm->features | (is_earlier_srd(peer) ? SRD_FEATURE_PEER_ERROR : 0),
+			.lacks_p2p = lacks_p2p(ep),
+			.device_version = own_device_version(peer->rdm) });
+}
+
+/* A peer keeps the last HANDSHAKE that it gets, and one without the bit may have been overtaken by one with it. */
+COLD void srd_handshake_delivered(struct srd_peer *peer, const void *pkt, size_t size)
+{
+	struct srd_header header;
+
+	if (is_earlier_srd(peer) && srd_header_read(&header, pkt, size) && !(header.features & SRD_FEATURE_PEER_ERROR))
+		srd_handshake_send(peer);
 }
 
 void srd_handshake_answer(struct srd_peer *peer, const struct srd_header *header)
 {
 	const bool asks = header->type == EAGER_RTW && !header->target_count && header->raw_address;
 
-	if (unlikely(is_pending(peer, SRD_ON_HANDSHAKE_SENT) || asks))
+	/* The answer to a HANDSHAKE depends on its features, so its handler sends that. */
+	if (unlikely(is_pending(peer, SRD_ON_HANDSHAKE_SENT) || asks) && header->type != HANDSHAKE)
 		srd_handshake_send(peer);
 }
 
 bool srd_handshake_arrived(struct srd_peer *peer, const struct srd_header *header)
 {
+	const bool was_known_as_earlier_srd = is_earlier_srd(peer);
+
 	peer->features =
 		header->features & (header->flags & SRD_HAS_USER_RECV_QP ? ~0ULL : ~(uint64_t)SRD_FEATURE_USER_RECV_QP);
 	peer->zero_copy_qpn = (uint32_t)header->user_recv_qp;
 	peer->zero_copy_qkey = header->user_recv_qp >> 32;
 	peer->device_version = header->device_version;
+	/* srd's keys tell for each MR whether the card can reach it. */
+	peer->lacks_p2p = header->lacks_p2p && !(peer->features & SRD_FEATURE_SRD);
+	peer->av_entry.ah_entry->has_answered = true;
 	srd_handshake_advance(peer, SRD_ON_HANDSHAKE_RECEIVED);
+	if (is_pending(peer, SRD_ON_HANDSHAKE_SENT) || (is_earlier_srd(peer) && !was_known_as_earlier_srd))
+		srd_handshake_send(peer);
 	return true;
 }
 

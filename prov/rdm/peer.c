@@ -110,10 +110,21 @@ static COLD struct srd_peer *peer_at(struct srd_rdm_ep *rdm, const struct srd_wc
 	if (address->qpn != wc->qpn || (wc->has_gid && memcmp(&wc->gid, &address->gid, sizeof(address->gid)) != 0) ||
 	    srd_ah_cache_get(ah_cache, &address->gid, &av_entry.ah_entry))
 		return NULL;
-	if (!srd_wc_qp_key(ah_cache, wc, &key) || key == srd_av_entry_qp_key(&av_entry))
+	/* After an eviction, a completion may show an AH number that has since gone to another card. */
+	if (!srd_wc_qp_key(ah_cache, wc, &key) || key == srd_av_entry_qp_key(&av_entry) ||
+	    av_entry.ah_entry->was_evicted)
 		peer = srd_peer_get_or_create(rdm, &av_entry, address_in_av(rdm, &av_entry));
 	srd_ah_entry_put(av_entry.ah_entry);
 	return peer;
+}
+
+/* For a sender whose AH number is out of date, or that has no AH under a driver that reports no GIDs. */
+static COLD struct srd_peer *peer_that_lacked_ah(const struct srd_rdm_ep *rdm, uint32_t qpn, uint32_t connid)
+{
+	list_for_each(struct srd_peer, peer, &rdm->peers, link)
+		if (peer->av_entry.qpn == qpn && peer->av_entry.qkey == connid && peer->av_entry.ah_entry->was_evicted)
+			return peer;
+	return NULL;
 }
 
 struct srd_peer *srd_peer_of_packet(struct srd_rdm_ep *rdm, const struct srd_wc *wc, const struct srd_header *header)
@@ -135,7 +146,10 @@ struct srd_peer *srd_peer_of_packet(struct srd_rdm_ep *rdm, const struct srd_wc 
 		return peer;
 
 	if (!peer && header->flags & SRD_HAS_CONNID)
-		peer = srd_map_get(&rdm->dormant_by_key, dormant_key(wc->qpn, header->connid));
+		peer = srd_map_get(&rdm->dormant_by_key, dormant_key(wc->qpn, header->connid)) ?:
+			       peer_that_lacked_ah(rdm, wc->qpn, header->connid);
+	if (peer && !srd_peer_is_removed(peer))
+		return peer;
 	if (!peer || !starts_something)
 		return NULL;
 	return peer_at(

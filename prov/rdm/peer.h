@@ -73,6 +73,7 @@ struct srd_peer {
 	enum srd_handshake_state handshake;
 	uint64_t features;
 	uint32_t device_version;
+	bool lacks_p2p;				/* its card may not be able to reach the memory behind its keys */
 	uint32_t zero_copy_qpn, zero_copy_qkey; /* of its QP for zero-copy receive */
 
 	/* sequence.c */
@@ -133,6 +134,8 @@ uint64_t srd_rdm_features(const struct srd_rdm_ep *rdm);
 /* Sends our HANDSHAKE if it is due. Called for every packet that arrives. */
 void srd_handshake_answer(struct srd_peer *peer, const struct srd_header *header);
 void srd_handshake_send(struct srd_peer *peer);
+/* A HANDSHAKE of ours is in the peer's receive queue. */
+void srd_handshake_delivered(struct srd_peer *peer, const void *pkt, size_t size);
 void srd_handshake_advance(struct srd_peer *peer, enum srd_handshake_event event);
 /* Adds our raw address or our connid, which changes the size of the header. */
 void srd_header_set_source(const struct srd_peer *peer, struct srd_header *header);

@@ -11,7 +11,7 @@ bool srd_rdma_has_rkeys(const struct srd_rdm_op *op)
 	for (size_t i = 0; i < op->rma_iov_count; i++)
 		if (op->rma_iov[i].len && !srd_key_is_rkey(op->rma_iov[i].key))
 			return false;
-	return true;
+	return !op->peer->lacks_p2p;
 }
 
 bool srd_rdma_prepare(struct srd_rdm_op *op, enum srd_opcode opcode)

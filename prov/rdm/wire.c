@@ -92,6 +92,8 @@ static inline size_t put_header(const struct srd_header *header, char *pkt)
 		put_number(&writer, header->device_version, WORD);
 		if (header->flags & SRD_HAS_USER_RECV_QP)
 			put_number(&writer, header->user_recv_qp, WORD);
+		if (header->flags & SRD_HAS_P2P)
+			put_number(&writer, !header->lacks_p2p, WORD);
 	} else if (header->type == CTSDATA && header->flags & SRD_HAS_CONNID) {
 		put_number(&writer, header->connid, WORD);
 	}
@@ -176,6 +178,8 @@ static bool take_handshake(struct reader *reader, struct srd_header *header)
 		header->device_version = (uint32_t)take_number(reader, WORD);
 	if (header->flags & SRD_HAS_USER_RECV_QP)
 		header->user_recv_qp = take_number(reader, WORD);
+	if (header->flags & SRD_HAS_P2P)
+		header->lacks_p2p = !(uint8_t)take_number(reader, WORD);
 	return true;
 }
 

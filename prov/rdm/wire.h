@@ -73,6 +73,7 @@ enum srd_pkt_flag {
 	SRD_HAS_HOST_ID = 0x1,
 	SRD_HAS_DEVICE_VERSION = 0x2,
 	SRD_HAS_USER_RECV_QP = 0x4,
+	SRD_HAS_P2P = 0x8,
 };
 
 enum srd_feature {
@@ -85,10 +86,10 @@ enum srd_feature {
 	SRD_FEATURE_READ_NACK = 1 << 6,
 	SRD_FEATURE_USER_RECV_QP = 1 << 7,
 	SRD_FEATURE_UNSOLICITED_WRITE_RECV = 1 << 8,
-	SRD_FEATURE_PEER_ERROR = 1 << 9,
+	SRD_FEATURE_PEER_ERROR = 1 << 9, /* only for an earlier srd; see handshake.c */
 };
 
-/* A feature of our own: the peer is srd, and knows SRD_BY_SENDERS_ID. Others ignore bits that they do not know. */
+/* A feature of our own: the peer is srd, and knows our PEER_ERROR. Others ignore bits that they do not know. */
 #define SRD_FEATURE_SRD (1ULL << 63)
 
 /* The op field of a PEER_ERROR, which says what kind of id its send_id field holds. */
@@ -100,6 +101,7 @@ enum srd_error_ref { SRD_BY_OP_ID, SRD_BY_MSG_ID, SRD_BY_MSG_ID_NEVER_SEEN, SRD_
 /* The header of any packet, unpacked. */
 struct srd_header {
 	uint8_t type;
+	bool lacks_p2p; /* in a handshake: the card cannot reach the sender's accelerator memory */
 	uint16_t flags;
 	uint64_t msg_id, tag, size, offset, runt_size, window, credits, send_id, recv_id, connid, cq_data;
 	uint64_t datatype, op, prov_errno, padding;

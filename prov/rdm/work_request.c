@@ -65,13 +65,28 @@ static struct srd_pkt *alloc_pkt(struct srd_rdm_ep *rdm)
 	return srd_pkt_alloc(&rdm->tx_pkts);
 }
 
+/* While the card has no AH to spare, packets for a peer that is not in the AV wait in its backlog. */
+static COLD bool restore_ah(struct srd_peer *peer)
+{
+	struct srd_ah_entry *ah_entry = peer->av_entry.ah_entry;
+	const bool was_refused = ah_entry->retry_ns;
+	const int error = srd_ah_entry_restore(ah_entry);
+
+	if (error && error != -FI_EAGAIN && !was_refused)
+		srd_ep_report_error(&peer->rdm->ep, FI_SRD_ERR_NO_AH);
+	if (error)
+		srd_backlog_wait_for_memory(peer->rdm);
+	return !error;
+}
+
 static struct rdm_wr *alloc_wr(struct srd_peer *peer, struct srd_rdm_op *op, enum srd_opcode opcode, bool needs_packet)
 {
 	struct srd_rdm_ep *rdm = peer->rdm;
+	struct srd_ah_entry *ah_entry = peer->av_entry.ah_entry;
 	struct srd_pkt *pkt = NULL;
 	struct rdm_wr *wr;
 
-	if (!has_room(rdm))
+	if (!has_room(rdm) || (unlikely(!ah_entry->has_ah) && !restore_ah(peer)))
 		return NULL;
 	if (unlikely(needs_packet && !(pkt = alloc_pkt(rdm))) || !(wr = srd_pool_alloc(&rdm->wr_pool))) {
 		if (pkt)
@@ -79,8 +94,9 @@ static struct rdm_wr *alloc_wr(struct srd_peer *peer, struct srd_rdm_op *op, enu
 		srd_backlog_wait_for_memory(rdm);
 		return NULL;
 	}
+	ah_entry->wr_count++;
 	*wr = (struct rdm_wr){
-		.base = { .ah = &peer->av_entry.ah_entry->ah,
+		.base = { .ah = &ah_entry->ah,
 			  .qpn = peer->av_entry.qpn,
 			  .qkey = peer->av_entry.qkey,
 			  .opcode = opcode,
@@ -103,6 +119,7 @@ static void release(struct rdm_wr *wr)
 	if (wr->pkt)
 		srd_pkt_free(&peer->rdm->tx_pkts, wr->pkt);
 	srd_pool_free(&peer->rdm->wr_pool, wr);
+	peer->av_entry.ah_entry->wr_count--;
 	if (op)
 		srd_rdm_op_put(op);
 	srd_peer_put(peer);
@@ -314,6 +331,8 @@ static void succeeded(struct rdm_wr *wr)
 		rdm->counts.bare_sends++;
 	else
 		++*(wr->base.opcode == SRD_OPCODE_RDMA_READ ? &rdm->counts.rdma_reads : &rdm->counts.rdma_writes);
+	if (!op && wr->type == HANDSHAKE)
+		srd_handshake_delivered(wr->peer, srd_pkt_bytes(wr->pkt), wr->base.sg_list[0].length);
 	if (op && srd_pkt_is_req(wr->type))
 		op->reached_peer = op->may_have_reached_peer = true;
 	if (op && wr->base.opcode == SRD_OPCODE_RDMA_READ && wr->pkt)

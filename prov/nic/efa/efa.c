@@ -1,9 +1,11 @@
 /* The back end for EFA cards: SRD and UD QPs, through libefa. Each QP has a CQ of its own. */
+#include <arpa/inet.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <infiniband/efadv.h>
 
 #include "nic/nic.h"
+#include "util/log.h"
 
 #define UNKNOWN_AHN 0xffff
 #define DEFAULT_RECV_WR 2048
@@ -14,7 +16,7 @@ struct efa_qp {
 	struct ibv_comp_channel *channel;
 	struct ibv_cq_ex *cq;
 	struct ibv_qp_ex *ibv_qp;
-	bool unsolicited_write_recv, omits_source;
+	bool unsolicited_write_recv, omits_source, reports_gids;
 };
 
 static struct efa_qp *to_efa_qp(struct srd_qp *qp)
@@ -50,8 +52,16 @@ static int create_ah(struct srd_nic *nic, const union ibv_gid *gid, struct srd_a
 	int error;
 
 	ah->ibv_ah = ibv_create_ah(nic->pd, &ah_attr);
-	if (!ah->ibv_ah)
-		return -errno;
+	if (!ah->ibv_ah) {
+		error = errno;
+		if (error == EINVAL)
+			srd_warn(FI_LOG_AV,
+				 "%s refuses the GID %s: either no card has it, or that card is in another "
+				 "availability zone",
+				 nic->card->device->name,
+				 inet_ntop(AF_INET6, gid, (char[INET6_ADDRSTRLEN]){ 0 }, INET6_ADDRSTRLEN));
+		return -error;
+	}
 	error = efadv_query_ah(ah->ibv_ah, &efa_attr, sizeof(efa_attr));
 	if (error)
 		ibv_destroy_ah(ah->ibv_ah);
@@ -65,20 +75,31 @@ static void destroy_ah(struct srd_ah *ah)
 	ibv_destroy_ah(ah->ibv_ah);
 }
 
+/* Drivers before 2.1 cannot report the GID of a source that has no AH. Such a source's first packets name it anyway. */
+static struct ibv_cq_ex *create_cq(struct srd_nic *nic, struct ibv_cq_init_attr_ex *common, struct efa_qp *efa)
+{
+	const uint64_t flags = efa->unsolicited_write_recv ? EFADV_WC_EX_WITH_IS_UNSOLICITED : 0;
+	struct efadv_cq_init_attr efa_attr = { .wc_flags = flags | EFADV_WC_EX_WITH_SGID };
+	struct ibv_cq_ex *cq = efadv_create_cq(nic->context, common, &efa_attr, sizeof(efa_attr));
+
+	efa->reports_gids = cq;
+	if (cq || (errno != EOPNOTSUPP && errno != EINVAL))
+		return cq;
+	efa_attr.wc_flags = flags;
+	return efadv_create_cq(nic->context, common, &efa_attr, sizeof(efa_attr));
+}
+
 static int open_cq(struct srd_nic *nic, const struct srd_qp_init_attr *attr, struct efa_qp *efa)
 {
 	const uint64_t entries = (uint64_t)attr->max_send_wr + attr->max_recv_wr + attr->extra_cqe;
 	struct ibv_cq_init_attr_ex common = { .cqe = MIN(entries, (uint64_t)nic->card->dev_attr.max_cqe),
 					      .wc_flags = IBV_WC_EX_WITH_BYTE_LEN | IBV_WC_EX_WITH_IMM |
 							  IBV_WC_EX_WITH_SRC_QP | IBV_WC_EX_WITH_SLID };
-	struct efadv_cq_init_attr efa_attr = { .wc_flags = EFADV_WC_EX_WITH_SGID };
 
-	if (efa->unsolicited_write_recv)
-		efa_attr.wc_flags |= EFADV_WC_EX_WITH_IS_UNSOLICITED;
 	/* Older cards have no completion events, and say so only by failing here. Their waiters poll. */
 	common.channel = attr->notifies ? ibv_create_comp_channel(nic->context) : NULL;
 	if (common.channel) {
-		efa->cq = efadv_create_cq(nic->context, &common, &efa_attr, sizeof(efa_attr));
+		efa->cq = create_cq(nic, &common, efa);
 		if (efa->cq) {
 			efa->channel = common.channel;
 			efa->qp.event_fd = efa->channel->fd;
@@ -87,7 +108,7 @@ static int open_cq(struct srd_nic *nic, const struct srd_qp_init_attr *attr, str
 		ibv_destroy_comp_channel(common.channel);
 		common.channel = NULL;
 	}
-	efa->cq = efadv_create_cq(nic->context, &common, &efa_attr, sizeof(efa_attr));
+	efa->cq = create_cq(nic, &common, efa);
 	return efa->cq ? 0 : -errno;
 }
 
@@ -244,7 +265,7 @@ void srd_efa_poll_read(struct srd_qp *qp, struct srd_wc *wc)
 	wc->qpn = ibv_wc_read_src_qp(cq);
 	wc->ahn = ibv_wc_read_slid(cq);
 	wc->has_ah = wc->ahn != UNKNOWN_AHN;
-	wc->has_gid = !wc->has_ah && !efadv_wc_read_sgid(efadv_cq_from_ibv_cq_ex(cq), &wc->gid);
+	wc->has_gid = !wc->has_ah && efa->reports_gids && !efadv_wc_read_sgid(efadv_cq_from_ibv_cq_ex(cq), &wc->gid);
 }
 
 bool srd_efa_poll_first(struct srd_qp *qp)

@@ -60,10 +60,9 @@ static bool describe(struct ibv_context *context, struct srd_card *card)
 
 static int create_ah(struct srd_nic *nic, const union ibv_gid *gid, struct srd_ah *ah)
 {
-	static _Atomic uint32_t next_ahn;
 	struct ibv_ah_attr ah_attr = srd_rc_ah_attr(nic->card, gid);
 
-	*ah = (struct srd_ah){ .ibv_ah = ibv_create_ah(nic->pd, &ah_attr), .ahn = next_ahn++, .gid = *gid };
+	*ah = (struct srd_ah){ .ibv_ah = ibv_create_ah(nic->pd, &ah_attr), .gid = *gid };
 	return ah->ibv_ah ? 0 : -errno;
 }
 

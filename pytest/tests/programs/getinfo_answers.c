@@ -74,7 +74,7 @@ struct question {
 
 static void set(struct question *question, const char *name, char *text)
 {
-	static char address[64] = { 0xfe, 0x80, 1 };
+	static unsigned char address[64] = { 0xfe, 0x80, 1 };
 	const uint64_t value = strtoull(text, NULL, 0);
 	struct fi_info *hints = &question->hints;
 
