@@ -56,7 +56,7 @@ static COLD void report_without_cq(struct srd_ep *ep, void *context, uint64_t fl
 		return;
 	if (other_cq) {
 		srd_cq_write(other_cq,
-			     &(struct srd_completion){ .entry = { context, flags },
+			     &(struct srd_completion){ .entry = { .op_context = context, .flags = flags },
 						       .source = FI_ADDR_NOTAVAIL,
 						       .prov_errno = prov_errno },
 			     peer);
