@@ -73,12 +73,10 @@ static HOT NOINLINE int transmit(struct srd_ep *ep, const struct srd_request *re
 
 	if (rdm->shm && srd_shm_takes(rdm->shm, request))
 		return srd_shm_transmit(rdm->shm, request);
-	if (rdm->posted_count >= ep->tx.size)
-		return -FI_EAGAIN;
 	peer = srd_peer_get_or_create(rdm, to, request->peer);
 	if (!peer)
 		return -FI_ENOMEM;
-	if (peer->backlog_size >= ep->tx.size)
+	if (!srd_peer_may_post(peer) || peer->backlog_size >= ep->tx.size)
 		return -FI_EAGAIN;
 	/* An inject has no completion to wait for before closing, so it must not wait for a ring in the backlog. */
 	if (peer->is_local && request->flags & FI_INJECT && !srd_peer_reserve(peer, request->length, &(char *){ NULL }))

@@ -116,6 +116,8 @@ void srd_failure_report(struct srd_rdm_op *op);
 /* work_request.c. A post returns false if it must wait. It may also fail the operation, and then returns true. */
 
 void srd_rdm_wr_init(struct srd_rdm_ep *rdm);
+/* Whether the send queue has room for one more WR to this peer. */
+bool srd_peer_may_post(const struct srd_peer *peer);
 /* Stages a WR for a header and header->payload. op may be NULL. */
 bool srd_rdm_post_pkt(struct srd_peer *peer, struct srd_rdm_op *op, const struct srd_header *header);
 /*

@@ -21,9 +21,23 @@ void srd_rdm_wr_init(struct srd_rdm_ep *rdm)
 	rdm->staged_end = &rdm->first_staged;
 }
 
-static bool has_room(const struct srd_rdm_ep *rdm)
+/*
+ * WRs to a host that has died stay in the send queue until the card times out. So that they never fill it, a peer among
+ * several may hold only so many times as many WRs as there are free places.
+ */
+#define MAX_POSTED_PER_FREE 7
+
+static COLD bool is_within_share(const struct srd_peer *peer)
 {
-	return rdm->posted_count < rdm->ep.tx.size;
+	const struct srd_rdm_ep *rdm = peer->rdm;
+	const size_t free_count = rdm->ep.tx.size - MIN(rdm->posted_count, rdm->ep.tx.size);
+
+	return free_count && (rdm->counts.peers == 1 || peer->posted_count < MAX_POSTED_PER_FREE * free_count);
+}
+
+bool srd_peer_may_post(const struct srd_peer *peer)
+{
+	return likely(peer->rdm->posted_count < peer->rdm->ep.tx.size / 2) || is_within_share(peer);
 }
 
 static void append_to_staged(struct rdm_wr *wr)
@@ -86,7 +100,7 @@ static struct rdm_wr *alloc_wr(struct srd_peer *peer, struct srd_rdm_op *op, enu
 	struct srd_pkt *pkt = NULL;
 	struct rdm_wr *wr;
 
-	if (!has_room(rdm) || (unlikely(!ah_entry->has_ah) && !restore_ah(peer)))
+	if (!srd_peer_may_post(peer) || (unlikely(!ah_entry->has_ah) && !restore_ah(peer)))
 		return NULL;
 	if (unlikely(needs_packet && !(pkt = alloc_pkt(rdm))) || !(wr = srd_pool_alloc(&rdm->wr_pool))) {
 		if (pkt)
@@ -300,7 +314,7 @@ static bool post_again(struct srd_job *job)
 		srd_rdm_op_fail(op, FI_SRD_ERR_ADDRESS_REMOVED);
 	if ((op && op->prov_errno) || !wr->peer->rdm->ep.qp)
 		release(wr);
-	else if (has_room(wr->peer->rdm))
+	else if (srd_peer_may_post(wr->peer))
 		stage(wr);
 	else
 		return false;

@@ -215,6 +215,15 @@ static void release(struct slot *slot)
 	slot->kind = 0;
 }
 
+/* Bursts to some seats are of large messages, so that a stopped peer runs out of bytes before it runs out of buffers.
+ */
+static size_t size_classes(const struct slot *slot)
+{
+	if (slot->lane == LANE_BURST)
+		return slot->seat % 2 ? 2 : 12;
+	return slot->lane == LANE_SMALL ? 12 : 4;
+}
+
 static void transmit(struct slot *slot)
 {
 	static const uint64_t kinds[] = { FI_SEND, FI_SEND, FI_SEND, FI_SEND, FI_READ, FI_WRITE };
@@ -229,7 +238,7 @@ static void transmit(struct slot *slot)
 
 		slot->kind = is_burst ? FI_SEND : kinds[draw(sizeof(kinds) / sizeof(kinds[0]))];
 		slot->epoch = peers[slot->seat].epoch;
-		slot->size = (slot->kind != FI_SEND) + draw(limit >> draw(slot->lane <= LANE_SMALL ? 12 : 4));
+		slot->size = (slot->kind != FI_SEND) + draw(limit >> draw(size_classes(slot)));
 		slot->offset = draw(CONTENT_OFFSETS);
 		result = post(slot);
 		slot->is_refused = result == -FI_EAGAIN;
