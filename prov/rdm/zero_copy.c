@@ -71,7 +71,7 @@ void srd_zero_copy_disable(struct srd_rdm_ep *rdm)
 	srd_direct_rq_destroy(&rdm->zero_copy_rq);
 	srd_timer_stop(&rdm->reclaim.retry_timer);
 	if (rdm->reclaim.own_ah)
-		srd_ah_entry_put(rdm->reclaim.own_ah);
+		srd_ah_entry_unpin(rdm->reclaim.own_ah);
 }
 
 static void retry_reclaim(struct srd_timer *timer);
@@ -92,7 +92,7 @@ static COLD void reclaim_receive(struct srd_rdm_ep *rdm)
 	if (!rdm->zero_copy_rq.count || reclaim->is_posted || reclaim->is_awaited ||
 	    srd_timer_is_running(&reclaim->retry_timer))
 		return;
-	if (!reclaim->own_ah && srd_ah_cache_get(&rdm->ep.domain->ah_cache, &own->gid, &reclaim->own_ah)) {
+	if (!reclaim->own_ah && srd_ah_cache_pin(&rdm->ep.domain->ah_cache, &own->gid, &reclaim->own_ah)) {
 		reclaim->own_ah = NULL;
 		reclaim_failed(rdm);
 		return;
@@ -129,7 +129,7 @@ static bool is_reclaimed(const struct srd_rdm_ep *rdm, const struct srd_wc *wc)
 
 	return unlikely(own_ah) && wc->wr && !wc->status && !wc->length &&
 	       srd_wc_qp_key(&rdm->ep.domain->ah_cache, wc, &key) &&
-	       key == srd_qp_key(own_ah->ah.ahn, rdm->zero_copy_qp->qpn);
+	       key == srd_qp_key(own_ah->id, rdm->zero_copy_qp->qpn);
 }
 
 /* A packet that has failed may arrive all the same, and so reclaim a receive too many. */
