@@ -30,10 +30,10 @@ void srd_local_revoke(struct srd_outbound *link, uint64_t key)
 	atomic_compare_exchange_strong(&link->ring->grants[key % SRD_GRANTS], &key, 0);
 }
 
+/* Unlike a load, a read-modify-write cannot pass the reads of the copy before it. */
 static bool is_granted(const struct srd_inbound *link, uint64_t key)
 {
-	atomic_thread_fence(memory_order_acquire);
-	return atomic_load(&link->ring->grants[key % SRD_GRANTS]) == key;
+	return atomic_fetch_add(&link->ring->grants[key % SRD_GRANTS], 0) == key;
 }
 
 /*
