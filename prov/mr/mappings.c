@@ -29,7 +29,7 @@ bool srd_mapping_parse(const char *line, struct srd_mapping *mapping)
 	return true;
 }
 
-/* Neighbours with the same protection are apart for some reason that mprotect() does not change. */
+/* Adjacent mappings with the same protection are apart for some reason that mprotect() does not change. */
 static bool belong_together(const struct srd_mapping *low, const struct srd_mapping *high, uintptr_t start,
 			    uintptr_t end)
 {

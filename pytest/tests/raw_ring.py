@@ -11,8 +11,8 @@ INLINE_SEND, WHOLE_AND_SIGNALLED = 0xA0, 0x1C
 def _write_only_mappings():
     """(offset in the device's file, address, size) of what libefa has mapped that way, by offset."""
     rows = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
-    spans = [(row[2], *row[0].split("-")) for row in rows if row[1] == "-w-s"]
-    return sorted((int(offset, 16), int(low, 16), int(high, 16) - int(low, 16)) for offset, low, high in spans)
+    mappings = [(row[2], *row[0].split("-")) for row in rows if row[1] == "-w-s"]
+    return sorted((int(offset, 16), int(low, 16), int(high, 16) - int(low, 16)) for offset, low, high in mappings)
 
 
 class RawSendQueue:

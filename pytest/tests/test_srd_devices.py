@@ -15,41 +15,41 @@ def old_driver(tmp_path_factory):
     return build("old_driver", tmp_path_factory.mktemp("driver"), "-shared", "-fPIC")
 
 
-def server_and_strangers(lab, count, max_ah, **env):
+def server_and_clients(lab, count, max_ah, **env):
     """The server's card has room for that many AHs, and the server inserts nobody."""
     lab.configure(nodes=count + 1, set=[f"0:max_ah={max_ah}"], env=env)
-    server, *strangers = (lab.endpoint(node, tunables=SMALL) for node in range(count + 1))
-    for stranger in strangers:
-        stranger.insert(server)
-    return server, strangers
+    server, *clients = (lab.endpoint(node, tunables=SMALL) for node in range(count + 1))
+    for client in clients:
+        client.insert(server)
+    return server, clients
 
 
-def send_from_each(lab, server, strangers, size):
+def send_from_each(lab, server, clients, size):
     """All messages arrive together, and wait unexpected until they are received in the opposite order."""
-    messages = [each.buffer(size, fill="random") for each in strangers]
+    messages = [each.buffer(size, fill="random") for each in clients]
     with server.paused():
-        sends = [each.send(server, messages[tag], tag=tag) for tag, each in enumerate(strangers)]
-    lab.until(lambda: server.stats["unexpected_messages"] == len(strangers), "every message")
+        sends = [each.send(server, messages[tag], tag=tag) for tag, each in enumerate(clients)]
+    lab.until(lambda: server.stats["unexpected_messages"] == len(clients), "every message")
     for tag, message in reversed(list(enumerate(messages))):
         lab.wait(server.recv(inbox := server.buffer(size), tag=tag), sends[tag])
         assert inbox == message
 
 
 @pytest.mark.parametrize("driver", ["new", "old"])
-def test_strangers_take_turns_with_the_last_ah(lab, old_driver, tmp_path, driver):
+def test_clients_take_turns_with_the_last_ah(lab, old_driver, tmp_path, driver):
     refused = tmp_path / "refused"
     env = {"LD_PRELOAD": old_driver, "REFUSAL_FILE": refused} if driver == "old" else {}
-    server, strangers = server_and_strangers(lab, 3, max_ah=1, **env)
+    server, clients = server_and_clients(lab, 3, max_ah=1, **env)
     for size in (8, 2 * M, 100 * K, 8):
-        send_from_each(lab, server, strangers, size)
+        send_from_each(lab, server, clients, size)
     assert (lab.packets["EOR"], server.stats["stale_packets"], server.take_eq_errors()) == (3, 0, [])
     assert refused.exists() == (driver == "old")
 
 
-def test_inserted_address_takes_a_strangers_ah_and_keeps_it(lab):
-    server, (stranger, known, late) = server_and_strangers(lab, 3, max_ah=1)
+def test_inserted_address_takes_a_clients_ah_and_keeps_it(lab):
+    server, (client, known, late) = server_and_clients(lab, 3, max_ah=1)
     with server.paused():
-        lab.wait(stranger.send(server, stranger.buffer(8)))
+        lab.wait(client.send(server, client.buffer(8)))
         received = server.recv(server.buffer(8))
         server.peek(0)  # one round of progress, which leaves the HANDSHAKE's completion unread
         assert (server.stats["received.EAGER_MSGRTM"], server.stats["sent.HANDSHAKE"]) == (1, 0)
@@ -64,7 +64,7 @@ def test_inserted_address_takes_a_strangers_ah_and_keeps_it(lab):
     assert (target == source, known.stats["rdma_writes"]) == (True, 1)
 
     server.remove(known)
-    send_from_each(lab, server, [stranger, late], 100 * K)
+    send_from_each(lab, server, [client, late], 100 * K)
     assert server.take_eq_errors() == []
 
 

@@ -49,12 +49,12 @@ def test_receive_behind_a_flood_fails_and_the_flood_can_still_be_received(lab, n
 @pytest.mark.slow
 def test_flood_that_ends_just_past_the_limit_fails_no_receive(lab):
     sender, receiver = pair(lab, MAX_UNEXPECTED_SIZE=2 * K)
-    _, stalled = neighbours = pair(lab, MAX_UNEXPECTED_SIZE=2 * K)
+    _, stalled = local_peers = pair(lab, MAX_UNEXPECTED_SIZE=2 * K)
     received = receiver.recv(receiver.buffer(8), tag=WANTED)
     lab.wait(*flood(sender, receiver, DEPTH // 2, 100))
     lab.until(lambda: receiver.stats["unexpected_overflows"], "the limit")
     # The other pair's stall is the clock.
-    flood(*neighbours, 4 * DEPTH, 100)
+    flood(*local_peers, 4 * DEPTH, 100)
     lab.wait(stalled.recv(stalled.buffer(8), tag=WANTED), check=False)
     lab.wait(received, sender.send(receiver, sender.buffer(8), tag=WANTED))
 

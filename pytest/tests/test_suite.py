@@ -66,7 +66,7 @@ def test_refusals(words, status, message):
         ),
         ("counters-count-each-message-once[medium]", ["--env", "FI_EFA_INTER_MAX_MEDIUM_MESSAGE_SIZE=9000"], "LONGCTS"),
     ],
-    ids=["wrong-data", "no-fault", "other-route"],
+    ids=["wrong-data", "no-fault", "other-protocol"],
 )
 def test_scenarios_can_fail(name, sabotage, complaint):
     done = srdlab("test", name, "--jobs", 1, *sabotage)

@@ -59,7 +59,7 @@ static int post_send(struct ibv_qp *verbs_qp, struct ibv_send_wr *wr, struct ibv
 	return after_post(qp, libefa.post_send(verbs_qp, wr, bad));
 }
 
-/* Senders read the receive queue by themselves. This hook only learns that the CQ is driven through verbs. */
+/* Senders read the receive queue by themselves. This hook only learns that the CQ is polled through verbs. */
 static int post_recv(struct ibv_qp *verbs_qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
 {
 	struct qp *qp = own_object(OBJECT_QP, verbs_qp->handle);

@@ -31,7 +31,7 @@ static uint64_t statistic(struct fid_ep *endpoint, const char *name)
 
 static void run_rank(int rank, int ranks)
 {
-	struct station self = station_open(FI_MSG | FI_TAGGED | FI_DIRECTED_RECV, (struct fi_av_attr){ 0 },
+	struct fixture self = fixture_open(FI_MSG | FI_TAGGED | FI_DIRECTED_RECV, (struct fi_av_attr){ 0 },
 					   (struct fi_cq_attr){ .wait_obj = FI_WAIT_FD });
 	int senders[MAX_RANKS], right = 0;
 

@@ -11,7 +11,7 @@
 
 #define CHECK(call) check(call, #call)
 
-struct station {
+struct fixture {
 	struct fi_info *info;
 	struct fid_fabric *fabric;
 	struct fid_domain *domain;
@@ -39,31 +39,31 @@ static inline struct fi_info *hints_for(uint64_t caps)
 	return hints;
 }
 
-static inline struct station station_open_on(const char *provider, uint64_t caps, struct fi_av_attr av,
+static inline struct fixture fixture_open_on(const char *provider, uint64_t caps, struct fi_av_attr av,
 					     struct fi_cq_attr cq)
 {
 	struct fi_info *hints = hints_for(caps);
-	struct station station;
+	struct fixture fixture;
 
 	free(hints->fabric_attr->prov_name);
 	hints->fabric_attr->prov_name = strdup(provider);
-	CHECK(fi_getinfo(FI_VERSION(2, 1), NULL, NULL, 0, hints, &station.info));
-	CHECK(fi_fabric(station.info->fabric_attr, &station.fabric, NULL));
-	CHECK(fi_domain(station.fabric, station.info, &station.domain, NULL));
-	CHECK(fi_av_open(station.domain, &av, &station.av, NULL));
-	CHECK(fi_cq_open(station.domain, &cq, &station.cq, NULL));
-	CHECK(fi_endpoint(station.domain, station.info, &station.endpoint, NULL));
-	CHECK(fi_ep_bind(station.endpoint, &station.av->fid, 0));
-	CHECK(fi_ep_bind(station.endpoint, &station.cq->fid, FI_SEND | FI_RECV));
-	CHECK(fi_enable(station.endpoint));
-	CHECK(fi_getname(&station.endpoint->fid, station.name, &(size_t){ sizeof(station.name) }));
+	CHECK(fi_getinfo(FI_VERSION(2, 1), NULL, NULL, 0, hints, &fixture.info));
+	CHECK(fi_fabric(fixture.info->fabric_attr, &fixture.fabric, NULL));
+	CHECK(fi_domain(fixture.fabric, fixture.info, &fixture.domain, NULL));
+	CHECK(fi_av_open(fixture.domain, &av, &fixture.av, NULL));
+	CHECK(fi_cq_open(fixture.domain, &cq, &fixture.cq, NULL));
+	CHECK(fi_endpoint(fixture.domain, fixture.info, &fixture.endpoint, NULL));
+	CHECK(fi_ep_bind(fixture.endpoint, &fixture.av->fid, 0));
+	CHECK(fi_ep_bind(fixture.endpoint, &fixture.cq->fid, FI_SEND | FI_RECV));
+	CHECK(fi_enable(fixture.endpoint));
+	CHECK(fi_getname(&fixture.endpoint->fid, fixture.name, &(size_t){ sizeof(fixture.name) }));
 	fi_freeinfo(hints);
-	return station;
+	return fixture;
 }
 
-static inline struct station station_open(uint64_t caps, struct fi_av_attr av, struct fi_cq_attr cq)
+static inline struct fixture fixture_open(uint64_t caps, struct fi_av_attr av, struct fi_cq_attr cq)
 {
-	return station_open_on("srd", caps, av, cq);
+	return fixture_open_on("srd", caps, av, cq);
 }
 
 #endif

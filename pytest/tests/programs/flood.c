@@ -18,7 +18,7 @@ static struct {
 	char names[2][FI_NAME_MAX];
 	atomic_ulong named, accepted, refused, received;
 } * shared;
-static struct station own;
+static struct fixture own;
 static unsigned long count, size, limit;
 static unsigned char *message;
 
@@ -125,7 +125,7 @@ int main(int argc, char **argv)
 	message = malloc(size);
 	shared = mmap(NULL, sizeof(*shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 	is_sender = !fork();
-	own = station_open(FI_MSG, (struct fi_av_attr){ 0 }, (struct fi_cq_attr){ 0 });
+	own = fixture_open(FI_MSG, (struct fi_av_attr){ 0 }, (struct fi_cq_attr){ 0 });
 	memcpy(shared->names[is_sender], own.name, sizeof(own.name));
 	for (shared->named++; shared->named < 2;)
 		sched_yield();

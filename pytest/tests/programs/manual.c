@@ -17,13 +17,13 @@
 #define SLEEPERS 3
 #define NAP_US 1000
 
-static struct station own;
+static struct fixture own;
 static struct fi_cq_entry entries[8];
 static atomic_int awake, sleepers;
 
 static void open_own(uint64_t av_flags)
 {
-	own = station_open(CAPS, (struct fi_av_attr){ .flags = av_flags },
+	own = fixture_open(CAPS, (struct fi_av_attr){ .flags = av_flags },
 			   (struct fi_cq_attr){ .wait_obj = FI_WAIT_FD, .wait_cond = FI_CQ_COND_THRESHOLD });
 	CHECK(fi_av_insert(own.av, own.name, 1, NULL, 0, NULL));
 }

@@ -25,7 +25,7 @@ static struct {
 	atomic_int named;
 	atomic_bool may_start; /* the child does nothing until then */
 } * shared;
-static struct station own;
+static struct fixture own;
 static unsigned long successes, turns;
 static int error;
 static char message[8];
@@ -156,7 +156,7 @@ int main(int argc, char **argv)
 
 	shared = mmap(NULL, sizeof(*shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 	child = fork();
-	own = station_open_on(!child && argc > 2 ? argv[2] : "srd", FI_MSG, (struct fi_av_attr){ 0 },
+	own = fixture_open_on(!child && argc > 2 ? argv[2] : "srd", FI_MSG, (struct fi_av_attr){ 0 },
 			      (struct fi_cq_attr){ .wait_obj = child ? FI_WAIT_FD : FI_WAIT_NONE });
 	memcpy(shared->names[!child], own.name, sizeof(own.name));
 	for (shared->named++; shared->named < 2;)

@@ -9,7 +9,7 @@
 /* So large that no frame can step over it. */
 #define GUARD_SIZE (1 << 20)
 
-static struct station station;
+static struct fixture fixture;
 static uint64_t target[MAX_COUNT], operands[MAX_COUNT], compared[MAX_COUNT], results[MAX_COUNT];
 
 static void wait_for_completion(void)
@@ -17,7 +17,7 @@ static void wait_for_completion(void)
 	struct fi_cq_entry entry;
 	ssize_t result;
 
-	while ((result = fi_cq_read(station.cq, &entry, 1)) == -FI_EAGAIN)
+	while ((result = fi_cq_read(fixture.cq, &entry, 1)) == -FI_EAGAIN)
 		;
 	CHECK(result);
 }
@@ -25,7 +25,7 @@ static void wait_for_completion(void)
 static void *run_atomics(void *mr)
 {
 	const uint64_t address = (uintptr_t)target, key = fi_mr_key(mr);
-	struct fid_ep *ep = station.endpoint;
+	struct fid_ep *ep = fixture.endpoint;
 
 	CHECK(fi_atomic(ep, operands, MAX_COUNT, NULL, 0, address, key, FI_UINT64, FI_SUM, NULL));
 	wait_for_completion();
@@ -43,9 +43,9 @@ int main(int argc, char **argv)
 	struct fid_mr *mr;
 	pthread_t thread;
 
-	station = station_open(FI_MSG | FI_ATOMIC, (struct fi_av_attr){ 0 }, (struct fi_cq_attr){ 0 });
-	CHECK(fi_av_insert(station.av, station.name, 1, NULL, 0, NULL));
-	CHECK(fi_mr_reg(station.domain, target, sizeof(target), FI_REMOTE_READ | FI_REMOTE_WRITE, 0, 0, 0, &mr, NULL));
+	fixture = fixture_open(FI_MSG | FI_ATOMIC, (struct fi_av_attr){ 0 }, (struct fi_cq_attr){ 0 });
+	CHECK(fi_av_insert(fixture.av, fixture.name, 1, NULL, 0, NULL));
+	CHECK(fi_mr_reg(fixture.domain, target, sizeof(target), FI_REMOTE_READ | FI_REMOTE_WRITE, 0, 0, 0, &mr, NULL));
 	for (size_t i = 0; i < MAX_COUNT; i++)
 		operands[i] = 5;
 
@@ -56,5 +56,5 @@ int main(int argc, char **argv)
 	pthread_join(thread, NULL);
 	printf("target %lu %lu, results %lu %lu\n", target[0], target[MAX_COUNT - 1], results[0],
 	       results[MAX_COUNT - 1]);
-	return fi_close(&station.endpoint->fid);
+	return fi_close(&fixture.endpoint->fid);
 }
