@@ -150,6 +150,26 @@ def test_the_run_time_finds_the_drivers_calls_by_name():
 
 
 @inside
+def test_a_dmabuf_spans_adjacent_mappings():
+    link, cuda, size = Link.open(), partial(call, ctypes.CDLL("libcuda.so.1")), 2 << 20
+    handle, start, fd = c_uint64(), c_uint64(), c_int()
+    assert cuda("cuMemAddressReserve", byref(start), 3 * size, 0, 0, 0) == 0
+    first, second = start.value, start.value + size
+    for place in (first, second):
+        assert cuda("cuMemCreate", byref(handle), size, struct.pack("4i16x", 1, 0, 1, 0), 0) == 0
+        assert cuda("cuMemMap", place, size, 0, handle, 0) == 0
+    assert (cuda("cuMemcpyHtoD_v2", second - 4, b"left", 4), cuda("cuMemcpyHtoD_v2", second, b"right", 5)) == (0, 0)
+    assert cuda("cuMemGetHandleForAddressRange", byref(fd), first, 3 * size, 1, 0) == INVALID
+    assert cuda("cuMemGetHandleForAddressRange", byref(fd), first, 2 * size, 1, 0) == 0
+
+    mr, copy = MemoryRegion(link.receiver.card, second - 4, 9, dmabuf=(fd.value, size - 4)), link.source(9)
+    link.sender.read(link.peer, copy.local, mr.remote)
+    assert (link.statuses(), bytes(copy)) == ([0], b"leftright")
+    with pytest.raises(OSError, match="Invalid argument"):
+        MemoryRegion(link.receiver.card, first, 2 * size + 4096, dmabuf=(fd.value, 0))
+
+
+@inside
 def test_virtual_memory_lives_until_its_last_mapping_and_handle_go():
     link, cuda, size = Link.open(), partial(call, ctypes.CDLL("libcuda.so.1")), 2 << 20
     handle, start, retained = c_uint64(), c_uint64(), c_uint64()

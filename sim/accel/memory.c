@@ -267,6 +267,24 @@ static int reopen(int pid, int fd)
 	return open(path, O_RDWR | O_CLOEXEC);
 }
 
+/* Only mappings of the VMM API can be joined into one dmabuf. */
+static int export_range(uint64_t address, uint64_t size, int *fd)
+{
+	const struct dmabuf_range range = { address, size, getpid() };
+	struct srdlab_accel_buffer buffer;
+
+	for (uint64_t next = address; next - address < size; next = buffer.address + buffer.mapped_size)
+		if (!srdlab_accel_find(next, &buffer) || !buffer.vmm_handle)
+			return EINVAL;
+	*fd = memfd_create(DMABUF_RANGE_NAME, MFD_CLOEXEC);
+	if (*fd < 0)
+		return ENOMEM;
+	if (write(*fd, &range, sizeof(range)) == sizeof(range))
+		return 0;
+	close(*fd);
+	return ENOMEM;
+}
+
 int srdlab_accel_export_dmabuf(uint64_t address, uint64_t size, int *fd)
 {
 	struct allocation allocation;
@@ -276,7 +294,7 @@ int srdlab_accel_export_dmabuf(uint64_t address, uint64_t size, int *fd)
 		return EINVAL;
 	offset = address - allocation.buffer.address;
 	if (size > allocation.buffer.mapped_size - offset)
-		return EINVAL;
+		return export_range(address, size, fd);
 	*fd = reopen(getpid(), allocation.fd);
 	if (*fd < 0)
 		return ENOMEM;

@@ -10,6 +10,13 @@
 
 /* A dmabuf is a descriptor of a memfd with this name. Its file position marks where the exported range starts. */
 #define DMABUF_MEMFD_NAME "srdlab-accel"
+/* A dmabuf of several adjacent buffers is instead a memfd with this name, which holds a struct dmabuf_range. */
+#define DMABUF_RANGE_NAME "srdlab-range"
+
+struct dmabuf_range {
+	uint64_t address, size;
+	int64_t pid; /* whose addresses these are */
+};
 
 struct peer_memory {
 	uint64_t address, size; /* as the program knows it */
