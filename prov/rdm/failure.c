@@ -168,6 +168,8 @@ void srd_failure_of_control(struct srd_peer *peer, const void *pkt, size_t size,
 		return;
 	peer->is_gone = true;
 	if (peer->address == FI_ADDR_NOTAVAIL) {
+		if (!srd_peer_is_removed(peer))
+			srd_sequence_skip_gaps(peer);
 		srd_peer_remove(peer, status);
 		peer->state = SRD_PEER_DEAD; /* also if it had been removed before */
 	}
@@ -176,7 +178,7 @@ void srd_failure_of_control(struct srd_peer *peer, const void *pkt, size_t size,
 /* Early packets wait for a message, or for the PEER_ERROR that stands for it. A probe makes the peer repeat that. */
 static bool has_gap(const struct srd_peer *peer)
 {
-	return peer->early.count && !peer->is_gone;
+	return peer->early.count;
 }
 
 static bool is_waited_for(const struct srd_peer *peer)
@@ -216,6 +218,9 @@ static void probe(struct srd_timer *timer)
 
 	list_for_each(struct srd_peer, peer, &rdm->peers, link) {
 		srd_failure_post_pending(peer);
+		/* Not as soon as a probe fails, since the missing message's completion may be behind the probe's. */
+		if (peer->is_gone && !peer->was_active && !srd_peer_is_removed(peer))
+			srd_sequence_skip_gaps(peer);
 		if (!peer->was_active && !peer->posted_count && !srd_backlog_is_backing_off(peer) &&
 		    is_waited_for(peer)) {
 			rdm->counts.probes++;

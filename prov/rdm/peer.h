@@ -178,6 +178,8 @@ static inline bool srd_backlog_is_clear(const struct srd_peer *peer)
 void srd_sequence_arrived(struct srd_peer *peer, const struct srd_header *header);
 /* The peer's message with that msg_id will never come, or never be whole. */
 void srd_sequence_skip(struct srd_peer *peer, uint32_t msg_id);
+/* For a peer that has gone: delivers what overtook the messages that will never come. Those sends had completed. */
+void srd_sequence_skip_gaps(struct srd_peer *peer);
 void srd_sequence_lose_message(struct srd_peer *peer);
 void srd_sequence_address_removed(struct srd_peer *peer);
 void srd_sequence_forget(struct srd_peer *peer);

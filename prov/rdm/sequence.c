@@ -181,6 +181,25 @@ void srd_sequence_skip(struct srd_peer *peer, uint32_t msg_id)
 	}
 }
 
+static uint32_t distance_to_first_early(const struct srd_peer *peer)
+{
+	uint32_t distance = UINT32_MAX;
+
+	for (size_t i = 0; i < peer->early.capacity; i++)
+		if (peer->early.slots[i].value)
+			distance = MIN(distance, (uint32_t)peer->early.slots[i].key - peer->expected_msg_id);
+	return distance;
+}
+
+COLD void srd_sequence_skip_gaps(struct srd_peer *peer)
+{
+	while (peer->early.count) {
+		srd_sequence_lose_message(peer);
+		peer->expected_msg_id += distance_to_first_early(peer);
+		drain_early_pkts(peer);
+	}
+}
+
 void srd_sequence_forget(struct srd_peer *peer)
 {
 	srd_map_clear(&peer->early, free_packets);

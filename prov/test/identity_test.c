@@ -223,6 +223,50 @@ static void a_receiver_asks_for_a_message_that_others_have_overtaken(void **stat
 	assert_int_equal(srd_fixture_stat(&receiver.fixture, "probes"), 1);
 }
 
+static void lose_the_sender_and_every_other_message(void)
+{
+	transfer(0, 0);
+	for (uint64_t tag = 1; tag <= 4; tag++)
+		post_send(tag, SMALL, 0);
+	srd_mock_deliver(3);
+	srd_mock_deliver(1);
+	progress(&receiver);
+	assert_int_equal(srd_fixture_stat(&receiver.fixture, "early_packets"), 2);
+	while (srd_mock_inflight())
+		srd_mock_complete(0, SRD_WC_BAD_RESPONSE);
+}
+
+/* The sender makes no more progress, and the receiver's probes find its QP gone. */
+static void assert_the_rest_is_received(void)
+{
+	const size_t before = receiver.successes;
+
+	post_receive(2);
+	post_receive(4);
+	for (int round = 0; round < ROUNDS; round++) {
+		srd_mock.now_ns += srd_tunables.peer_probe_interval * NS_PER_MS;
+		progress(&receiver);
+		while (srd_mock_inflight())
+			srd_mock_complete(0, SRD_WC_BAD_DEST_QPN);
+		progress(&receiver);
+	}
+	assert_int_equal(receiver.successes, before + 2);
+	assert_int_equal(srd_fixture_stat(&receiver.fixture, "probes"), 1);
+}
+
+static void messages_behind_a_dead_senders_lost_one_are_received(void **state)
+{
+	lose_the_sender_and_every_other_message();
+	assert_the_rest_is_received();
+}
+
+static void so_are_those_of_a_sender_that_is_not_in_the_av(void **state)
+{
+	OK(fi_av_remove(receiver.fixture.av, &receiver.other, 1, 0));
+	lose_the_sender_and_every_other_message();
+	assert_the_rest_is_received();
+}
+
 static void a_removed_peer_is_remembered_unless_it_has_gone(void **state)
 {
 	struct srd_address gone;
@@ -255,6 +299,8 @@ int main(void)
 		WITH_FIXTURES(cancelling_a_very_old_message_spares_the_next_with_its_msg_id),
 		WITH_FIXTURES(a_late_segment_is_not_taken_for_a_restart),
 		WITH_FIXTURES(a_receiver_asks_for_a_message_that_others_have_overtaken),
+		WITH_FIXTURES(messages_behind_a_dead_senders_lost_one_are_received),
+		WITH_FIXTURES(so_are_those_of_a_sender_that_is_not_in_the_av),
 		WITH_FIXTURES(a_removed_peer_is_remembered_unless_it_has_gone),
 	};
 
