@@ -16,8 +16,10 @@ PAGES = {path.name: path for path in (ROOT / "README.md", ROOT / "CHANGELOG.md",
 QUICK_PAGES = {"README.md"}
 # test_docs.py and test_runfabtests.py take their commands from these.
 PAGES_WITH_OWN_TESTS = {"faults.md", "fabtests.md"}
-# What builds or installs, or boots a guest, is the business of a lane.
-RUN_BY_A_LANE = re.compile(r"(make|pip|podman|\.ci/run|ci/\S+|\w+=\S+ (make|fi_info|ci/\S+)) |\. \.venv/|.*target rxe")
+# What builds, installs, soaks or boots a guest is the business of a lane.
+RUN_BY_A_LANE = re.compile(
+    r"(make|pip|podman|\.ci/run|ci/\S+|\w+=\S+ (make|fi_info|ci/\S+)) |\. \.venv/|.*(target rxe|test_soak\.py)"
+)
 # Examples that would take many minutes are given less to do.
 SHORTENED = {
     r"--seeds \d+": "--seeds 5",
