@@ -32,9 +32,11 @@ def losing(hosts, node, how):
         yield
         return
     agent = next(hosts.find(node, "srdlab.process.link_server"))
-    stopped = [agent] if how == "agent-hangs" else list(hosts.find(node, "sshd"))
+    # With its commands: the exit of one would orphan the agent's process group, and the kernel would continue it.
+    stopped = [agent, *agent.children(recursive=True)] if how == "agent-hangs" else list(hosts.find(node, "sshd"))
     for process in stopped:
-        process.suspend()
+        with suppress(psutil.NoSuchProcess):
+            process.suspend()
     try:
         yield
     finally:
