@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -19,6 +20,7 @@ NODES = 4
 MEMORY = "4G"
 CPU = "Nehalem"  # libc's routines for newer CPUs are slow to emulate
 CONSOLE_LINES = 40
+CRASH = re.compile(r"Kernel panic|BUG: |kernel BUG at|Oops|general protection fault")
 NETWORK = "192.0.2"
 # Without tsc=reliable, newer kernels can crash on several emulated CPUs. With norandmaps, QEMU need not
 # translate a program again for each process.
@@ -88,5 +90,8 @@ class Guest:
     def explain_loss(self) -> str:
         self._qemu.wait(1)
         state = "does not answer" if self._qemu.status is None else "has stopped"
-        lines = (self._folder / "console").read_text(errors="replace").splitlines()[-CONSOLE_LINES:]
+        lines = (self._folder / "console").read_text(errors="replace").splitlines()
+        # A crash names its cause first, and its backtrace can be longer than what is shown.
+        crash = next((index for index, line in enumerate(lines) if CRASH.search(line)), None)
+        lines = lines[-CONSOLE_LINES:] if crash is None else lines[crash : crash + CONSOLE_LINES]
         return "\n    ".join([f"the guest {state}; its console" + (":" if lines else " is empty"), *lines])
