@@ -7,6 +7,21 @@
 #include "device/engine.h"
 #include "device/tracepoints.h"
 
+const char *srdlab_misuse_name(uint32_t kind)
+{
+	static const char *const names[] = {
+		[MISUSE_CQ_OVERFLOW] = "cq-overflow",
+		[MISUSE_MR_DESTROYED] = "mr-destroyed",
+		[MISUSE_AH_DESTROYED] = "ah-destroyed",
+		[MISUSE_BUFFER_CHANGED] = "buffer-changed",
+		[MISUSE_BUFFER_UNMAPPED] = "buffer-unmapped",
+		[MISUSE_OVERSIZED_BATCH] = "oversized-batch",
+		[MISUSE_BAD_KEY] = "bad-key",
+	};
+
+	return kind < ARRAY_SIZE(names) ? names[kind] : NULL;
+}
+
 static bool add_to_earlier(struct model *model, const struct srdlab_misuse *new)
 {
 	for (struct misuse_record *old = model->misuses; old < model->misuses + sim_misuses_stored(model); old++) {
@@ -19,7 +34,8 @@ static bool add_to_earlier(struct model *model, const struct srdlab_misuse *new)
 	return false;
 }
 
-void sim_report_misuse(struct engine *engine, const struct misuse_site *site, const char *kind, const char *format, ...)
+void sim_report_misuse(struct engine *engine, const struct misuse_site *site, enum misuse_kind kind, const char *format,
+		       ...)
 {
 	struct model *model = engine->model;
 	const uint32_t owner = load_relaxed(&site->qp->obj.owner);
@@ -34,13 +50,13 @@ void sim_report_misuse(struct engine *engine, const struct misuse_site *site, co
 	va_list arguments;
 	uint32_t index;
 
-	snprintf(new.kind, sizeof(new.kind), "%s", kind);
+	snprintf(new.kind, sizeof(new.kind), "%s", srdlab_misuse_name(kind));
 	if (add_to_earlier(model, &new) || sim_misuses_stored(model) == MAX_MISUSES)
 		return;
 	va_start(arguments, format);
 	vsnprintf(new.detail, sizeof(new.detail), format, arguments);
 	va_end(arguments);
-	sim_trace_note(engine, TRACE_MISUSE, site->card, new.qpn, "%s: %s", kind, new.detail);
+	sim_trace_note(engine, TRACE_MISUSE, site->card, new.qpn, "%s: %s", new.kind, new.detail);
 
 	index = add_relaxed(&model->misuse_count, 1);
 	if (index < MAX_MISUSES) {

@@ -4,13 +4,16 @@
 
 #include "device/work_request.h"
 
-#define MISUSE_CQ_OVERFLOW "cq-overflow"
-#define MISUSE_MR_DESTROYED "mr-destroyed"
-#define MISUSE_AH_DESTROYED "ah-destroyed"
-#define MISUSE_BUFFER_CHANGED "buffer-changed"
-#define MISUSE_BUFFER_UNMAPPED "buffer-unmapped"
-#define MISUSE_OVERSIZED_BATCH "oversized-batch"
-#define MISUSE_BAD_KEY "bad-key"
+/* srdlab_misuse_name() has their names. */
+enum misuse_kind {
+	MISUSE_CQ_OVERFLOW,
+	MISUSE_MR_DESTROYED,
+	MISUSE_AH_DESTROYED,
+	MISUSE_BUFFER_CHANGED,
+	MISUSE_BUFFER_UNMAPPED,
+	MISUSE_OVERSIZED_BATCH,
+	MISUSE_BAD_KEY,
+};
 
 struct misuse_site {
 	const struct card *card;
@@ -19,8 +22,9 @@ struct misuse_site {
 	bool receive;	   /* that queue is the receive queue */
 };
 
-__attribute__((cold, format(printf, 4, 5))) void
-sim_report_misuse(struct engine *engine, const struct misuse_site *site, const char *kind, const char *format, ...);
+__attribute__((cold, format(printf, 4, 5))) void sim_report_misuse(struct engine *engine,
+								   const struct misuse_site *site,
+								   enum misuse_kind kind, const char *format, ...);
 
 #define report_wr_misuse(engine, wr, ...) \
 	sim_report_misuse(engine, &(struct misuse_site){ (wr)->qp->card, (wr)->qp, (wr)->sequence, false }, __VA_ARGS__)

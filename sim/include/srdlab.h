@@ -90,6 +90,7 @@ const struct srdlab_packet_type *srdlab_packet_type(uint32_t index);
 /* A counter's path below /sys/class/infiniband/<card>/. */
 const char *srdlab_counter_path(uint32_t index);
 const char *srdlab_verb_name(uint32_t index);
+const char *srdlab_misuse_name(uint32_t kind);
 /* Of an enum srdlab_op, and of an enum srdlab_wait. */
 const char *srdlab_op_name(uint32_t op);
 const char *srdlab_wait_name(uint32_t wait);
