@@ -9,7 +9,6 @@ from pathlib import Path
 from srdlab.hunt.history import Finding
 from srdlab.hunt.record import DriverResult
 
-FRAMES_SHOWN = 6
 # Many different bugs crash in these helpers of libfabric's, so a signature names their caller.
 HELPERS = ("dlist_", "slist_", "ofi_buf", "ofi_ibuf", "list_")
 
@@ -38,16 +37,16 @@ def describe(node: int, driver: DriverResult) -> Finding:
         frame for frame in driver.frames if Path(frame[1]).name.startswith(("libfabric", f"lib{driver.provider}-fi"))
     ]
     # A return address points at the instruction after the call.
-    locations = [
-        location for offset, library in own[:FRAMES_SHOWN] for location in _source_locations(offset - 1, library)
-    ]
+    locations = [location for offset, library in own for location in _source_locations(offset - 1, library)]
     call = driver.call or "no call"
     if driver.signal == signal.SIGPROF:
         what = f"a spin in {call}"
+    elif driver.signal == signal.SIGALRM or driver.status is None:
+        what = f"a deadlock in {call}"
     elif driver.signal:
         culprit = next((name for name, _ in locations if not name.startswith(HELPERS)), call)
         what = f"{signal.Signals(driver.signal).name} in {culprit}"
     else:
-        what = f"a deadlock in {call}" if driver.status is None else f"exit status {driver.status} in {call}"
-    frames = [f"  {name}  {line}".rstrip() for name, line in locations[:FRAMES_SHOWN]]
+        what = f"exit status {driver.status} in {call}"
+    frames = [f"  {name}  {line}".rstrip() for name, line in locations]
     return Finding(driver.provider, what, "\n".join([f"node {node} was in {call}", *frames, driver.output]).strip())

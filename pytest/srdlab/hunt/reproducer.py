@@ -21,7 +21,7 @@ __all__ = ["replay"]
 
 LADDER_ROWS = 30
 TEST_FILE = '''\
-"""{signature}
+r"""{signature}
 
 Found by `srdlab hunt`. With srdlab installed, run it by pytest; it fails for as long as the bug is there.
 --srdlab-libfabric DIR chooses the build, and --srdlab-provider the provider.
@@ -29,7 +29,7 @@ Found by `srdlab hunt`. With srdlab installed, run it by pytest; it fails for as
 
 from srdlab.hunt.reproducer import replay
 
-PLAN = """
+PLAN = r"""
 {plan}"""
 
 

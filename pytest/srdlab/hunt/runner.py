@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import time
 from contextlib import ExitStack
@@ -9,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
+from srdlab.hunt.deadlock import DeadlockWatch
 from srdlab.hunt.enums import Kind
 from srdlab.hunt.plan import Plan
 from srdlab.hunt.providers import ProviderChoice
@@ -21,8 +23,9 @@ from srdlab.targets.model.run import Run
 from srdlab.util import installation
 from srdlab.util.errors import SrdlabError, Unavailable, UsageError
 
-# A driver ends its own waits, in virtual time. This limit is for a provider that blocks in the kernel.
+# A driver ends its own waits and spins, and a DeadlockWatch finds it blocked. This limit is for what escapes both.
 TIMEOUT_SECONDS = 60
+LOOK_SECONDS = 0.5
 TRACE_SIZE = "16M"
 OUTPUT_TAIL_SIZE = 2000
 
@@ -41,8 +44,12 @@ def _tail(output: IO[bytes]) -> str:
 
 
 def _wait_for_drivers(state: SharedState, processes: list[Process]) -> None:
-    deadline, running = time.monotonic() + TIMEOUT_SECONDS, processes
-    while running and wait_for_any(running, deadline - time.monotonic()):
+    deadline, running, watch = time.monotonic() + TIMEOUT_SECONDS, processes, DeadlockWatch()
+    while running and time.monotonic() < deadline:
+        if not wait_for_any(running, LOOK_SECONDS):
+            by_pid = {process.pid: process for process in running}
+            for pid in watch.look(by_pid):
+                by_pid[pid].send_signal(signal.SIGALRM)  # the driver leaves a backtrace, and dies
         running = [process for process in processes if process.status is None]
         for node, process in enumerate(processes):
             if process not in running and process.status and not state.has_opened_endpoint(node):
