@@ -3,6 +3,7 @@
 
 #include "device/engine.h"
 #include "device/misuse.h"
+#include "device/refusal.h"
 
 static bool ah_matches(const struct ah *ah, uint32_t from_pd, const struct card *destination)
 {
@@ -37,7 +38,7 @@ int sim_ah_create(struct engine *engine, struct context *context, struct pd *pd,
 	const struct card *destination = sim_card_by_gid(engine->model, gid);
 
 	if (!destination)
-		return EINVAL;
+		return sim_refuse(EINVAL, "no card of this run has the GID");
 	*ah = find_ah(engine->model, card, sim_pd_id(pd), destination);
 	if (*ah && load_relaxed(&(*ah)->obj.owner) == engine->number) {
 		(*ah)->references++;

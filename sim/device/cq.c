@@ -8,6 +8,7 @@
 
 #include "device/engine.h"
 #include "device/misuse.h"
+#include "device/refusal.h"
 
 /* A raw call, since send() would let the program's thread be cancelled in the middle of the engine. */
 static bool post_event(const struct cq *cq, uint64_t user_handle)
@@ -36,8 +37,7 @@ static bool open_channel(struct cq *cq, const struct cq_config *config)
 
 static bool config_valid(const struct srdlab_profile *profile, const struct cq_config *config)
 {
-	return config->entries >= 1 && config->entries <= profile->max_cqe && powerof2(config->entries) &&
-	       config->sub_count == profile->sub_cqs &&
+	return config->entries >= 1 && powerof2(config->entries) && config->sub_count == profile->sub_cqs &&
 	       (config->entry_size == sizeof(struct cqe) ||
 		(config->entry_size == SHORT_CQE_SIZE && !config->with_sgid));
 }
@@ -47,6 +47,8 @@ int sim_cq_create(struct engine *engine, struct context *context, const struct c
 	struct card *card = &engine->model->cards[context->card];
 	struct cq *cq;
 
+	if (config->entries > card->profile.max_cqe)
+		return sim_refuse(EINVAL, "the card's max_cqe is %lu", card->profile.max_cqe);
 	if (!config_valid(&card->profile, config))
 		return EINVAL;
 	cq = sim_object_claim(engine, card, OBJECT_CQ, context);

@@ -5,6 +5,7 @@
 
 #include "device/engine.h"
 #include "device/misuse.h"
+#include "device/refusal.h"
 
 #define CARD_PAGE_SIZE 4096
 #define REMOTE_ACCESS (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE)
@@ -36,12 +37,12 @@ int sim_mr_check_access(const struct card *card, uint32_t access)
 	uint32_t offered = IBV_ACCESS_LOCAL_WRITE | IB_UVERBS_ACCESS_OPTIONAL_RANGE;
 
 	if ((access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)) && !(access & IBV_ACCESS_LOCAL_WRITE))
-		return EINVAL;
+		return sim_refuse(EINVAL, "remote write access needs local write access");
 	if (card->profile.rdma_read)
 		offered |= IBV_ACCESS_REMOTE_READ;
 	if (card->profile.rdma_write)
 		offered |= IBV_ACCESS_REMOTE_WRITE;
-	return access & ~offered ? EOPNOTSUPP : 0;
+	return access & ~offered ? sim_refuse(EOPNOTSUPP, "the card lacks the access flags %#x", access & ~offered) : 0;
 }
 
 int sim_mr_create(struct engine *engine, struct context *context, struct pd *pd, const struct mr_range *range,
@@ -51,7 +52,7 @@ int sim_mr_create(struct engine *engine, struct context *context, struct pd *pd,
 	const uint64_t pages = pages_spanned(range->address, range->length);
 
 	if (range->length > card->profile.max_mr_size)
-		return EINVAL;
+		return sim_refuse(EINVAL, "the card's max_mr_size is %lu", card->profile.max_mr_size);
 	*mr = sim_object_claim(engine, card, OBJECT_MR, context);
 	if (!*mr)
 		return ENOMEM;
@@ -59,7 +60,7 @@ int sim_mr_create(struct engine *engine, struct context *context, struct pd *pd,
 	if (pages_pinned(engine->model, card) > card->profile.max_mr_pages) {
 		atomic_fetch_sub(&context->pinned_pages, pages);
 		sim_object_free(&(*mr)->obj);
-		return ENOMEM;
+		return sim_refuse(ENOMEM, "the card's max_mr_pages of %lu ran out", card->profile.max_mr_pages);
 	}
 
 	(*mr)->obj.pd = sim_pd_id(pd);

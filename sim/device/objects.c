@@ -4,6 +4,17 @@
 #include <string.h>
 
 #include "device/engine.h"
+#include "device/refusal.h"
+
+/* The profile's key for the size of each table. */
+static const char *const limit_names[OBJECT_KINDS] = {
+	[OBJECT_CONTEXT] = "max_contexts",
+	[OBJECT_PD] = "max_pd",
+	[OBJECT_AH] = "max_ah",
+	[OBJECT_MR] = "max_mr",
+	[OBJECT_CQ] = "max_cq",
+	[OBJECT_QP] = "max_qp",
+};
 
 void *sim_object_next(struct model *model, const struct card *card, enum object_kind kind, uint32_t *index)
 {
@@ -47,7 +58,7 @@ void *sim_object_claim(struct engine *engine, struct card *card, enum object_kin
 	/* Indices are reused at once, as QPNs are on a card. MR indices go round, so a stale key stays invalid. */
 	obj = claim_from(engine, card, kind, kind == OBJECT_MR ? load_relaxed(&table->cursor) : 0);
 	if (!obj)
-		return NULL;
+		return sim_refuse(NULL, "the card's %s of %u ran out", limit_names[kind], table->capacity);
 	store_relaxed(&table->cursor, obj->index + 1);
 
 	memset(obj + 1, 0, table->slots.stride - sizeof(*obj));

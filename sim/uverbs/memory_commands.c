@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include "device/dma.h"
+#include "device/refusal.h"
 #include "uverbs/call.h"
 #include "uverbs/peer_memory.h"
 
@@ -59,10 +60,10 @@ int sim_uverbs_reg_mr(struct call *call)
 		return error;
 	if (sim_peer_memory_find(in->start, &peer)) {
 		if (in->start + in->length > peer.address + peer.size)
-			return EFAULT;
+			return sim_refuse(EFAULT, "the range goes beyond its accelerator allocation");
 		range.address = peer.backing + (in->start - peer.address);
 	} else if (!sim_dma_is_pinnable(in->start, in->length, in->access_flags & IBV_ACCESS_LOCAL_WRITE)) {
-		return EFAULT;
+		return sim_refuse(EFAULT, "the range is not all mapped, or its protection forbids the access");
 	}
 	return finish_registration(call, pd, &range);
 }
