@@ -76,7 +76,7 @@ def test_allocation_copy_and_attributes():
 
 def test_sysfs_announces_p2p(lab):
     files = "/sys/class/infiniband/rdmap79s0/device/p2p /sys/module/efa_nv_peermem/version"
-    assert lab.run(f"cat {files}").output.split() == ["NVIDIA", "1.1.1"]
+    assert lab.run(f"cat {files}").output.splitlines() == ["NVIDIA peermem", "1.1.1"]
 
 
 def test_cpu_access_crashes(lab, child):

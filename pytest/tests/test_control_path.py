@@ -56,7 +56,6 @@ def test_qp_state_table():
         ("EINVAL", "INIT", {**addressing, "port_num": 2}),
         ("EOPNOTSUPP", "INIT", {**addressing, "pkey_index": 1}),
         ("EOPNOTSUPP", "INIT", {**addressing, "timeout": 1}),
-        ("EPERM", "INIT", {**addressing, "qkey": 0x80000001}),
     ]:
         with fails_with(error):
             qp.modify(state, **attributes)

@@ -16,7 +16,8 @@
 
 #define DRIVER_COUNTERS(X) \
 	X(submitted_cmds) X(completed_cmds) X(cmds_err) X(no_completion_cmds) X(keep_alive_rcvd) X(alloc_pd_err) \
-	X(create_qp_err) X(create_cq_err) X(reg_mr_err) X(alloc_ucontext_err) X(create_ah_err) X(mmap_err)
+	X(create_qp_err) X(create_cq_err) X(reg_mr_err) X(alloc_ucontext_err) X(create_ah_err) X(mmap_err) \
+	X(alloc_mr_err) X(get_dma_mr_err)
 // clang-format on
 
 #define AS_COUNTER(name) COUNTER_##name,

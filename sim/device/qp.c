@@ -1,7 +1,10 @@
 /* Queue pairs and their states. */
 #include <errno.h>
 #include <infiniband/verbs.h>
+#include <linux/capability.h>
 #include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "device/engine.h"
 
@@ -134,13 +137,22 @@ static void enter_reset(struct engine *engine, struct qp *qp)
 	qp->rnr_retry = RNR_RETRY_FOREVER;
 }
 
+static bool has_cap_net_raw(void)
+{
+	struct __user_cap_header_struct header = { .version = _LINUX_CAPABILITY_VERSION_3 };
+	struct __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3] = { 0 };
+
+	return !syscall(SYS_capget, &header, sets) &&
+	       (sets[CAP_TO_INDEX(CAP_NET_RAW)].effective & CAP_TO_MASK(CAP_NET_RAW));
+}
+
 static int check_change(const struct qp *qp, const struct qp_change *change, uint32_t from, uint32_t to)
 {
 	const uint32_t mask = change->mask;
 
 	if ((mask & IBV_QP_PORT) && change->port != 1)
 		return EINVAL;
-	if ((mask & IBV_QP_QKEY) && (change->qkey & PRIVILEGED_QKEY))
+	if ((mask & IBV_QP_QKEY) && (change->qkey & PRIVILEGED_QKEY) && !has_cap_net_raw())
 		return EPERM;
 	if (mask & ~MODIFIABLE)
 		return EOPNOTSUPP;

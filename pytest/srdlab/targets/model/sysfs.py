@@ -15,6 +15,21 @@ from srdlab.targets.model import hwloc
 MEMORY_AND_BUS_MASTER, BRIDGE_HEADER = 0x0006, 1
 UVERBS_MAJOR, UVERBS_FIRST_MINOR = 231, 192
 DRIVER_VERSION, PEERMEM_VERSION = "3.1.0g", "1.1.1"
+COUNTER_LIFESPAN_MS = 10
+# The driver reports a link as the fastest of these InfiniBand links that it reaches, by Gb/s.
+LINKS = {
+    1600: "8X XDR",
+    800: "8X NDR",
+    400: "8X HDR",
+    200: "4X HDR",
+    120: "12X FDR10",
+    100: "4X EDR",
+    60: "12X DDR",
+    50: "1X HDR",
+    40: "4X FDR10",
+    30: "12X SDR",
+    25: "1X EDR",
+}
 
 
 class _Tree:
@@ -42,6 +57,11 @@ class _Tree:
 
 def _in_groups(digits: str) -> str:
     return ":".join(digits[start : start + 4] for start in range(0, len(digits), 4))
+
+
+def _rate(link_gbps: int) -> str:
+    gbps = max((each for each in LINKS if each <= link_gbps), default=min(LINKS))
+    return f"{gbps} Gb/sec ({LINKS[gbps]})"
 
 
 @cache
@@ -105,7 +125,7 @@ def _pci_function(tree: _Tree, folder: str, function: Function, cpus: list[int])
 
 
 def _bind_driver(tree: _Tree, pci: str, accel: bool) -> None:
-    tree.files(pci, {"p2p": "NVIDIA" if accel else ""})
+    tree.files(pci, {"p2p": "NVIDIA peermem" if accel else ""})
     tree.link(f"sys/bus/pci/drivers/efa/{os.path.basename(pci)}", pci)
     tree.link(f"{pci}/driver", "sys/bus/pci/drivers/efa")
 
@@ -118,9 +138,9 @@ def _rdma_device(tree: _Tree, pci: str, nic: int, card: CardInfo, profile: Profi
             "node_type": "7: unspecified",
             "node_guid": _in_groups(f"{card.guid:016x}"),
             "sys_image_guid": _in_groups("0" * 16),
-            "node_desc": "EFA",
+            "node_desc": "",
             "fw_ver": "",
-            "hw_counters/lifespan": 0,
+            "hw_counters/lifespan": COUNTER_LIFESPAN_MS,
             **dict.fromkeys(counter_paths(), 0),
         },
     )
@@ -130,12 +150,12 @@ def _rdma_device(tree: _Tree, pci: str, nic: int, card: CardInfo, profile: Profi
             "state": "4: ACTIVE",
             "phys_state": "5: LinkUp",
             "link_layer": "Unknown",
-            "rate": f"{profile.values['link_gbps']} Gb/sec",
+            "rate": _rate(profile.values["link_gbps"]),
             "lid": "0x0",
             "lid_mask_count": 1,
             "gids/0": ipaddress.IPv6Address(card.gid).exploded,
             "pkeys/0": "0xffff",
-            "hw_counters/lifespan": 0,
+            "hw_counters/lifespan": COUNTER_LIFESPAN_MS,
         },
     )
     tree.files(uverbs, {"ibdev": card.name, "abi_version": 1, "dev": f"{UVERBS_MAJOR}:{UVERBS_FIRST_MINOR + nic}"})
