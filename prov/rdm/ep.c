@@ -199,6 +199,7 @@ static int enable(struct srd_ep *ep)
 	if (!error && (error = srd_zero_copy_enable(rdm)))
 		ep->qp->ops->destroy_qp(ep->qp);
 	if (error) {
+		ep->qp = NULL;
 		srd_pkt_pool_destroy(&rdm->rx_pkts);
 		srd_pkt_pool_destroy(&rdm->tx_pkts);
 		return error;

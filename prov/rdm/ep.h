@@ -32,7 +32,8 @@ struct srd_peer;
 struct srd_flood {
 	struct srd_timer timer;
 	size_t receive_buffers;
-	size_t ceiling; /* of unexpected bytes, while the limit is lifted */
+	size_t early_bytes; /* the part of the SRX's held_bytes that waits for an earlier message */
+	size_t ceiling;	    /* of unexpected bytes, while the limit is lifted */
 	bool is_out_of_memory;
 	unsigned int stalled_rounds;
 	uint64_t receives_before; /* how many had been posted when the first of those rounds began */
@@ -124,6 +125,9 @@ void srd_rdm_refill_rq(struct srd_rdm_ep *rdm);
 void srd_flood_init(struct srd_rdm_ep *rdm, size_t receive_buffers);
 /* Whether used packet buffers may be reposted to the receive queue. */
 bool srd_flood_admits_packets(struct srd_rdm_ep *rdm);
+/* For the copy of a packet that has overtaken an earlier message. */
+void srd_flood_charge_early(struct srd_rdm_ep *rdm, size_t bytes);
+void srd_flood_release_early(struct srd_rdm_ep *rdm, size_t bytes);
 
 /* linger.c */
 

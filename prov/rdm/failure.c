@@ -21,7 +21,7 @@ struct pending_error {
 	int prov_errno;
 };
 
-void srd_peer_fail_ops(struct srd_peer *peer, int prov_errno)
+static void fail_each(struct srd_peer *peer, void (*fail)(struct srd_rdm_op *op, int prov_errno), int prov_errno)
 {
 	struct srd_rdm_op *op;
 	struct list all;
@@ -30,9 +30,25 @@ void srd_peer_fail_ops(struct srd_peer *peer, int prov_errno)
 	list_move(&all, &peer->op_list);
 	while ((op = list_pop(&all, struct srd_rdm_op, in_peer))) {
 		list_append(&peer->op_list, &srd_rdm_op_hold(op)->in_peer);
-		srd_rdm_op_abandon(op, prov_errno);
+		fail(op, prov_errno);
 		srd_rdm_op_put(op);
 	}
+}
+
+void srd_peer_fail_ops(struct srd_peer *peer, int prov_errno)
+{
+	fail_each(peer, srd_rdm_op_abandon, prov_errno);
+}
+
+static void fail_if_transmit(struct srd_rdm_op *op, int prov_errno)
+{
+	if (op->base.flags & (FI_SEND | FI_READ | FI_WRITE))
+		srd_rdm_op_fail(op, prov_errno);
+}
+
+void srd_peer_fail_transmits(struct srd_peer *peer, int prov_errno)
+{
+	fail_each(peer, fail_if_transmit, prov_errno);
 }
 
 COLD void srd_failure_post_pending(struct srd_peer *peer)

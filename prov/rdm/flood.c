@@ -8,13 +8,14 @@
  *
  * The sender's backlog then fills, and its application gets -FI_EAGAIN. RNR stops every kind of packet, so the limit is
  * lifted while an operation that has started waits for a packet: the application may post no receive until that
- * operation ends.
+ * operation ends. It is also lifted for packets that wait for an earlier message, which only that message can release.
  *
  * The default limit is the memory that the process has left. It is found in steps, as messages come, so it allows for
  * the application's own use, and for other endpoints and processes.
  *
  * An application that makes progress at the limit and takes none of the messages is waiting for one that cannot come.
- * After a while its receives fail.
+ * After a while its receives fail. So do its transmits to a peer that refuses them all that while: the peer may be in
+ * the same state, and then neither would ever receive.
  */
 #include "rdm/operation.h"
 #include "util/memory.h"
@@ -61,9 +62,26 @@ static COLD bool has_memory_left(struct srd_rdm_ep *rdm)
 	return held <= flood->ceiling;
 }
 
+static COLD bool is_limit_lifted(const struct srd_rdm_ep *rdm)
+{
+	return rdm->srx.held_bytes - rdm->flood.early_bytes <= rdm->srx.limit || any_owes_a_packet(rdm);
+}
+
 bool srd_flood_admits_packets(struct srd_rdm_ep *rdm)
 {
-	return !srd_srx_is_full(&rdm->srx) || (any_owes_a_packet(rdm) && has_memory_left(rdm));
+	return !srd_srx_is_full(&rdm->srx) || (is_limit_lifted(rdm) && has_memory_left(rdm));
+}
+
+void srd_flood_charge_early(struct srd_rdm_ep *rdm, size_t bytes)
+{
+	rdm->flood.early_bytes += bytes;
+	srd_srx_charge(&rdm->srx, bytes);
+}
+
+void srd_flood_release_early(struct srd_rdm_ep *rdm, size_t bytes)
+{
+	rdm->flood.early_bytes -= bytes;
+	srd_srx_release(&rdm->srx, bytes);
 }
 
 static bool raise_limit(struct srd_srx *srx)
@@ -100,15 +118,32 @@ static void report_stall(struct srd_rdm_ep *rdm)
 	rdm->srx.is_stalled = true;
 }
 
+static void watch_refusing_peers(struct srd_rdm_ep *rdm, bool is_stalled)
+{
+	list_for_each(struct srd_peer, peer, &rdm->peers, link) {
+		const bool refuses = is_stalled && peer->back_off_ns && (peer->backlog_size || peer->posted_count);
+
+		peer->refusing_rounds = refuses ? peer->refusing_rounds + 1 : 0;
+		if (peer->refusing_rounds == ROUNDS_OF_A_STALL) {
+			peer->refusing_rounds = 0;
+			srd_peer_fail_transmits(srd_peer_hold(peer), FI_SRD_ERR_FLOODED);
+			srd_peer_put(peer);
+		}
+	}
+}
+
 static void end_round(struct srd_timer *timer)
 {
 	struct srd_rdm_ep *rdm = container_of(timer, struct srd_rdm_ep, flood.timer);
 	struct srd_flood *flood = &rdm->flood;
 	struct srd_srx *srx = &rdm->srx;
 	const bool is_full = srd_srx_is_full(srx) && !raise_limit(srx);
+	bool is_stalled;
 
 	flood->is_out_of_memory = false;
-	if (!is_full || srx->has_released || !stops_senders(rdm)) {
+	is_stalled = is_full && !srx->has_released && stops_senders(rdm);
+	watch_refusing_peers(rdm, is_stalled);
+	if (!is_stalled) {
 		flood->stalled_rounds = 0;
 		srx->is_stalled = false;
 	} else if (!flood->stalled_rounds++) {

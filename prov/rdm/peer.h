@@ -90,6 +90,7 @@ struct srd_peer {
 	size_t backlog_size, posted_count;
 	struct srd_timer back_off_timer;
 	uint64_t back_off_ns;
+	unsigned int refusing_rounds; /* of flood.c's, in which the peer has taken no refused packet */
 
 	/* failure.c */
 	struct list pending_errors; /* PEER_ERROR packets that are yet to be sent */
@@ -186,7 +187,10 @@ void srd_sequence_forget(struct srd_peer *peer);
 
 /* failure.c */
 
+/* Fails the operations that need more of the peer. Those that are wholly with the card end as they would have. */
 void srd_peer_fail_ops(struct srd_peer *peer, int prov_errno);
+/* Fails the sends, RMA and atomics that we have started, those whose packets the peer has refused too. */
+void srd_peer_fail_transmits(struct srd_peer *peer, int prov_errno);
 /* Handles the failed work completion of a control packet that belongs to no operation. */
 void srd_failure_of_control(struct srd_peer *peer, const void *pkt, size_t size, int status);
 /* Sends a PEER_ERROR for a request that we refuse outright. id names the peer's operation. */

@@ -1,9 +1,11 @@
 /* Putting a peer's messages and atomics back into the order of their msg_id. A packet may be any distance ahead. */
 #include "rdm/protocols.h"
+#include "util/memory.h"
 
 /* A packet that came ahead of its turn. One of size 0 marks its message as skipped. */
 struct early_pkt {
 	struct early_pkt *next; /* with the same msg_id */
+	struct srd_rdm_ep *rdm;
 	size_t size;
 	char bytes[];
 };
@@ -12,6 +14,7 @@ static void free_packets(void *first)
 {
 	for (struct early_pkt *pkt = first, *next; pkt; pkt = next) {
 		next = pkt->next;
+		srd_flood_release_early(pkt->rdm, srd_heap_footprint(pkt));
 		free(pkt);
 	}
 }
@@ -21,10 +24,12 @@ static NOINLINE void keep(struct srd_peer *peer, uint32_t msg_id, const void *by
 	struct early_pkt *pkt = malloc(sizeof(*pkt) + size);
 
 	if (pkt) {
-		*pkt = (struct early_pkt){ srd_map_get(&peer->early, msg_id), size };
+		*pkt = (struct early_pkt){ srd_map_get(&peer->early, msg_id), peer->rdm, size };
 		memcpy(pkt->bytes, bytes, size);
 	}
-	if (!pkt || !srd_map_put(&peer->early, msg_id, pkt)) {
+	if (pkt && srd_map_put(&peer->early, msg_id, pkt)) {
+		srd_flood_charge_early(peer->rdm, srd_heap_footprint(pkt));
+	} else {
 		free(pkt);
 		srd_ep_report_error(&peer->rdm->ep, FI_SRD_ERR_NO_MEMORY);
 	}

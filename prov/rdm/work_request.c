@@ -337,8 +337,10 @@ static void succeeded(struct rdm_wr *wr)
 	struct srd_rdm_op *op = wr->op;
 
 	wr->peer->was_active = true;
-	if (unlikely(wr->was_refused))
+	if (unlikely(wr->was_refused)) {
 		wr->peer->back_off_ns = 0;
+		wr->peer->refusing_rounds = 0;
+	}
 	if (wr->type)
 		rdm->counts.sent[wr->type]++;
 	else if (wr->base.opcode == SRD_OPCODE_SEND)
