@@ -15,6 +15,11 @@ from ssh_hosts import hosts  # noqa: F401
 from support import IN_CHILD, TESTS
 
 
+def pytest_configure(config):
+    # Many of these tests misuse the card on purpose, or look at its control path alone.
+    config.addinivalue_line("filterwarnings", "ignore::srdlab.util.errors.LabWarning")
+
+
 @pytest.fixture(autouse=True)
 def _plain_environment(monkeypatch):
     for name in [name for name in os.environ if name.startswith("FI_")]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from srdlab.cli.output import output_path, refuse_overlap, write_json
 from srdlab.cli.targets import lab_options
-from srdlab.spec import faults
+from srdlab.spec import faults, warnings
 from srdlab.spec.config import Config
 from srdlab.targets import factory, report
 from srdlab.targets.options import HOST_OPTIONS
@@ -135,6 +135,8 @@ def main(arguments: Namespace) -> int:
     make_testbed = _testbed_maker(arguments)
     with located("--timeout"):
         timeout = None if arguments.timeout is None else values.seconds(arguments.timeout)
+    with located("--allow"):
+        allowed = warnings.kinds(arguments.allow)
     trace_path, report_path = _outputs(arguments)
     if arguments.subcommand == "pair":
         _split(arguments.command)
@@ -153,11 +155,13 @@ def main(arguments: Namespace) -> int:
         outcome = _execute(run, arguments, timeout)
 
         _explain_ending(run, outcome, arguments.subcommand == "pair", timeout)
-        warnings = list(report.warnings(run, outcome))
-        for warning in warnings:
-            say(f"{'error' if arguments.strict else 'warning'}: {warning}")
+        found = report.warnings(run, allowed, failed=bool(outcome.status))
+        for warning in found:
+            say(f"{'error' if arguments.strict else 'warning'}: {warning.text}")
+        if found and arguments.strict and not outcome.status:
+            say(f"to excuse that: --allow {','.join(sorted({each.kind for each in found}))}")
         traced = not trace_path or _write_trace(run, trace_path)
-        status = outcome.status or (EXIT_FAILURE if not traced or (arguments.strict and warnings) else 0)
+        status = outcome.status or (EXIT_FAILURE if not traced or (arguments.strict and found) else 0)
 
         if any(_is_random(fault.spec) for fault in run.controls.faults()):
             if not seed_shown:
@@ -165,5 +169,5 @@ def main(arguments: Namespace) -> int:
             if status:
                 say(f"to repeat these fault decisions: {_repeat_command(arguments, run.seed)}")
         if report_path:
-            write_json("report", report_path, report.build(run, outcome, status, warnings))
+            write_json("report", report_path, report.build(run, outcome, status, [each.text for each in found]))
     return status

@@ -55,7 +55,7 @@ def _pytest_words(arguments: Namespace) -> list[str]:
         raise UsageError(f"the scenarios need two hosts, as in --hosts {arguments.hosts},OTHER")
     options |= {name: getattr(arguments, name) for name in ("provider", "libfabric", "seed", "traces")}
     words = [f"--srdlab{flag(name)[1:]}={value}" for name, value in options.items() if value is not None]
-    words += [f"--srdlab-{name}={value}" for name in ("env", "fault") for value in getattr(arguments, name)]
+    words += [f"--srdlab-{name}={value}" for name in ("env", "fault", "allow") for value in getattr(arguments, name)]
     words += ["--srdlab-no-tap"] * arguments.no_tap + ["--srdlab-one-node"] * arguments.one_node
     words += [] if arguments.all else ["-m", "not slow"]
     if junit := output_path("--junit", arguments.junit):

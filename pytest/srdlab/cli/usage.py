@@ -94,6 +94,11 @@ def _add_env(parser: Parser, by_node: bool = True) -> None:
     parser.add_argument("--env", action="append", default=[], metavar=form, help="set an environment variable")
 
 
+def _add_allow(parser: Parser) -> None:
+    summary = "excuse one kind of warning or misuse, such as no-traffic or buffer-changed"
+    parser.add_argument("--allow", action="append", default=[], metavar="KIND", help=summary)
+
+
 def _add_run_options(parser: Parser) -> None:
     add = parser.add_argument
     add("--nodes", default=2, metavar="N", help="nodes on the fabric (2)")
@@ -114,6 +119,7 @@ def _add_run_options(parser: Parser) -> None:
     add("--ssh-stand-in", action="store_true", help="make 'ssh srdlab-nodeN CMD' run CMD on node N")
     add("--name", help="lets 'srdlab ctl --name' find this run")
     add("--strict", action="store_true", help="fail on no traffic, a fault that never fired, or device misuse")
+    _add_allow(parser)
 
 
 def _add_target_options(parser: Parser, targets: tuple[str, ...] = ("model", "rxe", "hw")) -> None:
@@ -134,6 +140,7 @@ def _add_test(test: Parser) -> None:
     _add_env(test)
     add("--fault", action="append", default=[], metavar="SPEC", help="in force in every scenario, such as chaos")
     add("--seed", metavar="N", help="for random faults and data (a new one for each scenario)")
+    _add_allow(test)
     add("--one-node", action="store_true", help="put all endpoints on one node, to judge srd's local transport")
     add("--no-tap", action="store_true", help="on hardware, put nothing between libfabric and the card")
     add("--all", action="store_true", help="also run the slow cases")

@@ -4,7 +4,7 @@ import shlex
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from itertools import permutations
 from pathlib import Path
@@ -18,11 +18,14 @@ from srdlab.lab.endpoint import Endpoint
 from srdlab.lab.evidence import Evidence
 from srdlab.lab.local_evidence import LocalEvidence
 from srdlab.lab.operation import Operation
+from srdlab.lab.output import Output
 from srdlab.lab.pool import WorkerPool
 from srdlab.libfabric.terms import PATHS, Completion, Wishes
 from srdlab.process.spawn import Process
+from srdlab.spec import warnings
 from srdlab.spec.config import Config, as_assignments, check_node, spread
 from srdlab.spec.faults import Fault
+from srdlab.spec.warnings import NO_TRAFFIC, RunWarning
 from srdlab.targets import factory, report
 from srdlab.targets.options import HOST_OPTIONS, foreign, target_name
 from srdlab.targets.testbed import CardFacts, Controls, Outcome, Testbed
@@ -33,7 +36,7 @@ __all__ = ["ActiveFault", "Lab", "Result"]
 
 DEFAULT_TIMEOUT_SECONDS = 60.0
 DEFAULT_PATIENCE_SECONDS = 20.0
-OWN_OPTIONS = ("provider", "one_node", "patience", "common_env", "common_faults")
+OWN_OPTIONS = ("provider", "one_node", "patience", "strict", "allow", "common_env", "common_faults")
 OPTIONS = (*Config.__dataclass_fields__, "target", *OWN_OPTIONS, *HOST_OPTIONS)
 NEEDS_TRAFFIC = "needs two nodes, with traffic between their cards"
 Command = str | Sequence[object]
@@ -101,6 +104,8 @@ class Lab:
     def __init__(self, **options: object) -> None:
         self._options: dict[str, Any] = {}
         self._needs: set[str] = set()
+        self._allowed: set[str] = set()
+        self._outputs: list[Output] = []
         self._testbed: Testbed | None = None
         self.configure(**options)
 
@@ -109,7 +114,14 @@ class Lab:
             raise UsageError("the lab's fabric has already started; configure it first")
         for name in options.keys() - OPTIONS:
             raise unknown("option", name, [each for each in OPTIONS if not each.startswith("common_")])
+        self.allow(*warnings.kinds(options.get("allow", ())))
+        with located("strict"):
+            values.boolean(options.get("strict", False))
         self._options |= options
+
+    def allow(self, *kinds: str) -> None:
+        """Excuses these kinds of warning or misuse, besides any that are excused already."""
+        self._allowed |= warnings.kinds(kinds)
 
     def prefer(self, **options: object) -> None:
         """As `configure`, but leaves out the options that the target lacks, where `configure` would skip the test."""
@@ -124,6 +136,21 @@ class Lab:
             needs.check(self._testbed, wanted)
         else:
             self._needs |= wanted
+            needs.check_target(factory.target_of(self._options), wanted)
+
+    def check_needs(self) -> None:
+        """Raises Unavailable now for what the nodes, as configured so far, would lack on first use."""
+        if self._testbed:
+            return
+        needs.check_target(factory.target_of(self._options), self._needs)
+        if self._needs & needs.OF_NODES:
+            # The options may still change, so these nodes are not kept, and a wrong option is not yet an error.
+            with suppress(UsageError), self._open_testbed() as trial:
+                needs.check(trial, self._needs)
+
+    @property
+    def strict(self) -> bool:
+        return values.boolean(self._options.get("strict", False))
 
     @property
     def target(self) -> str:
@@ -152,10 +179,12 @@ class Lab:
         if not self._testbed:
             with located("patience"):
                 patience = values.seconds(self._options.get("patience", DEFAULT_PATIENCE_SECONDS))
-            self._testbed = self._open_testbed()
-            evidence = (LocalEvidence if self.one_node else Evidence)(self._testbed)
-            self._pool = WorkerPool(self._testbed, evidence, patience)
-            needs.check(self._testbed, self._needs)
+            with ExitStack() as on_failure:
+                testbed = on_failure.enter_context(self._open_testbed())
+                needs.check(testbed, self._needs)
+                on_failure.pop_all()
+            self._testbed = testbed
+            self._pool = WorkerPool(testbed, (LocalEvidence if self.one_node else Evidence)(testbed), patience)
         return self._testbed
 
     @property
@@ -206,6 +235,14 @@ class Lab:
     @property
     def misuse(self) -> list[Misuse]:
         return self.fabric.misuse()
+
+    @property
+    def warnings(self) -> list[RunWarning]:
+        """Those that `srdlab run` would give now. Within one node, the card has nothing to carry."""
+        allowed = self._allowed | ({NO_TRAFFIC} if self.one_node else set())
+        if self._testbed:
+            return report.warnings(self._testbed, allowed)
+        return [] if NO_TRAFFIC in allowed else [report.no_traffic("the test never used its lab")]
 
     def write_trace(self, path: Path) -> int:
         """Needs the option trace_size. Returns how many records did not fit into that size."""
@@ -309,8 +346,12 @@ class Lab:
     # Programs
 
     def start(self, command: Command, node: int = 0, env: Variables = None, **streams: IO[bytes] | int) -> Process:
-        """Leaves the command running, until the test's end at most."""
-        return self.testbed.start(_words(command), self._node(node), _texts(env), **streams)
+        """Leaves the command running, until the test's end at most. Its `output` has the streams that are not given."""
+        self._outputs.append(output := Output())
+        streams = {"stdout": output.file, "stderr": output.file, **streams}
+        process = self.testbed.start(_words(command), self._node(node), _texts(env), **streams)
+        process.read_output = output.read
+        return process
 
     def run(
         self,
@@ -354,9 +395,12 @@ class Lab:
             self._pool.finish()
 
     def close(self) -> None:
-        if self._testbed:
-            with closing(self._pool):
-                self._testbed.close()
+        with ExitStack() as stack:
+            while self._outputs:
+                stack.enter_context(closing(self._outputs.pop()))
+            if self._testbed:
+                with closing(self._pool):
+                    self._testbed.close()
 
 
 def _result(testbed: Testbed, outcome: Outcome, logs: Sequence[IO[bytes]], check: bool) -> Result:

@@ -8,16 +8,21 @@ from srdlab.util.errors import Unavailable
 
 OF_CARDS = {"rdma-read": "rdma_read", "rdma-write": "rdma_write", "unsolicited-write-recv": "unsolicited_write_recv"}
 NEEDS = ("model", "hardware", "tap", "accelerator", "two-nodes", *OF_CARDS)
+OF_NODES = {"tap", "two-nodes", *OF_CARDS}  # those that only the nodes can answer
 
 
 def canonical(needs: Iterable[str]) -> set[str]:
     return {values.choice("need", need, {name: name for name in NEEDS}) for need in needs}
 
 
+def check_target(target: type[Testbed], needs: set[str]) -> None:
+    for need in sorted(needs & target.unmet_needs.keys()):
+        raise Unavailable(target.unmet_needs[need])
+
+
 def check(testbed: Testbed, needs: set[str]) -> None:
     """A real accelerator is looked for only by the worker that asks for its memory."""
-    for need in sorted(needs & testbed.unmet_needs.keys()):
-        raise Unavailable(testbed.unmet_needs[need])
+    check_target(type(testbed), needs)
     if "two-nodes" in needs and testbed.nodes < 2:
         raise Unavailable("needs two nodes")
     if "tap" in needs and not testbed.tapped:

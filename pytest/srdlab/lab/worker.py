@@ -72,7 +72,8 @@ class Worker:
     def _lost(self, error: link.Disconnected) -> NoReturn:
         __tracebackhide__ = True
         if self.may_die:
-            raise error
+            gone = f"{self} is dead, and its endpoints and buffers with it; bytes(buffer) keeps a copy beforehand"
+            raise link.Disconnected(gone) from None
         self.report_end(error)
 
     def call(self, function: Callable[..., object], *arguments: object) -> Any:

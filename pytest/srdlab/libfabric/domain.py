@@ -100,6 +100,7 @@ class Domain:
             prefix_size=info.ep_attr.msg_prefix_size if info.mode & lib.FI_MSG_PREFIX else 0,
             inject_size=info.tx_attr.inject_size,
             iov_limit=info.tx_attr.iov_limit,
+            rma_iov_limit=info.tx_attr.rma_iov_limit,
             tx_size=info.tx_attr.size,
             rx_size=info.rx_attr.size,
         )

@@ -187,5 +187,6 @@ class Granted:
     prefix_size: int
     inject_size: int
     iov_limit: int
+    rma_iov_limit: int
     tx_size: int
     rx_size: int

@@ -8,6 +8,7 @@ import pytest
 
 if TYPE_CHECKING:
     from srdlab.lab import Lab
+    from srdlab.plugin.session import LabTest
 
 # By the names of the lab's options.
 OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -21,6 +22,8 @@ OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "seed": ("seed", {"help": "seed for random faults and data (a new one for each test)"}),
     "common_env": ("env", {"action": "append", "metavar": "[NODE:]NAME=VALUE", "help": "a variable for every test"}),
     "common_faults": ("fault", {"action": "append", "metavar": "SPEC", "help": "a fault for every test"}),
+    "strict": ("strict", {"action": "store_const", "const": True, "help": "fail a test that gets a warning"}),
+    "allow": ("allow", {"action": "append", "metavar": "KIND", "help": "excuse one kind of warning or misuse"}),
     "one_node": ("one-node", {"action": "store_const", "const": True, "help": "put all endpoints on one node (srd)"}),
     "tap": ("no-tap", {"action": "store_const", "const": False, "help": "put no tap in front of a real card"}),
 }
@@ -28,7 +31,7 @@ MARKERS = (
     "srdlab(**options): the options of this test's lab",
     "srdlab_needs(*needs): skip unless the target has these, such as 'model', 'rdma-read' or 'accelerator'",
 )
-_LAB = pytest.StashKey["Lab"]()
+_TEST: "pytest.StashKey[LabTest]" = pytest.StashKey()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -42,6 +45,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     for marker in MARKERS:
         config.addinivalue_line("markers", marker)
+    if config.getoption("--srdlab-fault") and not hasattr(config, "workerinput"):
+        from srdlab.plugin.summary import Summary
+
+        config.pluginmanager.register(Summary())
 
 
 def _given(config: pytest.Config) -> dict[str, Any]:
@@ -70,19 +77,30 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
 @pytest.fixture
 def lab(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Iterator["Lab"]:
     """EFA nodes for one test: open endpoints or run programs on them under faults, then read the evidence."""
-    from srdlab.plugin import session
+    __tracebackhide__ = True
+    from srdlab.plugin.session import LabTest
 
     traces = request.config.getoption("--srdlab-traces")
     folder = request.config.invocation_params.dir / traces if traces else tmp_path_factory.getbasetemp()
-    lab = request.node.stash[_LAB] = session.lab_for(request.node, _given(request.config), folder)
-    yield lab
-    del request.node.stash[_LAB]  # the item lasts for the whole session
-    lab.close()
+    test = request.node.stash[_TEST] = LabTest(request.node, _given(request.config), folder)
+    yield test.lab
+    test.tear_down()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(
+    fixturedef: "pytest.FixtureDef[object]", request: pytest.FixtureRequest
+) -> Generator[None, object, object]:
+    __tracebackhide__ = True
+    value = yield
+    if _TEST in request.node.stash:
+        request.node.stash[_TEST].note_fixture(fixturedef.func, fixturedef.argnames)
+    return value
 
 
 def _react(item: pytest.Item, error: Exception) -> None:
     __tracebackhide__ = True
-    if _LAB in item.stash:
+    if _TEST in item.stash or item.get_closest_marker("srdlab_needs"):
         from srdlab.plugin import session
 
         session.react_to(item, error)
@@ -93,6 +111,12 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
     __tracebackhide__ = True
     try:
         yield
+        if _TEST in item.stash:
+            item.stash[_TEST].lab.check_needs()
+        elif item.get_closest_marker("srdlab_needs"):
+            from srdlab.plugin import session
+
+            session.check_needs(item, _given(item.config))
     except Exception as error:
         _react(item, error)
         raise
@@ -103,20 +127,24 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     __tracebackhide__ = True
     try:
         yield
-        if _LAB in item.stash:
-            item.stash[_LAB].finish()
+        if _TEST in item.stash:
+            item.stash[_TEST].after_body()
     except Exception as error:
         _react(item, error)
         raise
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    if _LAB in item.stash and (report.when == "call" or (report.when == "setup" and not report.passed)):
-        from srdlab.plugin import session
-
-        session.annotate(item, item.stash[_LAB], report)
+    if test := item.stash.get(_TEST, None):
+        if report.when == "teardown":
+            del item.stash[_TEST]  # the item lasts for the whole session
+        elif report.when == "call" or not report.passed:
+            test.examine(call.excinfo.value if call.excinfo and report.failed else None)
+        test.annotate(report)
     return report
 
 

@@ -8,7 +8,7 @@ import struct
 import subprocess
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any
 
 from srdlab.process import environment
@@ -28,6 +28,7 @@ class Process(ABC):
         self.command = list(command)
         self.ended_at = float("inf")
         self.signal: int | None = None  # the signal that ended the command
+        self.read_output: Callable[[], bytes] = bytes  # set by a caller that keeps the output
         self._status: int | None = None
 
     @abstractmethod
@@ -64,6 +65,11 @@ class Process(ABC):
     @property
     def status(self) -> int | None:
         return self.wait(0)
+
+    @property
+    def output(self) -> str:
+        """What the command has written so far."""
+        return self.read_output().decode(errors="replace")
 
 
 class LocalProcess(Process):

@@ -10,6 +10,11 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "slow: left out of `srdlab test` without --all")
 
 
+@pytest.fixture(autouse=True)
+def _strict(lab: Lab) -> None:
+    lab.configure(strict=True)
+
+
 @pytest.fixture
 def upstream(request: pytest.FixtureRequest, lab: Lab) -> Upstream:
     return Upstream(request.node, lab)

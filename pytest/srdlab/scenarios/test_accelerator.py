@@ -63,6 +63,7 @@ def test_card_moves_it_by_p2p(lab, path):
     assert remote[:8] == source[8:16]
 
 
+@pytest.mark.srdlab(allow="unfired-fault")
 @pytest.mark.srdlab_needs("rdma-read")
 def test_dmabuf_serves_where_a_pointer_cannot_be_registered(lab, upstream):
     """And the other way round. A provider meets only the refusal of the way that it tries first."""
@@ -79,6 +80,7 @@ def test_dmabuf_serves_where_a_pointer_cannot_be_registered(lab, upstream):
     assert (refusals, receiver.counters["rdma_read_bytes"]) == (1, 4 * M)
 
 
+@pytest.mark.srdlab(allow="no-traffic")
 def test_p2p_can_be_required(lab):
     with lab.fault("no-p2p", node=1):
         assert (

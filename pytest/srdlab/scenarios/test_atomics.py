@@ -116,14 +116,14 @@ def test_two_initiators_never_fetch_the_same_ticket(lab):
 
 
 @pytest.mark.parametrize("op", ["sum", "cswap"])
-def test_several_remote_pieces(lab, upstream, op):
+def test_several_remote_pieces(lab, op):
     initiator, target = lab.endpoints(2)
+    if initiator.granted.rma_iov_limit < 2:
+        pytest.skip(f"needs an rma_iov_limit of 2, and {initiator.granted.provider} offers 1")
     remotes = [packed(target, "Q", numbers).register() for numbers in ([1, 2], [3])]
     compare = packed(initiator, "Q", [1, 0, 3]) if op == "cswap" else ()
     operand, result = packed(initiator, "Q", [10, 20, 30]), initiator.buffer(24)
     lab.wait(initiator.atomic(target, op, "uint64", operand, remotes, result, compare))
     assert lab.packets["ATOMRSP"] >= 1
-    if op == "cswap" and initiator.granted.provider == "efa":  # another may send each RMA iov by itself
-        upstream.lacks("compare-iovs", target)
     assert result.numbers("Q") == [1, 2, 3]
     assert [each.numbers("Q") for each in remotes] == ([[10, 2], [30]] if op == "cswap" else [[11, 22], [33]])

@@ -25,17 +25,18 @@ def test_only_rdm_shakes_hands(lab, path):
         assert (sender.counters["send_bytes"], receiver.counters["send_wrs"]) == (100, 0)
 
 
+@pytest.mark.srdlab(allow="no-traffic")
 @each_path
 def test_address_has_a_generated_qkey_except_for_datagrams(lab, path):
     first = lab.endpoint(path=path)
     second = first.sibling()
     assert len(first.name) == 32
     assert first.qp != second.qp
-    if path == "dgram":
-        assert (first.qkey, second.qkey) == (0, 0)
-    else:
+    assert max(first.qkey, second.qkey) < 2**31  # higher ones need privileges
+    # Datagram endpoints may all share one Q_Key; elsewhere it tells an endpoint from a successor with its QP number.
+    if path != "dgram":
         assert 0 not in (first.qkey, second.qkey)
-        assert max(first.qkey, second.qkey) < 2**31  # higher ones need privileges
+        assert first.qkey != second.qkey
 
 
 @pytest.mark.parametrize("path", ["direct", "dgram"])
@@ -61,6 +62,7 @@ def test_address_that_is_never_talked_to_is_cheap(lab, upstream, path):
     check_delivery(lab, endpoint, peer)
 
 
+@pytest.mark.srdlab(allow="no-traffic")
 @each_path
 def test_table_gives_out_its_lowest_free_index(lab, upstream, path):
     endpoint, peer = lab.endpoints(2, path=path, connect=False)

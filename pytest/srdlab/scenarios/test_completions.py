@@ -42,6 +42,7 @@ def test_selective_completion_reports_only_what_asks_for_it(lab):
     assert lab.packets == {EAGER.request(): 2}
 
 
+@pytest.mark.srdlab(allow="no-traffic")
 @pytest.mark.parametrize("use_rdma", [0, 1])
 def test_options_say_what_is_emulated(lab, use_rdma):
     if use_rdma:
@@ -52,6 +53,7 @@ def test_options_say_what_is_emulated(lab, use_rdma):
     assert endpoint.get_option(Option.EFA_EMULATED_ATOMICS)
 
 
+@pytest.mark.srdlab(allow="no-traffic")
 def test_options_keep_their_values_and_their_limits(lab):
     settings = {Option.MIN_MULTI_RECV: 777, Option.MAX_MSG_SIZE: 5000, Option.INJECT_MSG_SIZE: 16}
     endpoint = lab.endpoint(options={**settings, Option.EFA_RNR_RETRY: 5})

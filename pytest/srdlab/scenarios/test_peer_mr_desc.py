@@ -151,6 +151,7 @@ def local_pair(lab, **wishes):
     return first, second
 
 
+@pytest.mark.srdlab(allow="no-traffic")
 def test_neighbours_meet_in_shm(lab):
     first, second = local_pair(lab)
     for size in SIZES:
@@ -159,6 +160,7 @@ def test_neighbours_meet_in_shm(lab):
     assert first.counters["tx_pkts"] == 0
 
 
+@pytest.mark.srdlab(allow="no-traffic")
 def test_rma_and_atomics_between_neighbours(lab):
     """The buffers are registered, since efa gives shm an uninitialised descriptor in the place of NULL."""
     first, second = local_pair(lab)
@@ -176,6 +178,7 @@ def test_rma_and_atomics_between_neighbours(lab):
         check_delivery(lab, target, initiator)
 
 
+@pytest.mark.srdlab(allow="no-traffic")
 def test_neighbour_that_is_inserted_after_its_message_arrived(lab):
     receiver, sender = lab.endpoint(0), lab.endpoint(0)
     sender.insert(receiver)
@@ -187,6 +190,7 @@ def test_neighbour_that_is_inserted_after_its_message_arrived(lab):
     assert receiver.counters["tx_pkts"] == 0
 
 
+@pytest.mark.srdlab(allow="no-traffic")
 @expected_or_not
 def test_truncation_within_a_node(lab, upstream, expected):
     sender, receiver = lab.endpoint(0), lab.endpoint(0)

@@ -122,17 +122,20 @@ def test_notice_of_a_write_has_no_context(lab, upstream):
 
 @native_or_emulated
 def test_several_pieces_on_both_sides(lab, tunables):
+    """The target's side is in one piece for a provider that offers no more."""
     initiator, target = lab.endpoints(2, tunables=tunables)
     for size in (300, 300 * K):
         source, copy = initiator.buffer(size, fill="random"), initiator.buffer(size)
-        first, second = (target.buffer(length).register() for length in (size // 3, size - size // 3))
-        lab.wait(initiator.write(target, [source[:7], source[7:]], [first, second], flags=Flag.DELIVERY_COMPLETE))
-        assert (first, second) == (source[: size // 3], source[size // 3 :])
-        lab.wait(initiator.read(target, [copy[:-9], copy[-9:]], [first, second]))
+        lengths = (size // 3, size - size // 3) if initiator.granted.rma_iov_limit > 1 else (size,)
+        remotes = [target.buffer(length).register() for length in lengths]
+        lab.wait(initiator.write(target, [source[:7], source[7:]], remotes, flags=Flag.DELIVERY_COMPLETE))
+        assert b"".join(map(bytes, remotes)) == bytes(source)
+        lab.wait(initiator.read(target, [copy[:-9], copy[-9:]], remotes))
         assert copy == source
     assert bool(lab.packets) == bool(tunables)
 
 
+@pytest.mark.srdlab(allow="bad-key")
 @pytest.mark.srdlab_needs("rdma-write")
 @pytest.mark.parametrize("operation", ["read", "write"])
 def test_card_refuses_a_stale_key(lab, operation):

@@ -72,6 +72,7 @@ def test_without_resource_management_the_send_fails(lab):
     assert lab.packets == {EAGER.request(): accepted}
 
 
+@pytest.mark.srdlab(allow="unfired-fault")  # it asserts which of them fire
 @pytest.mark.srdlab_needs("model")
 @each_protocol
 def test_every_packet_of_a_protocol_may_be_refused(lab, protocol):

@@ -36,7 +36,6 @@ LACKS = {
     "small-addresses": Rule("spends more than 128 bytes on each address"),
     "lnx": Rule("imports no receive queue, so lnx cannot link it"),
     "dmabuf-fallback": Rule("leaves the choice of a dmabuf to the application"),
-    "compare-iovs": Rule("offers an rma_iov_limit of 1; it takes more, but a compare atomic then uses wrong operands"),
     "key-check": Rule(
         "follows an uninitialised pointer when an emulated request has a bad key, and crashes on some runs"
     ),

@@ -1,10 +1,11 @@
 """What a finished run has to say: its warnings, and the JSON report."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import asdict
 from typing import Any
 
+from srdlab.spec.warnings import NO_TRAFFIC, UNFIRED_FAULT, RunWarning
 from srdlab.targets.testbed import Outcome, Testbed
 from srdlab.util.values import plural
 
@@ -33,18 +34,26 @@ def circumstances(run: Testbed) -> Iterator[str]:
     yield from run.circumstances()
 
 
-def warnings(run: Testbed, outcome: Outcome) -> Iterator[str]:
-    """The reasons why a pass may prove nothing. --strict makes each a failure."""
-    by_node = [run.controls.counters(node) for node in range(run.nodes)]
-    if not any(counters.get(name) for counters in by_node for name in ("tx_pkts", "rdma_write_wrs")):
+def no_traffic(guess: str | None) -> RunWarning:
+    return RunWarning(NO_TRAFFIC, "the device carried no traffic" + (f": {guess}" if guess else ""))
+
+
+def _warnings(run: Testbed, failed: bool) -> Iterator[RunWarning]:
+    cards = [card for node in range(run.nodes) for card in run.counters_by_card(node)]
+    # Without its tap, soft-RoCE has no counters at all.
+    if any(cards) and not any(card.get(name) for card in cards for name in ("tx_pkts", "rdma_write_wrs")):
         # A program that failed has its own reason, and a guess would only mislead.
-        guess = None if outcome.status else run.why_no_traffic()
-        yield "the device carried no traffic" + (f": {guess}" if guess else "")
+        yield no_traffic(None if failed else run.why_no_traffic())
     for fault in run.controls.faults():
         if not fault.fired:
             matches = f"its triggers spared {plural(fault.matched, 'match')}" if fault.matched else "nothing matched it"
-            yield f"fault '{fault.spec}' never fired: {matches}"
+            yield RunWarning(UNFIRED_FAULT, f"fault '{fault.spec}' never fired: {matches}", fault.spec)
     yield from run.warnings()
+
+
+def warnings(run: Testbed, allowed: Collection[str] = (), failed: bool = False) -> list[RunWarning]:
+    """The reasons why a pass may prove nothing. --strict makes each a failure."""
+    return [each for each in _warnings(run, failed) if each.kind not in allowed]
 
 
 def build(run: Testbed, outcome: Outcome, exit_status: int, warnings: list[str]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from srdlab.process import pairing
 from srdlab.process.spawn import Process, wait_for_any
 from srdlab.spec.config import check_node
 from srdlab.spec.faults import Fault
+from srdlab.spec.warnings import RunWarning
 from srdlab.targets.options import Options
 from srdlab.util.errors import EXIT_TIMEOUT, SrdlabError, Unavailable, UsageError
 
@@ -151,7 +152,7 @@ class Testbed(ABC):
     def misuse(self) -> list[Misuse]:
         return []
 
-    def warnings(self) -> Iterable[str]:
+    def warnings(self) -> Iterable[RunWarning]:
         """The reasons, known to this target alone, why a pass may prove nothing."""
         return ()
 

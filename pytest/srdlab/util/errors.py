@@ -25,6 +25,10 @@ class Unavailable(SrdlabError):
     """This target, card or libfabric lacks what was asked for. A test that raises this error is skipped."""
 
 
+class LabWarning(UserWarning):
+    """A reason why a test's pass may prove nothing."""
+
+
 def say(message: str) -> None:
     """Prints one of srdlab's own messages, on standard error."""
     # With standard error closed, print() would fall back on standard output, which is the program's.

@@ -6,6 +6,7 @@ from pathlib import Path
 from srdlab.control.fabric import Fabric
 from srdlab.spec.config import Config
 from srdlab.spec.protocol import status_text
+from srdlab.spec.warnings import OTHER_LIBFABRIC, RunWarning
 from srdlab.util.values import plural
 
 BAD_DESTINATION = 9
@@ -36,10 +37,11 @@ def first_death(fabric: Fabric) -> Iterator[str]:
             ) + f"; {plural(others, 'other')} also ended with a QP open" * (others > 0)
 
 
-def warnings(fabric: Fabric, config: Config) -> Iterator[str]:
+def warnings(fabric: Fabric, config: Config) -> Iterator[RunWarning]:
     for number, node in enumerate(config.by_node):
         loaded = fabric.node(number).libfabric
         if node.libfabric and loaded and Path(loaded).resolve() != (node.libfabric / "libfabric.so.1").resolve():
-            yield f"node {number} used {loaded}, not the libfabric in {node.libfabric}; the program's RPATH comes first"
+            text = f"node {number} used {loaded}, not the libfabric in {node.libfabric}"
+            yield RunWarning(OTHER_LIBFABRIC, f"{text}; the program's RPATH comes first")
     for misuse in fabric.misuse():
-        yield f"device misuse: {misuse}"
+        yield RunWarning(misuse.kind, f"device misuse: {misuse}")

@@ -15,6 +15,7 @@ from srdlab.control.trace import reader
 from srdlab.process import fork_client, pairing
 from srdlab.process.spawn import Process
 from srdlab.spec.config import Config, instance_options
+from srdlab.spec.warnings import RunWarning
 from srdlab.targets.model import aslr, environment, explain, folder
 from srdlab.targets.options import HOST_OPTIONS, Options
 from srdlab.targets.testbed import CardFacts, Testbed
@@ -137,7 +138,7 @@ class Run(Testbed):
     def misuse(self) -> list[Misuse]:
         return self.fabric.misuse()
 
-    def warnings(self) -> Iterable[str]:
+    def warnings(self) -> Iterable[RunWarning]:
         return explain.warnings(self.fabric, self.config)
 
     def circumstances(self) -> Iterable[str]:
