@@ -30,6 +30,10 @@ def command_for(name: str, ssh_command: str, python: str) -> list[str]:
     if python.startswith("-"):  # exec would take it for an option
         python = f"./{python}"
     script = f"echo {PREAMBLE}; exec {shlex.join(installation.link_server_command(python))}"
+    return shell_command(name, ssh_command, script)
+
+
+def shell_command(name: str, ssh_command: str, script: str) -> list[str]:
     if name == THIS_HOST:
         return ["/bin/sh", "-c", script]
     try:
