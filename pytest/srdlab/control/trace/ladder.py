@@ -1,5 +1,6 @@
 """From events to the rows of a ladder diagram, and from those to text."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from srdlab.util.values import plural, show_size
 
 # Fewer similar events than this are clearer one by one.
 MIN_FOLD = 3
+STATUS_RNR = 10
 UNINTERESTING_FIELDS = ("connid", "nextra_p3", "credit_request")
 NOTE_MARKS = {Kind.COMMAND: "o", Kind.FAULT: "!", Kind.MISUSE: "?", Kind.GAP: ":"}
 
@@ -81,6 +83,17 @@ def _packet_row(events: Sequence[Event], cts_count: int) -> Row:
     return Row(first.time_ns, Kind.PACKET, first.node, first.to_node, "  ".join(filter(None, parts)), bool(outcome))
 
 
+def _rnr_row(naks: Sequence[Event]) -> Row:
+    first, failed = naks[0], sum(not event.flags & Flag.WILL_RETRY for event in naks)
+    parts = [
+        ", ".join(f"{name} x{number}" for name, number in Counter(event.name for event in naks).items()),
+        f"qp {_qp_name(first.nic, first.qp)}>{_qp_name(first.to_nic, first.to_qp)}",
+        f"[RNR for {(naks[-1].time_ns - first.time_ns) / 1e6:.3f} ms, "
+        + (f"{failed} with {protocol.status_text(STATUS_RNR)}]" if failed else "will be sent again]"),
+    ]
+    return Row(first.time_ns, Kind.PACKET, first.node, first.to_node, "  ".join(parts), failed=True)
+
+
 def _note_row(events: Sequence[Event]) -> Row:
     first = events[0]
     prefix = {Kind.FAULT: "fault ", Kind.MISUSE: "misuse "}.get(Kind(first.kind), "")
@@ -90,20 +103,42 @@ def _note_row(events: Sequence[Event]) -> Row:
     return Row(first.time_ns, Kind(first.kind), first.node, first.node, prefix + first.text + qp + more, failed)
 
 
+def _path(event: Event) -> tuple[int, ...]:
+    """The sending QP, and for a packet its target."""
+    sender = event.node, event.nic, event.qp
+    return (*sender, event.to_node, event.to_nic, event.to_qp) if event.kind == Kind.PACKET else sender
+
+
+def _is_rnr(event: Event) -> bool:
+    """Whether it is an RNR NAK, or the note of an rnr fault."""
+    if event.kind == Kind.FAULT:
+        return event.text.startswith(("rnr:", "rnr "))
+    return event.kind == Kind.PACKET and event.status == STATUS_RNR
+
+
+def _rnr_spells(events: Sequence[Event]) -> list[list[int]]:
+    """The indices of each path's NAKs until it gets a packet through, whatever lies between; likewise of the notes."""
+    spells: list[list[int]] = []
+    going_on: dict[tuple[int, ...], dict[str, list[int]]] = {}
+    for index, event in enumerate(events):
+        if _is_rnr(event):
+            rule = event.text.partition(" ")[0] if event.kind == Kind.FAULT else ""
+            spell = going_on.setdefault(_path(event), {}).setdefault(rule, [])
+            if not spell:
+                spells.append(spell)
+            spell.append(index)
+        elif event.kind == Kind.PACKET:
+            going_on.pop(_path(event), None)
+            going_on.pop((event.node, event.nic, event.qp), None)
+        elif event.kind == Kind.GAP:
+            going_on.clear()
+    return [spell for spell in spells if len(spell) >= MIN_FOLD]
+
+
 def _fold_key(event: Event) -> tuple[object, ...]:
     if event.kind != Kind.PACKET:
         return event.kind, event.node, event.text.partition(" ")[0], event.text.partition(" failed: ")[2]
-    return (
-        event.name,
-        event.node,
-        event.nic,
-        event.qp,
-        event.to_node,
-        event.to_nic,
-        event.to_qp,
-        event.status,
-        event.flags,
-    )
+    return event.name, _path(event), event.status, event.flags
 
 
 def _is_cts_for(event: Event, data: Event) -> bool:
@@ -128,14 +163,38 @@ def _fold_from(events: Sequence[Event], start: int) -> tuple[list[Event], int]:
     return (similar, cts_count) if len(similar) >= MIN_FOLD else (similar[:1], 0)
 
 
+def _row(similar: Sequence[Event], cts_count: int = 0) -> Row:
+    return _packet_row(similar, cts_count) if similar[0].kind == Kind.PACKET else _note_row(similar)
+
+
+def _fold_neighbours(events: Sequence[Event]) -> Iterator[Row]:
+    index = 0
+    while index < len(events):
+        similar, cts_count = _fold_from(events, index)
+        yield _row(similar, cts_count)
+        index += len(similar) + cts_count
+
+
 def rows(events: Iterable[Event], only: Filter | None = None, fold: bool = True) -> list[Row]:
     chosen = list(filter(only.admits, events) if only else events)
-    result, index = [], 0
-    while index < len(chosen):
-        similar, cts_count = _fold_from(chosen, index) if fold else ([chosen[index]], 0)
-        result.append(_packet_row(similar, cts_count) if similar[0].kind == Kind.PACKET else _note_row(similar))
-        index += len(similar) + cts_count
-    return result
+    if not fold:
+        return [_row([event]) for event in chosen]
+    spells = _rnr_spells(chosen)
+    in_spell = {index for spell in spells for index in spell}
+
+    def others(start: int, end: int) -> Iterator[Row]:
+        return _fold_neighbours([chosen[index] for index in range(start, end) if index not in in_spell])
+
+    result: list[Row] = []
+    start = 0
+    for spell in spells:
+        members = [chosen[index] for index in spell]
+        result += [
+            *others(start, spell[0]),
+            _rnr_row(members) if members[0].kind == Kind.PACKET else _note_row(members),
+        ]
+        start = spell[0]
+    return [*result, *others(start, len(chosen))]
 
 
 def lanes_of(diagram: Iterable[Row]) -> list[int]:
