@@ -150,7 +150,17 @@ def test_effect(lab, child, spec, program, faulty, normal):
 
 
 def test_every_kind_is_tested():
-    elsewhere = {"no-p2p", "reorder", "stall", "kill", "chaos"}
+    elsewhere = {
+        "no-p2p",
+        "reorder",
+        "stall",
+        "kill",
+        "chaos",
+        "recv-error",
+        "unknown-ah",
+        "card-reset",
+        "card-removed",
+    }
     assert {spec.partition(":")[0] for spec, *_ in CASES} | elsewhere == set(KINDS)
 
 

@@ -1,5 +1,6 @@
 /* The control API: the reader's end of a tap. */
 #include <errno.h>
+#include <string.h>
 
 #include "tap/file.h"
 
@@ -11,6 +12,20 @@ int srdlab_tap_create(const char *path, uint32_t node, uint64_t seed, struct srd
 void srdlab_tap_close(struct srdlab_tap *tap)
 {
 	sim_tap_close(tap);
+}
+
+int srdlab_tap_add_card(struct srdlab_tap *tap, const uint8_t gid[16], uint32_t node)
+{
+	const uint32_t count = load_relaxed(&tap->card_count);
+
+	if (node >= SRDLAB_MAX_NODES)
+		return -EINVAL;
+	if (count == SRDLAB_MAX_CARDS)
+		return -ENOSPC;
+	memcpy(tap->cards[count].gid, gid, sizeof(tap->cards[count].gid));
+	tap->cards[count].node = node;
+	store_release(&tap->card_count, count + 1);
+	return 0;
 }
 
 static bool tap_supports(const struct srdlab_fault *fault)

@@ -5,6 +5,7 @@
 
 #include "device/faults.h"
 #include "device/misuse.h"
+#include "device/reset.h"
 #include "device/tracepoints.h"
 
 /* A queue that has been empty for this many scans is idle. */
@@ -194,9 +195,12 @@ bool sim_engine_progress(struct engine *engine)
 
 bool sim_engine_step(struct engine *engine)
 {
-	bool found = sim_engine_progress(engine);
+	bool found;
 	struct cq *cq;
 
+	if (unlikely(load_relaxed(&engine->model->card_resets)))
+		sim_card_reset_catch_up(engine);
+	found = sim_engine_progress(engine);
 	found |= sim_engine_process_all_sqs(engine);
 	found |= sim_engine_drain_inbox(engine);
 	LIST_FOREACH(cq, &engine->cqs, link)

@@ -7,6 +7,7 @@
 #ifndef SIM_DEVICE_ENGINE_H
 #define SIM_DEVICE_ENGINE_H
 
+#include "device/resends.h"
 #include "device/wait_queue.h"
 
 struct engine {
@@ -37,7 +38,10 @@ struct engine {
 
 	const struct work_request *bounce_owner; /* the one work request that is using the bounce buffer */
 
+	uint32_t card_resets;	  /* the model's count, when this process last caught up */
+	uint32_t seen_by_tail[2]; /* requests for which chaos has drawn its long tail: the others, and the writes */
 	struct rule_list rules;
+	struct refused_table refused;
 };
 
 void sim_engine_init(struct engine *engine, struct model *model, struct process *self, uint32_t node);

@@ -5,6 +5,7 @@
 
 #include "device/engine.h"
 #include "device/faults.h"
+#include "device/reset.h"
 #include "device/tracepoints.h"
 
 #define DEFAULT_SHUFFLE_NS NS_PER_MS
@@ -13,6 +14,7 @@
 
 struct firing {
 	struct engine *engine;
+	uint32_t rule_id;
 	const struct srdlab_fault *fault;
 	struct work_request *wr;
 	uint64_t random;
@@ -74,8 +76,8 @@ static bool drop(const struct firing *firing)
 	return sim_wr_finish(firing->wr, STATUS_OK);
 }
 
-/* The card goes on retransmitting until its timeout, so a partition that is removed by then does no harm. */
-static bool partition(const struct firing *firing)
+/* The card goes on retransmitting until its timeout, so a rule that is removed by then does no harm. */
+static bool get_no_answer(const struct firing *firing)
 {
 	const struct qp *qp = firing->wr->qp;
 
@@ -124,6 +126,38 @@ static bool corrupt(const struct firing *firing)
 	return true;
 }
 
+static bool fail_recv(const struct firing *firing)
+{
+	firing->wr->faults.recv_status = firing->fault->status;
+	return true;
+}
+
+static bool hide_ah(const struct firing *firing)
+{
+	firing->wr->faults.hides_ah = true;
+	return true;
+}
+
+static struct card *victim_card(struct model *model, const struct srdlab_fault *fault, const struct work_request *wr)
+{
+	return fault->kill_target ? &model->cards[wr->to_card] : wr->qp->card;
+}
+
+/* What then becomes of this work request is the same as for any other from that card or to it (fault_points.c). */
+static bool lose_card(const struct firing *firing)
+{
+	struct model *model = firing->engine->model;
+
+	sim_card_reset(model, victim_card(model, firing->fault, firing->wr),
+		       firing->fault->kind == SRDLAB_FAULT_CARD_REMOVED ? firing->rule_id : 0);
+	return true;
+}
+
+static bool has_recv_cqe(const struct work_request *wr)
+{
+	return wr->op == SRDLAB_OP_SEND || wr->op == SRDLAB_OP_WRITE_IMM;
+}
+
 static bool consumes_recv(const struct work_request *wr)
 {
 	return wr->op == SRDLAB_OP_SEND || (wr->op == SRDLAB_OP_WRITE_IMM && !wr->qp->unsolicited_write_recv);
@@ -135,6 +169,14 @@ static bool will_arrive(struct engine *engine, const struct work_request *wr)
 
 	return sim_wire_find_target(engine, wr, &target) &&
 	       (!consumes_recv(wr) || (!wr->faults.force_rnr && sim_rq_has_recv(engine->model, &target)));
+}
+
+static bool target_knows_sender(struct engine *engine, const struct work_request *wr)
+{
+	struct target target;
+
+	return sim_wire_find_target(engine, wr, &target) &&
+	       sim_ah_reverse_lookup(engine->model, target.card, target.qp, wr->qp->card) != UNKNOWN_AH;
 }
 
 /* Only what a healthy card may do: reorder or delay a packet or completion, or NAK a packet that it will retry. */
@@ -152,10 +194,21 @@ static bool chaos(const struct firing *firing)
 }
 
 static bool (*const effects[])(const struct firing *) = {
-	[SRDLAB_FAULT_RNR] = force_rnr,	  [SRDLAB_FAULT_REORDER] = reorder,	 [SRDLAB_FAULT_DELAY] = hold,
-	[SRDLAB_FAULT_HOLD] = hold,	  [SRDLAB_FAULT_ERROR] = end_with_error, [SRDLAB_FAULT_PARTITION] = partition,
-	[SRDLAB_FAULT_STALL] = stall,	  [SRDLAB_FAULT_KILL] = kill_process,	 [SRDLAB_FAULT_DROP] = drop,
-	[SRDLAB_FAULT_CORRUPT] = corrupt, [SRDLAB_FAULT_CHAOS] = chaos,
+	[SRDLAB_FAULT_RNR] = force_rnr,
+	[SRDLAB_FAULT_REORDER] = reorder,
+	[SRDLAB_FAULT_DELAY] = hold,
+	[SRDLAB_FAULT_HOLD] = hold,
+	[SRDLAB_FAULT_ERROR] = end_with_error,
+	[SRDLAB_FAULT_PARTITION] = get_no_answer,
+	[SRDLAB_FAULT_STALL] = stall,
+	[SRDLAB_FAULT_KILL] = kill_process,
+	[SRDLAB_FAULT_DROP] = drop,
+	[SRDLAB_FAULT_CORRUPT] = corrupt,
+	[SRDLAB_FAULT_CHAOS] = chaos,
+	[SRDLAB_FAULT_RECV_ERROR] = fail_recv,
+	[SRDLAB_FAULT_UNKNOWN_AH] = hide_ah,
+	[SRDLAB_FAULT_CARD_RESET] = lose_card,
+	[SRDLAB_FAULT_CARD_REMOVED] = lose_card,
 };
 
 bool sim_effect_exists(const struct srdlab_fault *fault)
@@ -171,6 +224,8 @@ bool sim_effect_acts_at(const struct srdlab_fault *fault, enum wr_state state)
 	case SRDLAB_FAULT_RNR:
 	case SRDLAB_FAULT_PARTITION:
 	case SRDLAB_FAULT_CORRUPT:
+	case SRDLAB_FAULT_RECV_ERROR:
+	case SRDLAB_FAULT_UNKNOWN_AH:
 		return state == WR_RNR_BACKOFF;
 	case SRDLAB_FAULT_REORDER:
 	case SRDLAB_FAULT_DELAY:
@@ -192,19 +247,49 @@ bool sim_effect_applies(struct engine *engine, const struct srdlab_fault *fault,
 		return consumes_recv(wr);
 	case SRDLAB_FAULT_PARTITION:
 		/* Cutting a node off leaves its cards their loopback. */
-		return wr->to_card != wr->qp->card->index || fault->to == fault->node;
+		return wr->to_card != wr->qp->card->index ||
+		       (fault->to == fault->node &&
+			MAX(fault->to, fault->last_to) == MAX(fault->node, fault->last_node));
 	case SRDLAB_FAULT_KILL:
 		return !fault->kill_target || find_killable_target(engine, wr, &target);
 	case SRDLAB_FAULT_DROP:
 		return wr->qp->datagram;
 	case SRDLAB_FAULT_CORRUPT:
-		return wr->length > fault->offset && !wr->faults.corrupt_bytes && will_arrive(engine, wr);
+		return wr->length > fault->offset;
+	case SRDLAB_FAULT_RECV_ERROR:
+	case SRDLAB_FAULT_UNKNOWN_AH:
+		return has_recv_cqe(wr);
+	case SRDLAB_FAULT_CARD_RESET:
+	case SRDLAB_FAULT_CARD_REMOVED:
+		return !sim_qp_is_lost(engine->model, wr->qp) &&
+		       !sim_card_removed_by(engine->model, victim_card(engine->model, fault, wr));
 	default:
 		return true;
 	}
 }
 
-bool sim_effect_apply(struct engine *engine, const struct srdlab_fault *fault, struct work_request *wr, uint64_t random)
+bool sim_effect_applies_now(struct engine *engine, const struct srdlab_fault *fault, const struct work_request *wr)
 {
-	return effects[fault->kind](&(struct firing){ engine, fault, wr, random });
+	switch (fault->kind) {
+	case SRDLAB_FAULT_CORRUPT:
+		return !wr->faults.corrupt_bytes && will_arrive(engine, wr);
+	case SRDLAB_FAULT_RECV_ERROR:
+		return !wr->faults.recv_status && will_arrive(engine, wr);
+	case SRDLAB_FAULT_UNKNOWN_AH:
+		return !wr->faults.hides_ah && will_arrive(engine, wr) && target_knows_sender(engine, wr);
+	default:
+		return true;
+	}
+}
+
+bool sim_effect_apply(struct engine *engine, uint32_t id, struct work_request *wr, uint64_t random)
+{
+	const struct srdlab_fault *fault = &sim_rule_by_id(&engine->model->rules, id)->fault;
+
+	return effects[fault->kind](&(struct firing){ engine, id, fault, wr, random });
+}
+
+bool sim_effect_get_no_answer(struct engine *engine, uint32_t id, struct work_request *wr)
+{
+	return get_no_answer(&(struct firing){ engine, id, &sim_rule_by_id(&engine->model->rules, id)->fault, wr, 0 });
 }

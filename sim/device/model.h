@@ -52,6 +52,7 @@ struct model {
 
 	alignas(CACHE_LINE) _Atomic uint32_t last_file_id;
 	_Atomic uint32_t misuse_count;
+	_Atomic uint32_t card_resets; /* and removals */
 	/* Of the first work request to find its target dead: 1 + its node in the high half, the target's in the low */
 	_Atomic uint32_t first_dead_peer;
 

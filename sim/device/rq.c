@@ -107,12 +107,15 @@ static void build_recv_cqe(struct engine *engine, const struct work_request *wr,
 	const struct card *source = wr->qp->card;
 
 	*cqe = (struct cqe){
+		.status = wr->faults.recv_status,
 		.flags = CQE_RECV_QUEUE,
 		.qpn = target->qp->obj.index,
 		.length = wr->length + (target->qp->datagram ? UD_PREFIX : 0),
 		.source_ahn = sim_ah_reverse_lookup(engine->model, target->card, target->qp, source),
 		.source_qpn = wr->qp->obj.index,
 	};
+	if (unlikely(wr->faults.hides_ah))
+		cqe->source_ahn = UNKNOWN_AH;
 	if (wr->wqe.kind & WQE_HAS_IMM) {
 		cqe->flags |= CQE_HAS_IMM;
 		cqe->immediate = wr->wqe.immediate;
@@ -140,6 +143,14 @@ static void account_for_send(struct engine *engine, struct work_request *wr, con
 	sim_trace_outcome(engine, wr, STATUS_OK, payload);
 }
 
+/* What the sender hears of a receive that ends with this status. */
+static enum status status_for_sender(enum status recv_status)
+{
+	if (recv_status == STATUS_OK)
+		return STATUS_OK;
+	return recv_status == STATUS_TOO_LONG ? STATUS_SHORT_RECEIVE : STATUS_BAD_RESPONSE;
+}
+
 /* Fills the inbox entry, under the inbox lock. Returns the status of the sender's completion. */
 static enum status stage_recv(struct engine *engine, struct work_request *wr, const struct target *target,
 			      struct inbox_entry *entry)
@@ -156,7 +167,7 @@ static enum status stage_recv(struct engine *engine, struct work_request *wr, co
 	entry->recv.payload_length = 0;
 	if (wr->op != SRDLAB_OP_SEND && target->qp->unsolicited_write_recv) {
 		cqe->flags |= CQE_UNSOLICITED;
-		return STATUS_OK;
+		return status_for_sender(cqe->status);
 	}
 
 	if (wr->faults.force_rnr || !peek_recv_wqe(engine->model, target, &recv))
@@ -164,12 +175,12 @@ static enum status stage_recv(struct engine *engine, struct work_request *wr, co
 	cqe->id = recv.id;
 	entry->rq_consumed += recv.count;
 	entry->recvs_consumed++;
-	if (wr->op != SRDLAB_OP_SEND)
-		return STATUS_OK;
+	if (wr->op != SRDLAB_OP_SEND || unlikely(wr->faults.recv_status))
+		return status_for_sender(cqe->status);
 
 	cqe->status = resolve_recv_sgl(engine, target, &recv, wr->length, entry->recv.sgl);
 	if (cqe->status != STATUS_OK)
-		return cqe->status == STATUS_TOO_LONG ? STATUS_SHORT_RECEIVE : STATUS_BAD_RESPONSE;
+		return status_for_sender(cqe->status);
 	if (!sim_payload_read(engine, wr, 0, entry->payload, wr->length))
 		return STATUS_INVALID_LKEY;
 	if (unlikely(wr->faults.corrupt_bytes))

@@ -1,6 +1,7 @@
 #include "device/wait_queue.h"
 
 #include "device/engine.h"
+#include "device/faults.h"
 
 static void note_due(struct wait_queue *queue, uint64_t due_ns)
 {
@@ -47,6 +48,8 @@ void sim_wait_queue_note_overtaking(struct engine *engine, const struct work_req
 	for_each_waiting(engine, other, next) {
 		if (other->qp != wr->qp || other->state != wr->state || (int32_t)(other->sequence - wr->sequence) >= 0)
 			continue;
+		if (other->wait.tail_ns)
+			sim_tail_extend(engine, other, wr);
 		if (other->wait.passes_left && !--other->wait.passes_left) {
 			other->wait.overtaken = true;
 			engine->waiting.rescan = true;
@@ -61,7 +64,7 @@ static bool rule_is_active(struct engine *engine, uint32_t id)
 
 void sim_wait_queue_end_wait(struct engine *engine, struct work_request *wr)
 {
-	if (wr->wait.reason == SRDLAB_WAIT_TIMEOUT && rule_is_active(engine, wr->wait.rule_id)) {
+	if (wr->wait.reason == SRDLAB_WAIT_TIMEOUT && wr->wait.rule_id && rule_is_active(engine, wr->wait.rule_id)) {
 		sim_wire_time_out(engine, wr);
 		/* Every rule gets to see it again in its new state. */
 		wr->faults.last_rule = 0;
@@ -70,6 +73,7 @@ void sim_wait_queue_end_wait(struct engine *engine, struct work_request *wr)
 	wr->wait.reason = SRDLAB_WAIT_NONE;
 	wr->wait.rule_id = 0;
 	wr->wait.passes_left = 0;
+	wr->wait.tail_ns = 0;
 	wr->wait.overtaken = false;
 }
 

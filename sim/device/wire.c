@@ -10,6 +10,7 @@
 #include <infiniband/verbs.h>
 
 #include "device/engine.h"
+#include "device/faults.h"
 #include "device/tracepoints.h"
 
 #define MAX_BACKOFF_SHIFT 4
@@ -79,6 +80,7 @@ bool sim_wire_rnr_nak(struct engine *engine, struct work_request *wr)
 	if (!wr->rnr_naks++) {
 		sim_trace_rnr_nak(engine, wr);
 		sim_payload_check_unchanged(engine, wr);
+		sim_faults_note_first_rnr_nak(engine, wr);
 	}
 	wr->state = WR_RNR_BACKOFF;
 	return sim_wr_wait(wr, SRDLAB_WAIT_RNR, sim_fabric_now_ns(engine->fabric) + delay_ns);

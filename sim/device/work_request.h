@@ -40,6 +40,8 @@ struct work_request {
 	/* Why it waits, and what ends the wait (wait_queue.c) */
 	struct {
 		uint64_t due_ns;
+		uint64_t tail_ns,
+			tail_end_ns; /* in chaos's long tail: its time, and the latest that due_ns may become */
 		enum srdlab_wait reason;
 		uint32_t releases;    /* the rule table's count when a rule's wait began */
 		uint32_t passes_left; /* later work requests that must overtake it; 0 if that is no condition */
@@ -54,9 +56,13 @@ struct work_request {
 		uint32_t last_rule;	    /* the rules up to this id have seen it in its current state */
 		enum status status;	    /* to report in place of success */
 		uint32_t corrupt_offset, corrupt_bytes;
-		bool force_rnr; /* the next attempt gets an RNR NAK */
+		uint8_t recv_status; /* for the receiver's CQE */
+		bool hides_ah;	     /* the receiver's CQE does not name the sender's AH */
+		bool force_rnr;	     /* the next attempt gets an RNR NAK */
 		bool has_checksum;
-		uint64_t checksum; /* of its send buffers, when it first had to wait */
+		uint16_t resends;    /* how often the program has posted it before, and had RNR */
+		uint64_t first_draw; /* the first random number that a rule drew for it, or 0 */
+		uint64_t checksum;   /* of its send buffers, when it first had to wait */
 	} faults;
 
 	/* Fetching a WQE zeroes all that is above. */

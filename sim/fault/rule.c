@@ -11,36 +11,41 @@ const char *srdlab_verb_name(uint32_t index)
 	return index < VERB_COUNT ? names[index] : NULL;
 }
 
-static bool node_valid(uint32_t node, uint32_t node_count)
+/* A range may go on past the last node. */
+static bool nodes_valid(uint32_t first, uint32_t last, uint32_t node_count)
 {
-	return node == SRDLAB_ANY_NODE || node < node_count;
+	return (first == SRDLAB_ANY_NODE || first < node_count) && (!last || last >= first);
 }
 
 bool sim_fault_valid(const struct srdlab_fault *fault, uint32_t node_count)
 {
 	if (fault->kind == SRDLAB_FAULT_FAIL && (fault->verb >= VERB_COUNT || !fault->error))
 		return false;
-	if (fault->kind == SRDLAB_FAULT_ERROR && (!fault->status || fault->status > UINT8_MAX))
+	if (fault->kind == SRDLAB_FAULT_FAIL && fault->to != SRDLAB_ANY_NODE && fault->verb != VERB_create_ah)
 		return false;
-	return fault->kind >= SRDLAB_FAULT_MR_EXHAUSTED && fault->kind <= SRDLAB_FAULT_CHAOS &&
-	       node_valid(fault->node, node_count) && node_valid(fault->to, node_count) &&
-	       fault->min_size <= fault->max_size && fault->every && fault->window && fault->probability >= 0 &&
-	       fault->probability <= 1;
+	if ((fault->kind == SRDLAB_FAULT_ERROR || fault->kind == SRDLAB_FAULT_RECV_ERROR) &&
+	    (!fault->status || fault->status > UINT8_MAX))
+		return false;
+	return fault->kind >= SRDLAB_FAULT_MR_EXHAUSTED && fault->kind <= SRDLAB_FAULT_CARD_REMOVED &&
+	       nodes_valid(fault->node, fault->last_node, node_count) &&
+	       nodes_valid(fault->to, fault->last_to, node_count) && fault->min_size <= fault->max_size &&
+	       fault->every && fault->window && fault->probability >= 0 && fault->probability <= 1;
 }
 
-static bool node_matches(uint32_t wanted, uint32_t node)
+static bool node_matches(uint32_t first, uint32_t last, uint32_t node)
 {
-	return wanted == SRDLAB_ANY_NODE || wanted == node;
+	return first == SRDLAB_ANY_NODE || (node >= first && node <= MAX(first, last));
 }
 
 static bool initiator_matches(const struct srdlab_fault *fault, struct card_id card)
 {
-	return node_matches(fault->node, card.node) && (!fault->nics || (fault->nics >> card.nic & 1));
+	return node_matches(fault->node, fault->last_node, card.node) &&
+	       (!fault->nics || (fault->nics >> card.nic & 1));
 }
 
 static bool direction_matches(const struct srdlab_fault *fault, struct card_id from, struct card_id to)
 {
-	return initiator_matches(fault, from) && node_matches(fault->to, to.node);
+	return initiator_matches(fault, from) && node_matches(fault->to, fault->last_to, to.node);
 }
 
 static bool size_matches(const struct srdlab_fault *fault, uint64_t size)
@@ -68,28 +73,33 @@ int sim_fault_command_error(const struct srdlab_fault *fault, const struct comma
 			return 0;
 		return info->verb == VERB_reg_mr ? EFAULT : EOPNOTSUPP;
 	case SRDLAB_FAULT_FAIL:
+		if (fault->to != SRDLAB_ANY_NODE &&
+		    !(info->has_target && node_matches(fault->to, fault->last_to, info->target_node)))
+			return 0;
 		return info->verb == fault->verb ? (int)fault->error : 0;
 	default:
 		return 0;
 	}
 }
 
-bool sim_rule_fires(struct rule *rule, uint64_t seed, uint32_t id, uint32_t node, struct decision *decision)
+uint64_t sim_rule_draw(struct rule *rule, uint64_t seed, uint32_t id, uint32_t node)
+{
+	return mix(mix(mix(seed, id), node), add_relaxed(&rule->by_node[node].drawn, 1));
+}
+
+bool sim_rule_fires(struct rule *rule, uint32_t id, uint32_t node, bool is_drawn, struct decision *decision)
 {
 	const struct srdlab_fault *fault = &rule->fault;
 	const uint64_t match = add_relaxed(&rule->by_node[node].matched, 1);
-	const uint64_t draw = mix(mix(mix(seed, id), node), match);
 	uint64_t fired = load_relaxed(&rule->by_node[node].fired);
 
-	if (match < fault->after || (match - fault->after + 1) % fault->every)
-		return false;
-	if ((double)(draw >> 11) * 0x1p-53 >= fault->probability)
+	if (match < fault->after || (match - fault->after + 1) % fault->every || !is_drawn)
 		return false;
 	do {
 		if (fired >= fault->count)
 			return false;
 	} while (!atomic_compare_exchange_weak(&rule->by_node[node].fired, &fired, fired + 1));
 
-	*decision = (struct decision){ id, match, mix(draw, 0) };
+	*decision = (struct decision){ id, match };
 	return true;
 }

@@ -22,14 +22,14 @@ struct rule {
 	struct srdlab_fault fault;
 	struct {
 		_Atomic uint64_t matched, fired;
+		_Atomic uint64_t drawn; /* calls of sim_rule_draw() */
 	} by_node[SRDLAB_MAX_NODES];
 };
 
 /* A rule's decision to fire. */
 struct decision {
 	uint32_t rule_id;
-	uint64_t match;	 /* its index for the rule and node, from 0 */
-	uint64_t random; /* for the effect to draw on */
+	uint64_t match; /* its index for the rule and node, from 0 */
 };
 
 struct card_id {
@@ -42,6 +42,8 @@ struct command_info {
 	uint64_t size;	  /* of a registration */
 	bool accelerator; /* a registration of accelerator memory */
 	struct card_id card;
+	bool has_target; /* it creates an AH, for a card on target_node */
+	uint32_t target_node;
 };
 
 /* What selectors see of a work request, apart from its packet type. */
@@ -67,7 +69,14 @@ static inline bool sim_fault_selects_packet_type(const struct srdlab_fault *faul
 	return type && (fault->packets[type / 64] >> type % 64 & 1);
 }
 
-/* Counts a match on this node and applies the triggers. The outcome depends on seed, id, node and match index alone. */
-bool sim_rule_fires(struct rule *rule, uint64_t seed, uint32_t id, uint32_t node, struct decision *decision);
+/* The next of the rule's random numbers for this node. Their sequence depends on seed, id and node alone. */
+uint64_t sim_rule_draw(struct rule *rule, uint64_t seed, uint32_t id, uint32_t node);
+/* Counts a match on this node and applies the triggers. is_drawn stands for the trigger p. */
+bool sim_rule_fires(struct rule *rule, uint32_t id, uint32_t node, bool is_drawn, struct decision *decision);
+
+static inline bool sim_draw_hits(uint64_t draw, double probability)
+{
+	return (double)(draw >> 11) * 0x1p-53 < probability;
+}
 
 #endif

@@ -72,8 +72,11 @@ int sim_rule_table_fail_command(struct rule_table *table, uint64_t seed, const s
 	for (uint32_t id = 1; id <= last_id(table); id++) {
 		struct rule *rule = sim_rule_by_id(table, id);
 		const int error = load_acquire(&rule->active) ? sim_fault_command_error(&rule->fault, info) : 0;
+		const uint32_t node = info->card.node;
 
-		if (error && sim_rule_fires(rule, seed, id, info->card.node, decision))
+		if (error && sim_rule_fires(rule, id, node,
+					    sim_draw_hits(sim_rule_draw(rule, seed, id, node), rule->fault.probability),
+					    decision))
 			return error;
 	}
 	return 0;

@@ -122,6 +122,10 @@ enum srdlab_fault_kind {
 	SRDLAB_FAULT_DROP,
 	SRDLAB_FAULT_CORRUPT,
 	SRDLAB_FAULT_CHAOS,
+	SRDLAB_FAULT_RECV_ERROR,
+	SRDLAB_FAULT_UNKNOWN_AH,
+	SRDLAB_FAULT_CARD_RESET,
+	SRDLAB_FAULT_CARD_REMOVED,
 };
 
 enum srdlab_op { SRDLAB_OP_SEND, SRDLAB_OP_READ, SRDLAB_OP_WRITE, SRDLAB_OP_WRITE_IMM };
@@ -144,12 +148,15 @@ struct srdlab_fault {
 	uint64_t time_ns; /* 0: the kind's default */
 	uint32_t window, passed;
 	uint32_t verb, error; /* fail: an index of srdlab_verb_name(), and an errno */
-	uint32_t status;      /* error: the device status */
+	uint32_t status;      /* error, recv-error: the device status */
 	uint32_t offset;      /* corrupt: the first byte that may change */
 	uint32_t bytes;	      /* corrupt: how many do */
-	bool on_completion, delivered, both_ways, kill_target;
-	uint64_t nics; /* a selector: a bit for each card of the starting node; 0 for all */
-	uint64_t reserved[7];
+	bool on_completion, delivered, both_ways;
+	bool kill_target;	     /* kill, card-reset, card-removed: the victim is the target */
+	uint64_t nics;		     /* a selector: a bit for each card of the starting node; 0 for all */
+	uint32_t last_node, last_to; /* selectors: where a range that starts at node or to ends; 0 for no range */
+	uint64_t tail_ns;	     /* chaos: the time of its long tail; 0 for the default */
+	uint64_t reserved[5];
 };
 
 struct srdlab_fault_state {
@@ -258,6 +265,8 @@ struct srdlab_post {
 /* node and seed are those that its fault decisions depend on. The file must not exist yet. */
 int srdlab_tap_create(const char *path, uint32_t node, uint64_t seed, struct srdlab_tap **tap);
 void srdlab_tap_close(struct srdlab_tap *tap);
+/* Tells the tap on which node a card is, for rules that select create_ah by its target. */
+int srdlab_tap_add_card(struct srdlab_tap *tap, const uint8_t gid[16], uint32_t node);
 /* As srdlab_fault_*(). Adding gives -EOPNOTSUPP for a fault that a tap cannot carry out. */
 int srdlab_tap_fault_add(struct srdlab_tap *tap, const struct srdlab_fault *fault);
 int srdlab_tap_fault_remove(struct srdlab_tap *tap, int id);

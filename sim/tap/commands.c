@@ -126,9 +126,21 @@ EXPORT struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size
 	return REAL(ibv_reg_dmabuf_mr)(pd, offset, length, iova, fd, access);
 }
 
+static int injected_ah_error(const union ibv_gid *gid)
+{
+	struct command_info info = { .verb = VERB_create_ah };
+	const uint32_t count = sim_tap_get() ? load_acquire(&tap->card_count) : 0;
+
+	for (uint32_t i = 0; i < count && !info.has_target; i++) {
+		info.has_target = !memcmp(tap->cards[i].gid, gid->raw, sizeof(gid->raw));
+		info.target_node = tap->cards[i].node;
+	}
+	return injected_error_for(info);
+}
+
 EXPORT struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attributes)
 {
-	struct ibv_ah *ah = injected_error(VERB_create_ah) ? NULL : REAL(ibv_create_ah)(pd, attributes);
+	struct ibv_ah *ah = injected_ah_error(&attributes->grh.dgid) ? NULL : REAL(ibv_create_ah)(pd, attributes);
 
 	if (ah && tap)
 		sim_tap_set_peer(ah, &attributes->grh.dgid, 0);

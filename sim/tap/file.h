@@ -15,6 +15,11 @@ struct srdlab_tap {
 		_Atomic uint64_t number; /* its index + 1, once it is written */
 		struct srdlab_post post;
 	} posts[SRDLAB_TAP_POSTS];
+	_Atomic uint32_t card_count;
+	struct tap_card {
+		uint8_t gid[16];
+		uint32_t node;
+	} cards[SRDLAB_MAX_CARDS]; /* of the whole run; only the reader adds to them */
 	struct rule_table rules;
 };
 

@@ -44,7 +44,8 @@ void alter(void *bytes, size_t size)
 
 void add_some_fault(void)
 {
-	const enum srdlab_fault_kind kind = SRDLAB_FAULT_MR_EXHAUSTED + take(1) % SRDLAB_FAULT_CHAOS;
+	/* Not the kinds that end a card, since the fuzzers require a CQE for each work request. */
+	const enum srdlab_fault_kind kind = SRDLAB_FAULT_MR_EXHAUSTED + take(1) % SRDLAB_FAULT_UNKNOWN_AH;
 	const uint8_t bits = take(1);
 	struct srdlab_fault fault;
 

@@ -70,6 +70,14 @@ static int need_context(struct call *call, enum verb verb)
 		       0;
 }
 
+static void describe_ah(const struct call *call, struct command_info *info)
+{
+	const struct card *target = sim_card_by_gid(call->engine->model, call->in.create_ah.attr.grh.dgid);
+
+	info->has_target = target;
+	info->target_node = target ? target->node : 0;
+}
+
 int sim_call_execute(struct call *call, enum verb verb)
 {
 	struct command_info info = { .verb = verb, .card = sim_card_id_of(call->card) };
@@ -81,7 +89,9 @@ int sim_call_execute(struct call *call, enum verb verb)
 	sim_engine_step(call->engine);
 
 	sim_uverbs_describe_registration(call, &info);
-	error = sim_faults_fail_command(call->engine, call->card, &info);
+	if (verb == VERB_create_ah)
+		describe_ah(call, &info);
+	error = sim_faults_fail_command(call->engine, call->card, call->file->file_id, &info);
 	if (!error)
 		error = verbs[verb].run(call);
 	sim_engine_progress(call->engine);

@@ -14,6 +14,7 @@ from srdlab.util.errors import UsageError
 GRAMMAR = """\
 A fault is KIND[:key=value,...].
   selectors  node=N and nic=N (where it starts), to=N, op=send|read|write|write-imm, size=LO..HI, pkt=TYPE
+             node and to also take a range, LO..HI
   triggers   after=N (spare the first N matches), count=N, every=N, p=0.1"""
 
 
@@ -34,7 +35,7 @@ def _faults() -> None:
     _table((name, _describe_fault(kind)) for name, kind in faults.KINDS.items())
     print(f"\n{GRAMMAR}\n")
     _paragraph("Verbs for fail", faults.verb_names())
-    _paragraph("Statuses for error", (f"{name}={number}" for number, name in protocol.STATUSES.items()))
+    _paragraph("Statuses for error and recv-error", (f"{name}={number}" for number, name in protocol.STATUSES.items()))
     _paragraph("Ready files for --faults", sorted(path.stem for path in faults.SHIPPED.glob("*.toml")))
 
 

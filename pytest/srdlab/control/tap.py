@@ -100,6 +100,11 @@ class Tap:
         indices = range(end)[start:][-REMEMBERED_POSTS:]
         return [_post(entry) for index in indices if not lib.srdlab_tap_post_get(self._handle, index, entry)], end
 
+    def add_card(self, gid: str, node: int) -> None:
+        """Lets `to` select the card as the target of create_ah."""
+        if error := lib.srdlab_tap_add_card(self._handle, socket.inet_pton(socket.AF_INET6, gid), node):
+            raise SrdlabError(f"cannot tell the tap of card {gid} on node {node}: {os.strerror(-error)}")
+
     def add_fault(self, spec: str) -> int:
         result: int = lib.srdlab_tap_fault_add(self._handle, Fault(spec).to_c())
         if result == -errno.EOPNOTSUPP:

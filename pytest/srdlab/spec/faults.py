@@ -40,7 +40,7 @@ KINDS = {
     "fail": Kind(
         "a control command fails",
         "fail:verb=create_qp,errno=ENOMEM",
-        ON_COMMANDS,
+        (*ON_COMMANDS, "to"),
         ("verb", "errno"),
         required=("verb",),
     ),
@@ -65,9 +65,27 @@ KINDS = {
     "corrupt": Kind(
         "payload bytes are inverted", "corrupt:size=1K..,offset=64,count=1", parameters=("offset", "bytes"), random=True
     ),
-    "chaos": Kind("a mix of only what healthy hardware may do", "chaos", parameters=("window", "time"), random=True),
+    "chaos": Kind(
+        "a mix of only what healthy hardware may do", "chaos", parameters=("window", "time", "tail"), random=True
+    ),
+    "recv-error": Kind(
+        "the receiver's completion has a device status, and the sender's fails too",
+        "recv-error:status=flushed,op=write-imm,count=1",
+        parameters=("status",),
+        required=("status",),
+    ),
+    "unknown-ah": Kind("the receiver's completion does not name the sender's AH", "unknown-ah:to=0,p=0.1"),
+    "card-reset": Kind(
+        "a card loses its contexts, and flushes their requests",
+        "card-reset:node=1,after=100,count=1",
+        parameters=("victim",),
+    ),
+    "card-removed": Kind(
+        "a card loses its contexts, and falls silent", "card-removed:node=1,after=100", parameters=("victim", "time")
+    ),
 }
 CHAOS_PROBABILITY = 0.2
+OPEN_END = lib.SRDLAB_MAX_NODES  # of a range of nodes
 
 
 def verb_names() -> list[str]:
@@ -76,6 +94,19 @@ def verb_names() -> list[str]:
 
 def _split_list(value: object) -> list[str]:
     return re.split(r"[+|]", str(value))
+
+
+def _nodes(key: str, value: object) -> dict[str, Any]:
+    """One node, or LO..HI with either end optional."""
+    text, highest = values.fold(value), lib.SRDLAB_MAX_NODES - 1
+    if re.fullmatch(r"\d+\s*[-:+]\s*\d+", text):
+        raise UsageError(f"'{value}' is not a number or a range such as 2..5")
+    low, dots, high = text.partition("..")
+    first = values.integer(low, high=highest) if low or not dots else 0
+    last = first if not dots else values.integer(high, high=highest) if high else OPEN_END
+    if last < first:
+        raise UsageError(f"the range '{value}' is empty; put the smaller number first")
+    return {key: first, f"last_{key}": last if last > first else 0}
 
 
 def _nics(value: object) -> dict[str, Any]:
@@ -113,7 +144,6 @@ def _into(field: str, read: Callable[[object], object]) -> Callable[[object], di
     return lambda value: {field: read(value)}
 
 
-_node = partial(values.integer, high=lib.SRDLAB_MAX_NODES - 1)
 _positive = partial(values.size, low=1, high=2**32 - 1)
 _ERRNOS = {name: getattr(errno, name) for name in dir(errno) if name.startswith("E")}
 _STATUSES = {name: number for number, name in protocol.STATUSES.items()}
@@ -122,9 +152,9 @@ _VICTIMS = {"self": False, "source": False, "target": True}
 
 # How each key's value becomes fields of struct srdlab_fault.
 READERS: dict[str, Callable[[object], dict[str, Any]]] = {
-    "node": _into("node", _node),
+    "node": partial(_nodes, "node"),
     "nic": _nics,
-    "to": _into("to", _node),
+    "to": partial(_nodes, "to"),
     "op": _ops,
     "size": lambda value: dict(zip(("min_size", "max_size"), values.size_range(value), strict=True)),
     "pkt": _packets,
@@ -138,6 +168,7 @@ READERS: dict[str, Callable[[object], dict[str, Any]]] = {
     "delivered": _into("delivered", values.boolean),
     "window": _into("window", partial(values.integer, low=2, high=65536)),
     "time": _into("time_ns", values.duration_ns),
+    "tail": _into("tail_ns", values.duration_ns),
     "passed": _into("passed", _positive),
     "what": _into("on_completion", lambda value: values.choice("value", value, _WHAT)),
     "both": _into("both_ways", values.boolean),
@@ -151,6 +182,10 @@ def _as_text(value: object) -> str:
     """A value from Python or TOML, as it would be typed in a spec."""
     if isinstance(value, list | tuple):
         return "+".join(map(_as_text, value))
+    if isinstance(value, range):
+        if not value or value.step != 1:
+            raise UsageError(f"{value} is empty or has gaps")
+        return f"{value[0]}..{value[-1]}"
     if isinstance(value, timedelta):
         return f"{values.duration_ns(value)}ns"
     return str(int(value) if isinstance(value, bool) else value).strip()
@@ -190,7 +225,8 @@ class Fault:
             raise UsageError(f"'{key}' is given twice")
         with located(key):
             if isinstance(value, list | tuple) and key not in LIST_KEYS:
-                raise UsageError("it takes one value; write a fault for each")
+                or_range = " or a range such as 2..5" * (key in ("node", "to"))
+                raise UsageError(f"it takes one value{or_range}; write a fault for each")
             if isinstance(value, bool) and key not in ("delivered", "both"):
                 raise UsageError("it is not a switch, so true and false mean nothing here")
             self._settings[key] = _as_text(value)
@@ -200,6 +236,8 @@ class Fault:
         for key in KINDS[self.kind].required:
             if key not in self._settings:
                 raise UsageError(f"{self.kind} needs '{key}', as in {KINDS[self.kind].example}")
+        if self.kind == "fail" and "to" in self._settings and self._fields["verb"] != _verb("create_ah"):
+            raise UsageError("'to' needs verb=create_ah, the only command that names a peer")
         if len(self.spec.encode()) >= lib.SRDLAB_MAX_SPEC:
             raise UsageError(f"it is longer than {lib.SRDLAB_MAX_SPEC - 1} characters")
 
@@ -216,12 +254,19 @@ class Fault:
     @property
     def acts_on_traffic(self) -> bool:
         """Whether the rule acts on work requests, and not on control commands."""
-        return KINDS[self.kind].selectors != ON_COMMANDS
+        return KINDS[self.kind].selectors == ON_REQUESTS
 
     @property
     def source_and_target(self) -> tuple[int | None, int | None]:
-        """The rule's `node` and `to`. None matches any node."""
-        return self._fields.get("node"), self._fields.get("to")
+        """The rule's `node` and `to`. None stands for several nodes."""
+        source, target = (None if self._fields.get(f"last_{key}") else self._fields.get(key) for key in ("node", "to"))
+        return source, target
+
+    def nodes(self, key: str) -> range | None:
+        """The nodes that `node` or `to` selects, or None if the rule lacks that key."""
+        if key not in self._fields:
+            return None
+        return range(self._fields[key], max(self._fields[key], self._fields[f"last_{key}"]) + 1)
 
     def check_nodes(self, nodes: int, nics: int = lib.SRDLAB_MAX_NICS) -> None:
         if (highest := self._fields.get("nics", 0).bit_length() - 1) >= nics:
@@ -229,10 +274,9 @@ class Fault:
                 f"fault '{self.spec}': there is no card {highest}; a node has {values.plural(nics, 'card')}"
             )
         for key in ("node", "to"):
-            if self._fields.get(key, 0) >= nodes:
-                raise UsageError(
-                    f"fault '{self.spec}': there is no node {self._fields[key]}; they are 0 to {nodes - 1}"
-                )
+            for node in self._fields.get(key, 0), self._fields.get(f"last_{key}", 0):
+                if nodes <= node != OPEN_END:
+                    raise UsageError(f"fault '{self.spec}': there is no node {node}; they are 0 to {nodes - 1}")
 
     def to_c(self) -> Any:
         rule = ffi.new("struct srdlab_fault *")

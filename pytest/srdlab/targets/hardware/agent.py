@@ -130,6 +130,10 @@ class HostNode:
     def posts(self, start: int) -> tuple[list[Post], int]:
         return self._tap.posts(start)
 
+    def add_cards(self, nodes_by_gid: Mapping[str, int]) -> None:
+        for gid, node in nodes_by_gid.items():
+            self._tap.add_card(gid, node)
+
     def add_fault(self, spec: str) -> int:
         return self._tap.add_fault(spec)
 

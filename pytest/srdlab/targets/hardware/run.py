@@ -69,6 +69,9 @@ class HardwareRun(Testbed):
                 settings = node, self.seed, self.tapped, str(prefixes[node] or ""), env
                 self._host_nodes.append(link.Handle(each.call(link.keep, HostNode, each.inventory.cards, *settings)))
             self._lock_cards()
+            if self.tapped:
+                nodes_by_gid = {card.gid: node for node in range(self.nodes) for card in self.cards(node)}
+                self._on_each_tap(HostNode.add_cards, nodes_by_gid)
             for rule in config.rules:
                 self.add_fault(rule)
         except BaseException:
