@@ -1,4 +1,7 @@
-/* Leaves a backtrace in the shared state after a crash, or after a spin that never polls the card. */
+/*
+ * Leaves a backtrace in the shared state after a crash, after a spin that never polls the card (SIGPROF), and in a
+ * deadlock, for which `srdlab hunt` sends SIGALRM.
+ */
 #include <dlfcn.h>
 #include <execinfo.h>
 #include <signal.h>
@@ -8,7 +11,7 @@
 #include "driver.h"
 
 #define SPIN_SECONDS 1
-#define MAX_DEPTH 16
+#define MAX_DEPTH 64
 
 /* Writes a line for each frame: the offset in a library, and the library's path. */
 static void on_crash(int number)
@@ -28,7 +31,7 @@ static void on_crash(int number)
 
 void hunt_crash_handler_install(void)
 {
-	static const int signals[] = { SIGSEGV, SIGBUS, SIGABRT, SIGFPE, SIGILL, SIGPROF };
+	static const int signals[] = { SIGSEGV, SIGBUS, SIGABRT, SIGFPE, SIGILL, SIGPROF, SIGALRM };
 	static char stack[1 << 16];
 	const struct sigaction action = { .sa_handler = on_crash, .sa_flags = SA_RESETHAND | SA_ONSTACK };
 	void *frame;

@@ -39,3 +39,17 @@ def write_output(what: str, path: Path, text: str) -> None:
 
 def write_json(what: str, path: Path, content: object) -> None:
     write_output(what, path, json.dumps(content, indent=2) + "\n")
+
+
+def replace_json(what: str, path: Path, content: object) -> None:
+    """Leaves either the old content or the new one, whenever the process is killed."""
+    target = path.resolve()
+    if (path.exists() and not path.is_file()) or not os.access(target.parent, os.W_OK):
+        write_json(what, path, content)
+        return
+    draft = target.with_name(f".{target.name}.{os.getpid()}")
+    try:
+        write_json(what, draft, content)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)

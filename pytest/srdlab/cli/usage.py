@@ -53,8 +53,9 @@ exit status: 1 if a scenario fails; 125 if srdlab or a host fails, or all were s
   srdlab hunt --provider efa --libfabric /opt/libfabric-2.6 --time 600 --without truncation
   srdlab hunt --provider srd,efa --seed 17 --trace 17.pcapng
   srdlab hunt --provider efa --plan srdlab-findings/hang-17.toml
+  srdlab hunt --libfabric pull-request/ --against main/ --time 600 --json seeds.json
 
-exit status: 1 if there is a finding; 125 if srdlab fails; 2 for bad usage""",
+exit status: 1 if there is a finding; 125 if srdlab fails, or --signature's text is not in it; 2 for bad usage""",
     "conform": """
   srdlab conform --hosts gpu-1 --output card.toml
   srdlab conform --device p4d
@@ -126,6 +127,11 @@ def _add_target_options(parser: Parser, targets: tuple[str, ...] = ("model", "rx
     add = parser.add_argument
     add("--target", choices=targets, help="what to run on (the model; with --hosts, hardware)")
     add("--hosts", metavar="A,B", help="the hosts with the cards, as ssh knows them; 'localhost' needs no ssh")
+    _add_ssh_options(parser)
+
+
+def _add_ssh_options(parser: Parser) -> None:
+    add = parser.add_argument
     add("--ssh-command", metavar="COMMAND", help="how to reach them (ssh)")
     add("--python", metavar="PATH", help="their Python that has srdlab (the path of this one)")
 
@@ -163,7 +169,13 @@ def _add_hunt(hunt: Parser) -> None:
     add("--time", metavar="SECONDS", help="start no more seeds after that long")
     add("--without", action="append", default=[], metavar="FEATURE[,...]", help="see 'srdlab list features'")
     add("--one-node", action="store_true", help="put all endpoints on one node, to test srd's local transport")
-    add("--jobs", metavar="N", help="seeds at a time (one for each core)")
+    add("--against", metavar="DIR", help="fail only for what passes with the libfabric of that prefix, the base")
+    add("--fail-fast", action="store_true", help="stop at the first finding")
+    add("--signature", metavar="TEXT", help="look only for a finding with that text in its signature, to bisect")
+    add("--jobs", metavar="N", help="seeds at a time on each host (one for each core)")
+    add("--hosts", metavar="A,B", help="spread the seeds over these hosts, as ssh knows them; they need no card")
+    _add_ssh_options(hunt)
+    add("--json", metavar="FILE", help="write each seed's result there, while the hunt runs")
     add("--no-shrink", action="store_true", help="report failing seeds as they are")
     add("--out", default="srdlab-findings", metavar="DIR", help="where reproducers go (srdlab-findings)")
     add("--trace", metavar="FILE", help="record the seed or plan; of several seeds, the first that fails, or the last")

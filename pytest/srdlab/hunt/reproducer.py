@@ -1,7 +1,6 @@
 """Reporting a finding: as text, and as files that replay it."""
 
 import re
-import shlex
 import tempfile
 import textwrap
 from collections.abc import Sequence
@@ -51,9 +50,9 @@ def explain(finding: Finding, plan: Plan, choice: ProviderChoice) -> str:
     return textwrap.indent("\n\n".join([finding.detail, plan.as_toml().rstrip(), ladder_of(plan, choice)]), "    ")
 
 
-def command(choice: ProviderChoice, *words: object) -> str:
+def command(choice: ProviderChoice, *words: object) -> list[str]:
     options = ["--provider", choice.provider, *["--libfabric", choice.libfabric] * bool(choice.libfabric)]
-    return shlex.join(["srdlab", "hunt", *options, *(f"--env={each}" for each in choice.env), *map(str, words)])
+    return ["srdlab", "hunt", *options, *(f"--env={each}" for each in choice.env), *map(str, words)]
 
 
 def write(folder: Path, finding: Finding, plan: Plan, choice: ProviderChoice) -> tuple[Path, Path]:
@@ -74,7 +73,7 @@ def provider_choice(
 ) -> ProviderChoice:
     """These defaults, overridden by the plugin's --srdlab-provider, --srdlab-libfabric and --srdlab-env."""
     given = {name: config.getoption(f"--srdlab-{name}", None) for name in ("provider", "libfabric", "env")}
-    return ProviderChoice(given["provider"] or provider, given["libfabric"] or libfabric, [*env, *(given["env"] or ())])
+    return ProviderChoice(given["provider"] or provider, given["libfabric"] or libfabric, (*env, *(given["env"] or ())))
 
 
 def replay(

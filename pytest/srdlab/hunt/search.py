@@ -32,14 +32,18 @@ class Verdict:
     finding: Finding | None
     coverage: Coverage
 
+    def fails_like(self, other: "Verdict") -> bool:
+        """The disruptions that the two signatures name may differ."""
+        ours, theirs = self.finding, other.finding
+        return bool(ours and theirs and (ours.provider, ours.what) == (theirs.provider, theirs.what))
+
 
 def try_plan(choice: ProviderChoice, plan: Plan) -> Verdict:
     record = play(plan, choice)
     return Verdict(plan, judge(record), Coverage.of(record))
 
 
-def try_seed(choice: ProviderChoice, without: Collection[str], seed: int, one_node: bool = False) -> Verdict:
-    plan = draw(seed, without, one_node)
+def try_adapted(choice: ProviderChoice, plan: Plan) -> Verdict:
     try:
         return try_plan(choice, plan)
     except Unavailable:
@@ -47,14 +51,15 @@ def try_seed(choice: ProviderChoice, without: Collection[str], seed: int, one_no
         return try_plan(choice, replace(plan, path="rdm", device=plan.device.replace("p6", "p5")))
 
 
-def shrunk(choice: ProviderChoice, verdict: Verdict) -> Verdict:
-    """The verdict on the shrunk plan. Its signature loses any disruption that the bug did not need."""
-    original = verdict.finding
-    assert original
+def try_seed(choice: ProviderChoice, without: Collection[str], seed: int, one_node: bool = False) -> Verdict:
+    return try_adapted(choice, draw(seed, without, one_node))
+
+
+def shrunk(choice: ProviderChoice, verdict: Verdict, base: ProviderChoice | None = None) -> Verdict:
+    """The verdict on the shrunk plan, which any base passes. Its signature loses a disruption that it did not need."""
 
     def fails(plan: Plan) -> bool:
-        finding = judge(play(plan, choice))
-        return bool(finding and (finding.provider, finding.what) == (original.provider, original.what))
+        return try_plan(choice, plan).fails_like(verdict) and not (base and try_adapted(base, plan).finding)
 
     return try_plan(choice, shrink(verdict.plan, fails))
 
@@ -70,9 +75,15 @@ def on_one_core(index: int) -> Iterator[None]:
         os.sched_setaffinity(0, cores)
 
 
-def _start_worker(started: Any) -> None:
-    signal.signal(signal.SIGINT, lambda *_: None)
+def leave_signals_to_parent() -> None:
+    """For a forked helper, which the hunt ends itself. A handler, unlike SIG_IGN, does not pass to the drivers."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def _start_worker(started: Any) -> None:
+    leave_signals_to_parent()
     with started.get_lock():
         started.value += 1
         cores = sorted(os.sched_getaffinity(0))
