@@ -125,21 +125,41 @@ static void wait_for_exits(void)
 	}
 }
 
-static void step_device(void)
+/* Returns whether the card had any work. */
+static bool step_device(void)
 {
-	if (sim_driver_lock()) {
-		sim_engine_step(&sim_driver.engine);
-		sim_driver_unlock();
-	}
+	bool found;
+
+	if (!sim_driver_lock())
+		return true;
+	found = sim_engine_step(&sim_driver.engine);
+	sim_driver_unlock();
+	return found;
+}
+
+static bool yield_and_step(void)
+{
+	bool found;
+
+	schedule_next(sim_driver.engine.fabric);
+	wait_until_scheduled(sim_driver.engine.fabric);
+	wait_for_exits();
+	found = step_device();
+	scheduled_callback();
+	return found;
 }
 
 void srdlab_sched_yield(void)
 {
-	schedule_next(sim_driver.engine.fabric);
-	wait_until_scheduled(sim_driver.engine.fabric);
-	wait_for_exits();
-	step_device();
-	scheduled_callback();
+	yield_and_step();
+}
+
+void sim_sched_wait_for_card(void)
+{
+	bool found = step_device();
+
+	while (!found && load_relaxed(&sim_driver.engine.waiting.occupied))
+		found = yield_and_step();
 }
 
 struct srdlab_fabric *srdlab_sched_join(uint32_t rank, uint32_t rank_count, void (*on_scheduled)(void))

@@ -20,6 +20,11 @@ struct srdlab_fabric *srdlab_sched_join(uint32_t rank, uint32_t rank_count, void
 void srdlab_sched_yield(void);
 /* Reports progress that no card sees, so that the scheduler does not count the run as idle. */
 void srdlab_sched_note_progress(void);
+/*
+ * While this is on, a loop that waits for the caller's card, and calls nothing that has a hook, is interrupted by
+ * SIGVTALRM so that the card and the other ranks can run. Each interruption costs milliseconds of CPU time.
+ */
+void srdlab_sched_preempt_spins(bool on);
 /* Makes the caller's process_vm_readv() and process_vm_writev() fail, as a container's seccomp profile may. */
 void srdlab_sched_forbid_remote_copies(void);
 
