@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -20,7 +21,7 @@ def run(*words, **variables):
 @pytest.mark.parametrize(
     ("lanes", "status", "verdict"),
     [
-        ("absent good", 0, "absent      left out: needs a card\ngood        passed"),
+        ("absent good", 1, "absent      left out: needs a card\ngood        passed"),
         ("bad good", 1, "bad         FAILED with status 1\ngood        passed"),
         ("absent unlucky good", 1, "unlucky     FAILED with status 77"),
         ("absent", 1, "left out"),
@@ -35,6 +36,36 @@ def test_all_lanes_says_how_each_ended(tmp_path, lanes, status, verdict):
     done = run(ci / "all-lanes", *lanes.split())
     assert done.returncode == status
     assert verdict in done.stdout + done.stderr
+
+
+def test_with_none_named_a_lane_may_be_left_out(tmp_path):
+    ci = shutil.copytree(ROOT / "ci", tmp_path / "ci")
+    for name in LANES:
+        body = STAND_INS["absent" if name == "hardware" else "good"]
+        (ci / "lanes" / name).write_text(f'#!/bin/bash\n. "{ci}/lanes/common.sh"\n{body}\n')
+    done = run(ci / "all-lanes")
+    assert (done.returncode, "hardware    left out: needs a card" in done.stdout) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("reasons", "words", "status", "complaint"),
+    [
+        ([None, "needs valgrind", "needs valgrind"], [], 77, "needs valgrind (2 skipped)\n"),
+        ([None, "needs tshark"], ["--junit-xml", "my own.xml"], 77, "needs tshark (1 skipped)\n"),
+        ([None, "needs rdma-read, which the card of node 0 lacks"], ["--junitxml=own.xml"], 0, ""),
+        (["needs hardware"], [], 77, "needs a test that is not skipped\n"),
+    ],
+    ids=["tool", "own-results", "card", "all-skipped"],
+)
+def test_lane_that_skips_for_want_of_a_tool_does_not_pass(tmp_path, reasons, words, status, complaint):
+    ci = shutil.copytree(ROOT / "ci", tmp_path / "ci")
+    (tmp_path / ".venv").symlink_to(sys.prefix)
+    bodies = [f"pytest.skip({reason!r})" if reason else "pass" for reason in reasons]
+    tests = [f"def test_{number}(): {body}" for number, body in enumerate(bodies)]
+    (tmp_path / "test_it.py").write_text("\n".join(["import pytest", *tests]))
+    (ci / "lanes/model").write_text(f'#!/bin/bash\n. "{ci}/lanes/common.sh"\nrun_pytest test_it.py "$@"\n')
+    done = run(ci / "lanes/model", *words, PYTEST_FLAGS="", PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    assert (done.returncode, done.stderr) == (status, complaint)
 
 
 def test_no_lane_is_forgotten():
