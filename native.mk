@@ -24,7 +24,7 @@ below = $(sort $(shell find $(1) -name '$(2)' 2>/dev/null))
 objects = $(patsubst %.c,build/%.o,$(wildcard $(1)))
 say = @mkdir -p $(@D) && printf '  %-8s %s\n' $(1) $@
 
-all: $(OUT)/prefixes
+all: $(OUT)/prefixes $(OUT)/sources
 
 include sim/build.mk prov/build.mk pytest/build.mk
 
@@ -38,6 +38,10 @@ build/%.o: %.c $(filter %.mk,$(MAKEFILE_LIST))
 # Tells the package where the stack's tools and libraries are.
 $(OUT)/prefixes: FORCE
 	@mkdir -p $(@D) && printf '%s\n' $(PREFIXES) | cmp -s - $@ || printf '%s\n' $(PREFIXES) >$@
+
+# Tells one build from another, whichever compiler made it.
+$(OUT)/sources: FORCE
+	@mkdir -p $(@D) && cat $(call below,sim prov pytest/ffi pytest/programs pytest/hunt_driver,*.[ch]) | sha256sum >$@
 
 unit: $(patsubst %.c,build/%,$(wildcard sim/test/*_test.c prov/test/*_test.c))
 	@set -e; for test in $^; do timeout 120 $$test; done

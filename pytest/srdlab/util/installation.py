@@ -28,6 +28,15 @@ def stack_prefixes() -> list[Path]:
     return [LIB / line for line in (LIB / "prefixes").read_text().splitlines()]
 
 
+@cache
+def build_id() -> str:
+    """A digest of the sources that this installation was made from. Many builds share a version number."""
+    import hashlib
+
+    modules = sorted(path for path in PACKAGE.rglob("*.py") if LIB not in path.parents)
+    return hashlib.sha256(b"".join(path.read_bytes() for path in (LIB / "sources", *modules))).hexdigest()[:12]
+
+
 def tool_folders() -> list[Path]:
     """What a run appends to PATH: the stack's tools, srdlab's own programs, and the srdlab command."""
     return [*(prefix / "bin" for prefix in stack_prefixes()), LIB / "bin", Path(sysconfig.get_path("scripts"))]

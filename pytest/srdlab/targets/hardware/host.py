@@ -9,7 +9,6 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Callable
-from importlib.metadata import version
 from typing import Any
 
 from srdlab.process.channel import Channel, Disconnected, Handler, Listener, TimedOut, start_thread
@@ -89,14 +88,15 @@ class Host:
         except (Disconnected, TimedOut):
             raise HostLost(f"cannot reach {self.name}: {self._diagnose_loss()}") from None
         try:
-            host_version = self.call(version, "srdlab")
+            host_build = self.call(installation.build_id)
+        except AttributeError:
+            host_build = "one without a build id"
         except HostLost:
             problem = f"{self.name} cannot run srdlab with {python}: {self._diagnose_loss()}"
             raise SrdlabError(f"{problem}; install srdlab there, or name another Python") from None
-        if host_version != version("srdlab"):
-            raise SrdlabError(
-                f"{self.name} has srdlab {host_version}, and this is {version('srdlab')}; they must be the same"
-            )
+        if host_build != installation.build_id():
+            builds = f"{self.name} has another build of srdlab ({host_build}) than this one ({installation.build_id()})"
+            raise SrdlabError(f"{builds}; install the same there, or name another Python")
         # A login's banner says nothing about a later loss.
         self._stderr_offset = os.fstat(self._stderr.fileno()).st_size
         heartbeat = threading.Event()
