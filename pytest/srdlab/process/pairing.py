@@ -12,6 +12,18 @@ LOOPBACK = "127.0.0.1"
 # Below the ephemeral range, where an outgoing connection could take the port before the server binds it.
 PORTS = range(10000, 32000)
 
+# The programs of fabtests, from 1.17 on, that have a server and a client; each name starts with fi_.
+FABTESTS = """
+    av_xfer bw cm_data cq_data dgram dgram_pingpong dgram_waitset flood inject_test mcast mr_abort
+    msg msg_bw msg_epoll msg_inject msg_pingpong msg_sockets multi_ep multi_mr multi_recv poll
+    rdm rdm_atomic rdm_bw rdm_bw_mt rdm_cntr_pingpong rdm_deferred_wq rdm_multi_client rdm_multi_domain rdm_pingpong
+    rdm_rma_event rdm_rma_trigger rdm_shared_av rdm_stress rdm_tagged_bw rdm_tagged_peek rdm_tagged_pingpong
+    recv_cancel rma_bw rma_pingpong rma_tx_completion scalable_ep shared_ctx stream_msg ubertest unexpected_msg
+    unmap_mem efa_exhaust_mr_reg_rdm_pingpong efa_gda efa_hw_cntr efa_implicit_av_test efa_multi_ep_stress
+    efa_rdm_remote_exit_early efa_rma_bw efa_rnr_queue_resend efa_rnr_read_cq_error efa_runt_read_no_handshake
+"""
+VERBS_TOOLS = r"ib_(send|read|write|atomic)_(bw|lat)|ibv_(rc|uc|ud|srq|xsrq)_pingpong"
+
 
 @dataclass(frozen=True)
 class Tool:
@@ -26,8 +38,8 @@ class Tool:
 TOOLS = (
     Tool(r"srdlab-transfer", ("-l", "{server}", "{port}"), ("{port}",), r"(?!)"),
     Tool(r"fi_pingpong", ("-B", "{port}"), ("-P", "{port}"), r"-[BP].*"),
-    Tool(r"fi_\w+", ("-E={port}",), ("-E={port}",), r"-[Eb]=?\d+"),
-    Tool(r"ib_\w+_(bw|lat)|ibv_\w+_pingpong", ("-p", "{port}"), ("-p", "{port}"), r"-p\d*|--port(=.*)?"),
+    Tool(f"fi_({'|'.join(FABTESTS.split())})", ("-E={port}",), ("-E={port}",), r"-[Eb]=?\d+"),
+    Tool(VERBS_TOOLS, ("-p", "{port}"), ("-p", "{port}"), r"-p\d*|--port(=.*)?"),
 )
 
 
