@@ -39,6 +39,8 @@ NO_PROGRAMS = ("-k", "not test_program")
 FAIR_SKIPS = "|".join(
     (
         r"efa on libfabric .*",
+        r"receipt-before-completion: .*",
+        r"needs an rma_iov_limit of 2, and efa offers 1",
         r"efa in libfabric .* endpoint for accelerator memory.*",
         r"needs (rdma-read|rdma-write|unsolicited-write-recv), which the card .*",
         r"fi_efa_info_test has the name efa built in",

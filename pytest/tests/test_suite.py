@@ -5,7 +5,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from srdlab.scenarios import groups, upstream
+from srdlab.scenarios import groups
+from srdlab.spec import expected
 from support import ROOT, runtime, srdlab
 
 
@@ -24,7 +25,10 @@ def test_docs_name_every_group_and_every_excuse():
     page = (ROOT / "docs/scenarios.md").read_text()
     assert [
         name
-        for name in (*(each.name for each in groups.groups()), *upstream.LACKS, *upstream.BUGS)
+        for name in (
+            *(each.name for each in groups.groups()),
+            *(rule.name for rules in expected.shipped() for rule in rules),
+        )
         if f"`{name}`" not in page
     ] == []
 
@@ -85,8 +89,9 @@ def test_scenarios_can_fail(name, sabotage, complaint):
         (["cuda"], ["--", "-k", "cuda or no-p2p or write_falls_back"]),
         ([None], ["--fault", "chaos", "--", "-k", "not test_program"]),
         ([None], ["--device", "c5n", "--", "-k", "not test_program"]),
+        (["libfabric-2.6"], ["--env", "FI_EFA_MR_CACHE_ENABLE=0", "--", "-k", "not test_program"]),
     ],
-    ids=["2.6", "2.6-with-2.1", "2.1-with-2.6", "cuda", "chaos", "c5n"],
+    ids=["2.6", "2.6-with-2.1", "2.1-with-2.6", "cuda", "chaos", "c5n", "no-mr-cache"],
 )
 def test_suite(builds, words):
     prefixes = ",".join(str(runtime(name)) if name else "" for name in builds)

@@ -53,10 +53,11 @@ def _pytest_words(arguments: Namespace) -> list[str]:
     options = lab_options(arguments)
     if arguments.hosts and "," not in arguments.hosts and not arguments.one_node:
         raise UsageError(f"the scenarios need two hosts, as in --hosts {arguments.hosts},OTHER")
-    options |= {name: getattr(arguments, name) for name in ("provider", "libfabric", "seed", "traces")}
+    options |= {name: getattr(arguments, name) for name in ("provider", "libfabric", "seed", "traces", "expected")}
     words = [f"--srdlab{flag(name)[1:]}={value}" for name, value in options.items() if value is not None]
     words += [f"--srdlab-{name}={value}" for name in ("env", "fault", "allow") for value in getattr(arguments, name)]
     words += ["--srdlab-no-tap"] * arguments.no_tap + ["--srdlab-one-node"] * arguments.one_node
+    words += ["--srdlab-update-expected"] * arguments.update_expected
     words += [] if arguments.all else ["-m", "not slow"]
     if junit := output_path("--junit", arguments.junit):
         os.environ["SRDLAB_JUNIT"] = str(junit)  # pytest expands $ in the path once, so a $ in a variable is safe
@@ -64,7 +65,7 @@ def _pytest_words(arguments: Namespace) -> list[str]:
     if (jobs := _jobs(arguments, factory.target_of(options))) > 1:
         words += ["-n", str(jobs)]
     places = [groups.node_id(name) for name in arguments.names] or [str(groups.FOLDER)]
-    own_settings = ["-c", str(groups.SETTINGS), "-p", "no:cacheprovider", "-rfEsx", "--tb=short", "--no-header"]
+    own_settings = ["-c", str(groups.SETTINGS), "-p", "no:cacheprovider", "-rfEsxX", "--tb=short", "--no-header"]
     own_settings += ["-W", "ignore:Module already imported:pytest.PytestAssertRewriteWarning"]  # srdlab itself
     return [*own_settings, *words, *places, *arguments.passes_on]
 

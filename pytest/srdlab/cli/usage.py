@@ -147,6 +147,8 @@ def _add_test(test: Parser) -> None:
     add("--fault", action="append", default=[], metavar="SPEC", help="in force in every scenario, such as chaos")
     add("--seed", metavar="N", help="for random faults and data (a new one for each scenario)")
     _add_allow(test)
+    add("--expected", metavar="FILE", help="the failures to expect (those of efa that come with srdlab)")
+    add("--update-expected", action="store_true", help="add new failures to that file, and take out fixed ones")
     add("--one-node", action="store_true", help="put all endpoints on one node, to judge srd's local transport")
     add("--no-tap", action="store_true", help="on hardware, put nothing between libfabric and the card")
     add("--all", action="store_true", help="also run the slow cases")

@@ -107,6 +107,7 @@ class Lab:
         self._allowed: set[str] = set()
         self._outputs: list[Output] = []
         self._testbed: Testbed | None = None
+        self.expects_hang: Callable[[str], bool] = lambda _: False  # given what a wait would fail with
         self.configure(**options)
 
     def configure(self, **options: object) -> None:
@@ -184,7 +185,8 @@ class Lab:
                 needs.check(testbed, self._needs)
                 on_failure.pop_all()
             self._testbed = testbed
-            self._pool = WorkerPool(testbed, (LocalEvidence if self.one_node else Evidence)(testbed), patience)
+            evidence = (LocalEvidence if self.one_node else Evidence)(testbed)
+            self._pool = WorkerPool(testbed, evidence, patience, self.expects_hang)
         return self._testbed
 
     @property

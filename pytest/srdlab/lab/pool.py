@@ -10,6 +10,7 @@ from srdlab.lab.endpoint import Endpoint
 from srdlab.lab.evidence import Evidence
 from srdlab.lab.operation import Operation
 from srdlab.lab.worker import Worker
+from srdlab.libfabric import library
 from srdlab.libfabric.domain import AddressVector, Domain
 from srdlab.libfabric.terms import Flag, Wishes
 from srdlab.process import link
@@ -19,13 +20,17 @@ from srdlab.util.values import plural
 
 POLL_SECONDS = 0.0003
 STARTING_SECONDS = 30  # beyond the usual timeout, which a test may have made short
+EXPECTED_HANG_SECONDS = 2  # a hundred times what a scenario needs once the bug is fixed
 UNTAPPED_HANDSHAKE_SECONDS = 0.02
 MAX_OPERATIONS_SHOWN = 8
 
 
 class WorkerPool:
-    def __init__(self, testbed: Testbed, evidence: Evidence, timeout: float) -> None:
-        self.testbed, self.evidence, self.timeout = testbed, evidence, timeout
+    def __init__(
+        self, testbed: Testbed, evidence: Evidence, timeout: float, expects_hang: Callable[[str], bool]
+    ) -> None:
+        self.testbed, self.evidence, self.timeout, self._expects_hang = testbed, evidence, timeout, expects_hang
+        self._releases: dict[int, tuple[int, int]] = {}
         self.endpoints: list[Endpoint] = []
         self.workers: list[Worker] = []
         self._data_numbers = itertools.count()
@@ -49,6 +54,13 @@ class WorkerPool:
             endpoint.finish_opening()
         self.endpoints += endpoints
         return endpoints
+
+    def libfabric_release(self, node: int) -> tuple[int, int]:
+        self._releases |= {each.node: each.granted.version for each in self.endpoints}
+        if node not in self._releases:
+            self.workers.append(worker := Worker(self.testbed, node, {}, self.timeout + STARTING_SECONDS, self.fail))
+            self._releases[node] = worker.call(library.load)
+        return self._releases[node]
 
     def _send_to_each(self, pairs: Sequence[tuple[Endpoint, Endpoint]]) -> None:
         __tracebackhide__ = True
@@ -95,15 +107,17 @@ class WorkerPool:
     ) -> None:
         __tracebackhide__ = True
         timeout = self.timeout if timeout is None else timeout
-        deadline = time.monotonic() + timeout
+        started = time.monotonic()
         while True:
-            late = time.monotonic() > deadline
+            waited = time.monotonic() - started
             self.testbed.tick()
             self._poll_workers()
             if condition():
                 return
-            if late:
-                self.fail(f"after {timeout:g} s, still waiting for {what() if callable(what) else what}")
+            if waited > min(timeout, EXPECTED_HANG_SECONDS):
+                headline = f"still waiting for {what() if callable(what) else what}"
+                if waited > timeout or self._expects_hang(headline):
+                    self.fail(f"after {timeout if waited > timeout else EXPECTED_HANG_SECONDS:g} s, {headline}")
             time.sleep(POLL_SECONDS)
 
     def wait(self, operations: Sequence[Operation], timeout: float | None = None, check: bool = True) -> None:

@@ -1,9 +1,12 @@
 """Checking a lab's options and hosts once, before any test needs them."""
 
 import contextlib
+import os
+from pathlib import Path
 
 from srdlab._control import lib
 from srdlab.lab import Lab
+from srdlab.spec import expected
 from srdlab.spec.config import Config, spread
 from srdlab.spec.faults import Fault
 from srdlab.targets import factory
@@ -18,6 +21,15 @@ def check_provider(lab: Lab, node: int, provider: str) -> None:
     if result.status:
         why = last_line(result.output, f"loading libfabric ended with status {result.status}")
         raise SrdlabError(f"{lab.testbed.identity(node)['hostname']}: {why.rpartition('SrdlabError: ')[2]}")
+
+
+def check_expected(path: Path | None, updates: bool) -> None:
+    if updates and not path:
+        raise UsageError("to update the expected failures, name a file of your own for them")
+    if path and updates and not os.access(path.resolve().parent, os.W_OK):
+        raise UsageError(f"cannot update {path}: its folder is missing, or not writable")
+    if path and (path.exists() or not updates):
+        expected.load(path)
 
 
 def check(options: Options) -> None:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Generator, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -39,16 +40,24 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     for flag, settings in OPTIONS.values():
         group.addoption(f"--srdlab-{flag}", **({} if "action" in settings else {"metavar": flag.upper()}) | settings)
     group.addoption("--srdlab-traces", metavar="DIR", help="where the traces of failures go (the temporary folder)")
+    group.addoption("--srdlab-expected", metavar="FILE", help="the expected failures (those that come with srdlab)")
+    group.addoption("--srdlab-update-expected", action="store_true", help="make that file agree with this session")
     group.addoption("--srdlab-seeds", metavar="N", default=200, help="how many `--pyargs srdlab.hunt` tries (200)")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     for marker in MARKERS:
         config.addinivalue_line("markers", marker)
-    if config.getoption("--srdlab-fault") and not hasattr(config, "workerinput"):
+    updates = config.getoption("--srdlab-update-expected")
+    if (updates or config.getoption("--srdlab-fault")) and not hasattr(config, "workerinput"):
         from srdlab.plugin.summary import Summary
 
-        config.pluginmanager.register(Summary())
+        config.pluginmanager.register(Summary(_path(config, "expected") if updates else None))
+
+
+def _path(config: pytest.Config, option: str) -> Path | None:
+    given = config.getoption(f"--srdlab-{option}")
+    return config.invocation_params.dir / given if given else None
 
 
 def _given(config: pytest.Config) -> dict[str, Any]:
@@ -59,13 +68,18 @@ def _given(config: pytest.Config) -> dict[str, Any]:
 @pytest.hookimpl(tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> int | None:
     """Wrong options and unusable hosts give one error, and not one for each test."""
-    if not _given(config) or hasattr(config, "workerinput") or config.option.collectonly or config.option.help:
+    expected, updates = _path(config, "expected"), config.getoption("--srdlab-update-expected")
+    if hasattr(config, "workerinput") or config.option.collectonly or config.option.help:
+        return None
+    if not (_given(config) or expected or updates):
         return None
     from srdlab.lab import preflight
     from srdlab.util.errors import SrdlabError, UsageError, say
 
     try:
-        preflight.check(_given(config))
+        preflight.check_expected(expected, updates)
+        if _given(config):
+            preflight.check(_given(config))
     except SrdlabError as error:
         say(str(error))
         return pytest.ExitCode.USAGE_ERROR if isinstance(error, UsageError) else error.exit_status
@@ -80,9 +94,9 @@ def lab(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
     __tracebackhide__ = True
     from srdlab.plugin.session import LabTest
 
-    traces = request.config.getoption("--srdlab-traces")
-    folder = request.config.invocation_params.dir / traces if traces else tmp_path_factory.getbasetemp()
-    test = request.node.stash[_TEST] = LabTest(request.node, _given(request.config), folder)
+    traces = _path(request.config, "traces") or tmp_path_factory.getbasetemp()
+    test = LabTest(request.node, _given(request.config), traces, _path(request.config, "expected"))
+    request.node.stash[_TEST] = test
     yield test.lab
     test.tear_down()
 
@@ -142,9 +156,11 @@ def pytest_runtest_makereport(
     if test := item.stash.get(_TEST, None):
         if report.when == "teardown":
             del item.stash[_TEST]  # the item lasts for the whole session
-        elif report.when == "call" or not report.passed:
-            test.examine(call.excinfo.value if call.excinfo and report.failed else None)
-        test.annotate(report)
+        elif report.failed and call.excinfo:
+            test.examine(call.excinfo.value)
+        elif report.when == "call" or report.skipped:
+            test.examine(passed=report.passed)
+        test.annotate(report, call.excinfo.value if call.excinfo else None)
     return report
 
 

@@ -4,7 +4,8 @@ import inspect
 import re
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -13,6 +14,8 @@ from typing import Any
 import pytest
 
 from srdlab.lab import Lab
+from srdlab.scenarios import expectations
+from srdlab.spec import expected
 from srdlab.spec.faults import Fault
 from srdlab.spec.warnings import MISUSES, RunWarning
 from srdlab.targets.testbed import HostLost
@@ -71,6 +74,12 @@ def _version() -> str:
     return version("srdlab")
 
 
+@cache
+def _rules(path: Path | None) -> expected.Rules:
+    """A file that is still to be written starts as the shipped one."""
+    return expected.load(path) if path and path.exists() else expected.shipped()
+
+
 def _properties(lab: Lab) -> dict[str, object]:
     testbed = lab.testbed
     nodes = range(testbed.nodes)
@@ -93,19 +102,31 @@ class StrictFailure(pytest.fail.Exception):
         self.warnings = warnings
 
 
+@dataclass
+class _Addition:
+    """What a test's next report gets."""
+
+    notes: list[str] = field(default_factory=list)
+    properties: dict[str, object] = field(default_factory=dict)
+    facts: dict[str, object] = field(default_factory=dict)  # for the Summary, in types that pytest-xdist can carry
+    xfail: str | None = None
+    excused: BaseException | None = None
+
+
 class LabTest:
     """A test that has asked for the lab."""
 
-    def __init__(self, item: pytest.Item, given: Mapping[str, Any], traces: Path) -> None:
+    def __init__(self, item: pytest.Item, given: Mapping[str, Any], traces: Path, expected_file: Path | None) -> None:
         self.item, self.lab, self._traces = item, _marked_lab(item, given), traces
+        self._expectations = expectations.Expectations(item, self.lab, _rules(expected_file), bool(expected_file))
+        item.stash[expectations.OF_ITEM] = self._expectations
+        self.lab.expects_hang = lambda headline: bool(self._expectations.explaining(expectations.symptom_in(headline)))
         self._common_faults = {Fault(spec).spec for spec in given.get("common_faults", ())}
         self._warned: set[RunWarning] = set()
         self._body_passed = False
         # Whether the teardown of a fixture, or a finalizer of the test, may still use the endpoints.
         self._has_late_users = "request" in inspect.signature(getattr(item, "function", lambda: None)).parameters
-        self._notes: list[str] = []  # for the next report, as are the next two
-        self._properties: dict[str, object] = {}
-        self._fired: dict[str, bool] = {}
+        self._next = _Addition()
 
     def note_fixture(self, function: Callable[..., object], arguments: Sequence[str]) -> None:
         """Called for each fixture that is set up after the lab, and so torn down before it."""
@@ -123,6 +144,7 @@ class LabTest:
 
     def tear_down(self) -> None:
         __tracebackhide__ = True
+        del self.item.stash[expectations.OF_ITEM]
         with closing(self.lab):
             try:
                 if self._body_passed and self._has_late_users:
@@ -155,37 +177,63 @@ class LabTest:
         return path
 
     def _explain_failure(self) -> None:
-        self._notes.append(f"to repeat this test's fault decisions: --srdlab-seed {self.lab.seed}")
+        self._next.notes.append(f"to repeat this test's fault decisions: --srdlab-seed {self.lab.seed}")
         try:
             if trace := self._keep_trace():
-                self._properties["trace"] = trace
-                self._notes.append(f"its trace: {trace}")
+                self._next.properties["trace"] = trace
+                self._next.notes.append(f"its trace: {trace}")
         except (OSError, SrdlabError) as error:
-            self._notes.append(f"its trace could not be kept: {error}")
+            self._next.notes.append(f"its trace could not be kept: {error}")
 
-    def examine(self, failure: BaseException | None) -> None:
+    def _judge_failure(self, failure: BaseException) -> None:
+        """In a strict test, each misuse must be expected too, or it could hide behind another failure."""
+        misuses = [each.text for each in self.lab.warnings if each.kind in MISUSES and each not in self._warned]
+        self._next.notes += misuses
+        if isinstance(failure, StrictFailure):
+            symptoms = [expectations.symptom_in(each.text) for each in failure.warnings]
+        else:
+            symptoms = [expectations.symptom_of(failure), *map(expectations.symptom_in, misuses * self.lab.strict)]
+        held = self._expectations
+        self._next.facts["failed"] = [(each.rule.index, each.entry) for each in held]
+        causes = [cause for symptom in symptoms if (cause := held.explaining(symptom))]
+        if len(causes) == len(symptoms):
+            self._next.xfail, self._next.excused = causes[0].explanation, failure
+        elif not isinstance(failure, UsageError):
+            new = [symptom for symptom in symptoms if not held.explaining(symptom)]
+            self._next.facts["new"] = [(held.providers, symptom, held.test) for symptom in new]
+            for each in (each for each in held if not each.rule.flaky and each not in causes):
+                self._next.notes.append(f"the expected failure is '{each.rule.symptom}', and this is '{new[0]}'")
+
+    def _judge_pass(self) -> None:
+        if fixed := [each for each in self._expectations if not each.rule.flaky]:
+            self._next.facts["passed"] = [(each.rule.index, each.entry) for each in fixed]
+            self._next.xfail = f"this build no longer fails with '{fixed[0].rule.symptom}'"
+
+    def examine(self, failure: BaseException | None = None, passed: bool = False) -> None:
         """Gathers what the next report needs, while the nodes are still up."""
         if self.lab.seed is None:
             return
-        self._properties = _properties(self.lab)
-        if failure:
-            self._explain_failure()
-        try:
+        self._next.properties = _properties(self.lab)
+        with suppress(HostLost):  # the failure says so
             if failure:
-                unseen = [each for each in self.lab.warnings if each not in self._warned]
-                self._notes += [each.text for each in unseen if each.kind in MISUSES]
+                self._judge_failure(failure)
+            elif passed:
+                self._judge_pass()
             if self._common_faults:
-                self._fired = dict.fromkeys(self._common_faults, True)
-                self._fired |= {each.fault: False for each in self.lab.warnings if each.fault in self._common_faults}
-        except HostLost:
-            pass  # the failure says so
+                unfired = {each.fault for each in self.lab.warnings}
+                fired = {spec: spec not in unfired for spec in self._common_faults}
+                self._next.facts |= {"fired": fired, "strict": self.lab.strict}
+        if failure and not self._next.excused:
+            self._explain_failure()
 
-    def annotate(self, report: pytest.TestReport) -> None:
-        if self._notes:
-            report.sections.append(("srdlab", "\n".join(self._notes)))
-        added = {f"srdlab_{name}": str(value) for name, value in self._properties.items()}
+    def annotate(self, report: pytest.TestReport, failure: BaseException | None) -> None:
+        addition, self._next = self._next, _Addition()
+        if addition.xfail and failure is addition.excused:
+            report.outcome, report.wasxfail = "skipped" if failure else "passed", addition.xfail
+        if addition.notes:
+            report.sections.append(("srdlab", "\n".join(addition.notes)))
+        added = {f"srdlab_{name}": str(value) for name, value in addition.properties.items()}
         kept = [(name, value) for name, value in self.item.user_properties if name not in added]
         self.item.user_properties[:] = report.user_properties = [*kept, *added.items()]
-        if self._fired:
-            vars(report)["srdlab"] = {"fired": self._fired, "strict": self.lab.strict}
-        self._notes, self._properties, self._fired = [], {}, {}
+        if addition.facts:
+            vars(report)["srdlab"] = addition.facts

@@ -37,6 +37,12 @@ def scenario_names(group: Group) -> list[str]:
     return list(map(_shown, group.functions))
 
 
+def case_name(test_name: str) -> str:
+    """The reverse of node_id(), for pytest's name of one case."""
+    function, bracket, case = test_name.partition("[")
+    return _shown(function) + bracket + case
+
+
 def node_id(name: str) -> str:
     """pytest's name for a group, for a scenario, or for one of its cases, as in `native-write[delivery]`."""
     known = {group.name: str(group.path) for group in groups()}

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from srdlab.lab import Lab
+from srdlab.lab.buffer import Buffer
 from srdlab.lab.endpoint import Endpoint
 from srdlab.libfabric.terms import Flag
 
@@ -38,6 +39,14 @@ class Protocol:
             "MEDIUM": (max_eager + 1, MAX_MEDIUM),
             "LONGCTS": (MAX_MEDIUM + 1, MIN_READ - 1),
         }.get(self.name, (MAX_MEDIUM + 1 if lab.one_node else MIN_READ, 5 * M + 1))
+
+    def message(self, sender: Endpoint, size: int | None = None) -> Buffer:
+        """Random bytes that can go by this protocol.
+
+        efa has only registered memory read, unless it has an MR cache, and its sanitized builds have none.
+        """
+        register = True if self.reads and sender.granted.provider == "efa" else None
+        return sender.buffer(self.typical_size if size is None else size, fill="random", register=register)
 
     def request(self, tag: int | None = None, flags: Flag = Flag.NONE) -> str:
         """The type of its first packet. The end of a read says that the data is delivered, so it has no DC form."""

@@ -5,7 +5,7 @@ import struct
 import pytest
 
 from srdlab.libfabric.terms import FabricError, Flag, Option
-from srdlab.scenarios.protocols import K, M, expected_or_not
+from srdlab.scenarios.protocols import LONG_READ, K, M, expected_or_not
 from srdlab.scenarios.steps import transfer
 
 pytestmark = pytest.mark.srdlab_needs("accelerator")
@@ -75,7 +75,7 @@ def test_dmabuf_serves_where_a_pointer_cannot_be_registered(lab, upstream):
         inbox = receiver.buffer(2 * M, memory="cuda")
         refusals += fault.fired
         fault.remove()
-        transfer(lab, sender, receiver, message := sender.buffer(2 * M, fill="random"), inbox)
+        transfer(lab, sender, receiver, message := LONG_READ.message(sender, 2 * M), inbox)
         assert inbox == message
     assert (refusals, receiver.counters["rdma_read_bytes"]) == (1, 4 * M)
 

@@ -10,7 +10,7 @@ from srdlab.scenarios.steps import slices, transfer
 @each_protocol
 def test_counters_count_each_message_once(lab, protocol):
     sender, receiver = lab.endpoints(2, counted=True, tunables=protocol.tunables)
-    message, inbox = sender.buffer(protocol.typical_size, fill="random"), receiver.buffer(protocol.typical_size)
+    message, inbox = protocol.message(sender), receiver.buffer(protocol.typical_size)
     transfer(lab, sender, receiver, message, inbox)
     assert inbox == message
     assert {kind: tally for kind, tally in sender.tallies.items() if any(tally)} == {"send": (1, 0)}

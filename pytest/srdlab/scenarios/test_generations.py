@@ -4,7 +4,7 @@ import pytest
 
 from srdlab.libfabric.terms import Flag
 from srdlab.scenarios.protocols import LONG_CTS, LONG_READ, M
-from srdlab.scenarios.steps import check_delivery
+from srdlab.scenarios.steps import transfer
 from srdlab.scenarios.test_rma import read, write
 
 pytestmark = pytest.mark.srdlab_needs("two-nodes")
@@ -17,7 +17,9 @@ each_pair = pytest.mark.parametrize(("first", "second", "rdma"), PAIRS, ids=[f"{
 def test_large_message(lab, first, second, rdma):
     lab.configure(device=[first, second])
     sender, receiver = lab.endpoints(2)
-    check_delivery(lab, sender, receiver, 2 * M)
+    message, inbox = LONG_READ.message(sender, 2 * M), receiver.buffer(2 * M)
+    transfer(lab, sender, receiver, message, inbox)
+    assert inbox == message
     (LONG_READ if rdma else LONG_CTS).check(lab, receiver, 2 * M)
 
 

@@ -70,7 +70,7 @@ def test_tagged_and_untagged_never_meet(lab):
 def test_peek_leaves_the_message_and_claim_reserves_it(lab, protocol):
     sender, receiver = lab.endpoints(2, tunables=protocol.tunables)
     size = protocol.typical_size
-    message, inbox = sender.buffer(size, fill="random"), receiver.buffer(size)
+    message, inbox = protocol.message(sender), receiver.buffer(size)
     assert lab.wait(receiver.peek(7), check=False)[0].error == "ENOMSG"
     sent = sender.send(receiver, message, tag=7, data=99)
     extra = let_arrive(lab, sender, receiver)
@@ -148,7 +148,7 @@ def test_multi_receive_packs_messages_until_too_little_is_left(lab, protocol, ex
 def test_truncation_is_reported_and_stays_in_the_buffer(lab, upstream, protocol, expected):
     sender, receiver = lab.endpoints(2, tunables=protocol.tunables)
     size, room = protocol.typical_size, protocol.typical_size // 2 + 3
-    message, (inbox, beyond) = sender.buffer(size, fill="random"), guarded(receiver, room)
+    message, (inbox, beyond) = protocol.message(sender), guarded(receiver, room)
     if protocol.reads:
         upstream.has_bug("truncated-read", receiver)
     sent, received, _ = transfer(lab, sender, receiver, message, inbox, tag=3, expected=expected, check=False)

@@ -31,7 +31,7 @@ def test_smallest_and_largest_message(lab, protocol, tag, expected, flags):
     # A runt may not be sent for delivery-complete, which needs all of the data in place.
     taken = LONG_READ if protocol is RUNTING_READ and flags else protocol
     for size in protocol.edge_sizes(lab, tag, flags):
-        message, (inbox, beyond) = sender.buffer(size, fill="random"), guarded(receiver, size)
+        message, (inbox, beyond) = protocol.message(sender, size), guarded(receiver, size)
         lab.reset_counts()
         sent, received, extra = transfer(lab, sender, receiver, message, inbox, tag, flags, expected)
 
@@ -48,7 +48,7 @@ def test_smallest_and_largest_message(lab, protocol, tag, expected, flags):
 @pytest.mark.parametrize("protocol", [each.param() for each in (EAGER, MEDIUM, LONG_CTS, LONG_READ)])
 def test_delivery_complete_waits_for_the_receive(lab, protocol):
     sender, receiver = lab.endpoints(2)
-    message, inbox = sender.buffer(protocol.typical_size, fill="random"), receiver.buffer(protocol.typical_size)
+    message, inbox = protocol.message(sender), receiver.buffer(protocol.typical_size)
     sent = sender.send(receiver, message, flags=Flag.DELIVERY_COMPLETE)
     extra = let_arrive(lab, sender, receiver)
     assert not sent.done
@@ -64,7 +64,7 @@ def test_delivery_complete_waits_for_the_receive(lab, protocol):
 def test_buffers_in_several_pieces(lab, protocol):
     sender, receiver = lab.endpoints(2, tunables=protocol.tunables)
     size = protocol.typical_size
-    message, inbox = sender.buffer(size, fill="random"), receiver.buffer(size)
+    message, inbox = protocol.message(sender, size), receiver.buffer(size)
     gathered = [message[start:end] for start, end in pairwise((0, 7, size // 3, size - 1, size))]
     scattered = [inbox[size // 2 :], inbox[:13], inbox[13 : size // 2]]
     _, received, _ = transfer(lab, sender, receiver, gathered, scattered)
@@ -77,7 +77,7 @@ def test_buffers_in_several_pieces(lab, protocol):
 @each_protocol
 def test_remote_cq_data_arrives_with_the_message(lab, protocol):
     sender, receiver = lab.endpoints(2, tunables=protocol.tunables)
-    message, inbox = sender.buffer(protocol.typical_size, fill="random"), receiver.buffer(protocol.typical_size)
+    message, inbox = protocol.message(sender), receiver.buffer(protocol.typical_size)
     received, _ = lab.wait(receiver.recv(inbox, tag=5), sender.send(receiver, message, tag=5, data=0xFEEDF00D))
     assert received.data == 0xFEEDF00D
     assert inbox == message
@@ -87,7 +87,7 @@ def test_remote_cq_data_arrives_with_the_message(lab, protocol):
 @each_protocol
 def test_first_message_needs_no_warm_up(lab, protocol):
     sender, receiver = lab.endpoints(2, warm=False, tunables=protocol.tunables)
-    message, inbox = sender.buffer(protocol.typical_size, fill="random"), receiver.buffer(protocol.typical_size)
+    message, inbox = protocol.message(sender), receiver.buffer(protocol.typical_size)
     transfer(lab, sender, receiver, message, inbox)
     assert inbox == message
     # Until the handshake says whether the receiver can read, a sender may wait for it or use long CTS.
@@ -108,7 +108,7 @@ def test_large_message_goes_by_long_cts_without_rdma(lab):
 @pytest.mark.srdlab_needs("rdma-read", "two-nodes")
 def test_message_that_fits_in_the_runt_is_not_read(lab):
     sender, receiver = lab.endpoints(2, tunables={"RUNT_SIZE": RUNT, "INTER_MIN_READ_MESSAGE_SIZE": RUNT})
-    message, inbox = sender.buffer(RUNT, fill="random"), receiver.buffer(RUNT)
+    message, inbox = RUNTING_READ.message(sender, RUNT), receiver.buffer(RUNT)
     transfer(lab, sender, receiver, message, inbox)
     assert inbox == message
     assert set(lab.packets) == {"RUNTREAD_MSGRTM"}
@@ -118,7 +118,7 @@ def test_message_that_fits_in_the_runt_is_not_read(lab):
 @pytest.mark.srdlab_needs("rdma-read", "two-nodes")
 def test_long_read_is_split_into_segments(lab):
     sender, receiver = lab.endpoints(2, tunables={"INTER_READ_SEGMENT_SIZE": M})
-    message, inbox = sender.buffer(3 * M + 1, fill="random"), receiver.buffer(3 * M + 1)
+    message, inbox = LONG_READ.message(sender, 3 * M + 1), receiver.buffer(3 * M + 1)
     transfer(lab, sender, receiver, message, inbox)
     assert inbox == message
     assert receiver.counters["rdma_read_wrs"] == 4

@@ -24,7 +24,7 @@ def test_send_to_a_dead_peer_fails_once(lab, upstream, protocol):
     dead.kill()
     if protocol is MEDIUM:
         upstream.has_bug("error-per-packet", sender)
-    (sent,) = lab.wait(sender.send(dead, sender.buffer(protocol.typical_size)), check=False)
+    (sent,) = lab.wait(sender.send(dead, protocol.message(sender)), check=False)
     assert sent.error in ("ENOTCONN", "ECONNABORTED")
     assert sent.provider_errno == (NO_SUCH_QP if lab.card().is_efa else UNRESPONSIVE)
     assert lab.packets == {}
@@ -34,7 +34,7 @@ def test_send_to_a_dead_peer_fails_once(lab, upstream, protocol):
 @pytest.mark.parametrize("protocol", [each.param() for each in (LONG_CTS, LONG_READ)])
 def test_receive_from_a_sender_that_has_died_fails(lab, protocol):
     sender, receiver = lab.endpoints(2)
-    sender.send(receiver, sender.buffer(protocol.typical_size, fill="random"))
+    sender.send(receiver, protocol.message(sender))
     extra = let_arrive(lab, sender, receiver)
     sender.kill()
     (received,) = lab.wait(receiver.recv(receiver.buffer(protocol.typical_size)), check=False)

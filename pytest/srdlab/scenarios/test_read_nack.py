@@ -45,7 +45,7 @@ def unable_to_read(lab, cause, size, **options):
 @each_cause
 def test_message_falls_back_to_long_cts(lab, cause, protocol, tag, expected):
     sender, receiver, inbox, fault = unable_to_read(lab, cause, 2 * M, tunables=protocol.tunables)
-    message = sender.buffer(2 * M, fill="random")
+    message = LONG_READ.message(sender, 2 * M)
     with fault:
         _, received, extra = transfer(lab, sender, receiver, message, inbox, tag, expected=expected)
 
@@ -61,7 +61,7 @@ def test_message_falls_back_to_long_cts(lab, cause, protocol, tag, expected):
 @each_cause
 def test_delivery_complete_survives_the_switch(lab, cause):
     sender, receiver, inbox, fault = unable_to_read(lab, cause, 2 * M)
-    message = sender.buffer(2 * M, fill="random")
+    message = LONG_READ.message(sender, 2 * M)
     with fault:
         received = receiver.recv(inbox)
         lab.wait(sender.send(receiver, message, flags=Flag.DELIVERY_COMPLETE))
@@ -74,7 +74,7 @@ def test_delivery_complete_survives_the_switch(lab, cause):
 @each_cause
 def test_next_message_keeps_its_place(lab, cause, protocol):
     sender, receiver, inbox, fault = unable_to_read(lab, cause, 2 * M, tunables=protocol.tunables)
-    messages, inboxes = [sender.buffer(size, fill="random") for size in (2 * M, 8)], [inbox, receiver.buffer(8)]
+    messages, inboxes = [protocol.message(sender, size) for size in (2 * M, 8)], [inbox, receiver.buffer(8)]
     with fault:
         sends = [sender.send(receiver, message) for message in messages]
         let_arrive(lab, sender, receiver)
@@ -87,7 +87,7 @@ def test_next_message_keeps_its_place(lab, cause, protocol):
 @each_cause
 def test_nack_comes_only_after_the_last_runt_packet(lab, cause):
     sender, receiver, inbox, fault = unable_to_read(lab, cause, 2 * M, tunables=RUNTING_READ.tunables)
-    message = sender.buffer(2 * M, fill="random")
+    message = LONG_READ.message(sender, 2 * M)
     with fault:
         with lab.fault("hold", pkt="RUNTREAD_*", after=3, count=1):
             operations = receiver.recv(inbox), sender.send(receiver, message)
@@ -109,7 +109,7 @@ def test_write_falls_back_to_long_cts(lab, upstream, cause):
     if cause == "mr-exhausted":
         upstream.lacks("unregistered-mr", target)
     remote = target.buffer(2 * M, memory="cuda")
-    source = initiator.buffer(2 * M, fill="random")
+    source = LONG_READ.message(initiator, 2 * M)
     with fault:
         lab.wait(initiator.write(target, source, remote, data=7, flags=Flag.DELIVERY_COMPLETE))
     assert remote == source
@@ -121,6 +121,11 @@ def test_write_falls_back_to_long_cts(lab, upstream, cause):
 
 def test_sender_that_cannot_register_chooses_long_cts_itself(lab):
     sender, receiver = lab.endpoints(2)
+    check_delivery(lab, sender, receiver, 2 * M)
+    if sender.granted.provider == "efa" and not lab.packets[LONG_READ.request()]:
+        pytest.skip("needs an MR cache, without which efa never registers a message for reading")
+    LONG_READ.check(lab, receiver, 2 * M)
+    lab.reset_counts()
     with lab.fault("mr-exhausted", node=sender, size="1M..4M"):
         check_delivery(lab, sender, receiver, 2 * M)
     LONG_CTS.check(lab, receiver, 2 * M)

@@ -3,7 +3,7 @@
 import pytest
 
 from srdlab.libfabric.terms import Flag
-from srdlab.scenarios.protocols import K, M, either_completion
+from srdlab.scenarios.protocols import LONG_CTS, LONG_READ, K, M, either_completion
 from srdlab.scenarios.steps import check_delivery, guarded
 
 EMULATED = {"USE_DEVICE_RDMA": 0}
@@ -20,9 +20,9 @@ native_or_emulated = pytest.mark.parametrize(
 )
 
 
-def write(lab, initiator, target, size, flags):
+def write(lab, initiator, target, size, flags, protocol=LONG_CTS):
     """Returns the packets that it took."""
-    source, (remote, beyond) = initiator.buffer(size, fill="random"), guarded(target, size)
+    source, (remote, beyond) = protocol.message(initiator, size), guarded(target, size)
     remote.register()
     lab.reset_counts()
     (written,) = lab.wait(initiator.write(target, source, remote, flags=flags))
@@ -93,7 +93,7 @@ def test_emulated_write_is_read_by_its_target(lab, flags):
     initiator, target = lab.endpoints(2)
     assert "CTSDATA" in write(lab, initiator, target, MIN_READ_WRITE - 1, flags)
     for size in (MIN_READ_WRITE, 3 * M):
-        assert write(lab, initiator, target, size, flags) == {"LONGREAD_RTW": 1, "EOR": 1}
+        assert write(lab, initiator, target, size, flags, LONG_READ) == {"LONGREAD_RTW": 1, "EOR": 1}
         assert target.counters["local_copies"] == 1 if lab.one_node else target.counters["rdma_read_bytes"] == size
 
 

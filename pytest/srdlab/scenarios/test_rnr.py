@@ -54,8 +54,9 @@ def test_sender_backs_off(lab, upstream):
         time.sleep(1)
         attempts = refused(sender)
     lab.wait(*sends)
+    attempts_in_a_second = sum(post.time_ns - attempts[0].time_ns < 10**9 for post in attempts)
     upstream.has_bug("no-back-off", sender)
-    assert sum(post.time_ns - attempts[0].time_ns < 10**9 for post in attempts) < 30
+    assert attempts_in_a_second < 30
 
 
 @pytest.mark.srdlab_needs("two-nodes")
@@ -77,7 +78,7 @@ def test_without_resource_management_the_send_fails(lab):
 @each_protocol
 def test_every_packet_of_a_protocol_may_be_refused(lab, protocol):
     sender, receiver = lab.endpoints(2, tunables=protocol.tunables, options={Option.EFA_RNR_RETRY: 0})
-    message, inbox = sender.buffer(protocol.typical_size, fill="random"), receiver.buffer(protocol.typical_size)
+    message, inbox = protocol.message(sender), receiver.buffer(protocol.typical_size)
     flags = Flag.NONE if protocol.reads else Flag.DELIVERY_COMPLETE
     types = [protocol.request(flags=flags), "CTS", "CTSDATA", "EOR", "RECEIPT"]
     faults = {name: lab.fault("rnr", pkt=name, count=2) for name in types}

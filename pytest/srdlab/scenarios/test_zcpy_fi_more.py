@@ -96,11 +96,11 @@ def test_full_queue_loses_no_flagged_receive(lab, upstream, path):
         for inbox in slices(inboxes, SIZE):
             receives.append(receiver.recv(inbox, flags=Flag.MORE, retry=False))
     assert len(receives) >= 16
+    posted = [post.address - inboxes.address for post in posts_of(receiver, inboxes)]
+    accepted = list(range(0, len(receives) * SIZE, SIZE))
     if path == "rdm":
         upstream.has_bug("unflushed-batch", receiver)
-    assert [post.address - inboxes.address for post in posts_of(receiver, inboxes)] == list(
-        range(0, len(receives) * SIZE, SIZE)
-    )
+    assert posted == accepted
     deliver(lab, sender, receiver, receives, inboxes)
 
 

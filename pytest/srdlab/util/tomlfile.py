@@ -46,9 +46,9 @@ def _is_within_limits(value: object, depth: int = 0) -> bool:
 class TomlFile:
     def __init__(self, path: Path, what: str, newest_version: int) -> None:
         self.path = path
-        self._text = _decode(inputs.read(path, what, MAX_BYTES))
+        self.text = _decode(inputs.read(path, what, MAX_BYTES))
         try:
-            top = tomllib.loads(self._text)
+            top = tomllib.loads(self.text)
         except tomllib.TOMLDecodeError as error:
             raise self._syntax_error(str(error)) from None
         except (RecursionError, ValueError):
@@ -65,7 +65,7 @@ class TomlFile:
                 raise UsageError(f"this {what} has version {version}, and this srdlab reads up to {newest_version}")
 
     def _syntax_error(self, message: str) -> UsageError:
-        lines = self._text.rstrip().split("\n")
+        lines = self.text.rstrip().split("\n")
         place = re.search(r" \(at (?:line (\d+), column \d+|end of document)\)", message)
         line = min(int(place[1]), len(lines)) if place and place[1] else len(lines)
         cause = message[: place.start()] if place else message
@@ -91,12 +91,12 @@ class TomlFile:
             raise UsageError(f"{self.path}:{self._line_of(key, within, index)}: {error}") from None
 
     def _line_of(self, key: str, within: str, index: int) -> int:
-        start, end = 0, len(self._text)
-        headers = list(re.finditer(rf"(?m)^[ \t]*\[\[?[ \t]*{within}[ \t]*\]", self._text)) if within else []
+        start, end = 0, len(self.text)
+        headers = list(re.finditer(rf"(?m)^[ \t]*\[\[?[ \t]*{within}[ \t]*\]", self.text)) if within else []
         if index < len(headers):
             start = headers[index].start()
             end = headers[index + 1].start() if index + 1 < len(headers) else end
         found = re.compile(rf"(?im)^(?:[^#\n]*[{{,])?[ \t\[\"']*{re.escape(key)}[ \t\"']*[=\]]").search(
-            self._text, start, end
+            self.text, start, end
         )
-        return self._text.count("\n", 0, found.start() if key and found else start) + 1
+        return self.text.count("\n", 0, found.start() if key and found else start) + 1
