@@ -23,6 +23,7 @@ def _for_node(directory: Path, config: Config, number: int, node: NodeConfig) ->
     if config.ssh_stand_in:
         env["PATH"] = joined(installation.STAND_INS, env["PATH"])
     if config.accel:
+        env["PATH"] = joined(installation.ACCEL_LIBRARIES, env["PATH"])  # for nvidia-smi
         env["LD_LIBRARY_PATH"] = joined(installation.ACCEL_LIBRARIES, env.get("LD_LIBRARY_PATH"))
     return env
 
