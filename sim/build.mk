@@ -3,13 +3,14 @@
 DEVICE := $(call objects,sim/fabric/*.c sim/proto/*.c sim/trace/*.c sim/fault/*.c sim/device/*.c)
 # The device with the control API.
 MODEL := $(DEVICE) $(call objects,sim/control/*.c sim/tap/file.c)
-DRIVER := $(call objects,sim/uverbs/*.c sim/preload/*.c sim/accel/memory.c)
+DRIVER := $(call objects,sim/util/*.c sim/uverbs/*.c sim/preload/*.c sim/accel/memory.c)
 SCHEDULER := $(call objects,sim/scheduler/*.c)
 TAP := $(call objects,sim/tap/*.c sim/fault/*.c sim/proto/packets.c)
 ACCEL := $(addprefix $(OUT)/accel/,libcuda.so.1 libcuda.so libnvidia-ml.so.1 libcudart.so.12 libcudart.so.13 libcudart.so \
 	libgdrapi.so.2 libgdrapi.so)
 
-all: $(OUT)/libsrdlab.so $(OUT)/libsrdlab-preload.so $(OUT)/libsrdlab-tap.so $(OUT)/include/srdlab.h $(ACCEL)
+all: $(OUT)/libsrdlab.so $(OUT)/libsrdlab-preload.so $(OUT)/libsrdlab-tap.so $(OUT)/libsrdlab-sanitizer.so \
+	$(OUT)/include/srdlab.h $(ACCEL)
 
 # An old dependency file may name a header that has since moved.
 sim/%.h: ;
@@ -35,6 +36,10 @@ $(OUT)/libsrdlab-scheduler.so: $(MODEL) $(filter-out %/shm_hook.o,$(DRIVER)) $(S
 $(OUT)/libsrdlab-tap.so: $(TAP) sim/tap/exports.map
 	$(call say,LD)
 	@$(LINK) -shared -Wl,-soname,$(@F),-z,defs,--version-script=sim/tap/exports.map -o $@ $(filter %.o,$^) -ldl
+
+$(OUT)/libsrdlab-sanitizer.so: $(call objects,sim/sanitizer/*.c sim/util/*.c)
+	$(call say,LD)
+	@$(LINK) -shared -Wl,-soname,$(@F),-z,defs,-z,initfirst -o $@ $^ -ldl
 
 $(OUT)/include/srdlab.h: sim/include/srdlab.h
 	@install -D -m 644 $< $@

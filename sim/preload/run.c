@@ -8,25 +8,11 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "util/environment.h"
+
 #define NODE_VARIABLE "SRDLAB_NODE"
 
 static struct run run;
-
-/* Reads the array itself: shells replace getenv() with their own, which is not ready this early. */
-static char **find_variable(char **environment, const char *name, size_t length)
-{
-	for (; environment && *environment; environment++)
-		if (!strncmp(*environment, name, length) && (*environment)[length] == '=')
-			return environment;
-	return NULL;
-}
-
-static const char *variable(const char *name)
-{
-	char **entry = find_variable(environ, name, strlen(name));
-
-	return entry ? *entry + strlen(name) + 1 : NULL;
-}
 
 static uint32_t number_in(const char *text)
 {
@@ -36,10 +22,12 @@ static uint32_t number_in(const char *text)
 /* SRDLAB_RANK is the rank, if any, that was in force when SRDLAB_NODE was chosen. A newer one overrides that choice. */
 static uint32_t choose_node(uint32_t node_count)
 {
-	const char *rank = variable("PMIX_RANK") ?: variable("PMI_RANK") ?: variable("OMPI_COMM_WORLD_RANK");
-	const char *rank_then = variable("SRDLAB_RANK") ?: "";
+	const char *rank = sim_environment_get("PMIX_RANK")	   ?:
+				   sim_environment_get("PMI_RANK") ?:
+								     sim_environment_get("OMPI_COMM_WORLD_RANK");
+	const char *rank_then = sim_environment_get("SRDLAB_RANK") ?: "";
 
-	return number_in(rank && strcmp(rank, rank_then) != 0 ? rank : variable(NODE_VARIABLE)) % node_count;
+	return number_in(rank && strcmp(rank, rank_then) != 0 ? rank : sim_environment_get(NODE_VARIABLE)) % node_count;
 }
 
 /* A process learns of its run while it has one thread: before main(), or as a worker that has just been forked. */
@@ -48,11 +36,11 @@ const struct run *sim_run_get(void)
 	static bool known;
 
 	if (!known && environ) {
-		const char *directory = variable("SRDLAB_RUN");
+		const char *directory = sim_environment_get("SRDLAB_RUN");
 
 		known = directory;
 		if (directory && strlen(directory) < MAX_RUN_PATH - sizeof("/node4294967295"))
-			run.node_count = number_in(variable("SRDLAB_NODES"));
+			run.node_count = number_in(sim_environment_get("SRDLAB_NODES"));
 		if (run.node_count) {
 			run.node = choose_node(run.node_count);
 			snprintf(run.fabric_path, sizeof(run.fabric_path), "%s/fabric", directory);
@@ -117,45 +105,21 @@ static char *read_node_environment(size_t *size)
 	return text;
 }
 
-/* Only a new exec makes the dynamic loader see a changed LD_LIBRARY_PATH. */
-static void restart_with(char **argv, char *changes, size_t size)
-{
-	char program[PATH_MAX] = "", **environment;
-	size_t count = 0;
-
-	while (environ[count])
-		count++;
-	environment = calloc(count + size + 1, sizeof(*environment));
-	if (environment && readlink("/proc/self/exe", program, sizeof(program) - 1) > 0) {
-		memcpy(environment, environ, count * sizeof(*environment));
-		for (char *change = changes; change < changes + size; change += strlen(change) + 1) {
-			char **old = find_variable(environment, change, strcspn(change, "="));
-
-			if (old) {
-				*old = environment[--count];
-				environment[count] = NULL;
-			}
-			if (strchr(change, '='))
-				environment[count++] = change;
-		}
-		execve(program, argv, environment);
-	}
-	fprintf(stderr, "srdlab: cannot give %s the environment of node %u: %m\n", argv[0], run.node);
-	_exit(125);
-}
-
 /* An MPI launcher starts every rank with its own node's environment. */
 __attribute__((constructor)) static void move_to_rank_node(int argc, char **argv)
 {
 	static char assignment[sizeof(NODE_VARIABLE) + 16];
-	char **entry = find_variable(environ, NODE_VARIABLE, strlen(NODE_VARIABLE)), *changes;
+	char **entry = sim_environment_find(environ, NODE_VARIABLE, strlen(NODE_VARIABLE)), *changes;
 	size_t size;
 
-	if (!sim_run_get() || !entry || !argc || number_in(variable(NODE_VARIABLE)) == run.node)
+	if (!sim_run_get() || !entry || !argc || number_in(sim_environment_get(NODE_VARIABLE)) == run.node)
 		return;
 	snprintf(assignment, sizeof(assignment), NODE_VARIABLE "=%u", run.node);
 	*entry = assignment;
 	changes = read_node_environment(&size);
-	if (changes)
-		restart_with(argv, changes, size);
+	if (!changes)
+		return;
+	sim_environment_restart(argv, changes, size);
+	fprintf(stderr, "srdlab: cannot give %s the environment of node %u: %m\n", argv[0], run.node);
+	_exit(125);
 }

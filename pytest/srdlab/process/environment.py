@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from srdlab.util import installation
+from srdlab.util import installation, sanitizer
 
 
 def joined(*parts: object) -> str:
@@ -12,7 +12,7 @@ def joined(*parts: object) -> str:
     return ":".join(str(part) for part in parts if part)
 
 
-def preload(env: dict[str, str], library: Path, directory: Path) -> None:
+def _append_to_preload(env: dict[str, str], library: Path, directory: Path) -> None:
     """Puts the library last in LD_PRELOAD, by way of a symlink in the directory if its path needs one."""
     # LD_PRELOAD has no way to quote a space or a colon.
     if {" ", ":"} & set(str(library)):
@@ -22,7 +22,13 @@ def preload(env: dict[str, str], library: Path, directory: Path) -> None:
         library = link
     inherited = env.get("LD_PRELOAD", "").replace(" ", ":").split(":")
     env["LD_PRELOAD"] = joined(*(entry for entry in inherited if not entry.endswith(library.name)), library)
-    # AddressSanitizer refuses to start behind any preloaded library; ours do not replace malloc.
+
+
+def preload(env: dict[str, str], library: Path, directory: Path) -> None:
+    """Preloads one of srdlab's libraries, and with it the one that keeps sanitizers working (sim/sanitizer)."""
+    for each in (installation.SANITIZER, library):
+        _append_to_preload(env, each, directory)
+    # ASan refuses to start behind any preloaded library. Ours leave malloc to it, and sim/sanitizer checks the order.
     env["ASAN_OPTIONS"] = joined("verify_asan_link_order=0", env.get("ASAN_OPTIONS"))
 
 
@@ -33,6 +39,17 @@ def _with_srd(provider_path: str, env: Mapping[str, str]) -> str:
     if is_asked_for and is_plain and not any(Path(each, "libsrd-fi.so").exists() for each in provider_path.split(":")):
         return joined(installation.PROVIDERS, provider_path)
     return joined(provider_path, installation.PROVIDERS)
+
+
+def _suit_sanitized_libfabric(env: dict[str, str]) -> None:
+    """sim/sanitizer restarts each process with the run-time that is named here."""
+    candidates = (Path(folder, "libfabric.so.1") for folder in filter(None, env.get("LD_LIBRARY_PATH", "").split(":")))
+    library = next((path for path in candidates if os.path.isfile(path) and os.access(path, os.R_OK)), None)
+    env.pop("SRDLAB_SANITIZER", None)
+    if build := library and sanitizer.build_of(library):
+        env |= {name: joined(options, env.get(name)) for name, options in sanitizer.HALTING.items()}
+        if build.runtime:
+            env["SRDLAB_SANITIZER"] = build.runtime
 
 
 def for_any_node(overrides: Mapping[str, str], libfabric: Path | None, tap: Path | None) -> dict[str, str]:
@@ -49,6 +66,7 @@ def for_any_node(overrides: Mapping[str, str], libfabric: Path | None, tap: Path
     env["FI_PROVIDER_PATH"] = _with_srd(env.get("FI_PROVIDER_PATH") or joined(*defaults[:1]), env)
     if libfabric:
         env["LD_LIBRARY_PATH"] = joined(libfabric, env.get("LD_LIBRARY_PATH"))
+    _suit_sanitized_libfabric(env)
     if tap:
         preload(env, installation.TAP, tap.parent)
         # Otherwise newer releases of libfabric drive the rings directly, and bypass the tap.
