@@ -11,7 +11,7 @@ import pytest
 from srdlab.control.trace import reader
 from srdlab.lab import Lab
 from srdlab.spec.faults import KINDS
-from srdlab.verbs import AddressHandle, Buffer, Card, CompletionQueue, Peer, QueuePair
+from srdlab.verbs import DEFAULT_QKEY, AddressHandle, Buffer, Card, CompletionQueue, Peer, QueuePair
 from support import Link, eventually, fabric, stays_empty
 
 pytestmark = pytest.mark.srdlab(nics=2, seed=1)
@@ -90,7 +90,8 @@ def payloads():
 def packets_by_type():
     link = Link.open()
     link.post_receives(4)
-    for payload in (b"\x0b\x04" + bytes(14), b"\x07\x04" + bytes(14), b"\x0b\x03" + bytes(14), b"\x0b\x04"):
+    rest = b"\x00\x80" + bytes(8) + DEFAULT_QKEY.to_bytes(4, "little")  # flags, two ids and the connid
+    for payload in (b"\x0b\x04" + rest, b"\x07\x04" + rest, b"\x0b\x03" + rest, b"\x0b\x04"):
         link.sender.send(link.peer, inline=payload)
     return link.statuses(4)
 

@@ -114,6 +114,7 @@ int srdlab_get_node(struct srdlab_fabric *fabric, uint32_t node, struct srdlab_n
 		.processes = state->processes,
 		.lost_processes = state->lost_processes,
 		.last_error = state->last_error,
+		.uses_efa_provider = state->uses_efa_provider,
 		.first_missed_by = (uint16_t)dead_peer == node ? dead_peer >> DEAD_PEER_NODE_BITS : 0,
 	};
 	memcpy(info->libfabric, state->libfabric, sizeof(info->libfabric) - 1);

@@ -6,18 +6,9 @@
 
 #include "device/engine.h"
 #include "device/faults.h"
+#include "device/packet_type.h"
 #include "device/reset.h"
 #include "device/tracepoints.h"
-#include "proto/packets.h"
-
-static void identify_packet(struct engine *engine, struct work_request *wr)
-{
-	uint8_t start[2] = { 0 };
-
-	if (wr->op == SRDLAB_OP_SEND && !wr->qp->datagram &&
-	    sim_payload_read(engine, wr, 0, start, MIN(sizeof(start), wr->length)))
-		wr->packet_type = sim_packet_type_of(start, wr->length);
-}
 
 static bool selectors_match(struct engine *engine, const struct srdlab_fault *fault, struct work_request *wr)
 {
@@ -33,7 +24,7 @@ static bool selectors_match(struct engine *engine, const struct srdlab_fault *fa
 	if (!sim_fault_names_packet_types(fault))
 		return true;
 	if (!wr->packet_type)
-		identify_packet(engine, wr);
+		wr->packet_type = sim_wr_read_packet_type(engine, wr);
 	return sim_fault_selects_packet_type(fault, wr->packet_type);
 }
 

@@ -18,7 +18,7 @@
 /* What srdlab_get_node() reports. */
 struct node {
 	_Atomic uint32_t processes, lost_processes, last_error;
-	_Atomic bool libfabric_known;
+	_Atomic bool libfabric_known, uses_efa_provider;
 	char libfabric[256];
 };
 

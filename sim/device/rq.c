@@ -12,8 +12,8 @@
 #include "device/dma.h"
 #include "device/engine.h"
 #include "device/misuse.h"
+#include "device/packet_type.h"
 #include "device/tracepoints.h"
-#include "proto/packets.h"
 
 /* How many descriptors ahead a buffer is fetched into the cache, and how much around its start. */
 #define PREFETCH_DISTANCE 2
@@ -136,7 +136,7 @@ static void account_for_send(struct engine *engine, struct work_request *wr, con
 	const bool same_in_wqe = sim_wr_is_inline(wr) && !wr->faults.corrupt_bytes;
 	const uint8_t *payload = same_in_wqe ? wr->wqe.bytes : entry->payload;
 
-	wr->packet_type = target->qp->datagram ? 0 : sim_packet_type_of(payload, wr->length);
+	wr->packet_type = sim_wr_packet_type(wr, payload);
 	if (wr->packet_type)
 		sim_counter_add_exclusive(&wr->qp->counters->delivered_by_type[wr->packet_type], 1);
 	sim_count_packet(&counters->received, wr->length);

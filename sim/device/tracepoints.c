@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "device/packet_type.h"
+
 /* Enough for every header of protocol v4 with its options. */
 #define CAPTURED_PAYLOAD 128
 
@@ -51,6 +53,8 @@ void sim_trace_packet(struct engine *engine, const struct work_request *wr, enum
 		memcpy(record->data, payload, record->data_size);
 	else if (!sim_payload_read(engine, wr, 0, record->data, record->data_size))
 		record->data_size = 0;
+	if (record->data_size && !wr->packet_type && (payload || !sim_wr_read_packet_type(engine, wr)))
+		record->header.flags |= TRACE_USER_DATA;
 	sim_trace_commit(record, position);
 }
 

@@ -56,7 +56,8 @@ struct srdlab_node_info {
 	uint32_t last_error;	  /* the latest device status on any of its QPs, leaving out RNR and flushes */
 	char libfabric[256];	  /* the library that the first of them had loaded, if any */
 	uint32_t first_missed_by; /* if the run's first request to meet a dead process met it here: 1 + its node */
-	uint64_t reserved[8];
+	bool uses_efa_provider;	  /* one of its processes has opened a fabric of libfabric's own provider */
+	uint64_t reserved[7];
 };
 
 struct srdlab_card_info {
@@ -258,7 +259,8 @@ struct srdlab_post {
 	bool receive;
 	uint8_t op, status; /* status is the device's, once a failure has been polled */
 	uint8_t peer_gid[16];
-	uint8_t header[48]; /* the start of a send's payload */
+	uint8_t header[48];  /* the start of a send's payload */
+	uint8_t packet_type; /* in protocol v4; 0 for anything else */
 	uint64_t reserved[4];
 };
 

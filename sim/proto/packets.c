@@ -2,8 +2,14 @@
 #include "proto/packets.h"
 
 #include <srdlab.h>
+#include <string.h>
 
 #include "util/util.h"
+
+#define BASE_HEADER_SIZE 4
+#define HAS_RAW_ADDRESS 0x0001 /* a flag of requests; the address has the connid in it */
+#define HAS_CONNID 0x8000
+#define FIRST_REQUEST 64
 
 #define TAG " tag:8"
 #define MEDIUM "msg_length:8 seg_offset:8"
@@ -51,11 +57,26 @@ static const struct srdlab_packet_type types[256] = {
 	MESSAGE(145, RUNTREAD, 40, LONGREAD RUNT),
 };
 
-uint8_t sim_packet_type_of(const uint8_t *payload, uint32_t length)
+/* Optional headers move the connid, and releases add more of them, so every aligned word is tried. */
+static bool has_connid(const uint8_t *payload, uint32_t length, uint32_t qkey)
 {
-	if (length < 2 || payload[1] != SRDLAB_PROTOCOL_VERSION || length < types[payload[0]].header_size)
+	for (uint32_t at = BASE_HEADER_SIZE; at + sizeof(qkey) <= MIN(length, PACKET_CONNID_REACH); at += sizeof(qkey))
+		if (!memcmp(payload + at, &qkey, sizeof(qkey)))
+			return qkey;
+	return qkey == PACKET_ANY_CONNID;
+}
+
+uint8_t sim_packet_type_of(const uint8_t *payload, uint32_t length, uint32_t qkey)
+{
+	uint16_t flags;
+
+	if (length < BASE_HEADER_SIZE || payload[1] != SRDLAB_PROTOCOL_VERSION ||
+	    length < types[payload[0]].header_size)
 		return 0;
-	return types[payload[0]].id;
+	memcpy(&flags, payload + 2, sizeof(flags));
+	if (!(flags & (payload[0] >= FIRST_REQUEST ? HAS_CONNID | HAS_RAW_ADDRESS : HAS_CONNID)))
+		return 0;
+	return has_connid(payload, length, qkey) ? types[payload[0]].id : 0;
 }
 
 const struct srdlab_packet_type *srdlab_packet_type(uint32_t index)

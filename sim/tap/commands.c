@@ -157,6 +157,8 @@ EXPORT int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attributes, int 
 	if (mask & IBV_QP_PORT)
 		sim_tap_set_cq_ignored(qp->send_cq,
 				       qp->qp_type == IBV_QPT_UD && attributes->qkey && !REAL(ibv_qp_to_qp_ex)(qp));
+	if (mask & IBV_QP_QKEY)
+		sim_tap_set_qkey(qp, attributes->qkey);
 	if (mask & IBV_QP_AV)
 		sim_tap_set_peer(qp, &attributes->ah_attr.grh.dgid, attributes->dest_qp_num);
 	sim_tap_hook_qp(qp, REAL(ibv_qp_to_qp_ex)(qp));

@@ -1,4 +1,4 @@
-/* The outstanding work requests, and the peers and ignored CQs that logging them needs, in three search trees. */
+/* The outstanding work requests, and the peers, Q_Keys and ignored CQs that logging them needs, in search trees. */
 #include <pthread.h>
 #include <search.h>
 #include <stdlib.h>
@@ -15,13 +15,13 @@ struct key {
 struct record {
 	struct key key;
 	union ibv_gid gid;
-	uint32_t qpn;
+	uint32_t qpn, qkey;
 	uint64_t log_index, length;
 	uint8_t op, packet_type;
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static void *peers, *ignored_cqs, *outstanding_wrs;
+static void *peers, *qkeys, *ignored_cqs, *outstanding_wrs;
 
 static int compare_keys(const void *left, const void *right)
 {
@@ -79,6 +79,19 @@ void sim_tap_get_peer(const void *ah_or_qp, struct srdlab_post *post)
 	}
 }
 
+void sim_tap_set_qkey(const struct ibv_qp *qp, uint32_t qkey)
+{
+	tree_put(&qkeys, (struct record){ .key = { qp, 0 }, .qkey = qkey });
+}
+
+uint32_t sim_tap_get_qkey(const struct ibv_qp *qp)
+{
+	struct record record;
+
+	return qp->qp_type != IBV_QPT_RC && tree_get(&qkeys, (struct key){ qp, 0 }, false, &record) ? record.qkey :
+												      PACKET_ANY_CONNID;
+}
+
 void sim_tap_set_cq_ignored(const void *cq, bool ignored)
 {
 	struct record record = { .key = { cq, 0 } };
@@ -94,10 +107,10 @@ bool sim_tap_cq_is_ignored(const void *cq)
 	return tree_get(&ignored_cqs, (struct key){ cq, 0 }, false, &(struct record){ 0 });
 }
 
-void sim_tap_wr_posted(const void *cq, uint64_t wr_id, const struct srdlab_post *post, bool has_header)
+void sim_tap_wr_posted(const void *cq, uint64_t wr_id, const struct srdlab_post *post)
 {
 	struct srdlab_tap *tap = sim_tap_get();
-	const uint8_t type = has_header ? sim_packet_type_of(post->header, post->length) : 0;
+	const uint8_t type = post->packet_type;
 
 	if (type)
 		add_relaxed(&tap->packets[type], 1);

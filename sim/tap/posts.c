@@ -8,17 +8,24 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "proto/packets.h"
 #include "tap/tap.h"
 #include "util/hook.h"
 
 static struct ibv_context_ops context_driver;
 static struct ibv_qp_ex qp_driver;
 
+/* A post being put together, with enough of its payload to tell a packet from user data. */
+struct capture {
+	struct srdlab_post post;
+	uint8_t start[PACKET_CONNID_REACH];
+};
+
 /* A work request between ibv_wr_start() and ibv_wr_complete(). FI_MORE can leave batches open on several QPs. */
 struct open_wr {
 	const struct ibv_qp *qp;
 	uint64_t wr_id;
-	struct srdlab_post post;
+	struct capture capture;
 };
 
 static pthread_mutex_t open_wrs_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -42,24 +49,31 @@ static uint64_t new_batch(void)
 	return (uint64_t)getpid() << 32 | add_relaxed(&batches, 1);
 }
 
-static void add_buffer(struct srdlab_post *post, uint64_t address, uint64_t length)
+static void add_buffer(struct capture *capture, uint64_t address, uint64_t length)
 {
-	if (!post->receive && post->op == SRDLAB_OP_SEND && post->length < sizeof(post->header))
-		sim_tap_read_memory(post->header + post->length, address,
-				    MIN(length, sizeof(post->header) - post->length));
+	struct srdlab_post *post = &capture->post;
+
+	if (!post->receive && post->op == SRDLAB_OP_SEND && post->length < sizeof(capture->start))
+		sim_tap_read_memory(capture->start + post->length, address,
+				    MIN(length, sizeof(capture->start) - post->length));
 	post->length += length;
 }
 
-static void add_sgl(struct srdlab_post *post, const struct ibv_sge *sgl, size_t count)
+static void add_sgl(struct capture *capture, const struct ibv_sge *sgl, size_t count)
 {
-	post->address = count ? sgl[0].addr : 0;
+	capture->post.address = count ? sgl[0].addr : 0;
 	for (size_t i = 0; i < count; i++)
-		add_buffer(post, sgl[i].addr, sgl[i].length);
+		add_buffer(capture, sgl[i].addr, sgl[i].length);
 }
 
-static void log_send_wr(const struct ibv_qp *qp, uint64_t wr_id, const struct srdlab_post *post)
+static void log_send_wr(const struct ibv_qp *qp, uint64_t wr_id, struct capture *capture)
 {
-	sim_tap_wr_posted(qp->send_cq, wr_id, post, post->op == SRDLAB_OP_SEND && qp->qp_type != IBV_QPT_UD);
+	struct srdlab_post *post = &capture->post;
+
+	memcpy(post->header, capture->start, sizeof(post->header));
+	if (post->op == SRDLAB_OP_SEND && qp->qp_type != IBV_QPT_UD)
+		post->packet_type = sim_packet_type_of(capture->start, post->length, sim_tap_get_qkey(qp));
+	sim_tap_wr_posted(qp->send_cq, wr_id, post);
 }
 
 /* ibv_post_send() and ibv_post_recv() */
@@ -69,11 +83,11 @@ static void log_receives(uint32_t qpn, const struct ibv_recv_wr *first, const st
 	const struct srdlab_post common = new_post(qpn, new_batch());
 
 	for (const struct ibv_recv_wr *wr = first; wr && wr != failed; wr = wr->next) {
-		struct srdlab_post post = common;
+		struct capture capture = { .post = common };
 
-		post.receive = true;
-		add_sgl(&post, wr->sg_list, wr->num_sge);
-		sim_tap_log(sim_tap_get(), &post);
+		capture.post.receive = true;
+		add_sgl(&capture, wr->sg_list, wr->num_sge);
+		sim_tap_log(sim_tap_get(), &capture.post);
 	}
 }
 
@@ -116,17 +130,17 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *first, struct ibv_se
 	if (sim_tap_cq_is_ignored(qp->send_cq))
 		return context_driver.post_send(qp, first, bad);
 	for (const struct ibv_send_wr *wr = first; wr; wr = wr->next) {
-		struct srdlab_post post = common;
+		struct capture capture = { .post = common };
 
-		post.op = op_of(wr->opcode);
-		add_sgl(&post, wr->sg_list, wr->num_sge);
+		capture.post.op = op_of(wr->opcode);
+		add_sgl(&capture, wr->sg_list, wr->num_sge);
 		if (qp->qp_type == IBV_QPT_UD || qp->qp_type == IBV_QPT_DRIVER) {
-			post.peer_qpn = wr->wr.ud.remote_qpn;
-			sim_tap_get_peer(wr->wr.ud.ah, &post);
+			capture.post.peer_qpn = wr->wr.ud.remote_qpn;
+			sim_tap_get_peer(wr->wr.ud.ah, &capture.post);
 		} else {
-			sim_tap_get_peer(qp, &post);
+			sim_tap_get_peer(qp, &capture.post);
 		}
-		log_send_wr(qp, wr->wr_id, &post);
+		log_send_wr(qp, wr->wr_id, &capture);
 	}
 	error = context_driver.post_send(qp, first, bad);
 	for (const struct ibv_send_wr *wr = error ? *bad : NULL; wr; wr = wr->next)
@@ -145,20 +159,21 @@ static void begin_wr(const struct ibv_qp_ex *qp, enum srdlab_op op)
 		if (!open_wrs)
 			abort();
 	}
-	open_wrs[open_wr_count] = (struct open_wr){ &qp->qp_base, qp->wr_id, new_post(qp->qp_base.qp_num, 0) };
-	open_wrs[open_wr_count++].post.op = op;
+	open_wrs[open_wr_count] =
+		(struct open_wr){ &qp->qp_base, qp->wr_id, { .post = new_post(qp->qp_base.qp_num, 0) } };
+	open_wrs[open_wr_count++].capture.post.op = op;
 	pthread_mutex_unlock(&open_wrs_lock);
 }
 
 /* The QP's latest open work request, or a dummy if its operation is one that the tap does not know. */
-static struct srdlab_post *lock_open_wr(const struct ibv_qp_ex *qp)
+static struct capture *lock_open_wr(const struct ibv_qp_ex *qp)
 {
-	static struct srdlab_post dummy;
+	static struct capture dummy;
 
 	pthread_mutex_lock(&open_wrs_lock);
 	for (size_t i = open_wr_count; i--;)
 		if (open_wrs[i].qp == &qp->qp_base)
-			return &open_wrs[i].post;
+			return &open_wrs[i].capture;
 	return &dummy;
 }
 
@@ -220,17 +235,17 @@ static void wr_set_inline_data(struct ibv_qp_ex *qp, void *data, size_t length)
 
 static void wr_set_inline_data_list(struct ibv_qp_ex *qp, size_t count, const struct ibv_data_buf *buffers)
 {
-	struct srdlab_post *post = lock_open_wr(qp);
+	struct capture *capture = lock_open_wr(qp);
 
 	for (size_t i = 0; i < count; i++)
-		add_buffer(post, (uintptr_t)buffers[i].addr, buffers[i].length);
+		add_buffer(capture, (uintptr_t)buffers[i].addr, buffers[i].length);
 	unlock_open_wr();
 	qp_driver.wr_set_inline_data_list(qp, count, buffers);
 }
 
 static void wr_set_ud_addr(struct ibv_qp_ex *qp, struct ibv_ah *ah, uint32_t qpn, uint32_t qkey)
 {
-	struct srdlab_post *post = lock_open_wr(qp);
+	struct srdlab_post *post = &lock_open_wr(qp)->post;
 
 	post->peer_qpn = qpn;
 	sim_tap_get_peer(ah, post);
@@ -246,9 +261,9 @@ static void log_batch(const struct ibv_qp *qp)
 	for (struct open_wr *wr = open_wrs; wr < open_wrs + open_wr_count; wr++) {
 		if (wr->qp != qp)
 			continue;
-		wr->post.time_ns = common.time_ns;
-		wr->post.batch = common.batch;
-		log_send_wr(qp, wr->wr_id, &wr->post);
+		wr->capture.post.time_ns = common.time_ns;
+		wr->capture.post.batch = common.batch;
+		log_send_wr(qp, wr->wr_id, &wr->capture);
 	}
 	pthread_mutex_unlock(&open_wrs_lock);
 }
@@ -260,7 +275,7 @@ static void drop_batch(const struct ibv_qp *qp, bool logged, bool failed)
 
 	pthread_mutex_lock(&open_wrs_lock);
 	for (const struct open_wr *wr = open_wrs; wr < open_wrs + open_wr_count; wr++) {
-		if (wr->qp != qp || logged != !!wr->post.batch)
+		if (wr->qp != qp || logged != !!wr->capture.post.batch)
 			open_wrs[kept++] = *wr;
 		else if (failed)
 			sim_tap_wr_completed(qp->send_cq, wr->wr_id, true, STATUS_FLUSHED);

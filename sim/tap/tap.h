@@ -22,11 +22,14 @@ bool sim_tap_read_memory(void *to, uint64_t address, size_t length);
 /* Where an AH or a connected QP leads. */
 void sim_tap_set_peer(const void *ah_or_qp, const union ibv_gid *gid, uint32_t qpn);
 void sim_tap_get_peer(const void *ah_or_qp, struct srdlab_post *post);
+/* The connid in the packets of a QP; PACKET_ANY_CONNID if it was given no Q_Key. */
+void sim_tap_set_qkey(const struct ibv_qp *qp, uint32_t qkey);
+uint32_t sim_tap_get_qkey(const struct ibv_qp *qp);
 /* Datagrams with a Q_Key are taken to be for setting up connections, and the tap ignores their CQ. */
 void sim_tap_set_cq_ignored(const void *cq, bool ignored);
 bool sim_tap_cq_is_ignored(const void *cq);
 /* Logs a send queue's work request, and counts its packet. */
-void sim_tap_wr_posted(const void *cq, uint64_t wr_id, const struct srdlab_post *post, bool has_header);
+void sim_tap_wr_posted(const void *cq, uint64_t wr_id, const struct srdlab_post *post);
 /* Takes the count back if the work request failed, so that a packet which is sent again counts once. */
 void sim_tap_wr_completed(const void *cq, uint64_t wr_id, bool failed, uint8_t status);
 

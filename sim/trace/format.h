@@ -15,6 +15,7 @@ enum trace_flag {
 	TRACE_HAS_IMMEDIATE = 0x02,
 	TRACE_WILL_RETRY = 0x04,
 	TRACE_LOST = 0x08,
+	TRACE_USER_DATA = 0x10, /* the payload has no header of protocol v4, whatever it looks like */
 };
 
 /* Starts every frame, little-endian. Payload or text follows. The dissector's fields have these names. */

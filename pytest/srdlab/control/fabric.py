@@ -40,6 +40,7 @@ class NodeInfo:
     last_error: int
     libfabric: str | None
     first_missed_by: int | None  # the node whose request was the run's first to meet a dead process, if that was here
+    uses_efa_provider: bool
 
 
 @cache
@@ -125,8 +126,9 @@ class Fabric:
         info = ffi.new("struct srdlab_node_info *")
         _check(lib.srdlab_get_node(self._handle, node, info), f"find node {node}")
         missed_by = info.first_missed_by - 1 if info.first_missed_by else None
+        libfabric = text_of(info.libfabric) or None
         return NodeInfo(
-            info.processes, info.lost_processes, info.last_error, text_of(info.libfabric) or None, missed_by
+            info.processes, info.lost_processes, info.last_error, libfabric, missed_by, info.uses_efa_provider
         )
 
     def counters(self, node: int, nic: int | None = None) -> dict[str, int]:

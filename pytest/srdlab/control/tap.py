@@ -33,12 +33,7 @@ class Post:
     status: int  # the device's, once a failure has been polled
     pid: int
     time_ns: int
-
-    @property
-    def packet(self) -> str | None:
-        """Its type in protocol v4."""
-        found = protocol.packet_type_of(self.header)
-        return found.name if found else None
+    packet: str | None  # its type in protocol v4
 
 
 def _post(entry: Any) -> Post:
@@ -55,6 +50,7 @@ def _post(entry: Any) -> Post:
         status=entry.status,
         pid=entry.pid,
         time_ns=entry.time_ns,
+        packet=protocol.packet_name(entry.packet_type),
     )
 
 

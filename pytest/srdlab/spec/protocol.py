@@ -67,7 +67,12 @@ def packet_types() -> dict[int, PacketType]:
     }
 
 
+def packet_name(type_id: int) -> str | None:
+    return packet_types()[type_id].name if type_id else None
+
+
 def packet_type_of(payload: bytes) -> PacketType | None:
+    """For a payload that is not known to be user data."""
     found = packet_types().get(payload[0]) if len(payload) >= 2 and payload[1] == VERSION else None
     return found if found and len(payload) >= found.header_size else None
 

@@ -64,8 +64,8 @@ function card.dissector(bytes, info, root)
     return bytes:len()
   end
 
-  local datagram = math.floor(header.flags / DATAGRAM_FLAG) % 2 == 1
-  local name = not datagram and dissect_payload(bytes, root)
+  local function has(flag) return math.floor(header.flags / flag) % 2 == 1 end
+  local name = not has(DATAGRAM_FLAG) and not has(USER_DATA_FLAG) and dissect_payload(bytes, root)
   local outcome = header.status ~= 0 and " [" .. (STATUSES[header.status] or header.status) .. "]" or ""
   if name then info.cols.protocol = "EFA RDM" end
   info.cols.dst = "node" .. header.to_node

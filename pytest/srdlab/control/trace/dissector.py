@@ -33,6 +33,7 @@ def source() -> str:
         "HEADER": _fields(_header()),
         "HEADER_SIZE": reader.HEADER.size,
         "DATAGRAM_FLAG": reader.Flag.DATAGRAM.value,
+        "USER_DATA_FLAG": reader.Flag.USER_DATA.value,
         "PROTOCOL_VERSION": protocol.VERSION,
         "KINDS": _names({kind.value: kind.name.lower() for kind in reader.Kind}),
         "OPS": _names(dict(enumerate(protocol.OPS))),

@@ -43,6 +43,10 @@ class Flag(IntFlag):
     HAS_IMMEDIATE = lib.TRACE_HAS_IMMEDIATE
     WILL_RETRY = lib.TRACE_WILL_RETRY
     LOST = lib.TRACE_LOST
+    USER_DATA = lib.TRACE_USER_DATA
+
+
+HEADERLESS = (Flag.DATAGRAM | Flag.USER_DATA).value
 
 
 @dataclass(slots=True)
@@ -70,7 +74,7 @@ class Event:
 
     @property
     def packet_type(self) -> protocol.PacketType | None:
-        is_srd_send = self.kind == Kind.PACKET and not self.op and not self.flags & Flag.DATAGRAM.value
+        is_srd_send = self.kind == Kind.PACKET and not self.op and not self.flags & HEADERLESS
         return protocol.packet_type_of(self.data) if is_srd_send else None
 
     @property

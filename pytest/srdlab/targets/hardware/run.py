@@ -166,10 +166,11 @@ class HardwareRun(Testbed):
         }
         events = [
             reader.Event(
-                **dict.fromkeys(("version", "flags", "nic", "reserved", "request", "immediate"), 0),
+                **dict.fromkeys(("version", "nic", "reserved", "request", "immediate"), 0),
                 **dict(zip(("to_node", "to_nic"), cards_by_gid[post.peer_gid], strict=True)),
                 time_ns=post.time_ns,
                 data=post.header,
+                flags=0 if post.packet else reader.Flag.USER_DATA.value,
                 kind=reader.Kind.PACKET,
                 op=protocol.OPS.index(post.op),
                 status=post.status,

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from srdlab.control.fabric import Fabric
+from srdlab.control.state import Misuse
 from srdlab.spec.config import Config
 from srdlab.spec.protocol import status_text
 from srdlab.spec.warnings import OTHER_LIBFABRIC, RunWarning
@@ -37,6 +38,14 @@ def first_death(fabric: Fabric) -> Iterator[str]:
             ) + f"; {plural(others, 'other')} also ended with a QP open" * (others > 0)
 
 
+def _known_bug(fabric: Fabric, misuse: Misuse) -> str | None:
+    """The listed bug of libfabric's efa provider that leaves this misuse behind."""
+    is_early_reuse = misuse.kind in ("buffer-changed", "mr-destroyed") and misuse.queue == "send"
+    if is_early_reuse and fabric.node(misuse.node).uses_efa_provider and fabric.packets()["RECEIPT"]:
+        return "receipt-before-completion"
+    return None
+
+
 def warnings(fabric: Fabric, config: Config) -> Iterator[RunWarning]:
     for number, node in enumerate(config.by_node):
         loaded = fabric.node(number).libfabric
@@ -44,4 +53,6 @@ def warnings(fabric: Fabric, config: Config) -> Iterator[RunWarning]:
             text = f"node {number} used {loaded}, not the libfabric in {node.libfabric}"
             yield RunWarning(OTHER_LIBFABRIC, f"{text}; the program's RPATH comes first")
     for misuse in fabric.misuse():
-        yield RunWarning(misuse.kind, f"device misuse: {misuse}")
+        bug = _known_bug(fabric, misuse)
+        cause = f"; the likely cause is the efa provider's known bug '{bug}' (see 'srdlab list bugs')" if bug else ""
+        yield RunWarning(misuse.kind, f"device misuse: {misuse}{cause}")
