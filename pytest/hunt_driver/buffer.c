@@ -1,14 +1,15 @@
 /* Buffers and their payloads. No buffer is ever freed, so a stray write is still there at the end of the run. */
+#include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 
+#include "accel/accel.h"
 #include "driver.h"
 
 /* Addresses go into packets, so they must not depend on where the kernel would put things. */
 #define ARENA_ADDRESS 0x2000000000
 #define ARENA_SIZE (8ULL << 30)
-#define GUARD_SIZE 64
 #define GUARD 0xfe /* also the poison; no payload starts with this byte */
 
 static uint8_t *allocate(size_t size)
@@ -24,6 +25,20 @@ static uint8_t *allocate(size_t size)
 	}
 	next += (size + 7) / 8 * 8;
 	return next - (size + 7) / 8 * 8;
+}
+
+/* Through CUDA, so that the thread has the context that an application would have. */
+static struct srdlab_accel_buffer allocate_accel(size_t size)
+{
+	void *library = dlopen("libcudart.so", RTLD_LAZY), *address = NULL;
+	int (*cuda_malloc)(void **, size_t) = library ? dlsym(library, "cudaMalloc") : NULL;
+	struct srdlab_accel_buffer buffer;
+
+	if (!cuda_malloc || cuda_malloc(&address, size) || !srdlab_accel_find((uintptr_t)address, &buffer)) {
+		fputs("cannot allocate the model accelerator's memory\n", stderr);
+		exit(1);
+	}
+	return buffer;
 }
 
 /* Returns scratch area 0 or 1. The contents last until the next call for the same area. */
@@ -54,9 +69,11 @@ static const uint8_t *payload(uint16_t step, size_t size)
 	return bytes;
 }
 
-struct hunt_buffer hunt_buffer_at(uint64_t address, size_t size, size_t iov_count, size_t unit)
+struct hunt_buffer hunt_buffer_at(uint64_t address, uint64_t backing, size_t size, size_t iov_count, size_t unit)
 {
-	struct hunt_buffer buffer = { .start = (uint8_t *)address, .size = size, .total_size = GUARD_SIZE };
+	struct hunt_buffer buffer = {
+		.start = (uint8_t *)address, .backing = (uint8_t *)backing, .size = size, .total_size = HUNT_GUARD_SIZE
+	};
 	size_t iov_len;
 
 	buffer.iov_count = size / unit < iov_count ? 1 : iov_count;
@@ -64,39 +81,74 @@ struct hunt_buffer hunt_buffer_at(uint64_t address, size_t size, size_t iov_coun
 	for (size_t i = 0; i < buffer.iov_count; i++) {
 		buffer.iov[i] = (struct iovec){ (void *)(address + buffer.total_size),
 						i + 1 < buffer.iov_count ? iov_len : size - i * iov_len };
-		buffer.total_size += buffer.iov[i].iov_len + GUARD_SIZE;
+		buffer.total_size += buffer.iov[i].iov_len + HUNT_GUARD_SIZE;
 	}
 	return buffer;
 }
 
-static uint8_t *guard(const struct hunt_buffer *buffer, size_t index)
+static uint8_t *backing_of(const struct hunt_buffer *buffer, size_t iov)
 {
-	return (index < buffer->iov_count ? (uint8_t *)buffer->iov[index].iov_base :
-					    buffer->start + buffer->total_size) -
-	       GUARD_SIZE;
+	return buffer->backing + ((uint8_t *)buffer->iov[iov].iov_base - buffer->start);
 }
 
-struct hunt_buffer hunt_buffer_alloc(size_t size, size_t iov_count, size_t unit)
+static uint8_t *guard(const struct hunt_buffer *buffer, size_t index)
 {
-	const struct hunt_buffer buffer =
-		hunt_buffer_at((uintptr_t)allocate(size + (iov_count + 1) * GUARD_SIZE), size, iov_count, unit);
+	return (index < buffer->iov_count ? backing_of(buffer, index) : buffer->backing + buffer->total_size) -
+	       HUNT_GUARD_SIZE;
+}
 
+struct hunt_buffer hunt_buffer_alloc(size_t size, size_t iov_count, size_t unit, bool accel)
+{
+	const size_t total_size = size + (iov_count + 1) * HUNT_GUARD_SIZE;
+	struct srdlab_accel_buffer memory;
+	struct hunt_buffer buffer;
+
+	if (accel)
+		memory = allocate_accel(total_size);
+	else
+		memory.address = memory.backing = (uintptr_t)allocate(total_size);
+	buffer = hunt_buffer_at(memory.address, memory.backing, size, iov_count, unit);
 	for (size_t i = 0; i <= buffer.iov_count; i++)
-		memset(guard(&buffer, i), GUARD, GUARD_SIZE);
+		memset(guard(&buffer, i), GUARD, HUNT_GUARD_SIZE);
 	return buffer;
+}
+
+static void scatter(const struct hunt_buffer *buffer, const uint8_t *bytes)
+{
+	for (size_t i = 0; i < buffer->iov_count; bytes += buffer->iov[i++].iov_len)
+		memcpy(backing_of(buffer, i), bytes, buffer->iov[i].iov_len);
+}
+
+/* The words of a shared target that has this value. */
+static const uint8_t *words_of(uint64_t value, size_t size)
+{
+	uint8_t *bytes = scratch(0, size);
+
+	for (size_t word = 0; word < size / 8; word++)
+		memcpy(bytes + 8 * word, &(uint64_t){ (2 * word + 1) * value }, 8);
+	return bytes;
 }
 
 void hunt_buffer_fill(const struct hunt_buffer *buffer, uint16_t step)
 {
-	const uint8_t *bytes = payload(step, buffer->size);
+	scatter(buffer, payload(step, buffer->size));
+}
 
-	for (size_t i = 0; i < buffer->iov_count; bytes += buffer->iov[i++].iov_len)
-		memcpy(buffer->iov[i].iov_base, bytes, buffer->iov[i].iov_len);
+void hunt_buffer_set_value(const struct hunt_buffer *buffer, uint64_t value)
+{
+	scatter(buffer, words_of(value, buffer->size));
 }
 
 bool hunt_buffer_register(struct hunt_buffer *buffer, uint64_t access)
 {
-	if (CALL(fi_mr_reg, hunt_res.domain, buffer->start, buffer->total_size, access, 0, 0, 0, &buffer->mr, NULL))
+	const struct fi_mr_attr attr = {
+		.mr_iov = &(struct iovec){ buffer->start, buffer->total_size },
+		.iov_count = 1,
+		.access = access,
+		.iface = buffer->start == buffer->backing ? FI_HMEM_SYSTEM : FI_HMEM_CUDA,
+	};
+
+	if (CALL(fi_mr_regattr, hunt_res.domain, &attr, 0, &buffer->mr))
 		buffer->mr = NULL;
 	return buffer->mr;
 }
@@ -113,40 +165,72 @@ static bool all_are(const uint8_t *bytes, size_t size, uint8_t value)
 	return !size || (bytes[0] == value && !memcmp(bytes, bytes + 1, size - 1));
 }
 
-struct hunt_data_check hunt_buffer_check_data(const struct hunt_buffer *buffer, uint16_t node, size_t length)
+/* The first length bytes of the data, in one piece. NULL if there are none, or their node has died. */
+static const uint8_t *gather(const struct hunt_buffer *buffer, uint16_t node, size_t length)
 {
-	struct hunt_data_check check = { .content = HUNT_CONTENT_UNCHECKED, .step = HUNT_NONE };
-	uint8_t *actual = scratch(1, buffer->size);
-	const uint8_t *expected;
+	uint8_t *bytes = scratch(1, length);
 
-	length = MIN(length, buffer->size);
 	for (size_t i = 0, done = 0; done < length; done += buffer->iov[i++].iov_len) {
-		const struct iovec *iov = &buffer->iov[i];
-		const size_t size = MIN(iov->iov_len, length - done);
+		const size_t size = MIN(buffer->iov[i].iov_len, length - done);
 
 		if (node == hunt_self)
-			memcpy(actual + done, iov->iov_base, size);
-		else if (!srdlab_sched_read_memory(node, (uintptr_t)iov->iov_base, actual + done, size))
-			return check;
+			memcpy(bytes + done, backing_of(buffer, i), size);
+		else if (!srdlab_sched_read_memory(node, (uintptr_t)backing_of(buffer, i), bytes + done, size))
+			return NULL;
 	}
-	if (!length)
+	return length ? bytes : NULL;
+}
+
+static struct hunt_data_check compare(const uint8_t *actual, const uint8_t *expected, size_t length, uint16_t step)
+{
+	struct hunt_data_check check = { .content = HUNT_CONTENT_INTACT, .step = step };
+
+	if (!memcmp(actual, expected, length))
 		return check;
 	if (all_are(actual, length, 0))
 		return (struct hunt_data_check){ .content = HUNT_CONTENT_ZEROS, .step = HUNT_NONE };
-	if (!actual[0] || actual[0] > HUNT_MAX_PLANNED)
-		return (struct hunt_data_check){ .content = HUNT_CONTENT_CORRUPT, .step = HUNT_NONE };
-	check.step = actual[0] - 1;
-	expected = payload(check.step, length);
-	check.content = memcmp(actual, expected, length) ? HUNT_CONTENT_CORRUPT : HUNT_CONTENT_INTACT;
-	while (check.content == HUNT_CONTENT_CORRUPT && actual[check.offset] == expected[check.offset])
-		check.offset++;
+	for (size_t i = 0; i < length && check.content != HUNT_CONTENT_CORRUPT; i++) {
+		if (actual[i] != expected[i] && (actual[i] || check.content == HUNT_CONTENT_INTACT)) {
+			check.content = actual[i] ? HUNT_CONTENT_CORRUPT : HUNT_CONTENT_PARTIAL;
+			check.offset = i;
+		}
+	}
+	return check;
+}
+
+struct hunt_data_check hunt_buffer_identify(const struct hunt_buffer *buffer, size_t length)
+{
+	const size_t size = MIN(length, buffer->size);
+	const uint8_t *actual = gather(buffer, hunt_self, size);
+	struct hunt_data_check unknown = { .content = HUNT_CONTENT_UNCHECKED, .step = HUNT_NONE };
+
+	if (actual && actual[0] && actual[0] <= HUNT_MAX_PLANNED)
+		return compare(actual, payload(actual[0] - 1, size), size, actual[0] - 1);
+	if (actual)
+		unknown.content = all_are(actual, size, 0) ? HUNT_CONTENT_ZEROS : HUNT_CONTENT_CORRUPT;
+	return unknown;
+}
+
+struct hunt_data_check hunt_buffer_check_data(const struct hunt_buffer *buffer, uint16_t node, uint16_t step)
+{
+	const uint8_t *actual = gather(buffer, node, buffer->size);
+	struct hunt_data_check check;
+	uint64_t value;
+
+	if (!actual)
+		return (struct hunt_data_check){ .content = HUNT_CONTENT_UNCHECKED, .step = HUNT_NONE };
+	if (!hunt_shared->steps[step].shared)
+		return compare(actual, payload(step, buffer->size), buffer->size, step);
+	memcpy(&value, actual, sizeof(value));
+	check = compare(actual, words_of(value, buffer->size), buffer->size, step);
+	check.value = value;
 	return check;
 }
 
 void hunt_buffer_poison(struct hunt_buffer *buffer)
 {
 	for (size_t i = 0; i < buffer->iov_count; i++)
-		memset(buffer->iov[i].iov_base, GUARD, buffer->iov[i].iov_len);
+		memset(backing_of(buffer, i), GUARD, buffer->iov[i].iov_len);
 	buffer->poisoned = true;
 }
 
@@ -155,8 +239,8 @@ void hunt_buffer_check_guards(const struct hunt_buffer *buffer, uint16_t step)
 	if (!buffer->start)
 		return;
 	for (size_t i = 0; i <= buffer->iov_count; i++)
-		if (!all_are(guard(buffer, i), GUARD_SIZE, GUARD))
+		if (!all_are(guard(buffer, i), HUNT_GUARD_SIZE, GUARD))
 			return hunt_record((struct hunt_event){ .kind = HUNT_EVENT_OVERRUN, .step = step });
-	if (buffer->poisoned && !all_are(buffer->start, buffer->total_size, GUARD))
+	if (buffer->poisoned && !all_are(buffer->backing, buffer->total_size, GUARD))
 		hunt_record((struct hunt_event){ .kind = HUNT_EVENT_LATE_WRITE, .step = step });
 }

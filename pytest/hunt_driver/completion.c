@@ -1,5 +1,6 @@
 /* Reading the CQ. An operation's data is checked as soon as its entry is read, to catch early completions. */
 #include <string.h>
+#include <unistd.h>
 
 #include "driver.h"
 
@@ -12,16 +13,77 @@ static struct hunt_data_check check_completed_data(uint16_t index, const struct 
 	const struct hunt_op *op = &hunt_ops[index];
 	struct hunt_buffer target;
 
-	if (step->action == HUNT_ACTION_RECV)
-		return hunt_buffer_check_data(&op->local, hunt_self, entry->err ? 1 : entry->len);
+	if (step->action == HUNT_ACTION_RECV && !step->multi && (!is_peek(step) || (op->has_claimed && !step->discard)))
+		return hunt_buffer_identify(&op->local, entry->err ? 1 : entry->len);
 	if (step->action == HUNT_ACTION_READ)
-		return hunt_buffer_check_data(&op->local, hunt_self, SIZE_MAX);
+		return hunt_buffer_check_data(&op->local, hunt_self, index);
 	if (op->result.start)
-		return hunt_buffer_check_data(&op->result, hunt_self, SIZE_MAX);
+		return hunt_buffer_check_data(&op->result, hunt_self, index);
 	if (!is_rma(step) || !step->delivery)
 		return (struct hunt_data_check){ .content = HUNT_CONTENT_UNCHECKED, .step = HUNT_NONE };
-	target = hunt_buffer_at(hunt_shared->targets[index].address, step->size, step->far_pieces, unit_of(step));
-	return hunt_buffer_check_data(&target, step->peer, SIZE_MAX);
+	target = hunt_target_of(index);
+	return hunt_buffer_check_data(&target, step->peer, index);
+}
+
+/* Each message of a multi-receive becomes a step of its own, which the checker treats as any other receive. */
+static void record_part(uint16_t multi, const struct fi_cq_err_entry *entry, struct hunt_event event)
+{
+	struct hunt_buffer rest = hunt_ops[multi].local;
+
+	if (hunt_shared->step_count == HUNT_MAX_STEPS)
+		_exit(0);
+	event.step = hunt_shared->step_count++;
+	hunt_shared->steps[event.step] = (struct hunt_step){
+		.action = HUNT_ACTION_RECV,
+		.node = hunt_self,
+		.peer = hunt_shared->steps[multi].peer,
+		.of_index = multi,
+		.size = hunt_min_multi_recv(),
+	};
+	event.buffer_offset = (uintptr_t)entry->buf - (uintptr_t)rest.iov[0].iov_base;
+	if (!entry->err && event.buffer_offset < rest.size) {
+		rest.size -= event.buffer_offset;
+		rest.iov[0] = (struct iovec){ entry->buf, rest.size };
+		event.check = hunt_buffer_identify(&rest, entry->len);
+	}
+	hunt_record(event);
+	hunt_shared->nodes[hunt_self].unreceived--;
+}
+
+static bool takes_a_message(const struct hunt_step *step, int error)
+{
+	if (step->action != HUNT_ACTION_RECV || step->multi || error == FI_ECANCELED || error == FI_ENOMSG)
+		return false;
+	return !step->peek || step->claim || step->discard;
+}
+
+static void handle_operation(uint16_t index, const struct fi_cq_err_entry *entry, struct hunt_event event)
+{
+	const struct hunt_step *step = &hunt_shared->steps[index];
+	struct hunt_op *op = &hunt_ops[index];
+
+	event.kind = HUNT_EVENT_COMPLETED;
+	event.step = index;
+	event.check = check_completed_data(index, entry);
+	if (op->outstanding && step->claim && !op->has_claimed && !entry->err) {
+		event.kind = HUNT_EVENT_PEEKED;
+		hunt_record(event);
+		return hunt_op_claim(index);
+	}
+	if (op->outstanding && step->multi) {
+		const bool releases = entry->flags & FI_MULTI_RECV;
+
+		if (!releases || (!entry->err && entry->flags & FI_RECV))
+			record_part(index, entry, event);
+		if (!releases)
+			return;
+	}
+	hunt_record(event);
+	if (!op->outstanding)
+		return;
+	hunt_shared->nodes[hunt_self].unreceived -= takes_a_message(step, entry->err);
+	hunt_counters_expect(index);
+	hunt_op_release(index, !entry->err);
 }
 
 static void handle_entry(const struct fi_cq_err_entry *entry, fi_addr_t source)
@@ -44,19 +106,12 @@ static void handle_entry(const struct fi_cq_err_entry *entry, fi_addr_t source)
 		event.kind = HUNT_EVENT_REMOTE_CQE;
 		if (write_index < hunt_shared->step_count && hunt_ops[write_index].target.start) {
 			event.step = write_index;
-			event.check = hunt_buffer_check_data(&hunt_ops[write_index].target, hunt_self, SIZE_MAX);
+			event.check = hunt_buffer_check_data(&hunt_ops[write_index].target, hunt_self, write_index);
 		}
 	} else if (index < hunt_shared->step_count && !(offset % sizeof(*hunt_ops)) && hunt_ops[index].local.start) {
-		event.kind = HUNT_EVENT_COMPLETED;
-		event.step = index;
-		event.check = check_completed_data(index, entry);
+		return handle_operation(index, entry, event);
 	}
 	hunt_record(event);
-	if (event.kind != HUNT_EVENT_COMPLETED || !hunt_ops[index].outstanding)
-		return;
-	if (hunt_shared->steps[index].action == HUNT_ACTION_RECV && entry->err != FI_ECANCELED)
-		hunt_shared->nodes[hunt_self].unreceived--;
-	hunt_op_release(index, !entry->err);
 }
 
 static void read_error_entry(void)
@@ -79,14 +134,16 @@ void hunt_cq_drain(void)
 		fi_addr_t source = FI_ADDR_NOTAVAIL;
 		const ssize_t result = CALL(fi_cq_readfrom, hunt_res.cq, &entry, 1, &source);
 
+		hunt_device_errors_check();
 		if (result == -FI_EAGAIN)
-			return;
+			return hunt_note_empty_poll();
 		if (result == -FI_EAVAIL)
 			read_error_entry();
 		else if (result == 1)
 			handle_entry(&(struct fi_cq_err_entry){ .op_context = entry.op_context,
 								.flags = entry.flags,
 								.len = entry.len,
+								.buf = entry.buf,
 								.data = entry.data,
 								.tag = entry.tag },
 				     source);

@@ -15,15 +15,17 @@
 
 #include "scheduler/scheduler.h"
 #include "shared_state.h"
-
-#define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
+#include "util/util.h"
 
 extern struct hunt_shared_state *hunt_shared;
 extern uint16_t hunt_self; /* this node's number */
+extern struct srdlab_fabric *hunt_fabric;
 
 /* main.c */
 
-/* Appends an event to the log, with this node and the current phase. An event counts as progress. */
+/* Appends an event to the log, with this node, its addresses and the current phase. */
+void hunt_append(struct hunt_event event);
+/* The same, for an event that counts as progress. */
 void hunt_record(struct hunt_event event);
 /* Records an event that names the latest libfabric call, and ends the process. */
 __attribute__((noreturn)) void hunt_fail(enum hunt_event_kind kind, int error);
@@ -59,7 +61,6 @@ extern struct hunt_resources {
 	struct fid_eq *eq;
 	struct fid_av *av;
 	struct fid_cq *cq;
-	struct fid_cntr *counters[4];
 	struct fid_ep *ep;
 	struct hunt_av_entry av_entries[HUNT_MAX_NODES];
 } hunt_res;
@@ -69,12 +70,29 @@ void hunt_domain_open(void);
 void hunt_domain_close(void);
 void hunt_ep_open(void);
 void hunt_ep_close(void);
-void hunt_counters_record(void);
 /* Inserts the address of a node's current endpoint. An older address stays in the AV, since it may be in use. */
 void hunt_av_insert(uint16_t node);
 void hunt_av_remove(uint16_t node);
 /* Returns HUNT_NONE for an address that is no node's current AV entry. */
 uint16_t hunt_av_find_node(fi_addr_t address);
+
+/* counter.c */
+
+/* Opens a counter for each kind of operation, and binds it to the endpoint. */
+void hunt_counters_open(void);
+void hunt_counters_close(void);
+void hunt_counters_record(void);
+/* Notes an operation that the counters must come to include: an inject call, or one whose CQ entry was read. */
+void hunt_counters_expect(uint16_t index);
+/* Ends the operations without a CQ entry, once the counters include them. */
+void hunt_injects_poll(void);
+
+/* overlap.c */
+
+/* Records whether faults have begun to fail this node's work requests. */
+void hunt_device_errors_check(void);
+/* Notes that the CQ was found empty. */
+void hunt_note_empty_poll(void);
 
 /* stats.c */
 
@@ -90,6 +108,7 @@ bool hunt_stats_update(void);
 /* One range of memory: guard, iov[0], guard, iov[1], ..., guard. */
 struct hunt_buffer {
 	uint8_t *start;
+	uint8_t *backing;  /* where a CPU can access it; not start, for accelerator memory */
 	size_t size;	   /* of the data */
 	size_t total_size; /* with the guards */
 	size_t iov_count;
@@ -98,16 +117,22 @@ struct hunt_buffer {
 	bool poisoned;
 };
 
+#define HUNT_GUARD_SIZE 64
+
 /* The data starts as zeros. Each iov's length is a multiple of unit. */
-struct hunt_buffer hunt_buffer_alloc(size_t size, size_t iov_count, size_t unit);
+struct hunt_buffer hunt_buffer_alloc(size_t size, size_t iov_count, size_t unit, bool accel);
 /* Describes a buffer that any node has allocated with these arguments, and touches no memory. */
-struct hunt_buffer hunt_buffer_at(uint64_t address, size_t size, size_t iov_count, size_t unit);
+struct hunt_buffer hunt_buffer_at(uint64_t address, uint64_t backing, size_t size, size_t iov_count, size_t unit);
 void hunt_buffer_fill(const struct hunt_buffer *buffer, uint16_t step);
+/* Fills the buffer as a shared target of that value is filled. */
+void hunt_buffer_set_value(const struct hunt_buffer *buffer, uint64_t value);
 /* Returns false if the provider refuses. */
 bool hunt_buffer_register(struct hunt_buffer *buffer, uint64_t access);
 void hunt_buffer_deregister(struct hunt_buffer *buffer);
-/* Says which payload is in the first length bytes of a buffer on that node. */
-struct hunt_data_check hunt_buffer_check_data(const struct hunt_buffer *buffer, uint16_t node, size_t length);
+/* Says which payload is in the first length bytes of one of this node's buffers. */
+struct hunt_data_check hunt_buffer_identify(const struct hunt_buffer *buffer, size_t length);
+/* Compares a buffer on that node with a step's payload, or reads its value if the step has a shared target. */
+struct hunt_data_check hunt_buffer_check_data(const struct hunt_buffer *buffer, uint16_t node, uint16_t step);
 /* Overwrites the data, as an application may once the provider has given the buffer back. */
 void hunt_buffer_poison(struct hunt_buffer *buffer);
 /* Records an event if a guard, or the poison, has been overwritten. */
@@ -120,6 +145,8 @@ struct hunt_op {
 	struct hunt_buffer local, result, compare; /* on the initiator */
 	struct hunt_buffer target;		   /* on the peer of an RMA or atomic operation */
 	bool outstanding;
+	bool awaits_counter; /* an inject call has accepted it */
+	bool has_claimed;    /* a peek has found its message */
 };
 
 /* Indexed like the steps. */
@@ -136,19 +163,37 @@ static inline size_t unit_of(const struct hunt_step *step)
 	return step->action >= HUNT_ACTION_ADD && step->action <= HUNT_ACTION_SWAP ? sizeof(uint64_t) : 1;
 }
 
-/* Lowers iov counts and drops FI_INJECT in this node's steps, where they exceed the provider's limits. */
+static inline bool is_peek(const struct hunt_step *step)
+{
+	return step->peek || step->claim || step->discard;
+}
+
+/* Takes out of this node's steps what is beyond the provider: iovs, injects and accelerator memory. */
 void hunt_steps_clamp_to_provider(void);
 /* Allocates and registers the memory that other nodes' RMA steps address, and publishes its keys. */
 void hunt_targets_register(void);
+/* Describes an RMA step's target on its peer. */
+struct hunt_buffer hunt_target_of(uint16_t index);
+/* Records the data in each of this node's target buffers. */
+void hunt_targets_record(void);
+/* The length of the longest untagged message to this node, for which a multi-receive always has room. */
+size_t hunt_min_multi_recv(void);
 void hunt_op_post(uint16_t index, bool more);
+/* Receives or discards the message that a peek has claimed. */
+void hunt_op_claim(uint16_t index);
 void hunt_op_cancel(uint16_t index);
 void hunt_op_close_mr(uint16_t index);
 /* Takes an operation's buffers back from the provider. */
 void hunt_op_release(uint16_t index, bool succeeded);
 /* Releases the operations that were outstanding when their endpoint was closed. */
 void hunt_ops_discard(void);
-/* At the end of the run: records the data in each target buffer, and any stray write. */
+/* At the end of the run: records any stray write. */
 void hunt_ops_check_memory(void);
+
+/* post.c */
+
+/* Makes the libfabric call for an operation whose buffers are ready. Without FI_COMPLETION that is an inject call. */
+ssize_t hunt_post(uint16_t index, uint64_t flags);
 
 /* completion.c */
 

@@ -7,7 +7,6 @@
 
 #include "driver.h"
 
-#define NS_PER_MS 1000000ULL
 /* A run is quiet after this long without progress, which is longer than any timer of a provider or the card. */
 #define QUIET_NS (20000 * NS_PER_MS)
 /* A loop that keeps the wire busy stops time from leaping, so this many yields without progress are quiet too. */
@@ -18,7 +17,7 @@
 
 struct hunt_shared_state *hunt_shared;
 uint16_t hunt_self;
-static struct srdlab_fabric *fabric;
+struct srdlab_fabric *hunt_fabric;
 static char latest_call[sizeof(hunt_shared->nodes->call)];
 
 static void note_progress(void)
@@ -28,14 +27,22 @@ static void note_progress(void)
 	srdlab_sched_note_progress();
 }
 
-void hunt_record(struct hunt_event event)
+void hunt_append(struct hunt_event event)
 {
 	/* Only a provider that repeats completions without end fills the log, and the checker reports that. */
 	if (hunt_shared->event_count == HUNT_MAX_EVENTS)
 		_exit(0);
 	event.node = hunt_self;
 	event.phase = hunt_shared->phase;
+	for (uint32_t node = 0; node < hunt_shared->node_count; node++)
+		event.generations[node] = hunt_res.av_entries[node].ep_generation;
+	event.generations[hunt_self] = hunt_shared->nodes[hunt_self].ep_generation;
 	hunt_shared->events[hunt_shared->event_count++] = event;
+}
+
+void hunt_record(struct hunt_event event)
+{
+	hunt_append(event);
 	note_progress();
 }
 
@@ -98,8 +105,8 @@ static bool steps_are_left(void)
 
 static void enter_next_phase(void)
 {
-	for (int id = 1; srdlab_fault_get(fabric, id, &(struct srdlab_fault_state){ 0 }) == 0; id++)
-		srdlab_fault_remove(fabric, id);
+	for (int id = 1; srdlab_fault_get(hunt_fabric, id, &(struct srdlab_fault_state){ 0 }) == 0; id++)
+		srdlab_fault_remove(hunt_fabric, id);
 	hunt_shared->phase++;
 	for (uint32_t node = 0; node < hunt_shared->node_count; node++)
 		hunt_shared->nodes[node].has_steps |= hunt_shared->phase > HUNT_PHASE_HEALED;
@@ -111,6 +118,7 @@ static void on_scheduled(void)
 	static uint64_t polls_inside;
 
 	hunt_spin_timer_restart();
+	hunt_device_errors_check();
 	hunt_shared->quiet_yields++;
 	if (data_has_moved())
 		note_progress();
@@ -140,6 +148,8 @@ static void keep_wildcard_recv_posted(bool tagged)
 		.action = HUNT_ACTION_RECV,
 		.node = hunt_self,
 		.peer = HUNT_NONE,
+		.of_index = HUNT_NONE,
+		.completion = true,
 		.size = hunt_shared->largest_message,
 		.pieces = 1,
 		.tagged = tagged,
@@ -151,6 +161,7 @@ static void keep_wildcard_recv_posted(bool tagged)
 void hunt_progress(void)
 {
 	hunt_cq_drain();
+	hunt_injects_poll();
 	if (hunt_stats_update())
 		note_progress();
 	if (hunt_shared->phase == HUNT_PHASE_HEALED || hunt_shared->phase == HUNT_PHASE_PINGING) {
@@ -183,7 +194,7 @@ static bool next_step_continues_batch(uint16_t index)
 	while (next < hunt_shared->steps + hunt_shared->step_count && next->node != hunt_self)
 		next++;
 	return next < hunt_shared->steps + hunt_shared->step_count && next->phase == step->phase && is_postable(next) &&
-	       (next->action == HUNT_ACTION_RECV) == (step->action == HUNT_ACTION_RECV);
+	       !is_peek(next) && (next->action == HUNT_ACTION_RECV) == (step->action == HUNT_ACTION_RECV);
 }
 
 static void insert_all_peers(void)
@@ -197,7 +208,8 @@ static void insert_all_peers(void)
 static bool suits_one_node(const struct srdlab_fault *fault)
 {
 	return fault->kind == SRDLAB_FAULT_MR_EXHAUSTED || fault->kind == SRDLAB_FAULT_REORDER ||
-	       fault->kind == SRDLAB_FAULT_CHAOS;
+	       fault->kind == SRDLAB_FAULT_CHAOS || fault->kind == SRDLAB_FAULT_CORRUPT ||
+	       fault->kind == SRDLAB_FAULT_NO_P2P;
 }
 
 /* Does the waiting that a step asks for. Returns whether anything is left for perform() to do. */
@@ -244,11 +256,13 @@ static void perform(uint16_t index)
 	switch (step->action) {
 	case HUNT_ACTION_CANCEL:
 		return hunt_op_cancel(step->of_index);
+	case HUNT_ACTION_COUNT:
+		return hunt_counters_record();
 	case HUNT_ACTION_FAULT:
-		srdlab_fault_add(fabric, &step->fault);
+		srdlab_fault_add(hunt_fabric, &step->fault);
 		return;
 	case HUNT_ACTION_RELEASE:
-		return srdlab_fault_release(fabric);
+		return srdlab_fault_release(hunt_fabric);
 	case HUNT_ACTION_FORGET:
 		return hunt_av_remove(step->peer);
 	case HUNT_ACTION_MEET:
@@ -262,6 +276,7 @@ static void perform(uint16_t index)
 		return insert_all_peers();
 	default:
 		hunt_stats_update();
+		hunt_targets_record();
 		raise(SIGKILL);
 	}
 }
@@ -301,6 +316,7 @@ static void close_everything(void)
 	hunt_counters_record();
 	hunt_ep_close();
 	hunt_ops_discard();
+	hunt_targets_record();
 	hunt_ops_check_memory();
 	/* Closing the domain may close the card and hide leaks. Only cached MRs may last until the domain closes. */
 	left = srdlab_sched_count_objects();
@@ -341,8 +357,8 @@ int main(int argc, char **argv)
 	planned = hunt_shared->step_count;
 	hunt_crash_handler_install();
 	hunt_libfabric_load();
-	fabric = srdlab_sched_join(hunt_self, hunt_shared->node_count, on_scheduled);
-	if (!fabric) {
+	hunt_fabric = srdlab_sched_join(hunt_self, hunt_shared->node_count, on_scheduled);
+	if (!hunt_fabric) {
 		perror("srdlab-hunt-driver: cannot join the run");
 		return 1;
 	}

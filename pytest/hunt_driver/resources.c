@@ -3,10 +3,9 @@
 #include <rdma/fi_cm.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "driver.h"
-
-static const uint64_t COUNTER_FLAGS[ARRAY_SIZE(hunt_res.counters)] = { FI_SEND, FI_RECV, FI_READ, FI_WRITE };
 
 struct hunt_resources hunt_res;
 
@@ -29,7 +28,15 @@ void hunt_libfabric_load(void)
 	hunt_shared->nodes[hunt_self].version = library.fi_version();
 }
 
-static struct fi_info *alloc_hints(void)
+static bool has_multi_recv(void)
+{
+	for (uint32_t index = 0; index < hunt_shared->step_count; index++)
+		if (hunt_shared->steps[index].multi && hunt_shared->steps[index].node == hunt_self)
+			return true;
+	return false;
+}
+
+static struct fi_info *alloc_hints(bool hmem)
 {
 	struct fi_info *hints = library.fi_dupinfo(NULL);
 
@@ -43,18 +50,29 @@ static struct fi_info *alloc_hints(void)
 	if (hunt_shared->direct) {
 		hints->domain_attr->mr_mode |= FI_MR_LOCAL;
 	} else {
-		hints->caps |= FI_TAGGED | FI_RMA | FI_ATOMIC | FI_DIRECTED_RECV;
+		hints->caps |=
+			FI_TAGGED | FI_RMA | FI_ATOMIC | FI_DIRECTED_RECV | (has_multi_recv() ? FI_MULTI_RECV : 0);
 		hints->tx_attr->msg_order = hints->rx_attr->msg_order = FI_ORDER_SAS;
+	}
+	if (hmem) {
+		hints->caps |= FI_HMEM;
+		hints->domain_attr->mr_mode |= FI_MR_HMEM;
 	}
 	return hints;
 }
 
 void hunt_domain_open(void)
 {
-	const uint32_t newest = FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION), loaded = library.fi_version();
+	const uint32_t newest = FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION),
+		       version = MIN(library.fi_version(), newest);
+	int result;
 
 	hunt_call_begin("fi_getinfo");
-	hunt_call_end_or_fail(library.fi_getinfo(MIN(loaded, newest), NULL, NULL, 0, alloc_hints(), &hunt_res.info));
+	result = library.fi_getinfo(version, NULL, NULL, 0, alloc_hints(hunt_shared->accel), &hunt_res.info);
+	/* A build without CUDA runs the same steps in host memory. */
+	if (result == -FI_ENODATA && hunt_shared->accel)
+		result = library.fi_getinfo(version, NULL, NULL, 0, alloc_hints(false), &hunt_res.info);
+	hunt_call_end_or_fail(result);
 	while (hunt_res.info && !strstr(hunt_res.info->fabric_attr->name, "-direct") == hunt_shared->direct)
 		hunt_res.info = hunt_res.info->next;
 	if (!hunt_res.info)
@@ -87,10 +105,11 @@ void hunt_ep_open(void)
 	MUST(fi_ep_bind, hunt_res.ep, &hunt_res.cq->fid, FI_SEND | FI_RECV);
 	if (hunt_res.eq)
 		MUST(fi_ep_bind, hunt_res.ep, &hunt_res.eq->fid, 0);
-	for (size_t i = 0; i < ARRAY_SIZE(COUNTER_FLAGS) && !hunt_shared->direct; i++) {
-		MUST(fi_cntr_open, hunt_res.domain, &(struct fi_cntr_attr){ 0 }, &hunt_res.counters[i], NULL);
-		MUST(fi_ep_bind, hunt_res.ep, &hunt_res.counters[i]->fid, COUNTER_FLAGS[i]);
-	}
+	if (!hunt_shared->direct)
+		hunt_counters_open();
+	if (has_multi_recv())
+		MUST(fi_setopt, &hunt_res.ep->fid, FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV,
+		     &(size_t){ hunt_min_multi_recv() }, sizeof(size_t));
 	MUST(fi_enable, hunt_res.ep);
 	hunt_stats_begin();
 	/* The efa provider registers its pools at first progress, which must come before any mr-exhausted fault. */
@@ -99,24 +118,29 @@ void hunt_ep_open(void)
 	node->ep_generation++;
 }
 
+static bool is_on_own_rings(void)
+{
+	struct srdlab_qp_state qps[4 * HUNT_MAX_NODES];
+	const size_t count = srdlab_list_qps(hunt_fabric, qps, ARRAY_SIZE(qps));
+
+	for (size_t i = 0; i < MIN(count, ARRAY_SIZE(qps)); i++)
+		if (qps[i].pid == (uint32_t)getpid() && qps[i].unread_unknown)
+			return true;
+	return false;
+}
+
 void hunt_ep_close(void)
 {
+	hunt_shared->nodes[hunt_self].own_rings |= is_on_own_rings();
 	hunt_stats_update();
+	/* Closing may wait for the card, in a loop that no hook sees if the provider reads the ring itself. */
+	srdlab_sched_preempt_spins(true);
 	MUST(fi_close, &hunt_res.ep->fid);
-	for (size_t i = 0; i < ARRAY_SIZE(COUNTER_FLAGS) && hunt_res.counters[i]; i++)
-		MUST(fi_close, &hunt_res.counters[i]->fid);
+	srdlab_sched_preempt_spins(false);
+	hunt_counters_close();
 	MUST(fi_close, &hunt_res.cq->fid);
 	MUST(fi_close, &hunt_res.av->fid);
 	memset(hunt_res.av_entries, 0, sizeof(hunt_res.av_entries));
-}
-
-void hunt_counters_record(void)
-{
-	for (size_t i = 0; i < ARRAY_SIZE(COUNTER_FLAGS) && hunt_res.counters[i]; i++)
-		hunt_record((struct hunt_event){ .kind = HUNT_EVENT_COUNTER,
-						 .step = HUNT_NONE,
-						 .flags = COUNTER_FLAGS[i],
-						 .length = CALL(fi_cntr_read, hunt_res.counters[i]) });
 }
 
 void hunt_av_insert(uint16_t node)

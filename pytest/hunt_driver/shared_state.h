@@ -14,9 +14,12 @@
 #define HUNT_MAX_IOV 4
 #define HUNT_MAX_STATS 192
 #define HUNT_PROVIDER_NAME_SIZE 64
-#define HUNT_BACKTRACE_SIZE 2048
+#define HUNT_BACKTRACE_SIZE 8192
 #define HUNT_NONE 0xffff	  /* in place of a node's number or a step's index */
 #define HUNT_DATA_BASE 0xda7a0000 /* remote CQ data is this plus the step's index */
+/* Word w of a shared target holds 2w + 1 times its value. The value starts as this, and sharer n adds 4^n to it. */
+#define HUNT_SHARED_START 0x7fffffffdeadbeef
+#define HUNT_MAX_SHARERS 16
 
 /* A plan names these in lower case, and docs/hunt.md explains them. The driver tests for the commented ranges. */
 enum hunt_action {
@@ -31,6 +34,7 @@ enum hunt_action {
 	HUNT_ACTION_WAIT,
 	HUNT_ACTION_POLL,
 	HUNT_ACTION_SLEEP,
+	HUNT_ACTION_COUNT,
 	HUNT_ACTION_FAULT,
 	HUNT_ACTION_RELEASE,
 	HUNT_ACTION_FORGET,
@@ -54,22 +58,29 @@ struct hunt_step {
 	enum hunt_action action;
 	enum hunt_phase phase; /* the step does not run before this phase */
 	uint16_t node, peer;
-	uint16_t of_index;	     /* the step whose operation is waited for, is cancelled or loses its MR */
+	uint16_t of_index;  /* the operation that the step refers to; for a part of a multi-receive, that receive */
+	uint16_t target_of; /* the step that owns the RMA target: this one, or the first to share it */
+	uint16_t sharer;    /* which of the atomics on a shared target this is */
 	uint16_t pieces, far_pieces; /* the iov count and the RMA iov count */
 	uint64_t size, tag, ignore, time_ns;
 	bool tagged, registered, delivery, more, data, inject, reckless;
+	bool completion, shared, multi, peek, claim, discard, accel, far_accel;
 	struct srdlab_fault fault;
 };
 
 enum hunt_event_kind {
-	HUNT_EVENT_STARTED,	     /* a step is about to take effect */
+	HUNT_EVENT_STARTED,	     /* a step is about to take effect; data is the value that a swap expects */
 	HUNT_EVENT_REFUSED,	     /* the call that posts an operation returned an error */
 	HUNT_EVENT_COMPLETED,	     /* an operation's CQ entry, or its error entry */
+	HUNT_EVENT_PEEKED,	     /* the CQ entry of a peek that has claimed a message */
+	HUNT_EVENT_COUNTED,	     /* the counters show that an operation without a CQ entry has ended */
 	HUNT_EVENT_REMOTE_CQE,	     /* a CQ entry of no local operation, as for a peer's write with data */
 	HUNT_EVENT_BAD_CONTEXT,	     /* a CQ entry with a context that was never posted */
 	HUNT_EVENT_DISCARDED,	     /* an operation was outstanding when its endpoint was closed */
-	HUNT_EVENT_TARGET_DATA,	     /* what an RMA step's target buffer holds at the end of the run */
-	HUNT_EVENT_COUNTER,	     /* flags says which counter, and length is its final value */
+	HUNT_EVENT_TARGET_DATA,	     /* what an RMA step's target buffer holds when its node ends or dies */
+	HUNT_EVENT_COUNTER,	     /* flags says which counter; length is its value, and data its errors */
+	HUNT_EVENT_ERRORS_BEGIN,     /* the node's card has failed a work request as a fault told it to */
+	HUNT_EVENT_ERRORS_END,	     /* the provider has polled all such failures */
 	HUNT_EVENT_OVERRUN,	     /* a guard of a step's buffer was overwritten */
 	HUNT_EVENT_LATE_WRITE,	     /* a buffer was written after the provider gave it back */
 	HUNT_EVENT_SOURCE_CHANGED,   /* a buffer that the provider may only read was written */
@@ -80,12 +91,19 @@ enum hunt_event_kind {
 	HUNT_EVENT_FINISHED,	     /* the driver has closed everything */
 };
 
-enum hunt_content { HUNT_CONTENT_UNCHECKED, HUNT_CONTENT_ZEROS, HUNT_CONTENT_INTACT, HUNT_CONTENT_CORRUPT };
+enum hunt_content {
+	HUNT_CONTENT_UNCHECKED,
+	HUNT_CONTENT_ZEROS,
+	HUNT_CONTENT_INTACT,
+	HUNT_CONTENT_PARTIAL, /* some bytes are still zero, and all others are right */
+	HUNT_CONTENT_CORRUPT,
+};
 
 struct hunt_data_check {
 	enum hunt_content content;
-	uint16_t step;	 /* the step whose payload the first byte names */
+	uint16_t step;	 /* the step whose payload it was compared with */
 	uint64_t offset; /* of the first wrong byte */
+	uint64_t value;	 /* of a shared target, or what an atomic has fetched from one */
 };
 
 struct hunt_event {
@@ -94,7 +112,13 @@ struct hunt_event {
 	uint16_t node, step, source;
 	int32_t error, prov_errno;
 	uint64_t flags, length, tag, data;
+	uint64_t buffer_offset; /* of a message in its multi-receive */
+	uint32_t since;		/* the position in the log before a counter was read */
 	struct hunt_data_check check;
+	/* By node: the ep_generation of the address that this node has inserted, or 0; for itself, its own. */
+	uint8_t generations[HUNT_MAX_NODES];
+	/* By node: the position by which it had polled all that had been delivered to it at this event, or 0. */
+	uint32_t polled_by[HUNT_MAX_NODES];
 	char call[32];
 };
 
@@ -116,6 +140,7 @@ struct hunt_node {
 	enum hunt_setup setup;
 	uint8_t name[64];			  /* fi_getname() of the current endpoint */
 	uint32_t ep_generation;			  /* how many endpoints the node has opened */
+	bool own_rings;				  /* the provider has read a CQ's ring itself, past libefa */
 	bool has_steps;				  /* the node has steps left to run */
 	int32_t unreceived;			  /* sends to this node that no receive has completed for */
 	int32_t outstanding_with[HUNT_MAX_NODES]; /* this node's operations, by peer */
@@ -125,13 +150,15 @@ struct hunt_node {
 /* An RMA step's target buffer. */
 struct hunt_target {
 	uint64_t address, key;
+	uint64_t backing; /* where a CPU can read it */
 };
 
 struct hunt_shared_state {
-	bool direct, event_queue, one_node, remote_copies;
+	bool direct, event_queue, one_node, remote_copies, accel;
 	uint32_t node_count, step_count, event_count;
 	uint32_t retries; /* posts that were repeated after -FI_EAGAIN */
 	uint64_t largest_message;
+	uint8_t fault_statuses[256]; /* the device statuses that the plan's faults can cause, ended by 0 */
 
 	enum hunt_phase phase;
 	uint64_t quiet_since_ns, quiet_yields, bytes_seen;

@@ -129,7 +129,7 @@ def test_drawn_plans_can_be_stored(tmp_path):
 
 def test_plan_of_version_1_opens():
     loaded = plan.load(TESTS / "data/plan-v1.toml")
-    assert {step.do for step in loaded.steps} == set(plan.ACTIONS)
+    assert {step.do for step in loaded.steps} == set(plan.ACTIONS) - {"count"}
     assert (loaded.nodes, loaded.device, loaded.event_queue, loaded.steps[1].size) == (3, "p5,c5n", False, 20480)
     assert judge(play(loaded, ProviderChoice("srd"))) is None
 
@@ -149,7 +149,7 @@ def test_plan_of_version_1_opens():
         ('steps = [{ id = 1, node = 0, do = "wait", of = 7 }]', "cannot refer to step 7"),
         ('steps = [{ id = 1, node = 0, do = "fault", spec = "rnr:to=5" }]', "there is no node 5"),
         ('steps = [{ id = 1, node = 0, do = "die" }, { id = 1, node = 1, do = "die" }]', "two steps have the id 1"),
-        ('steps = [{ id = 1, node = 0, do = "fault", spec = "corrupt" }]', "a plan can have these faults"),
+        ('steps = [{ id = 1, node = 0, do = "fault", spec = "drop" }]', "a plan can have these faults"),
         ('steps = [{ id = 1, node = 0, do = "recv" }, { id = 2, node = 1, do = "wait", of = 1 }]', "another node's"),
         ('tunables = ["RX_SIZE"]', "not of the form [NODE:]NAME=VALUE"),
         ('device = "p9"\nsteps = [{ id = 1, node = 0, do = "die" }]', "unknown device profile 'p9'"),

@@ -64,7 +64,7 @@ def _job(arguments: Namespace) -> Job:
     names = {name: name for name in draw.FEATURES}
     with located("--without"):
         without = [values.choice("feature", word, names) for words in arguments.without for word in words.split(",")]
-    choice, base = ProviderChoice(arguments.provider or "efa", "", tuple(arguments.env)), None
+    choice, base = ProviderChoice(arguments.provider or "efa", "", tuple(arguments.env), arguments.resilient), None
     try:
         choice = replace(choice, libfabric=_absolute(arguments.libfabric or ""))
     except UsageError as error:

@@ -178,6 +178,7 @@ def _add_hunt(hunt: Parser) -> None:
     add("--hosts", metavar="A,B", help="spread the seeds over these hosts, as ssh knows them; they need no card")
     _add_ssh_options(hunt)
     add("--json", metavar="FILE", help="write each seed's result there, while the hunt runs")
+    add("--resilient", action="store_true", help="hold any provider to what srd promises after a disruption")
     add("--no-shrink", action="store_true", help="report failing seeds as they are")
     add("--out", default="srdlab-findings", metavar="DIR", help="where reproducers go (srdlab-findings)")
     add("--trace", metavar="FILE", help="record the seed or plan; of several seeds, the first that fails, or the last")

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 
-from srdlab.hunt import crash
+from srdlab.hunt import atomics, counters, crash, peeks
 from srdlab.hunt.enums import Content, Kind, Phase
-from srdlab.hunt.history import CLOSED_MR, Finding, History
+from srdlab.hunt.history import Finding, History
 from srdlab.hunt.matching import Matching
 from srdlab.hunt.plan import ATOMICS, RMA, Step
-from srdlab.hunt.record import ETRUNC, Event, Record
+from srdlab.hunt.record import Event, Record
 from srdlab.libfabric.terms import Flag, error_name
 
 FLAGS = {
@@ -73,9 +73,7 @@ def _operations_end(history: History, matching: Matching) -> Iterator[Finding]:
         step for step, event in history.refused.items() if event.error == errno.EAGAIN and step.do != "recv"
     ]
     for step in (*never_posted, *history.outstanding_at_close()):
-        is_excused = history.disruptions(step.node, step.peer) - {CLOSED_MR} and not history.is_resilient(
-            step.node, step.peer
-        )
+        is_excused = history.need_not_end(step) or history.is_inject(step)  # the counters' rules judge an inject
         if is_excused or matching.lacks_a_receive(step) or (step.do, history.record.plan.path) == ("recv", "direct"):
             continue
         noun = "a truncated send" if matching.is_truncated(step) else NOUNS[step.do]
@@ -84,10 +82,14 @@ def _operations_end(history: History, matching: Matching) -> Iterator[Finding]:
 
 def _operations_need_no_push(history: History, matching: Matching) -> Iterator[Finding]:
     """An operation that ends in a later phase than it could have would hang a program that waits for it."""
-    may_wait = bool(history.fired & {"hold", "delay", "stall", "rnr"} or history.record.retries)
-    partners = matching.taken_by | {receive: message for message, receive in matching.taken_by.items()}
-    for step, end in sorted(history.completed.items(), key=lambda each: each[0].do == "recv"):
-        if history.disruptions(step.node, step.peer) or (step.do not in RMA and step not in partners):
+    may_wait = bool(history.fired & {"hold", "delay", "stall", "rnr", "partition"} or history.record.retries)
+    partners = matching.taken_by | matching.got
+    # A counter does not say which inject it waits for.
+    counted = {step: end for step, end in history.counted.items() if not history.disruptions(step.node, None)}
+    for step, end in sorted((history.completed | counted).items(), key=lambda each: each[0].do == "recv"):
+        if end.phase == Phase.FAULTY or (step.do not in RMA and step not in partners):
+            continue
+        if history.overlapping(matching.got.get(step, step), end.position):
             continue
         could_end_in = max(history.started[each].phase for each in (step, partners.get(step, step)))
         if end.phase > max(could_end_in, Phase.HEALED):
@@ -102,16 +104,10 @@ def _outcome(event: Event) -> str:
 
 
 def _errors_are_explained(history: History, matching: Matching) -> Iterator[Finding]:
-    cancelled = {step.of for step in history.started if step.do == "cancel"}
     for step, event in chain(history.refused.items(), history.completed.items()):
-        if step.do == "recv":
-            was_asked = step.id in cancelled or event.phase >= Phase.CANCELLING
-            is_explained = event.error == ETRUNC or (event.error == errno.ECANCELED and was_asked)
-            is_explained |= event.error == errno.EAGAIN
-        else:
-            is_explained = matching.is_truncated(step) or (step.do in RMA and "mr-exhausted" in history.fired)
-            is_explained |= event.kind == Kind.REFUSED and event.error == errno.EAGAIN
-        if event.error and not is_explained and not history.may_fail(step, event.position):
+        is_explained = history.ends_as_asked(step) or matching.is_truncated(step)
+        is_explained |= event.kind == Kind.REFUSED and event.error == errno.EAGAIN
+        if event.error and not is_explained and not matching.may_fail(step):
             how = "is refused" if event.kind == Kind.REFUSED else "fails"
             yield history.blame(step, f"{NOUNS[step.do]} {how} with {error_name(event.error)}", _outcome(event))
 
@@ -130,15 +126,43 @@ def _wrong_data(event: Event) -> str:
 
 def _successes_are_true(history: History) -> Iterator[Finding]:
     for step, event in history.completed.items():
-        if event.error:
+        if event.error or step.multi:
             continue
         flags = FLAGS[step.do] | (0 if step.do in RMA else Flag.MSG if step.tag is None else Flag.TAGGED)
         if event.flags & (flags | DIRECTIONS) != flags:
             yield history.blame(step, f"{NOUNS[step.do]} ends with the wrong flags", f"{Flag(event.flags)!r}")
+        if step.shared:
+            continue
         if step.do in ("fetch", "swap") and event.content != Content.ZEROS:
             yield history.blame(step, "an atomic fetches the wrong values")
         if step.do in ("read", "write", "add") and not _holds_payload(event, step):
             yield history.blame(step, f"{NOUNS[step.do]} ends without its data in place", _wrong_data(event))
+
+
+def _may_get_an_error_entry(history: History, node: int) -> bool:
+    """Whether an operation that has no context on that node may fail: its own inject, or a peer's RMA."""
+    is_disrupted = any(
+        history.disruptions(node, peer) and not history.is_resilient(node, peer) for peer in history.nodes
+    )
+    return is_disrupted or any(
+        ((step.node == node and history.is_inject(step)) or (step.peer == node and step.do in RMA))
+        and history.may_fail(step)
+        for step in history.started
+    )
+
+
+def _is_right_in_target(history: History, step: Step, event: Event) -> bool:
+    if _holds_payload(event, step):
+        return True
+    has_succeeded = history.has_succeeded(step)
+    if step.do == "read" or (has_succeeded and not history.may_be_lost(step)):
+        return False
+    if event.content == Content.ZEROS:
+        return True
+    if step not in history.started or (step.do != "write" and step.far_pieces == 1):
+        return False
+    # On one node the driver overwrites the source of a failed write, which the target may have been copying.
+    return event.content == Content.PARTIAL or (history.record.plan.one_node and not has_succeeded)
 
 
 def _targets_are_right(history: History) -> Iterator[Finding]:
@@ -146,8 +170,10 @@ def _targets_are_right(history: History) -> Iterator[Finding]:
     for event in history.events(Kind.REMOTE_CQE):
         remote_cqes[step := event.step] += not event.error
         if event.error:
-            if not history.disruptions(event.node, None):
+            if not _may_get_an_error_entry(history, event.node):
                 yield history.finding(event.node, "an error entry belongs to no operation", _outcome(event))
+        elif event.flags & (Flag.SEND | Flag.WRITE):
+            yield history.finding(event.node, "an inject has a completion", f"{Flag(event.flags)!r}")
         elif not step or not step.data or remote_cqes[step] > 1:
             yield history.finding(event.node, "a target is told of a write that was not made", f"data {event.data:#x}")
         elif (event.length, event.flags & REMOTE_WRITE_FLAGS) != (step.size, REMOTE_WRITE_FLAGS):
@@ -161,27 +187,12 @@ def _targets_are_right(history: History) -> Iterator[Finding]:
     for event in history.events(Kind.TARGET_DATA):
         step = event.step
         assert step
-        end = history.completed.get(step)
-        must_arrive = bool(end and not end.error and not history.may_fail(step))
-        may_be_partial = (step.do == "write" or step.far_pieces > 1) and step in history.started and not must_arrive
-        if not _holds_payload(event, step) and not may_be_partial and (must_arrive or event.content != Content.ZEROS):
+        if not step.shared and not _is_right_in_target(history, step, event):
             yield history.finding(
                 event.node, f"{NOUNS[step.do]} leaves wrong data", f"{step}: {_wrong_data(event)}", step.node
             )
-        if must_arrive and step.data and not remote_cqes[step]:
+        if step.data and not remote_cqes[step] and history.has_succeeded(step) and not history.may_be_lost(step):
             yield history.finding(event.node, "a target is never told of a write with data", str(step), step.node)
-
-
-def _counters_agree(history: History) -> Iterator[Finding]:
-    for event in history.events(Kind.COUNTER):
-        since = history.last_reopened_at(event.node)
-        expected = sum(
-            step.node == event.node and bool(FLAGS[step.do] & event.flags) and not end.error and end.position > since
-            for step, end in history.completed.items()
-        )
-        if event.length != expected:
-            what = f"the FI_{Flag(event.flags).name} counter is wrong"
-            yield history.finding(event.node, what, f"on node {event.node} it is {event.length}, and not {expected}")
 
 
 def _card_is_respected(history: History) -> Iterator[Finding]:
@@ -209,7 +220,6 @@ def judge(record: Record) -> Finding | None:
     matching = Matching(history)
     rules = [_drivers_survive(history), _memory_is_respected(history)]
     if history.is_reckless:
-        list(matching.pair_up())
         rules.append(_operations_end(history, matching))
     else:
         rules += [_operations_end_once(history), matching.findings(), _errors_are_explained(history, matching)]
@@ -217,7 +227,9 @@ def judge(record: Record) -> Finding | None:
         rules += [
             _operations_need_no_push(history, matching),
             _targets_are_right(history),
-            _counters_agree(history),
+            atomics.findings(history),
+            peeks.findings(history, matching),
+            counters.findings(history),
             _card_is_respected(history),
         ]
     finding = next(chain(*rules, _drivers_finish(history)), None)

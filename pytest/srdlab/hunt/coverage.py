@@ -1,4 +1,4 @@
-"""Which packet types, fallbacks and device statuses a hunt has reached."""
+"""Which calls, packet types, fallbacks and device statuses a hunt has reached, and how much of it was checked."""
 
 import errno
 import textwrap
@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from fnmatch import filter as matching
 from typing import Self
 
+from srdlab.hunt import thoroughness
 from srdlab.hunt.enums import Kind, Phase
 from srdlab.hunt.record import ETRUNC, Record
+from srdlab.libfabric.terms import Flag
 from srdlab.spec import protocol
 from srdlab.util import values
 
@@ -20,6 +22,8 @@ FALLBACK_PACKETS = {
     "peer-error": "PEER_ERROR",
 }
 FALLBACKS = (*FALLBACK_PACKETS, "resend-after-rnr", "queue-full", "truncation", "cancel", "error-entry")
+# What a provider or its build may lack, so that the driver does without.
+WORKLOADS = ("inject-call", "multi-recv", "peek", "shared-atomic", "accel", "own-rings")
 
 
 def _packet_types(record: Record) -> set[str]:
@@ -51,6 +55,19 @@ def _fallbacks(record: Record) -> list[str]:
     return [name for name in FALLBACKS if seen[name]]
 
 
+def _workloads(record: Record) -> list[str]:
+    starts = [(event.step, event.flags) for event in record.events if event.kind == Kind.STARTED and event.step]
+    seen = {
+        "inject-call": any(not step.completion and not flags & Flag.COMPLETION for step, flags in starts),
+        "multi-recv": any(step.do == "recv" and step.of is not None for step in record.steps),
+        "peek": any(step.is_peek for step, _ in starts),
+        "shared-atomic": any(step.shared for step, _ in starts),
+        "accel": any(flags & Flag.HMEM for _, flags in starts),
+        "own-rings": any(driver.own_rings for driver in record.drivers),
+    }
+    return [name for name in WORKLOADS if seen[name]]
+
+
 @dataclass
 class Coverage:
     """How many runs reached each item."""
@@ -59,6 +76,8 @@ class Coverage:
     fallbacks: Counter[str] = field(default_factory=Counter)
     statuses: Counter[str] = field(default_factory=Counter)
     traffic: Counter[str] = field(default_factory=Counter)  # sums over the runs on one node
+    workloads: Counter[str] = field(default_factory=Counter)
+    operations: Counter[str] = field(default_factory=Counter)  # sums, by the classes of thoroughness.py
 
     @classmethod
     def of(cls, record: Record) -> Self:
@@ -67,6 +86,8 @@ class Coverage:
             Counter(_fallbacks(record)),
             Counter(list(record.statuses)),
             _traffic(record),
+            Counter(_workloads(record)),
+            thoroughness.operations(record),
         )
 
     def add(self, other: "Coverage") -> None:
@@ -74,6 +95,17 @@ class Coverage:
         self.fallbacks += other.fallbacks
         self.statuses += other.statuses
         self.traffic += other.traffic
+        self.workloads += other.workloads
+        self.operations += other.operations
+
+    def _share_checked(self) -> str:
+        checked, excused, broken_off, undefined = (self.operations[name] for name in thoroughness.CLASSES)
+        ended, share = checked + excused, checked * 1000 // max(checked + excused, 1) / 10
+        return (
+            f"fully checked: {share}% of the {values.plural(ended, 'operation')} that ran to the end; a disruption "
+            f"could have excused a loss or disorder of {excused}. {broken_off} more failed or were cut off, and "
+            f"{undefined} were in plans with undefined use."
+        )
 
     def _on_one_node(self) -> str:
         traffic, by_card = self.traffic, values.plural(self.traffic["card_packets"], "packet")
@@ -94,10 +126,12 @@ class Coverage:
             ("packet types", self.packets, [each.name for each in protocol.packet_types().values()]),
             ("fallbacks", self.fallbacks, FALLBACKS),
             ("device statuses", self.statuses, protocol.STATUSES.values()),
+            ("workloads", self.workloads, WORKLOADS),
         ):
             reached = ", ".join(f"{name}={counts[name]}" for name in names if counts[name])
             lines.append(f"{title} reached, in so many runs: {reached or 'none'}")
             lines.append(f"  never: {', '.join(name for name in names if not counts[name]) or 'none'}")
+        lines.append(self._share_checked())
         if self.traffic:
             lines.append(self._on_one_node())
         return "\n".join(textwrap.fill(line, 110, subsequent_indent="    ", break_on_hyphens=False) for line in lines)

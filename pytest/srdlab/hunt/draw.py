@@ -6,11 +6,14 @@ from itertools import permutations, takewhile
 from random import Random
 from typing import Any
 
+from srdlab._control import lib
 from srdlab.hunt.plan import ATOMICS, MAX_STEPS, OPERATIONS, Plan, Step
 
 K = 1024
 MTU = 8928
 BURST = 20
+INJECT_SIZE = 4096
+SMALL_SIZES = (0, 1, 8, 8, 32, 33, 100, INJECT_SIZE)
 DEVICES = ("p5en", "p5en", "p6", "p5", "p4d", "c5n")
 ALL_TAGS = 2**63 - 1
 
@@ -27,10 +30,17 @@ FEATURES = {
     "truncation": Feature(0.15, "receives that are too short"),
     "cancel": Feature(0.2, "fi_cancel of receives"),
     "rma": Feature(0.5, "reads and writes"),
-    "atomics": Feature(0.25, "sums, fetching sums, and compare and swap"),
+    "atomics": Feature(0.25, "sums, fetching sums, and compare and swap, most of them on shared targets"),
     "data": Feature(0.4, "remote CQ data"),
     "delivery": Feature(0.4, "FI_DELIVERY_COMPLETE"),
     "inject": Feature(0.2, "FI_INJECT"),
+    "inject-calls": Feature(0.25, "fi_inject, fi_inject_write and their like, of which only counters tell"),
+    "counters": Feature(0.3, "counters and error counters are also read while operations are in flight"),
+    "multi-recv": Feature(0.15, "FI_MULTI_RECV"),
+    "peek": Feature(0.15, "FI_PEEK, FI_CLAIM and FI_DISCARD"),
+    "accel": Feature(0.12, "buffers in the model accelerator's memory, if the provider offers FI_HMEM"),
+    "no-p2p": Feature(0.3, "the card cannot register that memory"),
+    "own-rings": Feature(0.75, "efa of libfabric 2.3 and later drives the card's rings itself, as it does by default"),
     "more": Feature(0.25, "FI_MORE"),
     "pieces": Feature(0.35, "buffers in several iovs, local and RMA"),
     "third-node": Feature(0.35, "three nodes"),
@@ -50,7 +60,10 @@ FEATURES = {
     "death": Feature(0.1, "a node is killed"),
     "reckless": Feature(0.1, "the second tier: fi_av_remove, or closing an MR, with work in flight"),
 }
-ON_DIRECT_PATH = {"direct", "data", "more", "third-node", "disorder", "errors", "death", "no-eq", "short-queue"}
+ON_DIRECT_PATH = {
+    *("direct", "data", "more", "third-node", "own-rings"),
+    *("disorder", "errors", "death", "no-eq", "short-queue"),
+}
 BETWEEN_NODES_ONLY = {"direct", "mixed-cards", "errors"}
 
 
@@ -64,6 +77,8 @@ class _Generator:
             self.features &= ON_DIRECT_PATH
         if "reopen" in self.features:  # no provider can open an endpoint without registering memory
             self.features.discard("mr-exhausted")
+        if "accel" not in self.features:
+            self.features.discard("no-p2p")
         self.nodes = 2 + ("third-node" in self.features)
         self.limits = {"INTER_MAX_MEDIUM_MESSAGE_SIZE": 64 * K, "INTER_MIN_READ_MESSAGE_SIZE": K * K}
         if "large" not in self.features:
@@ -78,6 +93,7 @@ class _Generator:
             }
         if "runts" in self.features:
             self.limits["RUNT_SIZE"] = self.pick(4 * K, 20 * K, 96 * K)
+        self.shared_size = self.atomic_size()
         self.steps: list[Step] = []
         self.postponed: list[dict[str, Any]] = []  # the fields of steps that are to come a little later
 
@@ -98,8 +114,11 @@ class _Generator:
     def add(self, node: int, do: str, **fields: Any) -> None:
         self.steps.append(Step(len(self.steps), node, do, **fields))
 
+    def atomic_size(self) -> int:
+        return 8 * int(self.pick(1, 2, 4, 5, 256))
+
     def size(self) -> int:
-        small = self.pick(0, 1, 8, 8, 32, 33, 100, 4096, 4097)
+        small = self.pick(*SMALL_SIZES, INJECT_SIZE + 1)
         if "direct" in self.features or self.chance(0.3):
             return int(small)
         largest = 2 * K * K if "large" in self.features else 128 * K
@@ -111,25 +130,54 @@ class _Generator:
     def iov_count(self) -> int:
         return self.random.randint(2, 4) if self.maybe("pieces") else 1
 
-    def memory(self) -> dict[str, Any]:
-        return {"pieces": self.iov_count(), "registered": self.chance(0.5), "more": self.maybe("more")}
+    def memory(self, do: str) -> dict[str, Any]:
+        fields = {"pieces": self.iov_count(), "registered": self.chance(0.5), "more": self.maybe("more")}
+        return fields | {"accel": do not in ATOMICS and self.maybe("accel")}
 
-    def message(self) -> None:
-        (node, peer), size = self.node_pair(), self.size()
-        tag = self.pick(1, 2, 3, 2**40 + 1) if self.maybe("tags", 0.7) else None
-        flags = {"delivery": self.maybe("delivery"), "data": self.maybe("data")}
-        flags["inject"] = size <= 4096 and self.maybe("inject")
-        send = {"node": node, "do": "send", "peer": peer, "size": size, "tag": tag, **flags, **self.memory()}
+    def transmit(self, do: str) -> dict[str, Any]:
+        """The fields that sends, RMA and atomics have in common."""
+        (node, peer), may_inject = self.node_pair(), do in ("send", "write", "add")
+        is_call, has_flag = (may_inject and self.maybe(feature, 0.35) for feature in ("inject-calls", "inject"))
+        size = self.pick(*SMALL_SIZES) if is_call or has_flag else self.size()
+        size = self.atomic_size() if do in ATOMICS else size if do == "send" else max(size, 1)
+        fields = {"node": node, "do": do, "peer": peer, "size": size}
+        fields["data"] = do in ("send", "write") and self.maybe("data")
+        if is_call:
+            return fields | {"completion": False}
+        fields["far_pieces"] = 1 if do == "send" else self.iov_count()
+        return fields | {"inject": has_flag, "delivery": may_inject and self.maybe("delivery"), **self.memory(do)}
 
+    def tag(self) -> int:
+        return int(self.pick(1, 2, 3, 2**40 + 1))
+
+    def receive(self, send: dict[str, Any]) -> dict[str, Any]:
+        size, tag = send["size"], send["tag"]
         # A capacity of 0 is a placeholder, which with_capacity() fills in once all sends are known.
         capacity = max(self.pick(size // 2, size - 1, size), 1) if self.maybe("truncation") else 0
-        recv = {"node": peer, "do": "recv", "size": capacity, "tag": tag, **self.memory()}
-        recv["peer"] = node if self.maybe("directed") else None
+        recv = {"node": send["peer"], "do": "recv", "size": capacity, "tag": tag, **self.memory("recv")}
+        recv["peer"] = send["node"] if self.maybe("directed") else None
         recv["ignore"] = 0 if tag is None else self.pick(0, 0, 1, 2, ALL_TAGS)
-        first, second = self.random.sample((send, recv), 2)
+        if tag is None and self.maybe("multi-recv"):
+            recv |= {"multi": True, "pieces": 1, "size": self.pick(0, size, size + 8, 3 * size, 100 * K)}
+        return recv
+
+    def message(self) -> None:
+        send = self.transmit("send") | {"tag": self.tag() if self.maybe("tags", 0.7) else None}
+        first, second = self.random.sample((send, self.receive(send)), 2)
         self.add(**first)
         if second is send or self.chance(0.8):
             self.postponed.append(second)
+
+    def peek(self) -> None:
+        send = self.transmit("send") | {"tag": self.tag()}
+        self.add(**send)
+        if self.chance(0.8):
+            self.add(send["peer"], "poll", us=self.pick(50, 500, 3000))
+        for _ in range(self.pick(1, 1, 2)):
+            flags = {"peek": True, "claim": self.chance(0.4), "discard": self.chance(0.25), "more": False}
+            self.add(**self.receive(send) | flags)
+        if self.chance(0.5):
+            self.postponed.append(self.receive(send))
 
     def burst(self) -> None:
         node, peer = self.node_pair()
@@ -137,13 +185,12 @@ class _Generator:
             self.add(node, "send", peer=peer, size=8)
 
     def rma(self, do: str) -> None:
-        node, peer = self.node_pair()
-        size = 8 * self.pick(1, 2, 4, 5, 256) if do in ATOMICS else max(self.size(), 1)
-        flags = {
-            "delivery": do in ("write", "add") and self.maybe("delivery"),
-            "data": do == "write" and self.maybe("data"),
-        }
-        self.add(node, do, peer=peer, size=size, far_pieces=self.iov_count(), **flags, **self.memory())
+        fields = self.transmit(do)
+        if do not in ATOMICS:
+            fields["far_accel"] = self.maybe("accel")
+        elif self.chance(0.75) and sum(step.shared for step in self.steps) < lib.HUNT_MAX_SHARERS:
+            fields |= {"shared": True, "size": self.shared_size}
+        self.add(**fields)
 
     def selectors(self) -> str:
         node, peer = self.node_pair()
@@ -186,6 +233,9 @@ class _Generator:
         # The upper bound on size lets a provider register its packet pools.
         self.fault("mr-exhausted", self.pick("", "node=1", "node=1"), "size=4K..200K", self.pick("", "", "p=0.5"))
 
+    def no_p2p(self) -> None:
+        self.fault("no-p2p", self.pick("", "node=0", "node=1"))
+
     def interrupt(self, do: str, **fields: Any) -> int:
         """Has a node take that step in the middle of a transfer, and returns the node."""
         if self.maybe("rma", 0.4):
@@ -211,7 +261,7 @@ class _Generator:
         self.add(peer, "sleep", us=self.pick(1000, 30_000, 300_000))
         for _ in range(BURST - 1):
             size = self.pick(8, 4096, MTU - 200, 2 * MTU, self.limits["INTER_MAX_MEDIUM_MESSAGE_SIZE"])
-            self.add(node, "send", peer=peer, size=size, inject=size <= 4096 and self.maybe("inject"))
+            self.add(node, "send", peer=peer, size=size, inject=size <= INJECT_SIZE and self.maybe("inject"))
 
     def shuffle_loopback(self) -> None:
         """For what a provider leaves to the card even within a node, such as RDMA."""
@@ -251,7 +301,8 @@ class _Generator:
 
     def refer_to_operation(self, do: str) -> None:
         kinds = ("recv",) if do == "cancel" else OPERATIONS
-        if recent := [step for step in self.steps if step.do in kinds and (step.registered or do != "close-mr")][-3:]:
+        operations = [step for step in self.steps if step.do in kinds and not step.is_peek]
+        if recent := [step for step in operations if step.registered or do != "close-mr"][-3:]:
             step = self.pick(*recent)
             at_target = do == "close-mr" and step.do not in ("send", "recv") and self.chance(0.5)
             node = step.peer if at_target else step.node
@@ -276,6 +327,8 @@ class _Generator:
             ("cancel", 2, lambda: self.refer_to_operation("cancel")),
             ("rma", 8, lambda: self.rma(self.pick("write", "write", "read"))),
             ("atomics", 4, lambda: self.rma(self.pick(*ATOMICS))),
+            ("peek", 4, self.peek),
+            ("counters", 2, lambda: self.add(self.random.randrange(self.nodes), "count")),
             ("removal", 1, lambda: self.removal(reckless=False)),
             ("reckless", 1, lambda: self.removal(reckless=True)),
             ("reckless", 2, self.close_mr_in_flight),
@@ -289,6 +342,7 @@ class _Generator:
         if self.one_node:
             rare |= {"disorder": self.standstill, "short-queue": self.overfill}
             early = {"disorder": self.shuffle_loopback, "mr-exhausted": self.exhaustion}
+        early["no-p2p"] = self.no_p2p
         for feature, generate in (rare | early).items():
             for _ in range(self.pick(1, 1, 2) if feature in self.features else 0):
                 chosen.insert(
@@ -303,7 +357,7 @@ class _Generator:
 
     def with_capacity(self, step: Step) -> Step:
         """Sizes a receive for the longest message that it matches, since it may get any of them."""
-        if step.do != "recv" or step.size:
+        if step.do != "recv" or step.size or step.multi or step.only_looks or step.discard:
             return step
         sizes = [each.size for each in self.steps if each.do == "send" and step.accepts(each)]
         return replace(step, size=max(sizes, default=0) + self.pick(0, 0, 100))
@@ -313,6 +367,7 @@ class _Generator:
         devices = [self.pick(*DEVICES) for _ in range(self.nodes if "mixed-cards" in self.features else 1)]
         tunables = [f"{name}={value}" for name, value in self.limits.items()]
         tunables += ["RECVWIN_SIZE=16"] * ("short-window" in self.features)
+        tunables += ["USE_DATA_PATH_DIRECT=1"] * ("own-rings" in self.features)
         tunables += ["1:USE_UNSOLICITED_WRITE_RECV=0"] * self.maybe("mixed-cards")
         return Plan(
             seed=self.seed,

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
@@ -19,18 +20,23 @@ KNOWN_BUGS = Path(__file__).parent / "known_bugs"
 MAX_STEPS = 200  # leaves room for the pings below HUNT_MAX_PLANNED
 MAX_SIZE, MAX_ATOMIC_SIZE, MAX_DIRECT_SIZE = 16 * 2**20, 2048, 8192
 # After a fault of another kind, the checker could not tell which operations must still complete.
-FAULT_KINDS = ("rnr", "reorder", "delay", "hold", "stall", "chaos", "error", "partition", "kill", "mr-exhausted")
+FAULT_KINDS = (
+    *("rnr", "reorder", "delay", "hold", "stall", "chaos", "error", "partition", "kill", "mr-exhausted", "no-p2p"),
+    "corrupt",  # excuses nothing, and so shows what the checker does with wrong data
+)
 
 _MEMORY = ("size", "pieces", "registered", "more")
 _RMA = ("peer", *_MEMORY, "far_pieces")
+_INJECT = ("inject", "completion")
+_PEEK = ("peek", "claim", "discard")
 _KEYS = {
-    "send": ("peer", *_MEMORY, "tag", "delivery", "data", "inject"),
-    "write": (*_RMA, "delivery", "data"),
-    "read": _RMA,
-    "add": (*_RMA, "delivery"),
-    "fetch": _RMA,
-    "swap": _RMA,
-    "recv": ("peer", *_MEMORY, "tag", "ignore"),
+    "send": ("peer", *_MEMORY, "accel", "tag", "delivery", "data", *_INJECT),
+    "write": (*_RMA, "accel", "far_accel", "delivery", "data", *_INJECT),
+    "read": (*_RMA, "accel", "far_accel"),
+    "add": (*_RMA, "shared", "delivery", *_INJECT),
+    "fetch": (*_RMA, "shared"),
+    "swap": (*_RMA, "shared"),
+    "recv": ("peer", *_MEMORY, "accel", "tag", "ignore", "multi", *_PEEK),
     "cancel": ("of",),
     "wait": ("of",),
     "poll": ("us",),
@@ -46,6 +52,12 @@ ATOMICS = ("add", "fetch", "swap")
 RMA = ("write", "read", *ATOMICS)
 TRANSMITS = ("send", *RMA)
 OPERATIONS = (*TRANSMITS, "recv")
+# The keys that libfabric's call has no room for, once the first key is set.
+_EXCLUDED_BY = {
+    "completion": ("pieces", "far_pieces", "registered", "more", "accel", "delivery", "inject"),
+    "multi": ("pieces", "tag", *_PEEK),
+    **dict.fromkeys(_PEEK, ("more",)),
+}
 
 
 @dataclass(frozen=True)
@@ -54,7 +66,7 @@ class Step:
     node: int
     do: str
     peer: int | None = None
-    of: int | None = None  # the id of an operation
+    of: int | None = None  # the id of an operation; for a part of a multi-receive, of that receive
     size: int = 0
     tag: int | None = None
     ignore: int = 0
@@ -65,6 +77,14 @@ class Step:
     data: bool = False
     inject: bool = False
     more: bool = False
+    completion: bool = True  # False for fi_inject() and its like
+    shared: bool = False
+    multi: bool = False
+    peek: bool = False
+    claim: bool = False
+    discard: bool = False
+    accel: bool = False
+    far_accel: bool = False
     reckless: bool = False
     us: int = 0
     spec: str = ""
@@ -79,6 +99,15 @@ class Step:
     def is_reckless(self) -> bool:
         """Whether libfabric leaves the outcome undefined."""
         return self.reckless or self.do == "close-mr"
+
+    @property
+    def is_peek(self) -> bool:
+        return self.peek or self.claim or self.discard
+
+    @property
+    def only_looks(self) -> bool:
+        """Whether this is a peek that leaves its message for another receive."""
+        return self.peek and not self.claim and not self.discard
 
     def accepts(self, message: "Step") -> bool:
         """Whether this receive may take that send."""
@@ -101,6 +130,18 @@ class Plan:
     path: str = "rdm"
     event_queue: bool = True
     steps: tuple[Step, ...] = ()
+
+    @property
+    def has_accel(self) -> bool:
+        return any(step.accel or step.far_accel for step in self.steps)
+
+    def sharers(self) -> list[list[Step]]:
+        """For each shared target, the atomics that act on it."""
+        by_target = defaultdict(list)
+        for step in self.steps:
+            if step.shared:
+                by_target[step.peer, step.size].append(step)
+        return list(by_target.values())
 
     def with_steps(self, steps: Iterable[Step]) -> Self:
         """The plan with these steps, less any step that refers to an operation which is not among them."""
@@ -127,6 +168,8 @@ def _texts(value: object) -> tuple[str, ...]:
 def _suits_direct_path(step: Step) -> bool:
     if step.do in RMA or step.tag is not None or step.size > MAX_DIRECT_SIZE or "mr-exhausted" in step.spec:
         return False
+    if step.multi or step.accel or not step.completion:
+        return False
     return step.do != "recv" or step.peer is None
 
 
@@ -152,9 +195,15 @@ def _read_step(table: object, plan: Plan) -> Step:
         raise UsageError(f"an atomic's size is a multiple of 8, from 8 to {MAX_ATOMIC_SIZE}")
     if plan.path == "direct" and not _suits_direct_path(step):
         raise UsageError(
-            f"the direct path has only untagged messages of up to {MAX_DIRECT_SIZE} bytes, in registered memory, "
-            "and receives from any peer"
+            f"the direct path has only untagged messages of up to {MAX_DIRECT_SIZE} bytes, in registered host "
+            "memory and with completions, and plain receives from any peer"
         )
+    if step.is_peek and step.tag is None:
+        raise UsageError("a peek needs a 'tag'")
+    keys = {key for key in ACTIONS[do] if getattr(step, key) != getattr(Step, key)}
+    for key in sorted(keys):
+        for other in (other for other in _EXCLUDED_BY.get(key, ()) if other in keys):
+            raise UsageError(f"{key} = {json.dumps(getattr(step, key))} does not go with '{other}'")
     return step
 
 
@@ -225,4 +274,6 @@ def load(name: str | Path) -> Plan:
             with located(f"entry {number} of steps"):
                 steps.append(_read_step(file.folded(table) if isinstance(table, dict) else table, plan))
         _check_references(steps)
+        if any(len(sharers) > lib.HUNT_MAX_SHARERS for sharers in plan.with_steps(steps).sharers()):
+            raise UsageError(f"at most {lib.HUNT_MAX_SHARERS} atomics of one size can share a target on one peer")
     return plan.with_steps(steps)

@@ -17,7 +17,7 @@ VARIABLES = (
     "IPATH_NO_BACKTRACE=1",  # or a library of Debian's build turns a crash into a file and an exit
 )
 TUNABLES = (
-    "USE_DATA_PATH_DIRECT=0",  # a provider that polls the rings itself never yields to the scheduler
+    "USE_DATA_PATH_DIRECT=0",  # so that a stored plan means what it did; most drawn plans set it to 1
     "USE_HUGE_PAGE=0",
     "RX_SIZE=256",  # touching pools of the default size would be most of a seed's time
     "TX_SIZE=256",
@@ -28,11 +28,12 @@ HAS_LOCAL_TRANSPORT = {"srd"}
 
 @dataclass(frozen=True)
 class ProviderChoice:
-    """The options --provider, --libfabric and --env. The first two are comma lists by node, and repeat if short."""
+    """The options --provider and --libfabric, which are comma lists by node and repeat if short; --env; --resilient."""
 
     provider: str = "efa"
     libfabric: str = ""
     env: Sequence[str] = ()
+    resilient: bool = False
 
     def __post_init__(self) -> None:
         for name in self.providers(lib.HUNT_MAX_NODES):

@@ -27,9 +27,14 @@ class Event(NamedTuple):
     length: int
     tag: int
     data: int
+    buffer_offset: int  # of a message in its multi-receive
+    since: int  # the position before a counter was read
+    generations: bytes  # by node: which of its endpoints this node has inserted, or has open; 0 for none
+    polled_by: list[int]  # by node: the position by which it had polled what had been delivered now; 0 for never
     content: int
     payload_of: Step | None  # the step whose payload the buffer held
     wrong_offset: int
+    value: int  # of a shared target
     call: str
 
 
@@ -44,12 +49,13 @@ class DriverResult:
     call: str  # the libfabric call in progress, or ""
     frames: list[tuple[int, str]]  # a crash's backtrace, as (offset, library)
     output: str
+    own_rings: bool = False  # the provider has read a CQ's ring itself
 
 
 @dataclass(frozen=True)
 class Record:
     plan: Plan
-    steps: list[Step]  # the plan's steps, then the pings, then the drivers' wildcard receives
+    steps: list[Step]  # the plan's steps, then the pings, then the receives that the drivers have added
     pings: frozenset[Step]
     events: list[Event]
     drivers: list[DriverResult]  # by node
@@ -59,3 +65,4 @@ class Record:
     statuses: Counter[str]
     retries: int  # posts that were repeated after -FI_EAGAIN
     stats: Counter[str]  # srd's, if the plan has one_node
+    resilient: bool = False  # every provider is held to the rules that srd always is

@@ -33,7 +33,7 @@ PLAN = r"""
 
 
 def test_{name}(request):
-    replay(request, PLAN, provider={choice.provider!r}, libfabric={choice.libfabric!r}, env={env!r})
+    replay(request, PLAN, provider={choice.provider!r}, libfabric={choice.libfabric!r}, env={env!r}{resilient})
 '''
 
 
@@ -52,6 +52,7 @@ def explain(finding: Finding, plan: Plan, choice: ProviderChoice) -> str:
 
 def command(choice: ProviderChoice, *words: object) -> list[str]:
     options = ["--provider", choice.provider, *["--libfabric", choice.libfabric] * bool(choice.libfabric)]
+    options += ["--resilient"] * choice.resilient
     return ["srdlab", "hunt", *options, *(f"--env={each}" for each in choice.env), *map(str, words)]
 
 
@@ -62,25 +63,40 @@ def write(folder: Path, finding: Finding, plan: Plan, choice: ProviderChoice) ->
     plan_file, test_file = folder / f"{name}.toml", folder / f"test_{name}.py"
     plan_file.write_text(f"# {finding.signature}\n{plan.as_toml()}")
     text = TEST_FILE.format(
-        signature=finding.signature, plan=plan.as_toml(), name=name, choice=choice, env=list(choice.env)
+        signature=finding.signature,
+        plan=plan.as_toml(),
+        name=name,
+        choice=choice,
+        env=list(choice.env),
+        resilient=", resilient=True" * choice.resilient,
     )
     test_file.write_text(text)
     return plan_file, test_file
 
 
 def provider_choice(
-    config: pytest.Config, provider: str = "efa", libfabric: str = "", env: Sequence[str] = ()
+    config: pytest.Config, provider: str = "efa", libfabric: str = "", env: Sequence[str] = (), resilient: bool = False
 ) -> ProviderChoice:
-    """These defaults, overridden by the plugin's --srdlab-provider, --srdlab-libfabric and --srdlab-env."""
-    given = {name: config.getoption(f"--srdlab-{name}", None) for name in ("provider", "libfabric", "env")}
-    return ProviderChoice(given["provider"] or provider, given["libfabric"] or libfabric, (*env, *(given["env"] or ())))
+    """These defaults, overridden by the plugin's options of the same names."""
+    given = {name: config.getoption(f"--srdlab-{name}", None) for name in ("provider", "libfabric", "env", "resilient")}
+    return ProviderChoice(
+        given["provider"] or provider,
+        given["libfabric"] or libfabric,
+        (*env, *(given["env"] or ())),
+        resilient or bool(given["resilient"]),
+    )
 
 
 def replay(
-    request: pytest.FixtureRequest, plan: str, provider: str = "efa", libfabric: str = "", env: Sequence[str] = ()
+    request: pytest.FixtureRequest,
+    plan: str,
+    provider: str = "efa",
+    libfabric: str = "",
+    env: Sequence[str] = (),
+    resilient: bool = False,
 ) -> None:
     """Plays a plan, given as TOML text, and fails the test if there is a finding."""
-    choice = provider_choice(request.config, provider, libfabric, env)
+    choice = provider_choice(request.config, provider, libfabric, env, resilient)
     file = request.getfixturevalue("tmp_path") / "plan.toml"
     file.write_text(plan)
     loaded = plans.load(file)

@@ -93,6 +93,7 @@ def play(plan: Plan, choice: ProviderChoice, trace: Path | None = None) -> Recor
         device=plan.device,
         set=plan.set,
         seed=plan.seed,
+        accel=int(plan.has_accel),
         libfabric=choice.prefixes(plan.nodes),
         env=choice.variables(plan),
         trace_size=TRACE_SIZE if trace else 0,
@@ -135,4 +136,5 @@ def play(plan: Plan, choice: ProviderChoice, trace: Path | None = None) -> Recor
             statuses=run.fabric.statuses(),
             retries=state.retries,
             stats=state.stats(),
+            resilient=choice.resilient,
         )

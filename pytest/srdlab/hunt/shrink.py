@@ -7,7 +7,10 @@ from srdlab.hunt.plan import ATOMICS, Plan, Step
 
 MAX_ATTEMPTS = 600
 # The fields of a step that can be reset to their defaults. The others say what the step is.
-RESETTABLE = ("pieces", "far_pieces", "registered", "delivery", "data", "inject", "more", "reckless", "ignore")
+RESETTABLE = (
+    *("pieces", "far_pieces", "registered", "delivery", "data", "inject", "more", "reckless", "ignore"),
+    *("completion", "shared", "multi", "peek", "claim", "discard", "accel", "far_accel"),
+)
 
 
 def _without_steps(plan: Plan, length: int, start: int) -> Plan:
@@ -35,7 +38,7 @@ def _simpler_plans(plan: Plan) -> Iterator[Plan]:
         yield replace(plan, tunables=tuple(each for each in plan.tunables if each != tunable))
     if not any(2 in (step.node, step.peer) or "=2" in step.spec for step in plan.steps):
         yield replace(plan, nodes=min(plan.nodes, 2), device=",".join(plan.device.split(",")[:2]))
-    yield plan.with_steps(replace(step, tag=None, ignore=0) for step in plan.steps)
+    yield plan.with_steps(step if step.is_peek else replace(step, tag=None, ignore=0) for step in plan.steps)
     for index, step in enumerate(plan.steps):
         for simpler in _simpler_steps(step):
             yield plan.with_steps((*plan.steps[:index], simpler, *plan.steps[index + 1 :]))

@@ -42,6 +42,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--srdlab-traces", metavar="DIR", help="where the traces of failures go (the temporary folder)")
     group.addoption("--srdlab-expected", metavar="FILE", help="the expected failures (those that come with srdlab)")
     group.addoption("--srdlab-update-expected", action="store_true", help="make that file agree with this session")
+    group.addoption("--srdlab-resilient", action="store_true", help="hunt with srd's stricter rules for any provider")
     group.addoption("--srdlab-seeds", metavar="N", default=200, help="how many `--pyargs srdlab.hunt` tries (200)")
 
 
