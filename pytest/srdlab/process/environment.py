@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from srdlab.process import tools
 from srdlab.util import installation, sanitizer
 
 
@@ -52,11 +53,12 @@ def _suit_sanitized_libfabric(env: dict[str, str]) -> None:
             env["SRDLAB_SANITIZER"] = build.runtime
 
 
-def for_any_node(overrides: Mapping[str, str], libfabric: Path | None, tap: Path | None) -> dict[str, str]:
+def for_any_node(
+    overrides: Mapping[str, str], libfabric: Path | None, tap: Path | None, directory: Path
+) -> dict[str, str]:
     """A node's environment on any target: this process's, with srdlab's tools, the chosen libfabric and the tap."""
     env = {**os.environ, **overrides}
-    libfabric_tools = libfabric and libfabric.parent / "bin"
-    env["PATH"] = joined(env.get("PATH", os.defpath), libfabric_tools, *installation.tool_folders())
+    env["PATH"] = tools.search_path(env.get("PATH", os.defpath), libfabric, directory)
     # FI_PROVIDER_PATH replaces libfabric's default provider folder, so the value must name that folder too.
     defaults = [
         path

@@ -99,7 +99,7 @@ class HostNode:
         _host_nodes.add(self)
         if tapped:
             self._tap = Tap(self._folder, node, seed)
-        self.env = environment.for_any_node(env, library_folder, self._tap.path if tapped else None)
+        self.env = environment.for_any_node(env, library_folder, self._tap.path if tapped else None, self._folder)
 
     def try_lock(self) -> bool:
         """Counters cover a whole card, so only one run may use the cards at a time.

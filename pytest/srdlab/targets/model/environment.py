@@ -14,7 +14,8 @@ RANK_VARIABLES = ("PMIX_RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK")
 
 
 def _for_node(directory: Path, config: Config, number: int, node: NodeConfig) -> dict[str, str]:
-    env = for_any_node(node.env, node.libfabric, directory / f"node{number}" / TAP_FILE if config.tap else None)
+    tap = directory / f"node{number}" / TAP_FILE if config.tap else None
+    env = for_any_node(node.env, node.libfabric, tap, directory)
     env |= {"SRDLAB_RUN": str(directory), "SRDLAB_NODES": str(config.nodes)}
     env.pop("SYSFS_PATH", None)
     preload(env, installation.SCHEDULER if config.deterministic else installation.PRELOAD, directory)
