@@ -88,25 +88,18 @@ def start_sshd(lab, folder, name, node, variables):
     return sshd, port
 
 
-@pytest.fixture
-def hosts(lab, tmp_path_factory):
+def start_hosts(lab, folder, nodes_and_variables, env):
+    """Starts an sshd for each name of that dictionary."""
     if not SSHD:
         pytest.skip("needs sshd, of the package openssh-server")
-    folder = tmp_path_factory.mktemp("hosts")
     (folder / "tmp").mkdir()
     if os.geteuid() == 0:
         os.makedirs("/run/sshd", exist_ok=True)  # where sshd drops its privileges
     subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / "key"], check=True, timeout=30)
-    guard = build("no_control_api", folder, "-shared", "-fPIC", stack=False)
 
     sshds, ports = [], {"absent": pairing.free_port()}
-    for node, name in ((0, "one"), (1, "two"), (0, "bare")):
-        node_env = dict(entry.partition("=")[::2] for entry in lab.run("env -0", node).output.split("\0"))
-        variables = {key: node_env[key] for key in ON_A_NODE if key in node_env and name != "bare"}
-        variables["LD_PRELOAD"] = f"{guard}:{variables.get('LD_PRELOAD', '')}"
-        sshd, ports[name] = start_sshd(
-            lab, folder, name, node, variables | {"SYSFS_PATH": folder} if name == "bare" else variables
-        )
+    for name, (node, variables) in nodes_and_variables.items():
+        sshd, ports[name] = start_sshd(lab, folder, name, node, variables)
         sshds.append(sshd)
     ports["one-again"] = ports["one"]
     (folder / "known").write_text(f"* {(folder / 'key.pub').read_text()}")
@@ -114,7 +107,19 @@ def hosts(lab, tmp_path_factory):
         "".join(f"Host {name}\n Port {port}\n" for name, port in ports.items())
         + f"Host *\n HostName 127.0.0.1\n IdentityFile {folder}/key\n UserKnownHostsFile {folder}/known\n"
     )
-    return Hosts(lab, folder, sshds, {**os.environ, "LD_PRELOAD": str(guard)})
+    return Hosts(lab, folder, sshds, {**os.environ, **env})
+
+
+@pytest.fixture
+def hosts(lab, tmp_path_factory):
+    folder, settings = tmp_path_factory.mktemp("hosts"), {}
+    guard = build("no_control_api", folder, "-shared", "-fPIC", stack=False)
+    for node, name in ((0, "one"), (1, "two"), (0, "bare")):
+        node_env = dict(entry.partition("=")[::2] for entry in lab.run("env -0", node).output.split("\0"))
+        variables = {key: node_env[key] for key in ON_A_NODE if key in node_env and name != "bare"}
+        variables["LD_PRELOAD"] = f"{guard}:{variables.get('LD_PRELOAD', '')}"
+        settings[name] = node, variables | {"SYSFS_PATH": folder} if name == "bare" else variables
+    return start_hosts(lab, folder, settings, {"LD_PRELOAD": str(guard)})
 
 
 def outcomes(junit):

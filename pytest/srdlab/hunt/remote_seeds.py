@@ -6,13 +6,13 @@ import os
 import pickle
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 import pytest
 
 from srdlab.hunt import search
 from srdlab.hunt.job import Job
 from srdlab.spec.config import libfabric_in
+from srdlab.util import installation
 from srdlab.util.errors import SrdlabError
 
 WORK = "srdlab_hunt"  # the key in xdist's workerinput
@@ -26,7 +26,8 @@ def prefixes(job: Job) -> list[str]:
 def builds(prefixes: Sequence[str]) -> dict[str, str]:
     """Digests of all that decides a seed's outcome."""
     libraries = {f"the libfabric in {each}": libfabric_in(each) / "libfabric.so.1" for each in prefixes}
-    return {what: hashlib.sha256(Path(path).read_bytes()).hexdigest() for what, path in libraries.items()}
+    digests = {what: hashlib.sha256(path.read_bytes()).hexdigest() for what, path in libraries.items()}
+    return {"srdlab": installation.build_id(), **digests}
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
