@@ -11,7 +11,11 @@
 #include "driver.h"
 
 #define SPIN_SECONDS 1
+#define SANITIZED_SPIN_SECONDS 4
 #define MAX_DEPTH 64
+
+/* Not NULL under AddressSanitizer. */
+__attribute__((weak, visibility("default"))) int __asan_report_present(void);
 
 /* Writes a line for each frame: the offset in a library, and the library's path. */
 static void on_crash(int number)
@@ -22,6 +26,9 @@ static void on_crash(int number)
 	size_t used = 0;
 	Dl_info info;
 
+	/* A report can take seconds to name its frames, and ends the process itself. */
+	if (number == SIGPROF && __asan_report_present && __asan_report_present()) // NOLINT(bugprone-signal-handler)
+		return;
 	for (int i = 0; i < depth && used < HUNT_BACKTRACE_SIZE; i++)
 		if (dladdr(frames[i], &info))
 			used += snprintf(text + used, HUNT_BACKTRACE_SIZE - used, "%#tx %s\n",
@@ -48,6 +55,7 @@ void hunt_crash_handler_install(void)
 void hunt_spin_timer_restart(void)
 {
 	const bool has_opened = hunt_shared->nodes[hunt_self].setup == HUNT_SETUP_ENDPOINT;
+	const int seconds = __asan_report_present ? SANITIZED_SPIN_SECONDS : SPIN_SECONDS;
 
-	setitimer(ITIMER_PROF, &(struct itimerval){ .it_value.tv_sec = has_opened ? SPIN_SECONDS : 0 }, NULL);
+	setitimer(ITIMER_PROF, &(struct itimerval){ .it_value.tv_sec = has_opened ? seconds : 0 }, NULL);
 }

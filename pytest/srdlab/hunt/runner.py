@@ -20,7 +20,7 @@ from srdlab.process.spawn import Process, wait_for_any
 from srdlab.spec.config import Config, spread
 from srdlab.spec.faults import Fault
 from srdlab.targets.model.run import Run
-from srdlab.util import installation
+from srdlab.util import installation, sanitizer
 from srdlab.util.errors import SrdlabError, Unavailable, UsageError
 
 # A driver ends its own waits and spins, and a DeadlockWatch finds it blocked. This limit is for what escapes both.
@@ -36,11 +36,6 @@ class _DeterministicConfig(Config):
 
 def _memory_file() -> IO[bytes]:
     return open(os.memfd_create("srdlab-hunt"), "r+b")
-
-
-def _tail(output: IO[bytes]) -> str:
-    output.seek(max(output.seek(0, os.SEEK_END) - OUTPUT_TAIL_SIZE, 0))
-    return output.read().decode(errors="replace").strip()
 
 
 def _wait_for_drivers(state: SharedState, processes: list[Process]) -> None:
@@ -59,7 +54,8 @@ def _wait_for_drivers(state: SharedState, processes: list[Process]) -> None:
 def _check_setup(plan: Plan, state: SharedState, drivers: list[DriverResult], events: list[Event]) -> None:
     """Raises if the plan never began, which is no finding against the provider."""
     for node, driver in enumerate(drivers):
-        if driver.status and not driver.signal and not state.has_opened_endpoint(node):
+        has_crashed = driver.signal or sanitizer.report_in(driver.output)
+        if driver.status and not has_crashed and not state.has_opened_endpoint(node):
             raise SrdlabError(f"node {node} could not start: {driver.output}")
     for event in events[: plan.nodes]:
         if event.kind == Kind.CALL_FAILED and event.call == "fi_getinfo":
@@ -118,7 +114,8 @@ def play(plan: Plan, choice: ProviderChoice, trace: Path | None = None) -> Recor
         ]
         _wait_for_drivers(state, processes)
 
-        drivers = [state.driver_result(node, processes[node], _tail(outputs[node])) for node in range(plan.nodes)]
+        tails = [sanitizer.tail_with_report(output, OUTPUT_TAIL_SIZE) for output in outputs]
+        drivers = [state.driver_result(node, processes[node], tails[node]) for node in range(plan.nodes)]
         steps = state.steps()
         events = state.events(steps)
         _check_setup(plan, state, drivers, events)

@@ -155,6 +155,9 @@ class WorkerPool:
                 endpoint.close()
         for worker, domain in {each.worker: each.domain for each in survivors}.items():
             worker.call(Domain.close, domain)
+        for worker in self.workers:
+            worker.check_sanitizer()
+        for worker in {each.worker for each in survivors}:
             worker.call(report_leaks)
 
     def close(self) -> None:

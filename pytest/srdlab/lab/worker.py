@@ -1,15 +1,16 @@
 """A worker process. It makes progress on its endpoints whenever it is not answering a call."""
 
-import os
 import signal
 import tempfile
 import time
 from collections.abc import Callable, Mapping
+from itertools import takewhile
 from typing import Any, NoReturn
 
+from srdlab.control import backtrace
 from srdlab.process import link
 from srdlab.targets.testbed import Testbed
-from srdlab.util import installation
+from srdlab.util import installation, sanitizer
 
 ENDING_SECONDS = 5
 STACK_SECONDS = 0.2
@@ -21,6 +22,7 @@ class Worker:
         self, testbed: Testbed, node: int, env: Mapping[str, str], timeout: float, fail: Callable[[str], NoReturn]
     ) -> None:
         self.node, self.timeout, self.may_die, self._fail = node, timeout, False, fail
+        self._is_local = testbed.is_local
         self._link, self._output = link.Link(timeout, lambda: not self.alive), tempfile.TemporaryFile()  # noqa: SIM115
         streams = {"stdin": self._link.server_stdin, "stdout": self._link.server_stdout, "stderr": self._output}
         try:
@@ -39,13 +41,20 @@ class Worker:
 
     def output(self) -> str:
         """The end of what it has written to standard error and output."""
-        size = os.fstat(self._output.fileno()).st_size
-        tail = os.pread(self._output.fileno(), OUTPUT_TAIL_SIZE, max(size - OUTPUT_TAIL_SIZE, 0))
-        return tail.decode(errors="replace").rstrip()
+        return sanitizer.tail_with_report(self._output, OUTPUT_TAIL_SIZE)
+
+    def check_sanitizer(self) -> None:
+        """A sanitizer's report fails the test, even if the worker was meant to die."""
+        __tracebackhide__ = True
+        if report := sanitizer.report_in(self.output()):
+            self._fail(
+                f"{self} has a report of {report.kind}" + "".join(f" in {each}" for each in report.functions[:1])
+            )
 
     def report_end(self, reason: object = "") -> NoReturn:
         __tracebackhide__ = True
         status, number = self.process.wait(0 if str(reason) else ENDING_SECONDS), self.process.signal
+        self.check_sanitizer()
         if number:
             self._fail(f"{self} was ended by signal {number} ({signal.strsignal(number)})")
         self._fail(f"{self} stopped working: {reason}" if status is None else f"{self} exited with status {status}")
@@ -67,7 +76,16 @@ class Worker:
         except link.TimedOut:
             self.process.send_signal(link.STACK_SIGNAL)
             time.sleep(STACK_SECONDS)
-        self._fail(f"{self} hangs: {self._doing} has not returned after {self.timeout + extra_seconds:g} s")
+        headline = f"{self} hangs: {self._doing} has not returned after {self.timeout + extra_seconds:g} s"
+        self._fail("\n".join([headline, *self._native_frames()]))
+
+    def _native_frames(self) -> list[str]:
+        """The main thread's, up to the interpreter, whose own stack is in the output."""
+        try:
+            frames = backtrace.threads_of(self.process.pid)[0].frames if self._is_local else ()
+        except backtrace.NoBacktrace as error:
+            return [f"    no backtrace: {error}"]
+        return [f"    {frame}" for frame in takewhile(lambda frame: "python" not in frame.library, frames)]
 
     def _lost(self, error: link.Disconnected) -> NoReturn:
         __tracebackhide__ = True

@@ -21,7 +21,7 @@ _START = (
     r"^(?:={10,}\n+)?(?:==\d+==ERROR|WARNING): (?P<tool>\w+Sanitizer): (?P<kind>.+?)(?: on | \(|:|$)"
     r"|^\S+:\d+(?::\d+)?: runtime error: "
 )
-_FRAME = r"^ +#\d+ (?:0x\w+ in )?(\w[\w.]*) (.*)"
+_FRAME = r"^ +#\d+ (?:0x\w+ in )?([A-Za-z_]\S*) (.*)"
 # Frames of the run-time itself, such as its memcpy(), by their source file or library.
 _RUNTIME_PLACE = re.compile(r"libsanitizer/|compiler-rt/|lib(?:clang_rt\.)?(?:a|t|l|ub)san\b")
 
