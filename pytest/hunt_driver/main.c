@@ -227,6 +227,9 @@ static bool prepare(const struct hunt_step *step)
 	case HUNT_ACTION_SLEEP:
 		while (srdlab_sched_now_ns() < end_ns)
 			srdlab_sched_yield();
+		/* Or time would go on leaping, and the phase could end before the node has polled more than a few
+		 * times. */
+		note_progress();
 		return false;
 	case HUNT_ACTION_FORGET:
 		while (srdlab_sched_now_ns() < end_ns && !step->reckless && !is_idle_with(step->peer))
