@@ -54,6 +54,7 @@ def test_unseen_release_has_the_rules_of_the_newest(release):
         ('"discard"', '"discrad"', ":9: .*did you mean 'discard'"),
         ('"still waiting for *"', '"*"', ":14: this symptom would excuse any failure"),
         ('provider = "srd"\n', "", ":4: this .* has no provider"),
+        ('"srd"', '"srd."', ":5: 'srd.' is not a provider"),
         ("[[failure]]  #", "[[failures]]  #", ":4: .*did you mean 'failure'"),
     ],
 )

@@ -88,10 +88,15 @@ def test_other_tests_get_the_warnings(pytester, words):
 @pytest.mark.slow
 @pytest.mark.parametrize(("spec", "status"), [("delay:time=1us,size=4000", 0), ("delay:time=1us,size=4001", 1)])
 def test_fault_for_every_test_must_fire_in_one(pytester, spec, status):
-    words = "--srdlab-strict", f"--srdlab-fault={spec}", "-k", "sound or allowed"
-    result, _ = run(
-        pytester, WARNED.replace('"unfired-fault"', '"bad-key"').replace("kill:pkt=READ_NACK", "delay"), *words
-    )
+    source = """
+        import pytest
+
+        @pytest.mark.parametrize("size", [8, 4000])
+        def test_send(lab, size):
+            one, other = lab.endpoints(2, path="direct")
+            lab.wait(other.recv(other.buffer(size)), one.send(other, one.buffer(size)))
+    """
+    result, _ = run(pytester, source, "--srdlab-strict", f"--srdlab-fault={spec}")
     result.assert_outcomes(passed=2)
     assert (result.ret, "never fired, in any test" in result.stdout.str()) == (status, bool(status))
 

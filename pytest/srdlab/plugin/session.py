@@ -52,7 +52,7 @@ def _cut_traceback(error: UsageError) -> None:
     last_outside = None
     while entry:
         module = entry.tb_frame.f_globals.get("__name__", "")
-        if not re.match(r"(srdlab(?!\.scenarios)|contextlib)\b", module):
+        if not re.match(r"(srdlab(?!\.scenarios)|contextlib|functools)\b", module):
             last_outside = entry
         entry = entry.tb_next
     if last_outside:
@@ -94,7 +94,7 @@ def _properties(lab: Lab) -> dict[str, object]:
     return properties
 
 
-class StrictFailure(pytest.fail.Exception):
+class StrictFailure(pytest.fail.Exception):  # type: ignore[name-defined, misc]
     def __init__(self, warnings: Sequence[RunWarning]) -> None:
         kinds = sorted({each.kind for each in warnings})
         advice = f"This test is strict. To excuse that, mark it with srdlab(allow={kinds})."

@@ -72,6 +72,13 @@ def _release(value: object) -> Release:
     return int(found[1]), int(found[2])
 
 
+def _provider(value: object) -> str:
+    providers = _text(value).lower().replace(" ", "")
+    if not re.fullmatch(r"[\w;*-]+(,[\w;*-]+)*", providers, re.ASCII):
+        raise UsageError(f"{value!r} is not a provider, or one for each node with commas between them")
+    return providers
+
+
 def _symptom(value: object) -> str:
     if not _text(value).strip("* "):
         raise UsageError("this symptom would excuse any failure")
@@ -80,7 +87,7 @@ def _symptom(value: object) -> str:
 
 READERS = {
     "name": lambda value: _text(value).lower(),
-    "provider": lambda value: _text(value).lower().replace(" ", ""),
+    "provider": _provider,
     "since": _release,
     "fixed_in": _release,
     "reason": _text,
