@@ -6,11 +6,11 @@ MODEL := $(DEVICE) $(call objects,sim/control/*.c sim/tap/file.c)
 DRIVER := $(call objects,sim/util/*.c sim/uverbs/*.c sim/preload/*.c sim/accel/memory.c)
 SCHEDULER := $(call objects,sim/scheduler/*.c)
 TAP := $(call objects,sim/tap/*.c sim/fault/*.c sim/proto/packets.c)
-ACCEL := $(addprefix $(OUT)/accel/,libcuda.so.1 libcuda.so libnvidia-ml.so.1 libcudart.so.12 libcudart.so.13 libcudart.so \
-	libgdrapi.so.2 libgdrapi.so)
 
 all: $(OUT)/libsrdlab.so $(OUT)/libsrdlab-preload.so $(OUT)/libsrdlab-tap.so $(OUT)/libsrdlab-sanitizer.so \
-	$(OUT)/include/srdlab.h $(ACCEL)
+	$(OUT)/include/srdlab.h
+
+include sim/accel/build.mk
 
 # An old dependency file may name a header that has since moved.
 sim/%.h: ;
@@ -43,21 +43,6 @@ $(OUT)/libsrdlab-sanitizer.so: $(call objects,sim/sanitizer/*.c sim/util/*.c)
 
 $(OUT)/include/srdlab.h: sim/include/srdlab.h
 	@install -D -m 644 $< $@
-
-# The run-time's symbols carry its soname as their version.
-$(OUT)/accel/libcuda.so.1: build/sim/accel/cuda_driver.o build/sim/accel/cuda_vmm.o
-$(OUT)/accel/libgdrapi.so.2: build/sim/accel/gdrcopy.o
-$(OUT)/accel/libnvidia-ml.so.1: build/sim/accel/nvml.o
-$(OUT)/accel/libcudart.so.12 $(OUT)/accel/libcudart.so.13: build/sim/accel/cuda_runtime.o
-$(filter-out %.so,$(ACCEL)):
-	$(call say,LD)
-	@$(LINK) -shared -Wl,-soname,$(@F),--default-symver -o $@ $^ -ldl
-
-$(OUT)/accel/libcuda.so: $(OUT)/accel/libcuda.so.1
-$(OUT)/accel/libcudart.so: $(OUT)/accel/libcudart.so.12
-$(OUT)/accel/libgdrapi.so: $(OUT)/accel/libgdrapi.so.2
-$(filter %.so,$(ACCEL)):
-	@ln -sf $(<F) $@
 
 build/sim/test/%_test: build/sim/test/%_test.o build/sim/test/bench.o $(MODEL)
 	$(call say,LD)

@@ -28,17 +28,16 @@ static uint8_t *allocate(size_t size)
 }
 
 /* Through CUDA, so that the thread has the context that an application would have. */
-static struct srdlab_accel_buffer allocate_accel(size_t size)
+static uint8_t *allocate_accel(size_t size)
 {
 	void *library = dlopen("libcudart.so", RTLD_LAZY), *address = NULL;
 	int (*cuda_malloc)(void **, size_t) = library ? dlsym(library, "cudaMalloc") : NULL;
-	struct srdlab_accel_buffer buffer;
 
-	if (!cuda_malloc || cuda_malloc(&address, size) || !srdlab_accel_find((uintptr_t)address, &buffer)) {
+	if (!cuda_malloc || cuda_malloc(&address, size) || !srdlab_accel_backing((uintptr_t)address)) {
 		fputs("cannot allocate the model accelerator's memory\n", stderr);
 		exit(1);
 	}
-	return buffer;
+	return address;
 }
 
 /* Returns scratch area 0 or 1. The contents last until the next call for the same area. */
@@ -100,14 +99,10 @@ static uint8_t *guard(const struct hunt_buffer *buffer, size_t index)
 struct hunt_buffer hunt_buffer_alloc(size_t size, size_t iov_count, size_t unit, bool accel)
 {
 	const size_t total_size = size + (iov_count + 1) * HUNT_GUARD_SIZE;
-	struct srdlab_accel_buffer memory;
-	struct hunt_buffer buffer;
+	const uint64_t address = (uintptr_t)(accel ? allocate_accel(total_size) : allocate(total_size));
+	const struct hunt_buffer buffer =
+		hunt_buffer_at(address, accel ? srdlab_accel_backing(address) : address, size, iov_count, unit);
 
-	if (accel)
-		memory = allocate_accel(total_size);
-	else
-		memory.address = memory.backing = (uintptr_t)allocate(total_size);
-	buffer = hunt_buffer_at(memory.address, memory.backing, size, iov_count, unit);
 	for (size_t i = 0; i <= buffer.iov_count; i++)
 		memset(guard(&buffer, i), GUARD, HUNT_GUARD_SIZE);
 	return buffer;

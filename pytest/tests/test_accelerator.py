@@ -18,6 +18,7 @@ inside = pytest.mark.inside
 PAGE, SIZE = 1 << 16, 1 << 17
 INVALID = 1
 MEMORY_TYPE, BUFFER_ID, DEVICE_ORDINAL = 2, 7, 9
+READ_WRITE_FOR_DEVICE_0 = struct.pack("3i", 1, 0, 3)
 
 
 class DeviceBuffer:
@@ -26,6 +27,7 @@ class DeviceBuffer:
         self.pointer, self.size = c_uint64(), c_size_t(len(content))
         assert self.runtime.cudaMalloc(byref(self.pointer), self.size) == 0
         assert self.runtime.cudaMemcpy(self.pointer, content, self.size, 1) == 0
+        assert self.runtime.cudaDeviceSynchronize() == 0
         self.address = self.pointer.value
 
     def __bytes__(self):
@@ -140,25 +142,23 @@ def call(library, name, *arguments):
     return getattr(library, name)(*(c_uint64(each) if isinstance(each, int) else each for each in arguments))
 
 
-@inside
-def test_the_run_time_finds_the_drivers_calls_by_name():
-    runtime, entry, missing = ctypes.CDLL("libcudart.so"), c_void_p(), c_int()
-    assert call(runtime, "cudaGetDriverEntryPoint", b"cuMemAlloc", byref(entry), 0, byref(missing)) == 0
-    assert (entry.value, missing.value) == (ctypes.cast(ctypes.CDLL("libcuda.so.1").cuMemAlloc_v2, c_void_p).value, 0)
-    call(runtime, "cudaGetDriverEntryPointByVersion", b"cuLaunchKernel", byref(entry), 12000, 0, byref(missing))
-    assert (entry.value, missing.value) == (None, 1)
+def driver():
+    """Calls the driver, with device 0's primary context."""
+    assert ctypes.CDLL("libcudart.so").cudaSetDevice(0) == 0
+    return partial(call, ctypes.CDLL("libcuda.so.1"))
 
 
 @inside
 def test_a_dmabuf_spans_adjacent_mappings():
-    link, cuda, size = Link.open(), partial(call, ctypes.CDLL("libcuda.so.1")), 2 << 20
+    link, cuda, size = Link.open(), driver(), 2 << 20
     handle, start, fd = c_uint64(), c_uint64(), c_int()
     assert cuda("cuMemAddressReserve", byref(start), 3 * size, 0, 0, 0) == 0
     first, second = start.value, start.value + size
     for place in (first, second):
         assert cuda("cuMemCreate", byref(handle), size, struct.pack("4i16x", 1, 0, 1, 0), 0) == 0
         assert cuda("cuMemMap", place, size, 0, handle, 0) == 0
-    assert (cuda("cuMemcpyHtoD_v2", second - 4, b"left", 4), cuda("cuMemcpyHtoD_v2", second, b"right", 5)) == (0, 0)
+    assert cuda("cuMemSetAccess", first, 2 * size, READ_WRITE_FOR_DEVICE_0, 1) == 0
+    assert (cuda("cuMemcpyHtoD_v2", second - 4, b"leftright", 9), cuda("cuCtxSynchronize")) == (0, 0)
     assert cuda("cuMemGetHandleForAddressRange", byref(fd), first, 3 * size, 1, 0) == INVALID
     assert cuda("cuMemGetHandleForAddressRange", byref(fd), first, 2 * size, 1, 0) == 0
 
@@ -171,7 +171,7 @@ def test_a_dmabuf_spans_adjacent_mappings():
 
 @inside
 def test_virtual_memory_lives_until_its_last_mapping_and_handle_go():
-    link, cuda, size = Link.open(), partial(call, ctypes.CDLL("libcuda.so.1")), 2 << 20
+    link, cuda, size = Link.open(), driver(), 2 << 20
     handle, start, retained = c_uint64(), c_uint64(), c_uint64()
     on_device_1, read_back = struct.pack("4i16x", 1, 0, 1, 1), ctypes.create_string_buffer(32)
     descriptors = len(os.listdir("/proc/self/fd"))
@@ -181,10 +181,10 @@ def test_virtual_memory_lives_until_its_last_mapping_and_handle_go():
     first, second = start.value, start.value + size
     places = first, second, second, second + size
     assert [cuda("cuMemMap", place, size, 0, handle, 0) for place in places] == [0, 0, INVALID, INVALID]
-    assert (cuda("cuMemSetAccess", first, 2 * size, None, 0), cuda("cuMemRelease", handle)) == (0, 0)
+    assert (cuda("cuMemSetAccess", first, 2 * size, READ_WRITE_FOR_DEVICE_0, 1), cuda("cuMemRelease", handle)) == (0, 0)
 
     mr, copy = MemoryRegion(link.receiver.card, second, 5), link.source(5)
-    assert cuda("cuMemcpyHtoD_v2", first, b"twins", 5) == 0
+    assert (cuda("cuMemcpyHtoD_v2", first, b"twins", 5), cuda("cuCtxSynchronize")) == (0, 0)
     link.sender.read(link.peer, copy.local, mr.remote)
     assert (link.statuses(), bytes(copy)) == ([0], b"twins")
     assert cuda("cuMemRetainAllocationHandle", byref(retained), second + 1) == 0

@@ -1,193 +1,161 @@
-/* libcuda.so.1: the memory side of CUDA's driver API. */
-#include "accel/cuda.h"
+/* libcuda.so.1: initialisation, finding calls by name, and devices. */
+#include "accel/cuda_driver.h"
 
-enum pointer_attribute {
-	POINTER_CONTEXT = 1,
-	POINTER_MEMORY_TYPE,
-	POINTER_DEVICE_POINTER,
-	POINTER_SYNC_MEMOPS = 6,
-	POINTER_BUFFER_ID,
-	POINTER_IS_MANAGED,
-	POINTER_DEVICE_ORDINAL,
-	POINTER_RANGE_START = 11,
-	POINTER_RANGE_SIZE,
-};
+#include <pthread.h>
 
-enum { HANDLE_DMA_BUF_FD = 1 };
+#define LAST_DEVICE_ATTRIBUTE 147
 
-/* A context is its device's number plus one. */
-static void *context_of(int device)
+enum { LOOKUP_FOUND, LOOKUP_NO_SYMBOL, LOOKUP_VERSION_TOO_OLD };
+enum { LOOKUP_PER_THREAD_STREAM = 2 };
+
+extern const struct entry_point __start_sim_cuda_entry_points[], __stop_sim_cuda_entry_points[];
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static _Atomic enum { UNINITIALIZED, READY, FORKED } state;
+
+int sim_cuda_enter(void)
 {
-	return as_pointer(device + 1);
+	if (load_acquire(&state) != READY)
+		return CUDA_NOT_INITIALIZED;
+	pthread_mutex_lock(&lock);
+	return CUDA_OK;
 }
 
-static int enter_context(void *context)
+int sim_cuda_leave(int result)
 {
-	return context ? select_device((int)(uintptr_t)context - 1) : CUDA_OK;
-}
-
-static int create_context(void **context, int device)
-{
-	return select_device(device) ?: STORE(context, context_of(device));
-}
-
-/* For host memory, buffer is all zero and so is every answer. */
-static int read_attribute(void *value, int attribute, uint64_t address, const struct srdlab_accel_buffer *buffer)
-{
-	const bool on_device = buffer->id;
-
-	switch (attribute) {
-	case POINTER_CONTEXT:
-		return STORE((void **)value, on_device ? context_of(buffer->device) : NULL);
-	case POINTER_MEMORY_TYPE:
-		return STORE((uint32_t *)value, on_device ? CUDA_MEMORY_DEVICE : 0);
-	case POINTER_DEVICE_POINTER:
-		return STORE((uint64_t *)value, on_device ? address : 0);
-	case POINTER_SYNC_MEMOPS:
-		return STORE((uint32_t *)value, on_device);
-	case POINTER_BUFFER_ID:
-		return STORE((uint64_t *)value, buffer->id);
-	case POINTER_IS_MANAGED:
-		return STORE((uint32_t *)value, 0);
-	case POINTER_DEVICE_ORDINAL:
-		return STORE((int *)value, buffer->device);
-	case POINTER_RANGE_START:
-		return STORE((uint64_t *)value, buffer->address);
-	case POINTER_RANGE_SIZE:
-		return STORE((uint64_t *)value, buffer->size);
-	default:
-		return CUDA_INVALID_VALUE;
-	}
-}
-
-static int get_attribute(void *value, int attribute, uint64_t address)
-{
-	struct srdlab_accel_buffer buffer;
-
-	return srdlab_accel_find(address, &buffer) ? read_attribute(value, attribute, address, &buffer) :
-						     CUDA_INVALID_VALUE;
-}
-
-/* Unlike the call for one attribute, this succeeds on host memory. */
-static int get_attributes(unsigned int count, const int *attributes, void **values, uint64_t address)
-{
-	struct srdlab_accel_buffer buffer = { 0 };
-	int result = CUDA_OK;
-
-	srdlab_accel_find(address, &buffer);
-	for (unsigned int i = 0; i < count && !result; i++)
-		result = read_attribute(values[i], attributes[i], address, &buffer);
+	pthread_mutex_unlock(&lock);
 	return result;
 }
 
-static int set_attribute(int attribute, uint64_t address)
+static void after_fork_in_child(void)
 {
-	struct srdlab_accel_buffer buffer;
-
-	return attribute == POINTER_SYNC_MEMOPS && srdlab_accel_find(address, &buffer) ? CUDA_OK : CUDA_INVALID_VALUE;
+	store_relaxed(&state, FORKED);
 }
 
-static int address_range(uint64_t *base, size_t *size, uint64_t address)
+static void start(void)
 {
-	struct srdlab_accel_buffer buffer;
+	pthread_atfork(NULL, NULL, after_fork_in_child);
+	store_release(&state, READY);
+}
 
-	if (!srdlab_accel_find(address, &buffer))
-		return CUDA_NOT_FOUND;
-	if (base)
-		*base = buffer.address;
-	if (size)
-		*size = buffer.size;
+static int initialize(unsigned int flags)
+{
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+	if (flags)
+		return CUDA_INVALID_VALUE;
+	if (!srdlab_accel_count())
+		return CUDA_NO_DEVICE;
+	pthread_once(&once, start);
+	return load_acquire(&state) == READY ? CUDA_OK : CUDA_NOT_INITIALIZED;
+}
+
+/* Finds the newest signature that the version knows. A name is a symbol without its suffix, such as _v2. */
+static int look_up(const char *name, void **function, int version, uint64_t flags, int *status)
+{
+	const struct entry_point *best = NULL;
+	bool exists = false;
+
+	if (!name || !function || version > CUDA_DRIVER_VERSION || flags > LOOKUP_PER_THREAD_STREAM)
+		return CUDA_INVALID_VALUE;
+	for (const struct entry_point *each = __start_sim_cuda_entry_points; each < __stop_sim_cuda_entry_points;
+	     each++) {
+		const size_t length = strcspn(each->symbol, "_");
+
+		if (strncmp(each->symbol, name, length) != 0 || name[length])
+			continue;
+		exists = true;
+		if (each->since <= version && (!best || each->since > best->since))
+			best = each;
+	}
+	*function = best ? best->function : NULL;
+	if (status)
+		*status = best ? LOOKUP_FOUND : exists ? LOOKUP_VERSION_TOO_OLD : LOOKUP_NO_SYMBOL;
 	return CUDA_OK;
 }
 
-static int device_name(char *name, int size, int device)
+static int error_text(int result, const char **text, bool wants_name)
 {
-	if (!device_exists(device))
-		return CUDA_INVALID_DEVICE;
-	snprintf(name, size, "srdlab model accelerator");
+	const struct cuda_error *error = describe_result(result);
+
+	if (text)
+		*text = !error ? NULL : wants_name ? error->driver_name : error->text;
+	return text && error ? CUDA_OK : CUDA_INVALID_VALUE;
+}
+
+static int device_attribute(int *value, int attribute, int device)
+{
+	switch (attribute) {
+	case DEVICE_PCI_DOMAIN:
+		return STORE(value, srdlab_accel_location(device).domain);
+	case DEVICE_PCI_BUS:
+		return STORE(value, srdlab_accel_location(device).bus);
+	case DEVICE_COMPUTE_MAJOR:
+		return STORE(value, COMPUTE_MAJOR);
+	case DEVICE_MAX_THREADS_PER_BLOCK:
+		return STORE(value, 1024);
+	case DEVICE_WARP_SIZE:
+		return STORE(value, 32);
+	case DEVICE_MULTIPROCESSORS:
+		return STORE(value, 132);
+	case DEVICE_ASYNC_ENGINES:
+	case DEVICE_CAN_MAP_HOST_MEMORY:
+	case DEVICE_UNIFIED_ADDRESSING:
+	case DEVICE_CAN_USE_HOST_POINTER:
+	case DEVICE_HOST_REGISTER:
+	case DEVICE_VMM:
+	case DEVICE_RDMA_WITH_VMM:
+	case DEVICE_RDMA:
+	case DEVICE_RDMA_FLUSH_OPTIONS:
+	case DEVICE_DMA_BUF:
+		return STORE(value, 1);
+	default:
+		return attribute > 0 && attribute <= LAST_DEVICE_ATTRIBUTE ? STORE(value, 0) : CUDA_INVALID_VALUE;
+	}
+}
+
+static int store_text(char *room, int size, const char *text)
+{
+	if (!room || size < 1)
+		return CUDA_INVALID_VALUE;
+	snprintf(room, size, "%s", text);
 	return CUDA_OK;
 }
 
-/* Nothing is ever captured, but callers put back the mode that they were told. */
-static int exchange_capture_mode(int *mode)
+static int pci_bus_id(char *room, int size, int device)
 {
-	static __thread int current;
-	const int previous = current;
+	const struct srdlab_accel_location location = srdlab_accel_location(device);
+	char text[32];
 
-	if (mode)
-		current = *mode;
-	return STORE(mode, previous);
+	snprintf(text, sizeof(text), "%04X:%02X:00.0", location.domain, location.bus);
+	return store_text(room, size, text);
 }
 
-#define COPY(to, from, size) from_errno(srdlab_accel_copy(to, from, size))
+static int store_uuid(uint8_t *uuid, int device)
+{
+	if (uuid)
+		device_uuid(device, uuid);
+	return uuid ? CUDA_OK : CUDA_INVALID_VALUE;
+}
 
 // clang-format off
-ENTRY(cuInit, (unsigned int flags), srdlab_accel_count() ? CUDA_OK : CUDA_NO_DEVICE)
-ENTRY(cuDriverGetVersion, (int *version), STORE(version, CUDA_VERSION))
-ENTRY(cuGetErrorName, (int result, const char **name), STORE(name, describe_result(result)->driver_name))
-ENTRY(cuGetErrorString, (int result, const char **text), STORE(text, describe_result(result)->text))
-ENTRY(cuGetProcAddress, (const char *name, void **entry, int version, uint64_t flags), find_driver_entry(name, entry, NULL))
-ENTRY(cuGetProcAddress_v2, (const char *name, void **entry, int version, uint64_t flags, int *missing),
-      find_driver_entry(name, entry, missing))
+EARLY_CALL(2000, cuInit, (unsigned int flags), initialize(flags))
+EARLY_CALL(2020, cuDriverGetVersion, (int *version), STORE(version, CUDA_DRIVER_VERSION))
+EARLY_CALL(6000, cuGetErrorName, (int result, const char **name), error_text(result, name, true))
+EARLY_CALL(6000, cuGetErrorString, (int result, const char **text), error_text(result, text, false))
+EARLY_CALL(11030, cuGetProcAddress, (const char *name, void **entry, int version, uint64_t flags),
+	   look_up(name, entry, version, flags, NULL) ?: *entry ? CUDA_OK : CUDA_NOT_FOUND)
+EARLY_CALL(12000, cuGetProcAddress_v2, (const char *name, void **entry, int version, uint64_t flags, int *status),
+	   look_up(name, entry, version, flags, status))
 
-ENTRY(cuDeviceGetCount, (int *count), STORE(count, srdlab_accel_count()))
-ENTRY(cuDeviceGet, (int *device, int ordinal), device_exists(ordinal) ? STORE(device, ordinal) : CUDA_INVALID_DEVICE)
-ENTRY(cuDeviceGetName, (char *name, int size, int device), device_name(name, size, device))
-ENTRY(cuDeviceGetAttribute, (int *value, int attribute, int device), device_attribute(value, attribute, device))
-ENTRY(cuDeviceGetPCIBusId, (char *text, int size, int device), pci_bus_id(text, size, device))
-ENTRY(cuDeviceCanAccessPeer, (int *answer, int device, int peer), can_access_peer(answer, device, peer))
-
-ENTRY(cuCtxCreate_v2, (void **context, unsigned int flags, int device), create_context(context, device))
-ENTRY(cuCtxCreate_v4, (void **context, void *options, unsigned int flags, int device), create_context(context, device))
-ENTRY(cuCtxDestroy_v2, (void *context), CUDA_OK)
-ENTRY(cuCtxGetCurrent, (void **context), STORE(context, context_of(*srdlab_accel_current())))
-ENTRY(cuCtxSetCurrent, (void *context), enter_context(context))
-ENTRY(cuCtxGetDevice, (int *device), STORE(device, *srdlab_accel_current()))
-ENTRY(cuCtxSynchronize, (void), CUDA_OK)
-ENTRY(cuDevicePrimaryCtxRetain, (void **context, int device),
-      device_exists(device) ? STORE(context, context_of(device)) : CUDA_INVALID_DEVICE)
-ENTRY(cuDevicePrimaryCtxRelease_v2, (int device), CUDA_OK)
-
-ENTRY(cuMemAlloc_v2, (uint64_t *address, size_t size), from_errno(srdlab_accel_allocate(size, address)))
-ENTRY(cuMemFree_v2, (uint64_t address), from_errno(srdlab_accel_free(address)))
-ENTRY(cuMemAllocHost_v2, (void **pointer, size_t size), allocate_host(pointer, size))
-ENTRY(cuMemHostAlloc, (void **pointer, size_t size, unsigned int flags), allocate_host(pointer, size))
-ENTRY(cuMemFreeHost, (void *pointer), free_host(pointer))
-ENTRY(cuMemHostRegister_v2, (void *pointer, size_t size, unsigned int flags), CUDA_OK)
-ENTRY(cuMemHostGetDevicePointer_v2, (uint64_t *address, uint64_t pointer, unsigned int flags), STORE(address, pointer))
-ENTRY(cuMemHostUnregister, (void *pointer), CUDA_OK)
-ENTRY(cuMemGetAddressRange_v2, (uint64_t *base, size_t *size, uint64_t address), address_range(base, size, address))
-ENTRY(cuMemGetHandleForAddressRange, (int *fd, uint64_t address, size_t size, int type, uint64_t flags),
-      type == HANDLE_DMA_BUF_FD ? from_errno(srdlab_accel_export_dmabuf(address, size, fd)) : CUDA_INVALID_VALUE)
-
-ENTRY(cuMemcpy, (uint64_t to, uint64_t from, size_t size), COPY(to, from, size))
-ENTRY(cuMemcpyHtoD_v2, (uint64_t to, uint64_t from, size_t size), COPY(to, from, size))
-ENTRY(cuMemcpyDtoH_v2, (uint64_t to, uint64_t from, size_t size), COPY(to, from, size))
-ENTRY(cuMemcpyDtoD_v2, (uint64_t to, uint64_t from, size_t size), COPY(to, from, size))
-ENTRY(cuMemcpyAsync, (uint64_t to, uint64_t from, size_t size, void *stream), COPY(to, from, size))
-ENTRY(cuMemcpyHtoDAsync_v2, (uint64_t to, uint64_t from, size_t size, void *stream), COPY(to, from, size))
-ENTRY(cuMemcpyDtoHAsync_v2, (uint64_t to, uint64_t from, size_t size, void *stream), COPY(to, from, size))
-ENTRY(cuMemcpyDtoDAsync_v2, (uint64_t to, uint64_t from, size_t size, void *stream), COPY(to, from, size))
-ENTRY(cuMemsetD8_v2, (uint64_t address, uint8_t value, size_t size), from_errno(srdlab_accel_fill(address, value, size)))
-
-ENTRY(cuPointerGetAttribute, (void *value, int attribute, uint64_t address), get_attribute(value, attribute, address))
-ENTRY(cuPointerGetAttributes, (unsigned int count, const int *attributes, void **values, uint64_t address),
-      get_attributes(count, attributes, values, address))
-ENTRY(cuPointerSetAttribute, (const void *value, int attribute, uint64_t address), set_attribute(attribute, address))
-
-ENTRY(cuIpcGetMemHandle, (struct cuda_ipc_handle *handle, uint64_t address), make_ipc_handle(handle, address))
-ENTRY(cuIpcOpenMemHandle_v2, (uint64_t *address, struct cuda_ipc_handle handle, unsigned int flags),
-      open_ipc_handle(address, &handle))
-ENTRY(cuIpcCloseMemHandle, (uint64_t address), from_errno(srdlab_accel_free(address)))
-
-ENTRY(cuFlushGPUDirectRDMAWrites, (int target, int scope), CUDA_OK)
-ENTRY(cuThreadExchangeStreamCaptureMode, (int *mode), exchange_capture_mode(mode))
-ENTRY(cuStreamCreate, (void **stream, unsigned int flags), STORE(stream, TOKEN))
-ENTRY(cuStreamSynchronize, (void *stream), CUDA_OK)
-ENTRY(cuStreamDestroy_v2, (void *stream), CUDA_OK)
-ENTRY(cuEventCreate, (void **event, unsigned int flags), STORE(event, TOKEN))
-ENTRY(cuEventRecord, (void *event, void *stream), CUDA_OK)
-ENTRY(cuEventQuery, (void *event), CUDA_OK)
-ENTRY(cuEventSynchronize, (void *event), CUDA_OK)
-ENTRY(cuEventDestroy_v2, (void *event), CUDA_OK)
+CALL(2000, cuDeviceGetCount, (int *count), STORE(count, srdlab_accel_count()))
+DEVICE_CALL(2000, cuDeviceGet, (int *handle, int device), STORE(handle, device))
+DEVICE_CALL(2000, cuDeviceGetName, (char *name, int size, int device), store_text(name, size, DEVICE_NAME))
+DEVICE_CALL(9020, cuDeviceGetUuid, (uint8_t *uuid, int device), store_uuid(uuid, device))
+DEVICE_CALL(11040, cuDeviceGetUuid_v2, (uint8_t *uuid, int device), store_uuid(uuid, device))
+DEVICE_CALL(3020, cuDeviceTotalMem_v2, (size_t *size, int device), STORE(size, ACCEL_MEMORY_SIZE))
+DEVICE_CALL(2000, cuDeviceGetAttribute, (int *value, int attribute, int device), device_attribute(value, attribute, device))
+DEVICE_CALL(4010, cuDeviceGetPCIBusId, (char *text, int size, int device), pci_bus_id(text, size, device))
+DEVICE_CALL(4000, cuDeviceCanAccessPeer, (int *answer, int device, int peer),
+	    device_exists(peer) ? STORE(answer, device != peer) : CUDA_INVALID_DEVICE)
 // clang-format on

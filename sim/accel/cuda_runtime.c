@@ -1,12 +1,17 @@
-/* libcudart.so: the memory side of CUDA's run-time API. */
-#include "accel/cuda.h"
+/* libcudart.so: CUDA's run-time API, on top of the driver's. A thread without a context gets a primary one. */
+#include "accel/cuda_runtime.h"
+
+#include "srdlab.h"
+
+#define UNRECOGNIZED "unrecognized error code"
 
 struct pointer_attributes {
 	int type, device;
 	void *device_pointer, *host_pointer;
 };
 
-static __thread int last_error;
+static struct cuda_context *_Atomic primaries[SRDLAB_MAX_ACCELS]; /* the run-time holds one reference to each */
+static __thread int last_error, chosen_device;
 
 static int remember(int result)
 {
@@ -23,15 +28,55 @@ static int take_last_error(void)
 	return result;
 }
 
-static int get_attributes(struct pointer_attributes *attributes, void *pointer)
+/* Retains each time, since that is what revives a context that has been reset. */
+static int set_device(int device)
 {
-	struct srdlab_accel_buffer buffer;
+	struct cuda_context *context;
+	const int result = cuDevicePrimaryCtxRetain(&context, device);
 
-	if (srdlab_accel_find((uintptr_t)pointer, &buffer))
-		*attributes = (struct pointer_attributes){ CUDA_MEMORY_DEVICE, buffer.device, pointer, NULL };
-	else
-		*attributes = (struct pointer_attributes){ .device = -2, .host_pointer = pointer };
-	return CUDA_OK;
+	if (result)
+		return result;
+	if (atomic_exchange(&primaries[device], context))
+		cuDevicePrimaryCtxRelease_v2(device);
+	chosen_device = device;
+	return cuCtxSetCurrent(context);
+}
+
+static int get_device(int *device)
+{
+	return cuCtxGetDevice(device) ? STORE(device, chosen_device) : CUDA_OK;
+}
+
+static int need_context(void)
+{
+	struct cuda_context *current = NULL;
+	int device;
+	const int result = cuCtxGetDevice(&device);
+
+	if (!result)
+		return CUDA_OK;
+	cuCtxGetCurrent(&current);
+	return !current || current == load_relaxed(&primaries[chosen_device]) ? set_device(chosen_device) : result;
+}
+
+static int reset_device(void)
+{
+	int device;
+
+	return get_device(&device) ?: cuDevicePrimaryCtxReset_v2(device);
+}
+
+static int get_attributes(struct pointer_attributes *attributes, uint64_t address)
+{
+	static const int which[] = { POINTER_MEMORY_TYPE, POINTER_DEVICE_ORDINAL, POINTER_DEVICE_POINTER,
+				     POINTER_HOST_POINTER };
+
+	if (!attributes)
+		return CUDA_INVALID_VALUE;
+	return cuPointerGetAttributes(ARRAY_SIZE(which), which,
+				      (void *[]){ &attributes->type, &attributes->device, &attributes->device_pointer,
+						  &attributes->host_pointer },
+				      address);
 }
 
 EXPORT const char *cudaGetErrorName(int result);
@@ -39,63 +84,74 @@ EXPORT const char *cudaGetErrorString(int result);
 
 const char *cudaGetErrorName(int result)
 {
-	return describe_result(result)->runtime_name;
+	return describe_result(result) ? describe_result(result)->runtime_name : UNRECOGNIZED;
 }
 
 const char *cudaGetErrorString(int result)
 {
-	return describe_result(result)->text;
+	return describe_result(result) ? describe_result(result)->text : UNRECOGNIZED;
 }
 
-#define CALL(name, parameters, result) ENTRY(name, parameters, remember(result))
-#define COPY(to, from, size) from_errno(srdlab_accel_copy(to, from, size))
-#define FILL(address, value, size) from_errno(srdlab_accel_fill(address, value, size))
+#define CALL(name, parameters, result) ENTRY(name, parameters, remember(cuInit(0) ?: (result)))
+#define CONTEXT_CALL(name, parameters, result) CALL(name, parameters, need_context() ?: (result))
 
 // clang-format off
 ENTRY(cudaGetLastError, (void), take_last_error())
-CALL(cudaDriverGetVersion, (int *version), STORE(version, CUDA_VERSION))
-CALL(cudaRuntimeGetVersion, (int *version), STORE(version, CUDA_VERSION))
-CALL(cudaGetDriverEntryPoint, (const char *name, void **entry, uint64_t flags, int *missing),
-     find_driver_entry(name, entry, missing))
-CALL(cudaGetDriverEntryPointByVersion, (const char *name, void **entry, unsigned int version, uint64_t flags, int *missing),
-     find_driver_entry(name, entry, missing))
+ENTRY(cudaPeekAtLastError, (void), last_error)
+ENTRY(cudaDriverGetVersion, (int *version), remember(STORE(version, CUDA_DRIVER_VERSION)))
+ENTRY(cudaRuntimeGetVersion, (int *version), remember(STORE(version, sim_cudart_version)))
+CALL(cudaGetDriverEntryPoint, (const char *name, void **entry, uint64_t flags, int *status),
+     cuGetProcAddress_v2(name, entry, sim_cudart_version, flags, status))
+CALL(cudaGetDriverEntryPointByVersion, (const char *name, void **entry, int version, uint64_t flags, int *status),
+     cuGetProcAddress_v2(name, entry, version, flags, status))
 
-CALL(cudaGetDeviceCount, (int *count), STORE(count, srdlab_accel_count()) ?: srdlab_accel_count() ? CUDA_OK : CUDA_NO_DEVICE)
-CALL(cudaGetDevice, (int *device), STORE(device, *srdlab_accel_current()))
-CALL(cudaSetDevice, (int device), select_device(device))
-CALL(cudaDeviceGetAttribute, (int *value, int attribute, int device), device_attribute(value, attribute, device))
-CALL(cudaDeviceGetPCIBusId, (char *text, int size, int device), pci_bus_id(text, size, device))
-CALL(cudaDeviceCanAccessPeer, (int *answer, int device, int peer), can_access_peer(answer, device, peer))
-CALL(cudaDeviceSynchronize, (void), CUDA_OK)
+ENTRY(cudaGetDeviceCount, (int *count), remember(STORE(count, 0) ?: cuInit(0) ?: cuDeviceGetCount(count)))
+CALL(cudaGetDevice, (int *device), get_device(device))
+CALL(cudaSetDevice, (int device), set_device(device))
+CALL(cudaDeviceReset, (void), reset_device())
+/* CUDA 12's headers add the suffix, and CUDA 13's do not. */
+CALL(cudaGetDeviceProperties_v2, (void *properties, int device), sim_cudart_device_properties(properties, device, 12))
+CALL(cudaGetDeviceProperties, (void *properties, int device), sim_cudart_device_properties(properties, device, 13))
+CALL(cudaDeviceGetAttribute, (int *value, int attribute, int device), cuDeviceGetAttribute(value, attribute, device))
+CALL(cudaDeviceGetPCIBusId, (char *text, int size, int device), cuDeviceGetPCIBusId(text, size, device))
+CALL(cudaDeviceCanAccessPeer, (int *answer, int device, int peer), cuDeviceCanAccessPeer(answer, device, peer))
+CONTEXT_CALL(cudaDeviceSynchronize, (void), cuCtxSynchronize())
 
-CALL(cudaMalloc, (uint64_t *address, size_t size), size ? from_errno(srdlab_accel_allocate(size, address)) : STORE(address, 0))
-CALL(cudaFree, (uint64_t address), address ? from_errno(srdlab_accel_free(address)) : CUDA_OK)
-CALL(cudaMallocHost, (void **pointer, size_t size), allocate_host(pointer, size))
-CALL(cudaHostAlloc, (void **pointer, size_t size, unsigned int flags), allocate_host(pointer, size))
-CALL(cudaFreeHost, (void *pointer), free_host(pointer))
-CALL(cudaHostRegister, (void *pointer, size_t size, unsigned int flags), CUDA_OK)
-CALL(cudaHostUnregister, (void *pointer), CUDA_OK)
-CALL(cudaPointerGetAttributes, (struct pointer_attributes *attributes, void *pointer), get_attributes(attributes, pointer))
+CONTEXT_CALL(cudaMemGetInfo, (size_t *available, size_t *total), cuMemGetInfo_v2(available, total))
+CONTEXT_CALL(cudaMalloc, (uint64_t *address, size_t size), size ? cuMemAlloc_v2(address, size) : STORE(address, 0))
+CONTEXT_CALL(cudaFree, (uint64_t address), cuMemFree_v2(address))
+CONTEXT_CALL(cudaMallocHost, (uint64_t *address, size_t size), cuMemHostAlloc(address, size, 0))
+CONTEXT_CALL(cudaHostAlloc, (uint64_t *address, size_t size, unsigned int flags), cuMemHostAlloc(address, size, flags))
+CONTEXT_CALL(cudaFreeHost, (uint64_t address), cuMemFreeHost(address))
+CONTEXT_CALL(cudaHostRegister, (uint64_t address, size_t size, unsigned int flags), cuMemHostRegister_v2(address, size, flags))
+CONTEXT_CALL(cudaHostUnregister, (uint64_t address), cuMemHostUnregister(address))
+CONTEXT_CALL(cudaHostGetDevicePointer, (uint64_t *on_device, uint64_t address, unsigned int flags),
+	     cuMemHostGetDevicePointer_v2(on_device, address, flags))
+CONTEXT_CALL(cudaPointerGetAttributes, (struct pointer_attributes *attributes, uint64_t address), get_attributes(attributes, address))
 
-CALL(cudaMemcpy, (uint64_t to, uint64_t from, size_t size, int direction), COPY(to, from, size))
-CALL(cudaMemcpyAsync, (uint64_t to, uint64_t from, size_t size, int direction, void *stream), COPY(to, from, size))
-CALL(cudaMemset, (uint64_t address, int value, size_t size), FILL(address, value, size))
-CALL(cudaMemsetAsync, (uint64_t address, int value, size_t size, void *stream), FILL(address, value, size))
+CONTEXT_CALL(cudaMemcpy, (uint64_t to, uint64_t from, size_t size, int direction), cuMemcpy(to, from, size))
+CONTEXT_CALL(cudaMemcpyAsync, (uint64_t to, uint64_t from, size_t size, int direction, struct cuda_stream *stream),
+	     cuMemcpyAsync(to, from, size, stream))
+CONTEXT_CALL(cudaMemset, (uint64_t address, int value, size_t size), cuMemsetD8_v2(address, value, size))
+CONTEXT_CALL(cudaMemsetAsync, (uint64_t address, int value, size_t size, struct cuda_stream *stream),
+	     cuMemsetD8Async(address, value, size, stream))
 
-CALL(cudaIpcGetMemHandle, (struct cuda_ipc_handle *handle, uint64_t address), make_ipc_handle(handle, address))
-CALL(cudaIpcOpenMemHandle, (uint64_t *address, struct cuda_ipc_handle handle, unsigned int flags),
-     open_ipc_handle(address, &handle))
-CALL(cudaIpcCloseMemHandle, (uint64_t address), from_errno(srdlab_accel_free(address)))
+CONTEXT_CALL(cudaIpcGetMemHandle, (struct cuda_ipc_handle *handle, uint64_t address), cuIpcGetMemHandle(handle, address))
+CONTEXT_CALL(cudaIpcOpenMemHandle, (uint64_t *address, struct cuda_ipc_handle handle, unsigned int flags),
+	     cuIpcOpenMemHandle_v2(address, handle, flags))
+CONTEXT_CALL(cudaIpcCloseMemHandle, (uint64_t address), cuIpcCloseMemHandle(address))
 
-CALL(cudaStreamCreate, (void **stream), STORE(stream, TOKEN))
-CALL(cudaStreamCreateWithFlags, (void **stream, unsigned int flags), STORE(stream, TOKEN))
-CALL(cudaStreamQuery, (void *stream), CUDA_OK)
-CALL(cudaStreamSynchronize, (void *stream), CUDA_OK)
-CALL(cudaStreamDestroy, (void *stream), CUDA_OK)
-CALL(cudaEventCreate, (void **event), STORE(event, TOKEN))
-CALL(cudaEventCreateWithFlags, (void **event, unsigned int flags), STORE(event, TOKEN))
-CALL(cudaEventRecord, (void *event, void *stream), CUDA_OK)
-CALL(cudaEventQuery, (void *event), CUDA_OK)
-CALL(cudaEventSynchronize, (void *event), CUDA_OK)
-CALL(cudaEventDestroy, (void *event), CUDA_OK)
+CONTEXT_CALL(cudaStreamCreate, (struct cuda_stream **stream), cuStreamCreate(stream, 0))
+CONTEXT_CALL(cudaStreamCreateWithFlags, (struct cuda_stream **stream, unsigned int flags), cuStreamCreate(stream, flags))
+CONTEXT_CALL(cudaStreamQuery, (struct cuda_stream *stream), cuStreamSynchronize(stream))
+CONTEXT_CALL(cudaStreamSynchronize, (struct cuda_stream *stream), cuStreamSynchronize(stream))
+CONTEXT_CALL(cudaStreamWaitEvent, (struct cuda_stream *stream, struct cuda_event *event, unsigned int flags),
+	     cuStreamWaitEvent(stream, event, flags))
+CALL(cudaStreamDestroy, (struct cuda_stream *stream), cuStreamDestroy_v2(stream))
+CONTEXT_CALL(cudaEventCreate, (struct cuda_event **event), cuEventCreate(event, 0))
+CONTEXT_CALL(cudaEventCreateWithFlags, (struct cuda_event **event, unsigned int flags), cuEventCreate(event, flags))
+CONTEXT_CALL(cudaEventRecord, (struct cuda_event *event, struct cuda_stream *stream), cuEventRecord(event, stream))
+CALL(cudaEventQuery, (struct cuda_event *event), cuEventSynchronize(event))
+CALL(cudaEventSynchronize, (struct cuda_event *event), cuEventSynchronize(event))
+CALL(cudaEventDestroy, (struct cuda_event *event), cuEventDestroy_v2(event))
 // clang-format on

@@ -1,20 +1,28 @@
 /* libcuda.so.1: virtual memory management, in which memory and addresses are allocated separately, and then mapped. */
-#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/param.h>
-#include <sys/queue.h>
 #include <unistd.h>
 
-#include "accel/cuda.h"
+#include "accel/cuda_driver.h"
 
 #define GRANULARITY (2 << 20)
 
-enum { LOCATION_DEVICE = 1 };
+enum { TYPE_PINNED = 1, LOCATION_DEVICE = 1 };
+
+struct location {
+	int type, device;
+};
 
 struct properties {
 	int type, handle_types;
-	int location, device;
-	uint8_t rest[16];
+	struct location location;
+	void *windows_only;
+	uint8_t compression, is_rdma_capable, rest[6];
+};
+
+struct access {
+	struct location location;
+	int flags;
 };
 
 /* Memory, whose handle is this struct's address; or a reservation of addresses. */
@@ -26,7 +34,6 @@ struct vmm_object {
 	LIST_ENTRY(vmm_object) link;
 };
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static LIST_HEAD(vmm_objects, vmm_object) memories, reservations;
 
 static struct vmm_object *memory_of(uint64_t handle)
@@ -54,27 +61,31 @@ static bool is_granular(uint64_t address, uint64_t size)
 	return size && (address | size) % GRANULARITY == 0;
 }
 
-static uint64_t bytes_mapped(uint64_t address, uint64_t size)
+static bool has_mapping(uint64_t address, uint64_t size)
 {
-	struct srdlab_accel_buffer buffer;
-	uint64_t mapped = 0;
-
 	for (uint64_t offset = 0; offset < size; offset += GRANULARITY)
-		mapped += srdlab_accel_find(address + offset, &buffer) ? GRANULARITY : 0;
-	return mapped;
+		if (sim_cuda_find(address + offset))
+			return true;
+	return false;
 }
 
 /* Whether the range is made of whole mappings. */
 static bool is_mapped(uint64_t address, uint64_t size)
 {
-	struct srdlab_accel_buffer buffer;
 	const uint64_t end = address + size;
+	const struct allocation *each;
 
-	if (!size || !reservation_around(address, size))
-		return false;
-	while (address < end && srdlab_accel_find(address, &buffer) && buffer.address == address)
-		address += buffer.size;
-	return address == end;
+	while (address < end && (each = sim_cuda_find(address)) && each->kind == ALLOCATION_MAPPING &&
+	       each->address == address)
+		address += each->size;
+	return size && address == end;
+}
+
+static int check_location(const struct location *location)
+{
+	if (location->type != LOCATION_DEVICE)
+		return location->type ? CUDA_NOT_SUPPORTED : CUDA_INVALID_VALUE;
+	return device_exists(location->device) ? CUDA_OK : CUDA_INVALID_DEVICE;
 }
 
 static int create(uint64_t *handle, size_t size, const struct properties *properties)
@@ -82,12 +93,11 @@ static int create(uint64_t *handle, size_t size, const struct properties *proper
 	struct vmm_object *memory;
 	int error;
 
-	if (!handle || !properties || !is_granular(0, size))
+	if (!handle || !properties || properties->type != TYPE_PINNED || !is_granular(0, size))
 		return CUDA_INVALID_VALUE;
-	if (properties->location != LOCATION_DEVICE)
-		return CUDA_NOT_SUPPORTED;
-	if (!device_exists(properties->device))
-		return CUDA_INVALID_DEVICE;
+	error = check_location(&properties->location);
+	if (error)
+		return error;
 	memory = malloc(sizeof(*memory));
 	if (!memory)
 		return CUDA_OUT_OF_MEMORY;
@@ -117,8 +127,8 @@ static int release(struct vmm_object *memory)
 
 static int retain(uint64_t *handle, uint64_t address)
 {
-	struct srdlab_accel_buffer buffer;
-	struct vmm_object *memory = srdlab_accel_find(address, &buffer) ? buffer.vmm_handle : NULL;
+	const struct allocation *allocation = sim_cuda_find(address);
+	struct vmm_object *memory = allocation ? memory_of(allocation->mapping.handle) : NULL;
 
 	if (!handle || !memory)
 		return CUDA_INVALID_VALUE;
@@ -151,7 +161,7 @@ static int unreserve(uint64_t address, size_t size)
 {
 	struct vmm_object *range = reservation_around(address, size);
 
-	if (!range || range->size != size || bytes_mapped(address, size))
+	if (!range || range->size != size || has_mapping(address, size))
 		return CUDA_INVALID_VALUE;
 	munmap(as_pointer(address), size);
 	LIST_REMOVE(range, link);
@@ -159,53 +169,95 @@ static int unreserve(uint64_t address, size_t size)
 	return CUDA_OK;
 }
 
+/* A new mapping is of no use to any device until cuMemSetAccess(). */
 static int map(uint64_t address, size_t size, size_t offset, struct vmm_object *memory)
 {
-	int error;
+	const struct vmm_object *range = reservation_around(address, size);
+	int result;
 
-	if (!memory || offset || size > memory->size || !is_granular(address, size) ||
-	    !reservation_around(address, size) || bytes_mapped(address, size))
+	if (!memory || offset || size > memory->size || !is_granular(address, size) || !range ||
+	    has_mapping(address, size))
 		return CUDA_INVALID_VALUE;
-	error = srdlab_accel_map(memory->fd, address, size, memory->properties.device, memory);
-	memory->references += !error;
-	return from_errno(error);
+	result = from_errno(srdlab_accel_map(memory->fd, address, size));
+	if (result)
+		return result;
+	result = sim_cuda_add((struct allocation){
+		.kind = ALLOCATION_MAPPING,
+		.address = address,
+		.size = size,
+		.device = memory->properties.location.device,
+		.mapping = { .handle = memory->key,
+			     .reservation = range->key,
+			     .reservation_size = range->size,
+			     .handle_types = memory->properties.handle_types,
+			     .is_rdma_capable = memory->properties.is_rdma_capable },
+	});
+	memory->references += !result;
+	return result;
 }
 
 static int unmap(uint64_t address, size_t size)
 {
-	struct srdlab_accel_buffer buffer;
-
 	if (!is_mapped(address, size))
 		return CUDA_INVALID_VALUE;
-	for (uint64_t at = address; at < address + size && srdlab_accel_find(at, &buffer); at += buffer.size) {
-		srdlab_accel_unmap(at);
-		release(buffer.vmm_handle);
+	for (const uint64_t end = address + size; address < end;) {
+		struct allocation *allocation = sim_cuda_find(address);
+
+		address += allocation->size;
+		release(memory_of(allocation->mapping.handle));
+		sim_cuda_remove(allocation);
 	}
 	return CUDA_OK;
 }
 
-static int unlock(int result)
+static int check_access(const struct access *access)
 {
-	pthread_mutex_unlock(&lock);
+	if (access->flags && access->flags != ACCESS_READ && access->flags != ACCESS_READ_WRITE)
+		return CUDA_INVALID_VALUE;
+	return check_location(&access->location);
+}
+
+static int set_access(uint64_t address, size_t size, const struct access *list, size_t count)
+{
+	int result = list && count && is_mapped(address, size) ? CUDA_OK : CUDA_INVALID_VALUE;
+
+	for (size_t i = 0; i < count && !result; i++)
+		result = check_access(&list[i]);
+	for (const uint64_t end = address + size; address < end && !result;) {
+		struct allocation *allocation = sim_cuda_find(address);
+
+		for (size_t i = 0; i < count; i++)
+			allocation->mapping.access[list[i].location.device] = list[i].flags;
+		address += allocation->size;
+	}
 	return result;
 }
 
-#define LOCKED(name, parameters, result) ENTRY(name, parameters, (pthread_mutex_lock(&lock), unlock(result)))
+static int get_access(uint64_t *flags, const struct location *location, uint64_t address)
+{
+	const struct allocation *allocation = sim_cuda_find(address);
+
+	if (!location || !allocation || allocation->kind != ALLOCATION_MAPPING)
+		return CUDA_INVALID_VALUE;
+	return check_location(location) ?: STORE(flags, access_from(allocation, location->device));
+}
 
 // clang-format off
-ENTRY(cuMemGetAllocationGranularity, (size_t *size, const struct properties *properties, int option), STORE(size, GRANULARITY))
-LOCKED(cuMemCreate, (uint64_t *handle, size_t size, const struct properties *properties, uint64_t flags),
-       create(handle, size, properties))
-LOCKED(cuMemRelease, (uint64_t handle), release(memory_of(handle)))
-LOCKED(cuMemRetainAllocationHandle, (uint64_t *handle, uint64_t address), retain(handle, address))
-LOCKED(cuMemGetAllocationPropertiesFromHandle, (struct properties *properties, uint64_t handle),
-       get_properties(properties, memory_of(handle)))
-LOCKED(cuMemAddressReserve, (uint64_t *address, size_t size, size_t alignment, uint64_t hint, uint64_t flags),
-       reserve(address, size, alignment))
-LOCKED(cuMemAddressFree, (uint64_t address, size_t size), unreserve(address, size))
-LOCKED(cuMemMap, (uint64_t address, size_t size, size_t offset, uint64_t handle, uint64_t flags),
-       map(address, size, offset, memory_of(handle)))
-LOCKED(cuMemUnmap, (uint64_t address, size_t size), unmap(address, size))
-LOCKED(cuMemSetAccess, (uint64_t address, size_t size, const void *rights, size_t count),
-       is_mapped(address, size) ? CUDA_OK : CUDA_INVALID_VALUE)
+CALL(10020, cuMemGetAllocationGranularity, (size_t *size, const struct properties *properties, int option), STORE(size, GRANULARITY))
+CALL(10020, cuMemCreate, (uint64_t *handle, size_t size, const struct properties *properties, uint64_t flags),
+     create(handle, size, properties))
+CALL(10020, cuMemRelease, (uint64_t handle), release(memory_of(handle)))
+CALL(11000, cuMemRetainAllocationHandle, (uint64_t *handle, uint64_t address), retain(handle, address))
+CALL(10020, cuMemGetAllocationPropertiesFromHandle, (struct properties *properties, uint64_t handle),
+     get_properties(properties, memory_of(handle)))
+CALL(10020, cuMemAddressReserve, (uint64_t *address, size_t size, size_t alignment, uint64_t hint, uint64_t flags),
+     reserve(address, size, alignment))
+CALL(10020, cuMemAddressFree, (uint64_t address, size_t size), unreserve(address, size))
+CALL(10020, cuMemMap, (uint64_t address, size_t size, size_t offset, uint64_t handle, uint64_t flags),
+     map(address, size, offset, memory_of(handle)))
+CALL(10020, cuMemUnmap, (uint64_t address, size_t size), unmap(address, size))
+CALL(10020, cuMemSetAccess, (uint64_t address, size_t size, const struct access *list, size_t count),
+     set_access(address, size, list, count))
+CALL(10020, cuMemGetAccess, (uint64_t *flags, const struct location *location, uint64_t address),
+     get_access(flags, location, address))
 // clang-format on

@@ -4,6 +4,8 @@
 
 #include "accel/cuda.h"
 
+#define LIBRARY_HANDLE ((void *)0x5bd)
+
 enum { MAJOR = 2, MINOR = 5, WRITE_COMBINED = 1 };
 
 /* A handle is the address of one of these. */
@@ -95,7 +97,7 @@ EXPORT void *gdr_open(void);
 
 void *gdr_open(void)
 {
-	return srdlab_accel_count() ? TOKEN : NULL;
+	return srdlab_accel_count() ? LIBRARY_HANDLE : NULL;
 }
 
 // clang-format off

@@ -13,17 +13,16 @@
 #include "preload/run.h"
 #include "uverbs/peer_memory.h"
 
-#define MAX_BUFFER_SIZE (80ULL << 30)
-
-struct allocation {
-	struct srdlab_accel_buffer buffer;
+struct buffer {
+	uint64_t address, size;
+	uint64_t backing, mapped_size;
+	bool is_mapping; /* made by srdlab_accel_map() */
 	int fd;
-	LIST_ENTRY(allocation) link;
+	LIST_ENTRY(buffer) link;
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static LIST_HEAD(, allocation) allocations;
-static _Atomic uint64_t last_id;
+static LIST_HEAD(, buffer) buffers;
 
 int srdlab_accel_count(void)
 {
@@ -32,59 +31,47 @@ int srdlab_accel_count(void)
 	return model ? (int)model->accels : 0;
 }
 
-struct srdlab_accel_pci srdlab_accel_pci(int device)
+struct srdlab_accel_location srdlab_accel_location(int device)
 {
-	return (struct srdlab_accel_pci){ SRDLAB_PCI_DOMAIN, sim_run_model()->accel_buses[device] };
-}
-
-int *srdlab_accel_current(void)
-{
-	static __thread int device;
-
-	return &device;
+	return (struct srdlab_accel_location){ (int)sim_run_get()->node, SRDLAB_PCI_DOMAIN,
+					       sim_run_model()->accel_buses[device] };
 }
 
 /* Under the lock. */
-static struct allocation *containing(uint64_t address)
+static struct buffer *containing(uint64_t address)
 {
-	struct allocation *allocation;
+	struct buffer *buffer;
 
-	LIST_FOREACH(allocation, &allocations, link)
-		if (address - allocation->buffer.address < allocation->buffer.mapped_size)
+	LIST_FOREACH(buffer, &buffers, link)
+		if (address - buffer->address < buffer->mapped_size)
 			break;
-	return allocation;
+	return buffer;
 }
 
-static bool look_up(uint64_t address, struct allocation *copy)
+static bool look_up(uint64_t address, struct buffer *copy)
 {
-	const struct allocation *allocation;
+	const struct buffer *buffer;
 
-	/* Most programs have no accelerator memory, and so need never mind this lock across a fork. */
-	if (!load_acquire(&last_id))
-		return false;
 	pthread_mutex_lock(&lock);
-	allocation = containing(address);
-	if (allocation)
-		*copy = *allocation;
+	buffer = containing(address);
+	if (buffer)
+		*copy = *buffer;
 	pthread_mutex_unlock(&lock);
-	return allocation;
+	return buffer;
 }
 
-bool srdlab_accel_find(uint64_t address, struct srdlab_accel_buffer *buffer)
+uint64_t srdlab_accel_backing(uint64_t address)
 {
-	struct allocation allocation;
+	struct buffer buffer;
 
-	if (!look_up(address, &allocation))
-		return false;
-	*buffer = allocation.buffer;
-	return true;
+	return look_up(address, &buffer) ? buffer.backing + address - buffer.address : 0;
 }
 
 static bool find_peer_memory(uint64_t address, struct peer_memory *memory)
 {
-	struct srdlab_accel_buffer buffer;
+	struct buffer buffer;
 
-	if (!srdlab_accel_find(address, &buffer))
+	if (!look_up(address, &buffer))
 		return false;
 	*memory = (struct peer_memory){ buffer.address, buffer.mapped_size, buffer.backing };
 	return true;
@@ -108,31 +95,33 @@ int srdlab_accel_reserve(uint64_t size, uint64_t alignment, uint64_t *address)
 }
 
 /* Takes over fd, also on failure. */
-static int add_buffer(int fd, struct srdlab_accel_buffer buffer)
+static int add_buffer(int fd, uint64_t address, uint64_t size, bool is_mapping)
 {
-	struct allocation *allocation = malloc(sizeof(*allocation));
-	void *backing;
+	const uint64_t mapped_size = align_up(size, ACCEL_PAGE_SIZE);
+	struct buffer *buffer = malloc(sizeof(*buffer));
+	void *backing = buffer ? mmap(NULL, mapped_size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0) : MAP_FAILED;
 
-	buffer.mapped_size = align_up(buffer.size, ACCEL_PAGE_SIZE);
-	backing = allocation ? mmap(NULL, buffer.mapped_size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0) : MAP_FAILED;
 	if (backing == MAP_FAILED) {
-		free(allocation);
+		free(buffer);
 		close(fd);
 		return ENOMEM;
 	}
 	/* Not in a constructor, which would run after those of the program's libraries. */
 	sim_peer_memory_register(find_peer_memory);
-	buffer.backing = (uintptr_t)backing;
-	buffer.id = atomic_fetch_add(&last_id, 1) + 1;
-	*allocation = (struct allocation){ .buffer = buffer, .fd = fd };
+	*buffer = (struct buffer){ .address = address,
+				   .size = size,
+				   .backing = (uintptr_t)backing,
+				   .mapped_size = mapped_size,
+				   .is_mapping = is_mapping,
+				   .fd = fd };
 	pthread_mutex_lock(&lock);
-	LIST_INSERT_HEAD(&allocations, allocation, link);
+	LIST_INSERT_HEAD(&buffers, buffer, link);
 	pthread_mutex_unlock(&lock);
 	return 0;
 }
 
 /* Takes over fd, also on failure. */
-static int add_at_new_address(int fd, uint64_t size, int device, uint64_t *address)
+static int add_at_new_address(int fd, uint64_t size, uint64_t *address)
 {
 	const uint64_t mapped_size = align_up(size, ACCEL_PAGE_SIZE);
 	int error = srdlab_accel_reserve(mapped_size, ACCEL_PAGE_SIZE, address);
@@ -141,20 +130,17 @@ static int add_at_new_address(int fd, uint64_t size, int device, uint64_t *addre
 		close(fd);
 		return error;
 	}
-	error = add_buffer(fd, (struct srdlab_accel_buffer){ .address = *address, .size = size, .device = device });
+	error = add_buffer(fd, *address, size, false);
 	if (error)
 		munmap(as_pointer(*address), mapped_size);
 	return error;
 }
 
-int srdlab_accel_map(int fd, uint64_t address, uint64_t size, int device, void *vmm_handle)
+int srdlab_accel_map(int fd, uint64_t address, uint64_t size)
 {
-	const struct srdlab_accel_buffer buffer = {
-		.address = address, .size = size, .device = device, .vmm_handle = vmm_handle
-	};
 	const int own_fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
 
-	return own_fd < 0 ? ENOMEM : add_buffer(own_fd, buffer);
+	return own_fd < 0 ? ENOMEM : add_buffer(own_fd, address, size, true);
 }
 
 /* The descriptors are the model's doing, so they should not run the program out of its usual 1024. */
@@ -172,11 +158,9 @@ static int create_memfd(void)
 
 int srdlab_accel_create(uint64_t size, int *fd)
 {
-	if (!srdlab_accel_count())
-		return ENODEV;
 	if (!size)
 		return EINVAL;
-	*fd = size <= MAX_BUFFER_SIZE ? create_memfd() : -1;
+	*fd = size <= ACCEL_MEMORY_SIZE ? create_memfd() : -1;
 	if (*fd < 0)
 		return ENOMEM;
 	if (ftruncate(*fd, (off_t)align_up(size, ACCEL_PAGE_SIZE))) {
@@ -190,29 +174,29 @@ int srdlab_accel_allocate(uint64_t size, uint64_t *address)
 {
 	int fd;
 
-	return srdlab_accel_create(size, &fd) ?: add_at_new_address(fd, size, *srdlab_accel_current(), address);
+	return srdlab_accel_create(size, &fd) ?: add_at_new_address(fd, size, address);
 }
 
-static int remove_buffer(uint64_t address, bool by_vmm)
+static int remove_buffer(uint64_t address, bool is_mapping)
 {
-	struct allocation *allocation;
+	struct buffer *buffer;
 
 	pthread_mutex_lock(&lock);
-	allocation = containing(address);
-	if (allocation && allocation->buffer.address == address && by_vmm == !!allocation->buffer.vmm_handle)
-		LIST_REMOVE(allocation, link);
+	buffer = containing(address);
+	if (buffer && buffer->address == address && is_mapping == buffer->is_mapping)
+		LIST_REMOVE(buffer, link);
 	else
-		allocation = NULL;
+		buffer = NULL;
 	pthread_mutex_unlock(&lock);
-	if (!allocation)
+	if (!buffer)
 		return EINVAL;
 
-	sim_driver_revoke(allocation->buffer.backing, allocation->buffer.mapped_size);
-	munmap(as_pointer(allocation->buffer.backing), allocation->buffer.mapped_size);
-	if (!by_vmm)
-		munmap(as_pointer(address), allocation->buffer.mapped_size);
-	close(allocation->fd);
-	free(allocation);
+	sim_driver_revoke(buffer->backing, buffer->mapped_size);
+	munmap(as_pointer(buffer->backing), buffer->mapped_size);
+	if (!is_mapping)
+		munmap(as_pointer(address), buffer->mapped_size);
+	close(buffer->fd);
+	free(buffer);
 	return 0;
 }
 
@@ -224,39 +208,6 @@ int srdlab_accel_free(uint64_t address)
 int srdlab_accel_unmap(uint64_t address)
 {
 	return remove_buffer(address, true);
-}
-
-/* Where the CPU can reach these bytes; NULL if they run past the end of a buffer. */
-static void *cpu_address(uint64_t address, uint64_t size)
-{
-	struct srdlab_accel_buffer buffer;
-	uint64_t offset;
-
-	if (!srdlab_accel_find(address, &buffer))
-		return as_pointer(address);
-	offset = address - buffer.address;
-	return offset <= buffer.size && size <= buffer.size - offset ? as_pointer(buffer.backing + offset) : NULL;
-}
-
-int srdlab_accel_copy(uint64_t to, uint64_t from, uint64_t size)
-{
-	void *destination = cpu_address(to, size);
-	const void *source = cpu_address(from, size);
-
-	if (!destination || !source)
-		return size ? EINVAL : 0;
-	memmove(destination, source, size);
-	return 0;
-}
-
-int srdlab_accel_fill(uint64_t address, uint8_t value, uint64_t size)
-{
-	void *destination = cpu_address(address, size);
-
-	if (!destination)
-		return size ? EINVAL : 0;
-	memset(destination, value, size);
-	return 0;
 }
 
 static int reopen(int pid, int fd)
@@ -271,10 +222,10 @@ static int reopen(int pid, int fd)
 static int export_range(uint64_t address, uint64_t size, int *fd)
 {
 	const struct dmabuf_range range = { address, size, getpid() };
-	struct srdlab_accel_buffer buffer;
+	struct buffer buffer;
 
 	for (uint64_t next = address; next - address < size; next = buffer.address + buffer.mapped_size)
-		if (!srdlab_accel_find(next, &buffer) || !buffer.vmm_handle)
+		if (!look_up(next, &buffer) || !buffer.is_mapping)
 			return EINVAL;
 	*fd = memfd_create(DMABUF_RANGE_NAME, MFD_CLOEXEC);
 	if (*fd < 0)
@@ -287,15 +238,15 @@ static int export_range(uint64_t address, uint64_t size, int *fd)
 
 int srdlab_accel_export_dmabuf(uint64_t address, uint64_t size, int *fd)
 {
-	struct allocation allocation;
+	struct buffer buffer;
 	uint64_t offset;
 
-	if (!look_up(address, &allocation) || !size || (address | size) % sysconf(_SC_PAGESIZE))
+	if (!look_up(address, &buffer) || !size || (address | size) % sysconf(_SC_PAGESIZE))
 		return EINVAL;
-	offset = address - allocation.buffer.address;
-	if (size > allocation.buffer.mapped_size - offset)
+	offset = address - buffer.address;
+	if (size > buffer.mapped_size - offset)
 		return export_range(address, size, fd);
-	*fd = reopen(getpid(), allocation.fd);
+	*fd = reopen(getpid(), buffer.fd);
 	if (*fd < 0)
 		return ENOMEM;
 	lseek(*fd, (off_t)offset, SEEK_SET);
@@ -309,12 +260,11 @@ int srdlab_accel_map_dmabuf(int fd, uint64_t offset, uint64_t length, void **map
 
 int srdlab_accel_share(uint64_t address, struct srdlab_accel_share *share)
 {
-	struct allocation allocation;
+	struct buffer buffer;
 
-	if (!look_up(address, &allocation))
+	if (!look_up(address, &buffer))
 		return EINVAL;
-	*share = (struct srdlab_accel_share){ getpid(), allocation.fd, allocation.buffer.device,
-					      allocation.buffer.size };
+	*share = (struct srdlab_accel_share){ getpid(), buffer.fd, buffer.size };
 	return 0;
 }
 
@@ -328,5 +278,5 @@ int srdlab_accel_import(const struct srdlab_accel_share *share, uint64_t *addres
 		close(fd);
 		return EINVAL;
 	}
-	return add_at_new_address(fd, share->size, share->device, address);
+	return add_at_new_address(fd, share->size, address);
 }
