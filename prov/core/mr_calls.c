@@ -102,7 +102,6 @@ static int find_hmem_ops(struct srd_mr *mr, const struct fi_mr_attr *attr)
 	if (FI_VERSION_LT(domain_of(mr)->fabric->fid.api_version, FI_VERSION(1, 10)) || attr->iface == FI_HMEM_SYSTEM)
 		return 0;
 	mr->hmem = domain_of(mr)->prov_info.caps & FI_HMEM ? srd_hmem_ops_for(attr->iface) : NULL;
-	mr->device = attr->device.cuda;
 	if (!mr->hmem)
 		return -FI_ENOSYS;
 	if (mr->start != mr->end && !mr->hmem->owns(mr->start))

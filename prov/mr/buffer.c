@@ -47,7 +47,7 @@ static NOINLINE int copy_iovs(const struct srd_buffer *buffer, size_t offset, ch
 
 		if (!iov.mr || !iov.mr->hmem)
 			memcpy(to, from, size);
-		else if (!iov.mr->hmem->copy(iov.mr->device, to, from, size, into_buffer))
+		else if (!iov.mr->hmem->copy(to, from, size, into_buffer))
 			return FI_SRD_ERR_ACCELERATOR;
 		offset += size;
 		bytes += size;

@@ -24,11 +24,11 @@ bool srd_hmem_is_present(void)
 }
 
 /* A dmabuf needs recent card and GPU drivers; registering by pointer needs the vendor's peer-memory module. */
-struct ibv_mr *srd_hmem_register(const struct srd_hmem_ops *hmem, int device, struct ibv_pd *pd, uintptr_t start,
-				 size_t length, int ibv_access)
+struct ibv_mr *srd_hmem_register(const struct srd_hmem_ops *hmem, struct ibv_pd *pd, uintptr_t start, size_t length,
+				 int ibv_access)
 {
 	const size_t page_size = sysconf(_SC_PAGESIZE), offset = start % page_size;
-	const int fd = hmem->export_dmabuf(device, start - offset, roundup(offset + length, page_size));
+	const int fd = hmem->export_dmabuf(start - offset, roundup(offset + length, page_size));
 	struct ibv_mr *mr = fd < 0 ? NULL : ibv_reg_dmabuf_mr(pd, offset, length, start, fd, ibv_access);
 	const bool lacks_room = fd >= 0 && !mr && errno == ENOMEM;
 
@@ -44,7 +44,7 @@ struct ibv_mr *srd_hmem_register(const struct srd_hmem_ops *hmem, int device, st
 static bool has_p2p(const struct srd_hmem_ops *hmem, struct ibv_pd *pd)
 {
 	const uintptr_t memory = hmem->allocate(PROBE_SIZE);
-	struct ibv_mr *mr = memory ? srd_hmem_register(hmem, 0, pd, memory, PROBE_SIZE, IBV_ACCESS_LOCAL_WRITE) : NULL;
+	struct ibv_mr *mr = memory ? srd_hmem_register(hmem, pd, memory, PROBE_SIZE, IBV_ACCESS_LOCAL_WRITE) : NULL;
 
 	if (mr)
 		ibv_dereg_mr(mr);

@@ -1,14 +1,18 @@
 /* NVIDIA GPUs, through the driver API. Its library is opened at run time, so no toolkit is needed to build this. */
 #include <dlfcn.h>
 #include <pthread.h>
+#include <stdatomic.h>
 
 #include "mr/hmem.h"
 
+#define ATTRIBUTE_CONTEXT 1
 #define ATTRIBUTE_MEMORY_TYPE 2
 #define ATTRIBUTE_SYNC_MEMOPS 6
+#define ATTRIBUTE_DEVICE 9
 #define CONTEXT_SYNC_MEMOPS 0x80
 #define HANDLE_TYPE_DMABUF 1
 #define DMABUF_MAPPING_PCIE 1
+#define MAX_DEVICES 64
 
 /* X(name, parameters...). Each returns 0 for success. */
 // clang-format off
@@ -16,13 +20,17 @@
 	X(cuInit, unsigned int) \
 	X(cuDeviceGetCount, int *) \
 	X(cuCtxGetCurrent, void **) \
-	X(cuCtxSetCurrent, void *) \
+	X(cuCtxGetDevice, int *) \
+	X(cuCtxPushCurrent_v2, void *) \
+	X(cuCtxPopCurrent_v2, void **) \
 	X(cuDevicePrimaryCtxRetain, void **, int) \
 	X(cuDevicePrimaryCtxRelease_v2, int) \
 	X(cuPointerGetAttribute, void *, int, uint64_t) \
+	X(cuPointerGetAttributes, unsigned int, const int *, void **, uint64_t) \
 	X(cuPointerSetAttribute, const void *, int, uint64_t) \
 	X(cuMemAlloc_v2, uint64_t *, size_t) \
 	X(cuMemFree_v2, uint64_t) \
+	X(cuStreamSynchronize, void *) \
 	X(cuMemcpyHtoD_v2, uint64_t, const void *, size_t) \
 	X(cuMemcpyDtoH_v2, void *, uint64_t, size_t)
 /* Older drivers lack these: the first came with CUDA 11.7, and the last with 12.1. */
@@ -61,23 +69,44 @@ static bool load(void)
 	return driver.has_device;
 }
 
-/* Progress may be made by a thread that has never used CUDA. Returns whether leave() must undo something. */
-static bool enter(int device)
+/* Keeps one reference for good, since the last release destroys a primary context along with its flags. */
+static void *primary_context(int device)
 {
+	static atomic_bool is_kept[MAX_DEVICES];
 	void *context = NULL;
 
-	if (driver.cuCtxGetCurrent(&context) || context || driver.cuDevicePrimaryCtxRetain(&context, device))
-		return false;
-	driver.cuCtxSetCurrent(context);
-	return true;
+	if (device < 0 || device >= MAX_DEVICES || driver.cuDevicePrimaryCtxRetain(&context, device))
+		return NULL;
+	if (atomic_exchange(&is_kept[device], true))
+		driver.cuDevicePrimaryCtxRelease_v2(device);
+	return context;
 }
 
-static void leave(int device, bool entered)
+/* Memory from cuMemCreate() belongs to no context, and may be accessible to its own device alone. */
+static void *context_for(uintptr_t address)
 {
-	if (entered) {
-		driver.cuCtxSetCurrent(NULL);
-		driver.cuDevicePrimaryCtxRelease_v2(device);
-	}
+	static const int attributes[] = { ATTRIBUTE_CONTEXT, ATTRIBUTE_DEVICE };
+	int device = 0, current_device = 0;
+	void *context = NULL;
+
+	if (driver.cuPointerGetAttributes(ARRAY_SIZE(attributes), attributes, (void *[]){ &context, &device }, address))
+		return NULL;
+	if (!context && !driver.cuCtxGetDevice(&current_device) && current_device == device)
+		driver.cuCtxGetCurrent(&context);
+	return context ?: primary_context(device);
+}
+
+/* Progress may be made by a thread that has no context, or another device's. If this succeeds, call leave(). */
+static bool enter(uintptr_t address)
+{
+	void *context = context_for(address);
+
+	return context && !driver.cuCtxPushCurrent_v2(context);
+}
+
+static void leave(void)
+{
+	driver.cuCtxPopCurrent_v2(&(void *){ NULL });
 }
 
 static bool owns(uintptr_t address)
@@ -96,59 +125,76 @@ static bool synchronize_context(void)
 	return flags & CONTEXT_SYNC_MEMOPS || !driver.cuCtxSetFlags(flags | CONTEXT_SYNC_MEMOPS);
 }
 
-/* Memory from cuMemCreate() has no SYNC_MEMOPS attribute, so there the whole context takes the flag. */
-static bool synchronize_copies(int device, uintptr_t address)
+/* Memory from cuMemCreate() has no SYNC_MEMOPS attribute, so there the contexts that may copy take the flag. */
+static bool synchronize_copies(uintptr_t address)
 {
-	const bool entered = enter(device);
-	const bool is_set = !driver.cuPointerSetAttribute(&(unsigned int){ 1 }, ATTRIBUTE_SYNC_MEMOPS, address) ||
-			    synchronize_context();
+	bool has_attribute, has_flag;
 
-	leave(device, entered);
-	return is_set;
+	if (!enter(address))
+		return false;
+	has_attribute = !driver.cuPointerSetAttribute(&(unsigned int){ 1 }, ATTRIBUTE_SYNC_MEMOPS, address);
+	has_flag = !has_attribute && synchronize_context();
+	leave();
+	if (has_flag)
+		synchronize_context(); /* the caller's, if it has one */
+	return has_attribute || has_flag;
 }
 
-static bool copy(int device, void *to, const void *from, size_t length, bool to_device)
+/* In a context without SYNC_MEMOPS, a copy to the device may return before its data has landed. */
+static bool copy(void *to, const void *from, size_t length, bool to_device)
 {
-	const bool entered = enter(device);
-	const int error = to_device ? driver.cuMemcpyHtoD_v2((uintptr_t)to, from, length) :
-				      driver.cuMemcpyDtoH_v2(to, (uintptr_t)from, length);
+	int error;
 
-	leave(device, entered);
+	if (!enter((uintptr_t)(to_device ? to : from)))
+		return false;
+	if (to_device)
+		error = driver.cuMemcpyHtoD_v2((uintptr_t)to, from, length) ?: driver.cuStreamSynchronize(NULL);
+	else
+		error = driver.cuMemcpyDtoH_v2(to, (uintptr_t)from, length);
+	leave();
 	return !error;
 }
 
 /* Where a GPU also has a link to the CPU, a card can use only the PCIe mapping. Other GPUs may refuse that flag. */
-static int export_dmabuf(int device, uintptr_t start, size_t length)
+static int export_dmabuf(uintptr_t start, size_t length)
 {
-	const bool entered = enter(device);
 	int fd = -1;
 
-	if (driver.cuMemGetHandleForAddressRange &&
-	    driver.cuMemGetHandleForAddressRange(&fd, start, length, HANDLE_TYPE_DMABUF, DMABUF_MAPPING_PCIE) &&
+	if (!driver.cuMemGetHandleForAddressRange || !enter(start))
+		return -1;
+	if (driver.cuMemGetHandleForAddressRange(&fd, start, length, HANDLE_TYPE_DMABUF, DMABUF_MAPPING_PCIE) &&
 	    driver.cuMemGetHandleForAddressRange(&fd, start, length, HANDLE_TYPE_DMABUF, 0))
 		fd = -1;
-	leave(device, entered);
+	leave();
 	return fd;
 }
 
-/* The context that holds the probe's memory must last until release(). */
-static __thread bool probe_entered;
-
-static uintptr_t allocate(size_t length)
-{
-	uint64_t address = 0;
-
-	probe_entered = enter(0);
-	if (!driver.cuMemAlloc_v2(&address, length))
-		return address;
-	leave(0, probe_entered);
-	return 0;
-}
+/* A thread without a context borrows device 0's for the probe. It is not kept: the program may never use that GPU. */
+static __thread bool probe_has_borrowed;
 
 static void release(uintptr_t address)
 {
-	driver.cuMemFree_v2(address);
-	leave(0, probe_entered);
+	if (address)
+		driver.cuMemFree_v2(address);
+	if (probe_has_borrowed) {
+		leave();
+		driver.cuDevicePrimaryCtxRelease_v2(0);
+	}
+}
+
+static uintptr_t allocate(size_t length)
+{
+	void *context = NULL;
+	uint64_t address = 0;
+
+	probe_has_borrowed =
+		!driver.cuCtxGetCurrent(&context) && !context && !driver.cuDevicePrimaryCtxRetain(&context, 0);
+	if (probe_has_borrowed)
+		driver.cuCtxPushCurrent_v2(context);
+	if (!driver.cuMemAlloc_v2(&address, length))
+		return address;
+	release(0);
+	return 0;
 }
 
 const struct srd_hmem_ops srd_cuda_ops = {

@@ -28,7 +28,7 @@ static struct ibv_mr *reg_mr(const struct srd_mr *mr, const struct fi_mr_dmabuf 
 	if (dmabuf)
 		return ibv_reg_dmabuf_mr(pd, dmabuf->offset, length, mr->start, dmabuf->fd, mr->ibv_access);
 	if (mr->hmem)
-		return srd_hmem_register(mr->hmem, mr->device, pd, mr->start, length, mr->ibv_access);
+		return srd_hmem_register(mr->hmem, pd, mr->start, length, mr->ibv_access);
 	return ibv_reg_mr(pd, as_pointer(mr->start), length, mr->ibv_access);
 }
 
@@ -65,7 +65,6 @@ struct srd_mr *srd_mr_readable_alias(struct srd_mr *mr)
 	if (alias || !mr->ibv_mr || !(alias = srd_mr_alloc(mr->table, mr->start, mr->end, IBV_ACCESS_REMOTE_READ)))
 		return srd_mr_hold(alias);
 	alias->hmem = mr->hmem;
-	alias->device = mr->device;
 	if (srd_mr_register(alias, NULL))
 		free(alias);
 	else

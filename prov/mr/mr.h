@@ -18,13 +18,12 @@ struct srd_mr {
 	uintptr_t start, end;
 	struct ibv_mr *ibv_mr;		 /* NULL if empty or closed, or if the card cannot reach the memory */
 	const struct srd_hmem_ops *hmem; /* NULL for host memory */
-	int device;
-	struct fid_mr *peer_mr; /* the same memory in the domain of a peer provider (fi_peer(3)); or NULL */
-	struct srd_mr *alias;	/* see srd_mr_readable_alias(); held; or NULL */
-	int ibv_access;		/* IBV_ACCESS_* */
-	uint64_t access;	/* FI_REMOTE_READ and FI_REMOTE_WRITE, for emulated requests */
-	size_t refcount;	/* one for the application or the cache, and one for each operation */
-	bool closed;		/* by the application, which may since have freed the memory */
+	struct fid_mr *peer_mr;		 /* the same memory in the domain of a peer provider (fi_peer(3)); or NULL */
+	struct srd_mr *alias;		 /* see srd_mr_readable_alias(); held; or NULL */
+	int ibv_access;			 /* IBV_ACCESS_* */
+	uint64_t access;		 /* FI_REMOTE_READ and FI_REMOTE_WRITE, for emulated requests */
+	size_t refcount;		 /* one for the application or the cache, and one for each operation */
+	bool closed;			 /* by the application, which may since have freed the memory */
 	struct list in_cache;
 	uint64_t fault_count; /* of the process, when this cached MR was last known to be intact */
 };

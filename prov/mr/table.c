@@ -49,8 +49,7 @@ NOINLINE void **srd_mr_table_filter_descs(const struct srd_mr_table *table, void
 
 int srd_mr_table_synchronize_copies(const struct srd_mr_table *table, const struct srd_mr *mr)
 {
-	if (!table->hmem_call_permits || !mr->hmem || mr->start == mr->end ||
-	    mr->hmem->synchronize_copies(mr->device, mr->start))
+	if (!table->hmem_call_permits || !mr->hmem || mr->start == mr->end || mr->hmem->synchronize_copies(mr->start))
 		return 0;
 	srd_warn(FI_LOG_MR, "cannot make copies to accelerator memory synchronous, so the card could send stale bytes");
 	return -FI_EINVAL;

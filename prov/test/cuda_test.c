@@ -49,9 +49,23 @@ static int get_context(void **context)
 	return 0;
 }
 
-static int set_context(void *context)
+static int get_device(int *device)
 {
+	*device = 0;
+	return cuda.context ? 0 : INVALID_CONTEXT;
+}
+
+static int push_context(void *context)
+{
+	assert_null(cuda.context);
 	cuda.context = context;
+	return 0;
+}
+
+static int pop_context(void **context)
+{
+	*context = cuda.context;
+	cuda.context = NULL;
 	return 0;
 }
 
@@ -117,7 +131,9 @@ void *__wrap_dlsym(void *library, const char *name)
 		{ "cuInit", init },
 		{ "cuDeviceGetCount", count_devices },
 		{ "cuCtxGetCurrent", get_context },
-		{ "cuCtxSetCurrent", set_context },
+		{ "cuCtxGetDevice", get_device },
+		{ "cuCtxPushCurrent_v2", push_context },
+		{ "cuCtxPopCurrent_v2", pop_context },
 		{ "cuDevicePrimaryCtxRetain", retain_context },
 		{ "cuCtxGetFlags", get_context_flags },
 		{ "cuCtxSetFlags", set_context_flags },
