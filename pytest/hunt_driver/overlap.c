@@ -4,12 +4,26 @@
  */
 #include "driver.h"
 
-/* Enough to empty a full CQ of a hunt, at 16 entries a poll. */
-#define POLLS_TO_CATCH_UP 32
-/* srd's local transport looks for new links about once in a millisecond. */
-#define LOCAL_CATCH_UP_NS (2 * NS_PER_MS)
+/* Fewer entries than any provider takes from the card's CQ in one poll. */
+#define LEAST_BATCH 8
+/* No card shows what a local transport holds. srd's looks for new links after 16 polls and a millisecond. */
+#define LOCAL_POLLS 32
+#define LOCAL_NS (2 * NS_PER_MS)
 
-static uint32_t polls_until_errors_end;
+static uint64_t unpolled; /* the most entries that the card's CQs can still hold */
+static uint64_t polls_until_errors_end;
+
+/* How many more polls it takes the provider to learn of all that its card has reported. */
+static uint64_t polls_to_catch_up(void)
+{
+	static uint64_t seen;
+	const uint64_t written = srdlab_sched_cqes_written();
+
+	/* The count starts again with a new endpoint's CQ. */
+	unpolled += written < seen ? written : written - seen;
+	seen = written;
+	return 2 + unpolled / LEAST_BATCH + (hunt_shared->one_node ? LOCAL_POLLS : 0);
+}
 
 void hunt_device_errors_check(void)
 {
@@ -22,24 +36,25 @@ void hunt_device_errors_check(void)
 		return;
 	if (!polls_until_errors_end)
 		hunt_append((struct hunt_event){ .kind = HUNT_EVENT_ERRORS_BEGIN, .step = HUNT_NONE });
-	polls_until_errors_end = POLLS_TO_CATCH_UP;
+	polls_until_errors_end = polls_to_catch_up();
 	seen = errors;
 }
 
 void hunt_note_empty_poll(void)
 {
 	/* The events from first to end came before the polls that are being counted. */
-	static uint32_t first, end, polls;
-	static uint64_t since_ns;
+	static uint32_t first, end;
+	static uint64_t polls_left, since_ns;
 
+	unpolled -= MIN(unpolled, LEAST_BATCH);
 	if (polls_until_errors_end && !--polls_until_errors_end)
 		hunt_append((struct hunt_event){ .kind = HUNT_EVENT_ERRORS_END, .step = HUNT_NONE });
-	if (first < end && (++polls < POLLS_TO_CATCH_UP ||
-			    (hunt_shared->one_node && srdlab_sched_now_ns() - since_ns < LOCAL_CATCH_UP_NS)))
+	polls_left -= polls_left > 0;
+	if (first < end && (polls_left || (hunt_shared->one_node && srdlab_sched_now_ns() - since_ns < LOCAL_NS)))
 		return;
 	while (first < end)
 		hunt_shared->events[first++].polled_by[hunt_self] = hunt_shared->event_count;
 	end = hunt_shared->event_count;
-	polls = 0;
+	polls_left = polls_to_catch_up();
 	since_ns = srdlab_sched_now_ns();
 }

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 from srdlab._control import lib
 
+from falsifying import changed, repeated, verdict
 from srdlab.hunt.checker import judge
 from srdlab.hunt.enums import Content, Kind, Phase
 from srdlab.hunt.plan import Plan, Step
@@ -26,14 +27,6 @@ def record():
     true = play(PLAN, ProviderChoice("srd"))
     assert judge(true) is None
     return true
-
-
-def changed(kind, step, /, **changes):
-    return lambda event: [event._replace(**changes) if (event.kind, event.step) == (kind, step) else event]
-
-
-def repeated(kind, step, times):
-    return lambda event: [event._replace() for _ in range(times if (event.kind, event.step) == (kind, step) else 1)]
 
 
 def gets(receive, message):
@@ -79,23 +72,18 @@ FALSIFICATIONS = {
 
 @pytest.mark.parametrize("what", FALSIFICATIONS)
 def test_falsified_record_is_caught(record, what):
-    events = record.events
-    for falsify in FALSIFICATIONS[what]:
-        events = [each for event in events for each in falsify(event)]
-    assert judge(replace(record, events=events)).what == what
+    assert verdict(record, *FALSIFICATIONS[what]) == what
 
 
 @pytest.mark.parametrize("changes", [{"error": ETRUNC}, {"length": 0, "source": None}])
 def test_entry_without_a_payload_needs_a_message_that_explains_it(record, changes):
     falsify = changed(Kind.COMPLETED, EARLY, payload_of=None, content=Content.ZEROS, **changes)
-    events = [each for event in record.events for each in falsify(event)]
-    assert judge(replace(record, events=events)).what == "a receive gets what was never sent"
+    assert verdict(record, falsify) == "a receive gets what was never sent"
 
 
 def test_disruption_excuses_no_earlier_failure():
     true = play(Plan(steps=(READ, Step(8, 0, "wait", of=READ.id), Step(9, 0, "reopen"))), ProviderChoice("srd"))
-    events = [each for event in true.events for each in changed(Kind.COMPLETED, READ, error=errno.EIO)(event)]
-    assert judge(replace(true, events=events)).what == "a read fails with EIO"
+    assert verdict(true, changed(Kind.COMPLETED, READ, error=errno.EIO)) == "a read fails with EIO"
 
 
 def test_slow_transfer_is_no_hang():

@@ -53,6 +53,16 @@ uint64_t srdlab_sched_bytes_delivered(void)
 	return sum;
 }
 
+uint64_t srdlab_sched_cqes_written(void)
+{
+	const struct cq *cq;
+	uint64_t sum = 0;
+
+	LIST_FOREACH(cq, &sim_driver.engine.cqs, link)
+		sum += load_relaxed(&cq->produced_total);
+	return sum;
+}
+
 void srdlab_sched_note_progress(void)
 {
 	sim_driver.engine.fabric->schedule.idle_slices = 0;

@@ -31,6 +31,8 @@ void srdlab_sched_forbid_remote_copies(void);
 uint64_t srdlab_sched_now_ns(void);
 /* The payload bytes that all cards have delivered so far. */
 uint64_t srdlab_sched_bytes_delivered(void);
+/* How many entries the card has written to the CQs that the caller has now. */
+uint64_t srdlab_sched_cqes_written(void);
 bool srdlab_sched_rank_alive(uint32_t rank);
 /* Reads that rank's memory, as a debugger would. */
 bool srdlab_sched_read_memory(uint32_t rank, uint64_t address, void *copy, size_t length);

@@ -37,7 +37,7 @@ class _Target:
         def is_applied(step: Step) -> bool:
             if step.do != "add" or step.delivery:
                 return history.completed[step].position <= position
-            return (is_final or history.due(step) < position) and not history.may_be_lost(step)
+            return (is_final or history.due(step) <= position) and not history.may_be_lost(step)
 
         return set(filter(is_applied, self._succeeded)) - self._refuted
 

@@ -23,7 +23,7 @@ def _follows(later: Step, earlier: Step, history: History, matching: Matching) -
 
 
 def _had_arrived(message: Step, position: int, history: History, matching: Matching) -> bool:
-    return history.due(message) < position or any(
+    return history.due(message) <= position or any(
         history.completed[receive].position < position
         and _follows(later, message, history, matching)
         and matching.is_ordered(later)
