@@ -170,7 +170,7 @@ def test_own_file_follows_a_bug_from_its_coming_to_its_fix(pytester, monkeypatch
 @pytest.mark.versions
 def test_suite_takes_out_a_bug_that_the_build_has_fixed(tmp_path):
     path = tmp_path / "own.toml"
-    path.write_text(expected.SHIPPED.read_text().replace('fixed_in = "2.2"\n', ""))
+    path.write_text(expected.SHIPPED.read_text().replace('fixed_in = "2.3"\n', ""))
     names = "send-to-a-dead-peer-fails-once[medium]", "notice-of-a-write-has-no-context"
     words = "--jobs", 1, "--libfabric", runtime("libfabric-2.6"), "--expected", path, "--update-expected"
     done = srdlab("test", *names, *words)
