@@ -50,6 +50,9 @@ UNLIKE_ANY = {
     "rnr_retry": False,
     "cq_notifications": False,
     "in_order_128": True,
+    "comp_counters": False,
+    "request_id_64": True,
+    "cq_external_memory": False,
 }
 
 

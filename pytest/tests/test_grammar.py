@@ -186,7 +186,7 @@ def test_mistake_is_reported_with_file_line_and_cause(tmp_path, load, text, old,
 
 
 def test_what_is_shipped_loads():
-    assert profile.shipped_names() == ["c5n", "p4d", "p5", "p5en", "p6"]
+    assert profile.shipped_names() == ["c5n", "efa4", "p4d", "p5", "p5en", "p6"]
     for name in profile.shipped_names():
         assert profile.load(name).values.keys() == profile.KEYS.keys()
     assert all(faults.load(path.stem) for path in faults.SHIPPED.glob("*.toml"))

@@ -3,7 +3,7 @@
 #include <string.h>
 #include <sys/random.h>
 
-#include "device/work_request.h"
+#include "device/comp_cntr.h"
 
 static bool within(uint64_t value, uint64_t low, uint64_t high)
 {
@@ -46,6 +46,7 @@ static void lay_out_card(struct fabric *fabric, struct card *card, uint32_t card
 		[OBJECT_AH] = { profile->max_ah, sizeof(struct ah) },
 		[OBJECT_MR] = { profile->max_mr, sizeof(struct mr) },
 		[OBJECT_CQ] = { profile->max_cq, sizeof(struct cq) },
+		[OBJECT_COMP_CNTR] = { profile->comp_counters ? MAX_COMP_CNTRS : 0, sizeof(struct comp_cntr) },
 		[OBJECT_QP] = { profile->max_qp, sizeof(struct qp) },
 	};
 

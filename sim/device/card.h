@@ -14,7 +14,16 @@ static_assert(SRDLAB_PCI_DOMAIN == 0x0efa, "PCI_DOMAIN_TEXT spells it");
 #define FIRST_NIC_BUS 0x4f
 #define FIRST_ACCEL_BUS 0x80
 
-enum object_kind { OBJECT_CONTEXT, OBJECT_PD, OBJECT_AH, OBJECT_MR, OBJECT_CQ, OBJECT_QP, OBJECT_KINDS };
+enum object_kind {
+	OBJECT_CONTEXT,
+	OBJECT_PD,
+	OBJECT_AH,
+	OBJECT_MR,
+	OBJECT_CQ,
+	OBJECT_COMP_CNTR,
+	OBJECT_QP,
+	OBJECT_KINDS
+};
 
 struct object_table {
 	struct array slots;

@@ -1,6 +1,7 @@
 /* Contexts and protection domains. */
 #include <errno.h>
 
+#include "device/comp_cntr.h"
 #include "device/engine.h"
 
 int sim_context_create(struct engine *engine, struct card *card, uint32_t file_id, struct context **context)
@@ -22,6 +23,8 @@ static void destroy_leftover(struct engine *engine, struct card *card, enum obje
 		sim_qp_destroy(engine, object);
 	else if (kind == OBJECT_CQ)
 		sim_cq_destroy(engine, card, object, &events_read);
+	else if (kind == OBJECT_COMP_CNTR)
+		sim_comp_cntr_destroy(object);
 	else if (kind == OBJECT_MR)
 		sim_mr_destroy(engine, card, object);
 	else

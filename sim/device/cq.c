@@ -6,6 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "device/comp_cntr.h"
 #include "device/engine.h"
 #include "device/misuse.h"
 #include "device/refusal.h"
@@ -51,6 +52,8 @@ int sim_cq_create(struct engine *engine, struct context *context, const struct c
 		return sim_refuse(EINVAL, "the card's max_cqe is %lu", card->profile.max_cqe);
 	if (!config_valid(&card->profile, config))
 		return EINVAL;
+	if ((uintptr_t)config->external.start % config->entry_size)
+		return sim_refuse(EINVAL, "a CQ's external memory must be aligned to its entries");
 	cq = sim_object_claim(engine, card, OBJECT_CQ, context);
 	if (!cq)
 		return ENOMEM;
@@ -66,9 +69,13 @@ int sim_cq_create(struct engine *engine, struct context *context, const struct c
 	cq->entry_size = config->entry_size;
 	cq->sub_count = config->sub_count;
 	cq->with_sgid = config->with_sgid;
+	cq->request_id_64 = config->request_id_64;
 	cq->user_handle = config->user_handle;
 	cq->doorbell = sim_fabric_element(engine->fabric, &card->cq_memory, cq->obj.index);
-	cq->rings = (char *)cq->doorbell + engine->fabric->page_size;
+	cq->external = config->external;
+	cq->rings = cq->external.start ?: (char *)cq->doorbell + engine->fabric->page_size;
+	cq->access = cq->external.start ? RING_EXPOSED : RING_DIRECT;
+	cq->writes_until_check = 1;
 	LIST_INSERT_HEAD(&engine->cqs, cq, link);
 	sim_object_publish(&cq->obj);
 	*created = cq;
@@ -97,6 +104,7 @@ int sim_cq_destroy(struct engine *engine, struct card *card, struct cq *cq, uint
 		return EBUSY;
 	*events_read = cq->events ? cq->events - withdraw_events(cq) : 0;
 	close_channel(cq);
+	sim_external_memory_release(&cq->external);
 	LIST_REMOVE(cq, link);
 	sim_fabric_clear_element(engine->fabric, &card->cq_memory, cq->obj.index);
 	sim_object_free(&cq->obj);
@@ -133,29 +141,19 @@ void sim_cq_notify(struct model *model, struct cq *cq)
 	}
 }
 
-static void check_overflow(struct engine *engine, struct cq *cq, const struct misuse_site *site)
-{
-	/* Which sub-CQ was read is unknown, so an overflow is certain only beyond the size of all together. */
-	if (sim_ring_is_direct(&cq->access) || sim_cq_unread(cq) < cq->depth * MIN(cq->sub_count, cq->queues_assigned))
-		return;
-	cq->overflowed = true;
-	sim_report_misuse(engine, site, MISUSE_CQ_OVERFLOW,
-			  "its completion overwrote an unread one in CQ %u, which holds %u", cq->obj.index, cq->depth);
-}
-
 void sim_cq_write(struct engine *engine, struct qp *qp, const struct cqe *cqe, uint32_t sequence)
 {
 	const bool receive = cqe->flags & CQE_RECV_QUEUE;
 	struct cq *cq = receive ? qp->recv_cq : qp->send_cq;
 	const uint32_t sub = receive ? qp->recv_sub_cq : qp->send_sub_cq;
-	const uint32_t position = cq->produced[sub]++;
+	const uint32_t position = cq->produced[sub];
 	const uint8_t phase = position & cq->depth ? 0 : CQE_PHASE;
 	struct cqe *slot =
 		(struct cqe *)(cq->rings + (size_t)(sub * cq->depth + (position & (cq->depth - 1))) * cq->entry_size);
 	const size_t body = offsetof(struct cqe, qpn);
 
-	if (unlikely(sim_cq_unread(cq) >= cq->depth))
-		check_overflow(engine, cq, &(struct misuse_site){ qp->card, qp, sequence, receive });
+	if (unlikely(!--cq->writes_until_check))
+		sim_cq_check_overflow(engine, cq, sub, &(struct misuse_site){ qp->card, qp, sequence, receive });
 	if (unlikely(cqe->status)) {
 		qp->errors++;
 		add_relaxed(&qp->card->statuses[cqe->status], 1);
@@ -164,6 +162,7 @@ void sim_cq_write(struct engine *engine, struct qp *qp, const struct cqe *cqe, u
 			store_relaxed(&engine->model->nodes[engine->node].last_error, cqe->status);
 	}
 
+	cq->produced[sub] = position + 1;
 	store_relaxed(&cq->produced_total, load_relaxed(&cq->produced_total) + 1);
 	slot->id = cqe->id;
 	slot->status = cqe->status;
@@ -171,5 +170,7 @@ void sim_cq_write(struct engine *engine, struct qp *qp, const struct cqe *cqe, u
 	if (cq->entry_size == sizeof(*cqe))
 		memcpy(slot->source_gid, cqe->source_gid, sizeof(slot->source_gid));
 	store_release((_Atomic uint8_t *)&slot->flags, cqe->flags | phase);
+	if (unlikely(qp->counted_ops))
+		sim_comp_cntr_count_cqe(engine, qp, cqe);
 	sim_cq_notify(engine->model, cq);
 }

@@ -3,6 +3,7 @@
 #include <infiniband/verbs.h>
 #include <string.h>
 
+#include "device/comp_cntr.h"
 #include "device/faults.h"
 #include "device/misuse.h"
 #include "device/reset.h"
@@ -38,7 +39,8 @@ static inline bool run_state(struct engine *engine, struct work_request *wr)
 	case WR_ACCEPTED:
 		return sim_rdma_copy(engine, wr);
 	case WR_PLACED:
-		return wr->op == SRDLAB_OP_WRITE_IMM ? sim_rq_deliver(engine, wr) : sim_wr_finish(wr, STATUS_OK);
+		return wr->op == SRDLAB_OP_WRITE_IMM ? sim_rq_deliver(engine, wr) :
+						       sim_comp_cntr_finish_rdma(engine, wr);
 	default:
 		return sim_sq_complete(engine, wr);
 	}
@@ -110,6 +112,7 @@ bool sim_engine_process_sq(struct engine *engine, struct qp *qp)
 	if (!batch || (state != IBV_QPS_RTS && state != IBV_QPS_ERR))
 		return false;
 	if (unlikely(batch > 1) && !check_batch(engine, qp, batch)) {
+		qp->sq_phase ^= (qp->sq_fetched ^ rung) & qp->sq_depth ? WQE_PHASE : 0;
 		qp->sq_fetched = rung;
 		return true;
 	}
@@ -176,6 +179,8 @@ bool sim_engine_drain_inbox(struct engine *engine)
 	while (taken < INBOX_SIZE && (entry = sim_inbox_peek(engine->model, engine->inbox))) {
 		if (entry->kind == INBOX_RECV)
 			sim_rq_place(engine, entry);
+		else if (entry->kind == INBOX_WRITE_PLACED)
+			sim_comp_cntr_count_write(engine, entry);
 		else
 			sim_rdma_serve_copy(engine, entry);
 		sim_inbox_consume(engine->inbox, entry);
@@ -203,7 +208,9 @@ bool sim_engine_step(struct engine *engine)
 	found = sim_engine_progress(engine);
 	found |= sim_engine_process_all_sqs(engine);
 	found |= sim_engine_drain_inbox(engine);
-	LIST_FOREACH(cq, &engine->cqs, link)
+	LIST_FOREACH(cq, &engine->cqs, link) {
 		sim_cq_notify(engine->model, cq);
+		sim_cq_review_suspicion(engine, cq, false);
+	}
 	return found;
 }

@@ -24,6 +24,7 @@ struct engine {
 	struct qp *next_to_scan; /* of the idle ones */
 	uint64_t scans;
 	LIST_HEAD(, cq) cqs;
+	_Atomic bool overflow_suspected; /* of one of them, now or earlier */
 
 	struct wait_queue waiting;
 	/*

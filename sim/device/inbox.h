@@ -23,8 +23,9 @@ struct __attribute__((packed, aligned(4))) sge {
 };
 
 enum inbox_entry_kind {
-	INBOX_RECV, /* a receive completion, with any payload */
-	INBOX_COPY, /* a chunk of an RDMA transfer that the initiator cannot copy itself */
+	INBOX_RECV,	    /* a receive completion, with any payload */
+	INBOX_COPY,	    /* a chunk of an RDMA transfer that the initiator cannot copy itself */
+	INBOX_WRITE_PLACED, /* for a completion counter: the data of a write without immediate has arrived */
 };
 
 struct inbox_entry {

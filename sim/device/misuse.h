@@ -13,6 +13,7 @@ enum misuse_kind {
 	MISUSE_BUFFER_UNMAPPED,
 	MISUSE_OVERSIZED_BATCH,
 	MISUSE_BAD_KEY,
+	MISUSE_BAD_WQE,
 };
 
 struct misuse_site {

@@ -13,6 +13,7 @@ static const char *const limit_names[OBJECT_KINDS] = {
 	[OBJECT_AH] = "max_ah",
 	[OBJECT_MR] = "max_mr",
 	[OBJECT_CQ] = "max_cq",
+	[OBJECT_COMP_CNTR] = "limit on completion counters",
 	[OBJECT_QP] = "max_qp",
 };
 

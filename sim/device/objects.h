@@ -7,12 +7,15 @@
 #ifndef SIM_DEVICE_OBJECTS_H
 #define SIM_DEVICE_OBJECTS_H
 
+#include <sys/mman.h>
 #include <sys/queue.h>
 
 #include "device/model.h"
 #include "device/rings.h"
 
+struct comp_cntr;
 struct engine;
+struct misuse_site;
 struct work_request;
 
 /* The head of every object. */
@@ -24,18 +27,31 @@ struct object {
 	uint32_t pd;	  /* sim_pd_id() of the PD that it belongs to, or 0 */
 };
 
-/*
- * How the program drives a ring. A ring starts out direct, and the first verbs hook to see it in use moves it to
- * RING_VERBS for good.
+/* How the program drives a ring, as far as the hooks have seen. Every ring starts out as RING_DIRECT or RING_EXPOSED.
  */
 enum ring_access {
-	RING_DIRECT, /* the program may write WQEs or read CQEs itself, so only the ring's memory shows what it does */
-	RING_VERBS,  /* through libefa's functions, whose hooks report every doorbell and every CQE read */
+	RING_DIRECT,  /* the program may write WQEs or read CQEs itself, so only the ring's memory shows what it does */
+	RING_EXPOSED, /* the same, for a CQ whose ring the program has asked for, or has supplied */
+	RING_DOORBELL, /* the same, for a CQ whose reader puts its count of CQEs in the doorbell */
+	RING_VERBS,    /* through libefa's functions, whose hooks report every doorbell and every CQE read */
 } __attribute__((packed));
 
 static inline bool sim_ring_is_direct(const _Atomic enum ring_access *access)
 {
-	return load_relaxed(access) == RING_DIRECT;
+	return load_relaxed(access) != RING_VERBS;
+}
+
+/* Memory that the program supplies for the card to write to. */
+struct external_memory {
+	char *start;
+	void *mapping; /* the card's own, of a dmabuf; otherwise NULL */
+	size_t mapping_size;
+};
+
+static inline void sim_external_memory_release(const struct external_memory *memory)
+{
+	if (memory->mapping)
+		munmap(memory->mapping, memory->mapping_size);
 }
 
 struct context {
@@ -67,22 +83,52 @@ struct mr {
 	uint64_t address; /* where the owner process has these bytes */
 };
 
+/* The first CQE that may have overwritten an unread one. */
+struct cq_suspicion {
+	const struct qp *qp; /* NULL while there is none */
+	uint32_t sequence;
+	bool receive;
+	uint32_t sub;
+	uint64_t since_ns;
+};
+
 struct cq {
 	struct object obj;
 	uint32_t depth, entry_size, sub_count; /* depth is that of each sub-CQ */
-	bool with_sgid, armed, overflowed;
-	uint32_t users, queues_assigned; /* send and receive queues: now, and ever */
+	bool with_sgid, request_id_64, armed, overflowed;
+	bool hooked;			    /* its verbs struct has the polling hooks */
+	uint8_t send_sub_cqs, recv_sub_cqs; /* a bit for each that such a queue has ever had */
+	uint32_t users, queues_assigned;    /* send and receive queues: now, and ever */
 	uint32_t produced[MAX_SUB_CQS];
 	_Atomic uint16_t produced_total;
 	_Atomic enum ring_access access;
 	/* CQEs read so far. Only the verbs hooks can count them, since a poll need not ring the doorbell. */
 	_Atomic uint16_t polled;
+	uint32_t writes_until_check; /* for overflow */
 	uint32_t events;
 	int event_fd, channel_fd; /* both ends of its completion channel, or -1 */
 	uint64_t user_handle;
 	char *rings;
 	_Atomic uint32_t *doorbell;
+	struct external_memory external;
 	LIST_ENTRY(cq) link;
+
+	/* For cq_overflow.c */
+	_Atomic uint32_t polled_by_sub[MAX_SUB_CQS]; /* of the polled CQEs, those whose sub-CQ is known */
+	const void *exposed_ring;		     /* the program's mapping of the rings */
+	uint32_t produced_when_seen[MAX_SUB_CQS];    /* when the program was last found to have looked there */
+	struct cq_suspicion suspicion;
+};
+
+/* What a completion counter can count, in the order of the kernel's bits. */
+enum counted_op {
+	COUNTED_SEND,
+	COUNTED_RECV,
+	COUNTED_READ,
+	COUNTED_REMOTE_READ,
+	COUNTED_WRITE,
+	COUNTED_REMOTE_WRITE,
+	COUNTED_OPS,
 };
 
 /* For the hang report. */
@@ -99,6 +145,7 @@ struct qp {
 	_Atomic uint32_t state, qkey;
 	uint32_t rq_depth; /* in descriptors */
 	bool datagram, unsolicited_write_recv;
+	uint8_t counted_ops; /* a bit for each of its cntrs */
 
 	/* Written by senders, under the owner's inbox lock */
 	alignas(CACHE_LINE) uint16_t rq_consumed, rq_doorbell_seen;
@@ -117,6 +164,8 @@ struct qp {
 	uint32_t sequence; /* work requests fetched so far */
 	uint16_t sq_fetched;
 	uint8_t sq_phase, rnr_retry;
+	bool request_id_64;
+	uint32_t sequence_at_reset;
 	uint32_t sq_psn;
 	uint64_t last_busy_scan; /* see sim_engine_scan_sqs() */
 	struct qp_limits {
@@ -128,6 +177,7 @@ struct qp {
 	uint64_t errors;
 	uint32_t last_error, recent_count;
 	struct recent_packet recent[SRDLAB_RECENT_PACKETS];
+	struct comp_cntr *cntrs[COUNTED_OPS];
 	LIST_ENTRY(qp) link;
 };
 
@@ -219,6 +269,8 @@ struct cq_config {
 	bool with_sgid;
 	int event_fd, channel_fd; /* borrowed; -1 without a channel */
 	uint64_t user_handle;
+	bool request_id_64;
+	struct external_memory external; /* for the rings, if any; the CQ takes over the mapping */
 };
 
 int sim_cq_create(struct engine *engine, struct context *context, const struct cq_config *config, struct cq **cq);
@@ -228,11 +280,26 @@ void sim_cq_write(struct engine *engine, struct qp *qp, const struct cqe *cqe, u
 /* Acts on an arming doorbell. */
 void sim_cq_notify(struct model *model, struct cq *cq);
 
+static inline size_t sim_cq_ring_size(const struct cq *cq)
+{
+	return (size_t)cq->depth * cq->sub_count * cq->entry_size;
+}
+
 /* Means nothing unless the CQ's access is RING_VERBS. */
 static inline uint16_t sim_cq_unread(const struct cq *cq)
 {
 	return load_relaxed(&cq->produced_total) - load_relaxed(&cq->polled);
 }
+
+/* CQ overflow (cq_overflow.c) */
+
+/* Called before a CQE is written to that sub-CQ, when writes_until_check has run out. */
+__attribute__((cold)) void sim_cq_check_overflow(struct engine *engine, struct cq *cq, uint32_t sub,
+						 const struct misuse_site *site);
+/* Reports or drops a suspected overflow, if enough is known by now. last_chance ends any wait for the doorbell. */
+void sim_cq_review_suspicion(struct engine *engine, struct cq *cq, bool last_chance);
+/* The program has learnt where its mapping of the CQ's rings is. */
+void sim_cq_expose(struct cq *cq, const void *ring);
 
 /* Queue pairs (qp.c) */
 
@@ -240,7 +307,7 @@ struct qp_config {
 	struct cq *send_cq, *recv_cq;
 	struct qp_limits limits;
 	uint32_t sq_ring_size, rq_ring_size;
-	bool datagram, unsolicited_write_recv;
+	bool datagram, unsolicited_write_recv, request_id_64;
 	uint64_t user_handle;
 };
 

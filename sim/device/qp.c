@@ -6,7 +6,9 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "device/comp_cntr.h"
 #include "device/engine.h"
+#include "device/refusal.h"
 
 #define PRIVILEGED_QKEY 0x80000000
 #define ADDRESSING (IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY)
@@ -55,10 +57,13 @@ static bool config_valid(const struct srdlab_profile *profile, const struct qp_c
 	       limits->inline_data <= (wide ? profile->inline_size_ex : profile->inline_size);
 }
 
-static uint32_t attach_to_cq(struct cq *cq)
+static uint32_t attach_to_cq(struct cq *cq, uint8_t *sub_cqs)
 {
+	const uint32_t sub = cq->queues_assigned++ % cq->sub_count;
+
 	cq->users++;
-	return cq->queues_assigned++ % cq->sub_count;
+	*sub_cqs |= 1 << sub;
+	return sub;
 }
 
 int sim_qp_create(struct engine *engine, struct context *context, struct pd *pd, const struct qp_config *config,
@@ -72,6 +77,10 @@ int sim_qp_create(struct engine *engine, struct context *context, struct pd *pd,
 		return EINVAL;
 	if (config->unsolicited_write_recv && !card->profile.unsolicited_write_recv)
 		return EOPNOTSUPP;
+	if (config->request_id_64 && !card->profile.request_id_64)
+		return sim_refuse(EOPNOTSUPP, "the card lacks request_id_64");
+	if (config->request_id_64 && !config->send_cq->request_id_64)
+		return sim_refuse(EINVAL, "a QP with 64-bit request ids needs a send CQ with them");
 	qp = sim_object_claim(engine, card, OBJECT_QP, context);
 	if (!qp)
 		return ENOMEM;
@@ -82,6 +91,7 @@ int sim_qp_create(struct engine *engine, struct context *context, struct pd *pd,
 	qp->card = card;
 	qp->datagram = config->datagram;
 	qp->unsolicited_write_recv = config->unsolicited_write_recv;
+	qp->request_id_64 = config->request_id_64;
 	qp->limits = config->limits;
 	qp->user_handle = config->user_handle;
 	qp->rnr_retry = RNR_RETRY_FOREVER;
@@ -97,8 +107,8 @@ int sim_qp_create(struct engine *engine, struct context *context, struct pd *pd,
 	qp->recv_cq = config->recv_cq;
 	qp->send_cq_index = qp->send_cq->obj.index;
 	qp->recv_cq_index = qp->recv_cq->obj.index;
-	qp->send_sub_cq = attach_to_cq(qp->send_cq);
-	qp->recv_sub_cq = attach_to_cq(qp->recv_cq);
+	qp->send_sub_cq = attach_to_cq(qp->send_cq, &qp->send_cq->send_sub_cqs);
+	qp->recv_sub_cq = attach_to_cq(qp->recv_cq, &qp->recv_cq->recv_sub_cqs);
 	LIST_INSERT_HEAD(&engine->qps, qp, link);
 	sim_object_publish(&qp->obj);
 	*created = qp;
@@ -133,6 +143,7 @@ static void enter_reset(struct engine *engine, struct qp *qp)
 	sim_fabric_clear_element(engine->fabric, &qp->card->qp_memory, qp->obj.index);
 	qp->free_wrs = NULL;
 	qp->wrs_used = 0;
+	qp->sequence_at_reset = qp->sequence;
 	qp->sq_fetched = qp->rq_consumed = qp->rq_doorbell_seen = 0;
 	qp->rnr_retry = RNR_RETRY_FOREVER;
 }
@@ -194,6 +205,9 @@ int sim_qp_modify(struct engine *engine, struct qp *qp, const struct qp_change *
 void sim_qp_destroy(struct engine *engine, struct qp *qp)
 {
 	enter_reset(engine, qp);
+	sim_cq_review_suspicion(engine, qp->send_cq, true);
+	sim_cq_review_suspicion(engine, qp->recv_cq, true);
+	sim_comp_cntr_detach_all(qp);
 	qp->send_cq->users--;
 	qp->recv_cq->users--;
 	LIST_REMOVE(qp, link);

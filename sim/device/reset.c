@@ -61,6 +61,7 @@ int sim_card_reset_error(struct model *model, const struct card *card, uint32_t 
 	case VERB_destroy_cq:
 	case VERB_destroy_qp:
 	case VERB_destroy_ah:
+	case VERB_destroy_comp_cntr:
 		return 0;
 	default:
 		return EIO;

@@ -29,7 +29,7 @@ struct wqe_sge {
 };
 
 enum { WQE_OP_MASK = 0x0f, WQE_HAS_IMM = 0x10, WQE_INLINE = 0x20, WQE_VALID = 0x80 }; /* in wqe.kind */
-enum { WQE_PHASE = 0x01 };							      /* in wqe.control */
+enum { WQE_PHASE = 0x01, WQE_FIRST = 0x04, WQE_LAST = 0x08 };			      /* in wqe.control */
 
 /* The wide form. The usual one is its first WQE_SIZE bytes. */
 struct wqe {
@@ -40,7 +40,8 @@ struct wqe {
 	uint32_t immediate;
 	uint16_t ahn, hints;
 	uint32_t qkey;
-	uint8_t reserved[12];
+	uint8_t reserved[6];
+	uint16_t id_high[3]; /* on a QP with 64-bit request ids */
 	union {
 		struct wqe_sge sgl[MAX_SEND_SGE];
 		uint8_t bytes[MAX_WIDE_INLINE];
@@ -70,6 +71,7 @@ enum { /* in cqe.flags */
        CQE_RECV_QUEUE = 0x04,
        CQE_HAS_IMM = 0x08,
        CQE_OP_SHIFT = 4,
+       CQE_OP_MASK = 0x07, /* after the shift */
        CQE_UNSOLICITED = 0x80,
 };
 
@@ -78,8 +80,13 @@ enum { /* in cqe.flags */
 struct cqe {
 	uint16_t id;
 	uint8_t status, flags;
-	uint16_t qpn, length;
-	uint16_t source_ahn, source_qpn;
+	uint16_t qpn;
+	union {
+		struct {
+			uint16_t length, source_ahn, source_qpn;
+		};
+		uint16_t id_high[3]; /* of a send queue's work request */
+	};
 	uint32_t immediate;
 	union {
 		uint8_t source_gid[16];

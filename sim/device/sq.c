@@ -89,16 +89,40 @@ static enum status decode_sgl(struct engine *engine, struct work_request *wr)
 	return STATUS_OK;
 }
 
+/* Reports what is wrong with the bits that mark a WQE as whole and new, if anything is. */
+static __attribute__((cold)) bool check_marks(struct engine *engine, struct work_request *wr)
+{
+	const uint8_t control = wr->wqe.control;
+	struct qp *qp = wr->qp;
+
+	/* libefa keeps its phase through RESET, and another program may well start again from 0. */
+	if (qp->sequence_at_reset && wr->sequence == qp->sequence_at_reset + 1)
+		qp->sq_phase = control & WQE_PHASE;
+
+	if (!(wr->wqe.kind & WQE_VALID))
+		report_wr_misuse(engine, wr, MISUSE_BAD_WQE, "its WQE lacks the meta_desc bit, as if never written");
+	else if ((control & WQE_PHASE) != qp->sq_phase)
+		report_wr_misuse(engine, wr, MISUSE_BAD_WQE, "its WQE has phase %u, in a lap of the ring with phase %u",
+				 control & WQE_PHASE, qp->sq_phase);
+	else if (~control & (WQE_FIRST | WQE_LAST))
+		report_wr_misuse(engine, wr, MISUSE_BAD_WQE, "its WQE lacks the %s bit",
+				 control & WQE_FIRST ? "last" : "first");
+	else
+		return true;
+	return false;
+}
+
 static enum status decode(struct engine *engine, struct work_request *wr)
 {
 	const struct qp *qp = wr->qp;
 	const struct ah *ah = sim_object_find(engine->model, qp->card, OBJECT_AH, wr->wqe.ahn);
 	const bool supported = decode_op(wr);
+	const uint8_t marks = (wr->wqe.control ^ qp->sq_phase) & (WQE_PHASE | WQE_FIRST | WQE_LAST);
 	enum status status;
 
 	if (load_relaxed(&qp->state) == IBV_QPS_ERR)
 		return STATUS_FLUSHED;
-	if (!(wr->wqe.kind & WQE_VALID))
+	if (unlikely(marks != (WQE_FIRST | WQE_LAST) || !(wr->wqe.kind & WQE_VALID)) && !check_marks(engine, wr))
 		return STATUS_QP_INTERNAL_ERROR;
 	if (!supported)
 		return STATUS_UNSUPPORTED_OP;
@@ -125,15 +149,15 @@ struct work_request *sim_sq_fetch(struct engine *engine, struct qp *qp)
 		return NULL;
 	memset(wr, 0, offsetof(struct work_request, wqe));
 	memcpy(&wr->wqe, qp->sq_ring + (size_t)index * qp->wqe_size, qp->wqe_size);
-	qp->sq_fetched++;
-	if (index == qp->sq_depth - 1)
-		qp->sq_phase ^= WQE_PHASE;
-
 	wr->qp = qp;
 	wr->sequence = ++qp->sequence;
 	wr->to_card = qp->card->index;
 	wr->status = decode(engine, wr);
 	wr->state = WR_FETCHED;
+
+	qp->sq_fetched++;
+	if (index == qp->sq_depth - 1)
+		qp->sq_phase ^= WQE_PHASE;
 	return wr;
 }
 
@@ -160,13 +184,15 @@ bool sim_sq_transmit(struct engine *engine, struct work_request *wr)
 bool sim_sq_complete(struct engine *engine, struct work_request *wr)
 {
 	struct qp *qp = wr->qp;
-	const struct cqe cqe = {
+	struct cqe cqe = {
 		.id = wr->wqe.id,
 		.status = wr->status,
-		.flags = CQE_SEND_QUEUE | (wr->wqe.kind & 0x7) << CQE_OP_SHIFT,
+		.flags = CQE_SEND_QUEUE | (wr->wqe.kind & CQE_OP_MASK) << CQE_OP_SHIFT,
 		.qpn = qp->obj.index,
 	};
 
+	if (qp->request_id_64)
+		memcpy(cqe.id_high, wr->wqe.id_high, sizeof(cqe.id_high));
 	if (unlikely(wr->status != STATUS_OK)) {
 		if (wr->op == SRDLAB_OP_READ)
 			counter_add(qp->card, rdma_read_wr_err, 1);

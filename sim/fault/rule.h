@@ -10,7 +10,8 @@
 #define VERBS(X) \
 	X(open_device) X(query_device) X(query_port) X(alloc_pd) X(dealloc_pd) X(reg_mr) X(reg_dmabuf_mr) X(query_mr) \
 	X(dereg_mr) X(create_comp_channel) X(create_cq) X(destroy_cq) X(create_qp) X(modify_qp) X(query_qp) \
-	X(destroy_qp) X(create_ah) X(destroy_ah)
+	X(destroy_qp) X(create_ah) X(destroy_ah) X(create_comp_cntr) X(modify_comp_cntr) X(attach_comp_cntr) \
+	X(destroy_comp_cntr)
 // clang-format on
 
 #define AS_VERB(name) VERB_##name,

@@ -36,7 +36,8 @@ struct srdlab_profile {
 	uint64_t inline_size, inline_size_ex, mtu, max_rdma_size;
 	uint64_t rdma_read, rdma_write, unsolicited_write_recv, rnr_retry, cq_notifications, in_order_128;
 	uint64_t rnr_delay_ns, transport_timeout_ns;
-	uint64_t reserved[32];
+	uint64_t comp_counters, request_id_64, cq_external_memory;
+	uint64_t reserved[29];
 };
 
 struct srdlab_config {

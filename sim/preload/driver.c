@@ -155,9 +155,13 @@ __attribute__((constructor)) static void driver_init(void)
 /* A real card would have served the last doorbells before the process was gone. */
 __attribute__((destructor)) static void driver_finish(void)
 {
+	struct cq *cq;
+
 	if (!load_acquire(&sim_driver.attached) || !enter_kernel())
 		return;
 	sim_engine_process_all_sqs(&sim_driver.engine);
+	LIST_FOREACH(cq, &sim_driver.engine.cqs, link)
+		sim_cq_review_suspicion(&sim_driver.engine, cq, true);
 	leave_kernel();
 }
 

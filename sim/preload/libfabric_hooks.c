@@ -8,7 +8,6 @@
  * The hooks only add speed. If a program bypasses them, by looking fi_fabric() up in libfabric's own handle, the
  * progress thread does their work.
  */
-#include <dlfcn.h>
 #include <rdma/fabric.h>
 #include <rdma/fi_domain.h>
 #include <rdma/fi_errno.h>
@@ -16,6 +15,8 @@
 
 #include "device/dma.h"
 #include "preload/polling.h"
+#include "preload/run.h"
+#include "preload/symbols.h"
 
 #define FIRST_TO_DRIVE_RINGS FI_VERSION(2, 3)
 #define MAX_PATCHES 32
@@ -60,21 +61,6 @@ static void patch_slot(void **slot, void *hook)
 	} while (0)
 #define ORIGINAL(table, name) ((__typeof__((table)->name))original_at(&(table)->name))
 
-/* Fetches new WQEs, and places what the inbox holds. True if there was any work. */
-static bool run_engine(void)
-{
-	bool found;
-
-	if (!load_acquire(&sim_driver.attached) || !sim_driver_lock())
-		return false;
-	store_relaxed(&sim_driver.polling.recent, true);
-	found = sim_engine_scan_sqs(&sim_driver.engine);
-	found |= sim_engine_has_work(&sim_driver.engine) && sim_engine_progress(&sim_driver.engine);
-	sim_driver.polling.hits += found;
-	sim_driver_unlock();
-	return found;
-}
-
 /* If the provider polls through verbs, the verbs hooks have counted this poll already. */
 static void note_poll(bool found_work)
 {
@@ -89,19 +75,19 @@ static void note_poll(bool found_work)
 /* fi_cq_read() and fi_cq_sread() come here too. The second run is for what the provider posts as it progresses. */
 static ssize_t cq_readfrom(struct fid_cq *cq, void *entries, size_t count, fi_addr_t *sources)
 {
-	const bool found = run_engine();
+	const bool found = sim_poll_run_engine();
 	const ssize_t result = ORIGINAL(cq->ops, readfrom)(cq, entries, count, sources);
 
-	note_poll(run_engine() || found || (result && result != -FI_EAGAIN));
+	note_poll(sim_poll_run_engine() || found || (result && result != -FI_EAGAIN));
 	return result;
 }
 
 static uint64_t cntr_read(struct fid_cntr *counter)
 {
-	const bool found = run_engine();
+	const bool found = sim_poll_run_engine();
 	const uint64_t value = ORIGINAL(counter->ops, read)(counter);
 
-	note_poll(run_engine() || found);
+	note_poll(sim_poll_run_engine() || found);
 	return value;
 }
 
@@ -135,35 +121,14 @@ static int domain_open(struct fid_fabric *fabric, struct fi_info *info, struct f
 	return error;
 }
 
-/* Looks in the library that holds an address, and in those that it needs. */
-static void *symbol_near(const void *address, const char *name)
-{
-	Dl_info found;
-	void *library = dladdr(address, &found) ? dlopen(found.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
-	void *symbol = library ? dlsym(library, name) : NULL;
-
-	if (library)
-		dlclose(library);
-	return symbol;
-}
-
-/* RTLD_NEXT misses a libfabric that came in with a plug-in, as MPI's and NCCL's do; a tail call hides the plug-in. */
-static void *next_definition(const void *caller, const char *name)
-{
-	void *symbol = dlsym(RTLD_NEXT, name) ?: symbol_near(caller, name), *library;
-
-	if (symbol && symbol != (void *)fi_fabric)
-		return symbol;
-	library = dlopen("libfabric.so.1", RTLD_LAZY | RTLD_NOLOAD);
-	return library ? dlsym(library, name) : NULL;
-}
-
 EXPORT int fi_fabric(struct fi_fabric_attr *attributes, struct fid_fabric **fabric, void *context)
 {
-	const __typeof__(&fi_fabric) open_fabric = next_definition(__builtin_return_address(0), __func__);
-	const __typeof__(&fi_version) version = symbol_near(open_fabric, "fi_version");
+	const __typeof__(&fi_fabric) open_fabric = HIDDEN_DEFINITION(fi_fabric, "libfabric.so.1");
+	const __typeof__(&fi_version) version = sim_symbol_near(open_fabric, "fi_version");
 	const int error = open_fabric ? open_fabric(attributes, fabric, context) : -FI_ENOSYS;
 
+	if (!error && !strcmp(attributes->prov_name, "efa") && sim_run_model())
+		store_relaxed(&sim_run_model()->nodes[sim_run_get()->node].uses_efa_provider, true);
 	if (!error && version && version() >= FIRST_TO_DRIVE_RINGS && !strcmp(attributes->prov_name, "efa"))
 		PATCH((*fabric)->ops, domain, domain_open);
 	return error;

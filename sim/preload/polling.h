@@ -1,4 +1,4 @@
-/* What the hooks on polling functions share, those of verbs and those of libfabric. */
+/* What the hooks on the data path share, those of verbs and those of libfabric. */
 #ifndef SIM_PRELOAD_POLLING_H
 #define SIM_PRELOAD_POLLING_H
 
@@ -7,6 +7,15 @@
 /* How many empty polls in a row make a program yield its core. */
 #define POLLS_WHEN_OVERSUBSCRIBED 2
 #define POLLS_WITH_SPARE_CORES 512
+
+/* NULL for what a forked child has inherited: the parent's progress thread serves that. */
+static inline void *sim_own_object(enum object_kind kind, uint32_t handle)
+{
+	struct object *obj =
+		load_acquire(&sim_driver.attached) ? sim_object_by_handle(sim_driver.engine.model, kind, handle) : NULL;
+
+	return obj && load_relaxed(&obj->owner) == sim_driver.engine.number ? obj : NULL;
+}
 
 static inline void sim_poll_found_something(void)
 {
@@ -23,5 +32,25 @@ static inline void sim_poll_found_nothing(void)
 	if (polls >= limit)
 		sim_driver.progress->yield();
 }
+
+/* Serves the rings that the program drives itself, and places what the inbox holds. True if there was any work. */
+static inline bool sim_poll_run_engine(void)
+{
+	bool found;
+
+	if (!load_acquire(&sim_driver.attached) || !sim_driver_lock())
+		return false;
+	store_relaxed(&sim_driver.polling.recent, true);
+	found = sim_engine_scan_sqs(&sim_driver.engine);
+	found |= sim_engine_has_work(&sim_driver.engine) && sim_engine_progress(&sim_driver.engine);
+	sim_driver.polling.hits += found;
+	sim_driver_unlock();
+	return found;
+}
+
+struct ibv_cq;
+
+/* poll_hooks.c: puts the hooks into the verbs structs of a CQ and its context. */
+void sim_poll_hooks_install(struct cq *cq, struct ibv_cq *verbs_cq);
 
 #endif

@@ -107,6 +107,7 @@ void side_post_send(struct side *side, uint16_t id, uint32_t length)
 	const struct wqe wqe = {
 		.id = id,
 		.kind = WQE_VALID | WIRE_SEND,
+		.control = WQE_FIRST | WQE_LAST | side->sq_written / BENCH_DEPTH % 2,
 		.count = 1,
 		.ahn = side->ah->obj.index,
 		.qkey = QKEY,

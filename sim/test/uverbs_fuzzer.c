@@ -111,8 +111,8 @@ static enum object_kind prepare(uint32_t command, uint8_t bits)
 							    address, latest[OBJECT_PD], .access_flags = bits / 2 % 16 };
 		return OBJECT_MR;
 	case IB_USER_VERBS_CMD_CREATE_CQ:
-		call.in.create_cq.cqe = DEPTH;
-		call.in.create_cq.comp_channel = bits % 8 < channel_count ? channels[bits % 8] : -1;
+		call.in.create_cq.legacy.cqe = DEPTH;
+		call.in.create_cq.legacy.comp_channel = bits % 8 < channel_count ? channels[bits % 8] : -1;
 		call.driver_in.cq = (struct efa_cq_cmd){ .entry_size = sizeof(struct cqe), .sub_cqs = 2 };
 		return OBJECT_CQ;
 	case IB_USER_VERBS_CMD_CREATE_QP:

@@ -113,6 +113,7 @@ static void post_wqe(struct side *side, uint8_t changes)
 	struct wqe wqe = {
 		.kind = WQE_VALID | op | (is_inline ? WQE_INLINE : 0) |
 			(bits & 16 && op != WIRE_READ ? WQE_HAS_IMM : 0),
+		.control = WQE_FIRST | WQE_LAST | side->sq_written / DEPTH % 2,
 		.count = is_inline ? length : 1 + (op == WIRE_SEND && bits & 32),
 		.ahn = side->ahn,
 		.qkey = QKEY,

@@ -32,6 +32,10 @@ static const struct {
 	[VERB_destroy_qp] = { sim_uverbs_destroy_qp, NO_COUNTER },
 	[VERB_create_ah] = { sim_uverbs_create_ah, COUNTER_create_ah_err },
 	[VERB_destroy_ah] = { sim_uverbs_destroy_ah, NO_COUNTER },
+	[VERB_create_comp_cntr] = { sim_uverbs_create_comp_cntr, NO_COUNTER },
+	[VERB_modify_comp_cntr] = { sim_uverbs_modify_comp_cntr, NO_COUNTER },
+	[VERB_attach_comp_cntr] = { sim_uverbs_attach_comp_cntr, NO_COUNTER },
+	[VERB_destroy_comp_cntr] = { sim_uverbs_destroy_comp_cntr, NO_COUNTER },
 };
 
 void *sim_call_object(const struct call *call, enum object_kind kind, uint32_t handle)

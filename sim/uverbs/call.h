@@ -4,7 +4,9 @@
 
 #include <rdma/ib_user_verbs.h>
 
+#include "device/comp_cntr.h"
 #include "device/faults.h"
+#include "uverbs/core_abi.h"
 #include "uverbs/efa_abi.h"
 #include "uverbs/uverbs.h"
 
@@ -18,6 +20,23 @@ struct dmabuf_cmd {
 #ifdef __clang__
 #pragma clang diagnostic ignored "-Wgnu-variable-sized-type-not-at-end"
 #endif
+
+/* The older command's input comes first, where INVOKE_WRITE puts it. */
+struct create_cq_cmd {
+	struct ib_uverbs_create_cq legacy;
+	uint64_t flags;
+	bool has_buffer;
+	struct uverbs_buffer buffer;
+};
+
+struct modify_comp_cntr_cmd {
+	uint32_t handle;
+	uint64_t entry, op, value;
+};
+
+struct attach_comp_cntr_cmd {
+	uint32_t handle, qp_handle, ops;
+};
 
 /* Handlers work on these copies, which are zero wherever the program passed nothing. */
 struct call {
@@ -33,13 +52,16 @@ struct call {
 		struct ib_uverbs_query_port query_port;
 		struct ib_uverbs_reg_mr reg_mr;
 		struct dmabuf_cmd reg_dmabuf_mr;
-		struct ib_uverbs_create_cq create_cq;
+		struct create_cq_cmd create_cq;
 		struct ib_uverbs_destroy_cq destroy_cq;
 		struct ib_uverbs_create_qp create_qp;
 		struct ib_uverbs_modify_qp modify_qp;
 		struct ib_uverbs_query_qp query_qp;
 		struct ib_uverbs_destroy_qp destroy_qp;
 		struct ib_uverbs_create_ah create_ah;
+		struct uverbs_buffer create_comp_cntr[COMP_CNTR_ENTRIES];
+		struct modify_comp_cntr_cmd modify_comp_cntr;
+		struct attach_comp_cntr_cmd attach_comp_cntr;
 	} in;
 	union {
 		struct efa_context_cmd context;
@@ -50,7 +72,7 @@ struct call {
 		uint32_t handle;
 		struct ib_uverbs_get_context_resp context;
 		struct ib_uverbs_ex_query_device_resp device;
-		struct ib_uverbs_query_port_resp port;
+		struct uverbs_port_resp port;
 		struct ib_uverbs_reg_mr_resp mr;
 		struct ib_uverbs_create_comp_channel_resp channel;
 		struct ib_uverbs_create_cq_resp cq;
@@ -93,6 +115,12 @@ int sim_uverbs_query_mr(struct call *call);
 int sim_uverbs_dereg_mr(struct call *call);
 /* Adds what fault rules may ask about a registration. */
 void sim_uverbs_describe_registration(struct call *call, struct command_info *info);
+
+/* comp_cntr_commands.c */
+int sim_uverbs_create_comp_cntr(struct call *call);
+int sim_uverbs_modify_comp_cntr(struct call *call);
+int sim_uverbs_attach_comp_cntr(struct call *call);
+int sim_uverbs_destroy_comp_cntr(struct call *call);
 
 /* queue_commands.c */
 int sim_uverbs_create_comp_channel(struct call *call);

@@ -50,7 +50,9 @@ static uint32_t capabilities(const struct srdlab_profile *profile)
 	       (profile->rdma_write ? EFA_CAP_RDMA_WRITE : 0) | (profile->rnr_retry ? EFA_CAP_RNR_RETRY : 0) |
 	       (profile->cq_notifications ? EFA_CAP_CQ_NOTIFICATIONS : 0) |
 	       (profile->in_order_128 ? EFA_CAP_IN_ORDER_128 : 0) |
-	       (profile->unsolicited_write_recv ? EFA_CAP_UNSOLICITED_WRITE_RECV : 0);
+	       (profile->unsolicited_write_recv ? EFA_CAP_UNSOLICITED_WRITE_RECV : 0) |
+	       (profile->cq_external_memory ? EFA_CAP_CQ_EXTERNAL_MEMORY : 0) |
+	       (profile->comp_counters ? EFA_CAP_COMP_CNTR : 0) | (profile->request_id_64 ? EFA_CAP_REQUEST_ID_64 : 0);
 }
 
 int sim_uverbs_query_device(struct call *call)
@@ -90,12 +92,11 @@ int sim_uverbs_query_device(struct call *call)
 int sim_uverbs_query_port(struct call *call)
 {
 	enum { X1 = 1, X4 = 2, X8 = 4, X12 = 8 };
-	enum { SDR = 1, DDR = 2, FDR10 = 8, EDR = 32, HDR = 64 };
+	enum { SDR = 1, DDR = 2, FDR10 = 8, EDR = 32, HDR = 64, NDR = 128, XDR = 256 };
 	static const struct {
-		uint16_t gbps;
-		uint8_t width, speed;
+		uint16_t gbps, width, speed;
 	} links[] = {
-		{ 400, X8, HDR }, { 200, X4, HDR },  { 120, X12, FDR10 }, { 100, X4, EDR }, { 60, X12, DDR },
+		{ 1600, X8, XDR }, { 800, X8, NDR }, { 400, X8, HDR }, { 200, X4, HDR },  { 120, X12, FDR10 }, { 100, X4, EDR }, { 60, X12, DDR },
 		{ 50, X1, HDR },  { 40, X4, FDR10 }, { 30, X12, SDR },	  { 0, X1, EDR },
 	}, *link = links;
 
@@ -103,7 +104,8 @@ int sim_uverbs_query_port(struct call *call)
 		return EINVAL;
 	while (link->gbps > call->card->profile.link_gbps)
 		link++;
-	call->out.port = (struct ib_uverbs_query_port_resp){
+	call->out.port.active_speed = link->speed;
+	call->out.port.legacy = (struct ib_uverbs_query_port_resp){
 		.state = IBV_PORT_ACTIVE,
 		.phys_state = PHYS_STATE_LINK_UP,
 		.max_mtu = IBV_MTU_4096,
@@ -114,7 +116,7 @@ int sim_uverbs_query_port(struct call *call)
 		.lmc = 1,
 		.max_vl_num = 1,
 		.active_width = link->width,
-		.active_speed = link->speed,
+		.active_speed = MIN(link->speed, NDR),
 	};
 	return 0;
 }

@@ -29,6 +29,9 @@ enum {
 	EFA_CAP_IN_ORDER_128 = 0x10,
 	EFA_CAP_RDMA_WRITE = 0x20,
 	EFA_CAP_UNSOLICITED_WRITE_RECV = 0x40,
+	EFA_CAP_CQ_EXTERNAL_MEMORY = 0x80,
+	EFA_CAP_COMP_CNTR = 0x100,
+	EFA_CAP_REQUEST_ID_64 = 0x200,
 };
 
 struct efa_device_resp {
@@ -43,7 +46,7 @@ struct efa_number_resp {
 	uint16_t number, reserved;
 };
 
-enum { EFA_CQ_WITH_CHANNEL = 1, EFA_CQ_WITH_SGID = 2 };
+enum { EFA_CQ_WITH_CHANNEL = 1, EFA_CQ_WITH_SGID = 2, EFA_CQ_REQUEST_ID_64 = 4 };
 enum { EFA_CQ_HAS_DOORBELL = 1 };
 
 struct efa_cq_cmd {
@@ -59,7 +62,7 @@ struct efa_cq_resp {
 	uint64_t doorbell_key;
 };
 
-enum { EFA_QP_UNSOLICITED_WRITE_RECV = 1 };
+enum { EFA_QP_UNSOLICITED_WRITE_RECV = 1, EFA_QP_REQUEST_ID_64 = 2 };
 
 struct efa_qp_cmd {
 	uint32_t mask, rq_ring_size, sq_ring_size, driver_type;
@@ -77,5 +80,8 @@ struct efa_qp_resp {
 /* efadv_query_mr: a method of the MR object, in the driver's namespace. */
 enum { EFA_METHOD_QUERY_MR = 0x1000 };
 enum { EFA_ATTR_QUERY_MR_HANDLE = 0x1000, EFA_ATTR_QUERY_MR_VALIDITY };
+
+/* The driver's attributes for creating a completion counter, each a struct uverbs_buffer. */
+enum { EFA_ATTR_COMP_CNTR_SUCCESSES = 0x1000, EFA_ATTR_COMP_CNTR_ERRORS };
 
 #endif

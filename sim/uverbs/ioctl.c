@@ -1,100 +1,67 @@
 /*
  * Decoding the uverbs ioctl. Told that a method is not supported, rdma-core falls back to the older commands and wraps
- * them in INVOKE_WRITE; so the model serves only that, and the two methods which have no fallback.
+ * them in INVOKE_WRITE; so the model serves only that, and the methods which can do what no older command can.
  */
 #include <errno.h>
 #include <rdma/ib_user_ioctl_cmds.h>
 #include <string.h>
 
-#include "uverbs/call.h"
+#include "uverbs/attributes.h"
 
-#define CMD_SIZE(name) sizeof(struct ib_uverbs_##name)
-
-static const struct write_command {
-	uint32_t number;
-	enum verb verb;
-	size_t cmd_size, driver_cmd_size;
-} write_commands[] = {
-	{ IB_USER_VERBS_CMD_GET_CONTEXT, VERB_open_device, CMD_SIZE(get_context), sizeof(struct efa_context_cmd) },
-	{ IB_USER_VERBS_CMD_QUERY_DEVICE, VERB_query_device, CMD_SIZE(query_device), 0 },
-	{ IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_QUERY_DEVICE, VERB_query_device,
-	  CMD_SIZE(ex_query_device), 0 },
-	{ IB_USER_VERBS_CMD_QUERY_PORT, VERB_query_port, CMD_SIZE(query_port), 0 },
-	{ IB_USER_VERBS_CMD_ALLOC_PD, VERB_alloc_pd, CMD_SIZE(alloc_pd), 0 },
-	{ IB_USER_VERBS_CMD_DEALLOC_PD, VERB_dealloc_pd, CMD_SIZE(dealloc_pd), 0 },
-	{ IB_USER_VERBS_CMD_REG_MR, VERB_reg_mr, CMD_SIZE(reg_mr), 0 },
-	{ IB_USER_VERBS_CMD_DEREG_MR, VERB_dereg_mr, CMD_SIZE(dereg_mr), 0 },
-	{ IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL, VERB_create_comp_channel, CMD_SIZE(create_comp_channel), 0 },
-	{ IB_USER_VERBS_CMD_CREATE_CQ, VERB_create_cq, CMD_SIZE(create_cq), offsetof(struct efa_cq_cmd, reserved) },
-	{ IB_USER_VERBS_CMD_DESTROY_CQ, VERB_destroy_cq, CMD_SIZE(destroy_cq), 0 },
-	{ IB_USER_VERBS_CMD_CREATE_QP, VERB_create_qp, CMD_SIZE(create_qp), offsetof(struct efa_qp_cmd, reserved) },
-	{ IB_USER_VERBS_CMD_MODIFY_QP, VERB_modify_qp, CMD_SIZE(modify_qp), 0 },
-	{ IB_USER_VERBS_CMD_QUERY_QP, VERB_query_qp, CMD_SIZE(query_qp), 0 },
-	{ IB_USER_VERBS_CMD_DESTROY_QP, VERB_destroy_qp, CMD_SIZE(destroy_qp), 0 },
-	{ IB_USER_VERBS_CMD_CREATE_AH, VERB_create_ah, CMD_SIZE(create_ah), 0 },
-	{ IB_USER_VERBS_CMD_DESTROY_AH, VERB_destroy_ah, CMD_SIZE(destroy_ah), 0 },
-};
-
-/* An absent attribute reads as empty, and swallows what is written to it. */
-static struct ib_uverbs_attr *attribute(struct ib_uverbs_ioctl_hdr *header, uint16_t id)
+static int query_port(struct call *call, struct ib_uverbs_ioctl_hdr *header)
 {
-	static struct ib_uverbs_attr absent;
-
-	for (uint16_t i = 0; i < header->num_attrs; i++)
-		if (header->attrs[i].attr_id == id)
-			return &header->attrs[i];
-	absent = (struct ib_uverbs_attr){ .data = UINT32_MAX };
-	return &absent;
-}
-
-static const uint8_t *input_bytes(const struct ib_uverbs_attr *input)
-{
-	return input->len <= sizeof(input->data) ? (const uint8_t *)&input->data : as_pointer(input->data);
-}
-
-static bool zero_from(const struct ib_uverbs_attr *input, size_t start)
-{
-	for (size_t i = start; i < input->len; i++)
-		if (input_bytes(input)[i])
-			return false;
-	return true;
-}
-
-static void write_output(struct ib_uverbs_attr *output, const void *bytes, size_t size)
-{
-	if (!output->len)
-		return;
-	memset(as_pointer(output->data), 0, output->len);
-	memcpy(as_pointer(output->data), bytes, MIN(size, output->len));
-	output->flags |= UVERBS_ATTR_F_VALID_OUTPUT;
-}
-
-static int invoke_write(struct call *call, struct ib_uverbs_ioctl_hdr *header)
-{
-	const uint64_t number = attribute(header, UVERBS_ATTR_WRITE_CMD)->data;
-	const struct ib_uverbs_attr *in = attribute(header, UVERBS_ATTR_CORE_IN);
-	const struct ib_uverbs_attr *driver_in = attribute(header, UVERBS_ATTR_UHW_IN);
-	struct ib_uverbs_attr *out = attribute(header, UVERBS_ATTR_CORE_OUT);
-	const struct write_command *command = write_commands;
 	int error;
 
-	while (command->number != number)
-		if (++command == write_commands + ARRAY_SIZE(write_commands))
-			return EOPNOTSUPP;
-	/* libibverbs probes for this method with an empty request, and expects just this answer. */
-	if (in->len < command->cmd_size)
-		return ENOSPC;
-	if (command->verb != VERB_open_device && !zero_from(driver_in, command->driver_cmd_size))
-		return EINVAL;
-	memcpy(&call->in, input_bytes(in), command->cmd_size);
-	memcpy(&call->driver_in, input_bytes(driver_in), MIN(driver_in->len, command->driver_cmd_size));
+	call->in.query_port.port_num = MIN(attribute(header, UVERBS_ATTR_QUERY_PORT_PORT_NUM)->data, UINT8_MAX);
+	error = sim_call_execute(call, VERB_query_port);
+	if (!error)
+		write_output(attribute(header, UVERBS_ATTR_QUERY_PORT_RESP), &call->out.port, sizeof(call->out.port));
+	return error;
+}
 
-	error = sim_call_execute(call, command->verb);
+static int query_port_speed(struct call *call, struct ib_uverbs_ioctl_hdr *header)
+{
+	const uint64_t in_100_mbps = call->card->profile.link_gbps * 10;
+	int error;
+
+	call->in.query_port.port_num = MIN(attribute(header, CORE_ATTR_PORT_SPEED_PORT)->data, UINT8_MAX);
+	error = sim_call_execute(call, VERB_query_port);
+	if (!error)
+		write_output(attribute(header, CORE_ATTR_PORT_SPEED_RESP), &in_100_mbps, sizeof(in_100_mbps));
+	return error;
+}
+
+static void decode_cq_buffer(struct create_cq_cmd *cmd, struct ib_uverbs_ioctl_hdr *header)
+{
+	const bool is_dmabuf = attribute_or_null(header, CORE_ATTR_CQ_FD);
+
+	cmd->has_buffer = is_dmabuf || attribute_or_null(header, CORE_ATTR_CQ_POINTER) ||
+			  attribute_or_null(header, CORE_ATTR_CQ_BUFFER);
+	cmd->buffer.type = is_dmabuf ? UVERBS_BUFFER_DMABUF : UVERBS_BUFFER_POINTER;
+	cmd->buffer.fd = (int)attribute(header, CORE_ATTR_CQ_FD)->data;
+	cmd->buffer.address = attribute(header, CORE_ATTR_CQ_OFFSET)->data;
+	cmd->buffer.length = attribute(header, CORE_ATTR_CQ_LENGTH)->data;
+}
+
+static int create_cq(struct call *call, struct ib_uverbs_ioctl_hdr *header)
+{
+	struct create_cq_cmd *cmd = &call->in.create_cq;
+	int error;
+
+	cmd->legacy.user_handle = attribute(header, UVERBS_ATTR_CREATE_CQ_USER_HANDLE)->data;
+	cmd->legacy.cqe = attribute(header, UVERBS_ATTR_CREATE_CQ_CQE)->data;
+	cmd->legacy.comp_vector = attribute(header, UVERBS_ATTR_CREATE_CQ_COMP_VECTOR)->data;
+	cmd->legacy.comp_channel = (int)attribute(header, UVERBS_ATTR_CREATE_CQ_COMP_CHANNEL)->data;
+	decode_cq_buffer(cmd, header);
+	if (!read_input(attribute(header, UVERBS_ATTR_CREATE_CQ_FLAGS), &cmd->flags, sizeof(cmd->flags)) ||
+	    !read_input(attribute(header, UVERBS_ATTR_UHW_IN), &call->driver_in, offsetof(struct efa_cq_cmd, reserved)))
+		return EINVAL;
+
+	error = sim_call_execute(call, VERB_create_cq);
 	if (error)
 		return error;
-	if (number & IB_USER_VERBS_CMD_FLAG_EXTENDED)
-		call->out.device.response_length = MIN(out->len, sizeof(call->out.device));
-	write_output(out, &call->out, sizeof(call->out));
+	attribute(header, UVERBS_ATTR_CREATE_CQ_HANDLE)->data = call->out.cq.cq_handle;
+	write_output(attribute(header, UVERBS_ATTR_CREATE_CQ_RESP_CQE), &call->out.cq.cqe, sizeof(uint32_t));
 	write_output(attribute(header, UVERBS_ATTR_UHW_OUT), &call->driver_out, sizeof(call->driver_out));
 	return 0;
 }
@@ -129,13 +96,75 @@ static int query_mr(struct call *call, struct ib_uverbs_ioctl_hdr *header)
 	return sim_call_execute(call, VERB_query_mr);
 }
 
+static int query_comp_cntr_caps(struct call *call, struct ib_uverbs_ioctl_hdr *header)
+{
+	const bool offered = call->card->profile.comp_counters;
+	const uint32_t counters = offered ? MAX_COMP_CNTRS : 0, ops = offered ? COMP_CNTR_OPS : 0;
+	const uint64_t max_value = offered ? COMP_CNTR_MAX_VALUE : 0;
+
+	write_output(attribute(header, CORE_ATTR_CAPS_MAX_COUNTERS), &counters, sizeof(counters));
+	write_output(attribute(header, CORE_ATTR_CAPS_MAX_VALUE), &max_value, sizeof(max_value));
+	write_output(attribute(header, CORE_ATTR_CAPS_OPS), &ops, sizeof(ops));
+	return sim_call_execute(call, VERB_query_device);
+}
+
+static int create_comp_cntr(struct call *call, struct ib_uverbs_ioctl_hdr *header)
+{
+	struct uverbs_buffer *buffers = call->in.create_comp_cntr;
+	int error;
+
+	if (!read_input(attribute(header, EFA_ATTR_COMP_CNTR_SUCCESSES), &buffers[COMP_CNTR_SUCCESSES],
+			sizeof(*buffers)) ||
+	    !read_input(attribute(header, EFA_ATTR_COMP_CNTR_ERRORS), &buffers[COMP_CNTR_ERRORS], sizeof(*buffers)))
+		return EINVAL;
+	error = sim_call_execute(call, VERB_create_comp_cntr);
+	if (!error)
+		attribute(header, CORE_ATTR_COMP_CNTR_HANDLE)->data = call->out.handle;
+	return error;
+}
+
+static int modify_comp_cntr(struct call *call, struct ib_uverbs_ioctl_hdr *header)
+{
+	struct modify_comp_cntr_cmd *cmd = &call->in.modify_comp_cntr;
+
+	cmd->handle = attribute(header, CORE_ATTR_COMP_CNTR_HANDLE)->data;
+	cmd->entry = attribute(header, CORE_ATTR_COMP_CNTR_ENTRY)->data;
+	cmd->op = attribute(header, CORE_ATTR_COMP_CNTR_OP)->data;
+	cmd->value = attribute(header, CORE_ATTR_COMP_CNTR_VALUE)->data;
+	return sim_call_execute(call, VERB_modify_comp_cntr);
+}
+
+static int attach_comp_cntr(struct call *call, struct ib_uverbs_ioctl_hdr *header)
+{
+	struct attach_comp_cntr_cmd *cmd = &call->in.attach_comp_cntr;
+
+	cmd->handle = attribute(header, CORE_ATTR_ATTACH_COMP_CNTR)->data;
+	cmd->qp_handle = attribute(header, CORE_ATTR_ATTACH_QP)->data;
+	cmd->ops = attribute(header, CORE_ATTR_ATTACH_OPS)->data;
+	return sim_call_execute(call, VERB_attach_comp_cntr);
+}
+
+static int destroy_comp_cntr(struct call *call, struct ib_uverbs_ioctl_hdr *header)
+{
+	call->in.handle = attribute(header, CORE_ATTR_COMP_CNTR_HANDLE)->data;
+	return sim_call_execute(call, VERB_destroy_comp_cntr);
+}
+
 static const struct method {
 	uint16_t object_id, method_id;
 	int (*decode)(struct call *call, struct ib_uverbs_ioctl_hdr *header);
 } methods[] = {
-	{ UVERBS_OBJECT_DEVICE, UVERBS_METHOD_INVOKE_WRITE, invoke_write },
+	{ UVERBS_OBJECT_DEVICE, UVERBS_METHOD_INVOKE_WRITE, sim_uverbs_invoke_write },
+	{ UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_PORT, query_port },
+	{ UVERBS_OBJECT_DEVICE, CORE_METHOD_QUERY_PORT_SPEED, query_port_speed },
+	{ UVERBS_OBJECT_DEVICE, CORE_METHOD_QUERY_COMP_CNTR_CAPS, query_comp_cntr_caps },
+	{ UVERBS_OBJECT_CQ, UVERBS_METHOD_CQ_CREATE, create_cq },
+	{ UVERBS_OBJECT_QP, CORE_METHOD_ATTACH_COMP_CNTR, attach_comp_cntr },
 	{ UVERBS_OBJECT_MR, UVERBS_METHOD_REG_DMABUF_MR, register_dmabuf },
 	{ UVERBS_OBJECT_MR, EFA_METHOD_QUERY_MR, query_mr },
+	{ CORE_OBJECT_COMP_CNTR, CORE_METHOD_COMP_CNTR_CREATE, create_comp_cntr },
+	{ CORE_OBJECT_COMP_CNTR, CORE_METHOD_COMP_CNTR_MODIFY, modify_comp_cntr },
+	{ CORE_OBJECT_COMP_CNTR, CORE_METHOD_COMP_CNTR_DESTROY, destroy_comp_cntr },
 };
 
 static int dispatch(struct call *call, struct ib_uverbs_ioctl_hdr *header)

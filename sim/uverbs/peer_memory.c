@@ -7,7 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "util/util.h"
+#include "device/objects.h"
 
 static peer_memory_client *_Atomic client;
 
@@ -76,4 +76,16 @@ int sim_dmabuf_map(int fd, uint64_t offset, uint64_t length, void **mapping)
 		return EINVAL;
 	*mapping = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_SHARED, fd, start + (off_t)offset);
 	return *mapping == MAP_FAILED ? ENOMEM : 0;
+}
+
+int sim_dmabuf_pin(int fd, uint64_t offset, uint64_t length, struct external_memory *memory)
+{
+	const uint64_t lead = offset % sysconf(_SC_PAGESIZE);
+	void *mapping;
+	const int error =
+		offset + length < offset ? EINVAL : sim_dmabuf_map(fd, offset - lead, lead + length, &mapping);
+
+	if (!error)
+		*memory = (struct external_memory){ (char *)mapping + lead, mapping, lead + length };
+	return error;
 }

@@ -18,6 +18,8 @@ struct dmabuf_range {
 	int64_t pid; /* whose addresses these are */
 };
 
+struct external_memory;
+
 struct peer_memory {
 	uint64_t address, size; /* as the program knows it */
 	uint64_t backing;	/* where the card can reach its bytes */
@@ -33,5 +35,7 @@ bool sim_peer_memory_find(uint64_t address, struct peer_memory *memory);
 bool sim_dmabuf_is_valid(int fd);
 /* Maps part of the exported range; the mapping keeps the memory alive. Returns 0 or an errno. */
 int sim_dmabuf_map(int fd, uint64_t offset, uint64_t length, void **mapping);
+/* The same for bytes at any offset, which the card is to write to. */
+int sim_dmabuf_pin(int fd, uint64_t offset, uint64_t length, struct external_memory *memory);
 
 #endif

@@ -4,7 +4,9 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "device/refusal.h"
 #include "uverbs/call.h"
+#include "uverbs/peer_memory.h"
 
 #define QUERYABLE \
 	(IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY | IBV_QP_SQ_PSN | IBV_QP_CAP | IBV_QP_RNR_RETRY)
@@ -25,45 +27,75 @@ int sim_uverbs_create_comp_channel(struct call *call)
 	return error;
 }
 
+static int pin_cq_memory(const struct call *call, struct cq_config *config)
+{
+	const struct uverbs_buffer *buffer = &call->in.create_cq.buffer;
+	const uint64_t size = (uint64_t)config->entries * config->sub_count * config->entry_size;
+
+	if (!call->card->profile.cq_external_memory)
+		return sim_refuse(EOPNOTSUPP, "the card lacks cq_external_memory");
+	if (buffer->type != UVERBS_BUFFER_DMABUF)
+		return sim_refuse(EOPNOTSUPP, "the model takes a CQ's external memory only as a dmabuf");
+	if (!size || buffer->length < size)
+		return sim_refuse(EINVAL, "the external memory is too small for the CQ");
+	return sim_dmabuf_pin(buffer->fd, buffer->address, buffer->length, &config->external);
+}
+
+static void describe_cq(struct call *call, const struct cq *cq)
+{
+	const uint64_t key = sim_array_offset(&call->card->cq_memory, cq->obj.index);
+	const uint64_t page_size = call->engine->fabric->page_size;
+	const bool external = cq->external.start;
+
+	call->out.cq.cq_handle = sim_object_handle(call->card, &cq->obj);
+	call->out.cq.cqe = cq->depth;
+	/* With external memory, the driver gives the program nothing to map, not even the doorbell. */
+	if (!external)
+		call->driver_out.cq = (struct efa_cq_resp){
+			.mask = EFA_CQ_HAS_DOORBELL,
+			.doorbell_key = key,
+			.ring_key = key + page_size,
+			.ring_size = align_up(sim_cq_ring_size(cq), page_size),
+		};
+	call->driver_out.cq.index = cq->obj.index;
+	sim_call_describe(call, "%u of %u entries%s", cq->obj.index, cq->depth, external ? " in external memory" : "");
+}
+
 int sim_uverbs_create_cq(struct call *call)
 {
-	const struct ib_uverbs_create_cq *in = &call->in.create_cq;
+	const struct srdlab_profile *profile = &call->card->profile;
+	const struct create_cq_cmd *in = &call->in.create_cq;
 	const struct efa_cq_cmd *efa = &call->driver_in.cq;
-	const struct uverbs_file *channel = sim_uverbs_file_find(in->comp_channel);
-	const uint64_t page_size = call->engine->fabric->page_size;
-	const struct cq_config config = {
-		.entries = in->cqe,
+	const struct uverbs_file *channel = sim_uverbs_file_find(in->legacy.comp_channel);
+	const uint8_t offered =
+		EFA_CQ_WITH_CHANNEL | EFA_CQ_WITH_SGID | (profile->request_id_64 ? EFA_CQ_REQUEST_ID_64 : 0);
+	struct cq_config config = {
+		.entries = in->legacy.cqe,
 		.entry_size = efa->entry_size,
 		.sub_count = efa->sub_cqs,
 		.with_sgid = efa->flags & EFA_CQ_WITH_SGID,
 		.event_fd = channel ? channel->event_fd : -1,
-		.channel_fd = in->comp_channel,
-		.user_handle = in->user_handle,
+		.channel_fd = in->legacy.comp_channel,
+		.user_handle = in->legacy.user_handle,
+		.request_id_64 = efa->flags & EFA_CQ_REQUEST_ID_64,
 	};
 	struct cq *cq;
-	uint64_t key;
 	int error;
 
-	if (in->comp_channel >= 0 && config.event_fd < 0)
+	if (config.channel_fd >= 0 && config.event_fd < 0)
 		return EBADF;
-	if (efa->mask || (efa->flags & ~(EFA_CQ_WITH_CHANNEL | EFA_CQ_WITH_SGID)) ||
-	    in->comp_vector >= call->card->profile.comp_vectors)
+	if (in->flags)
+		return EOPNOTSUPP;
+	if (efa->mask || (efa->flags & ~offered) || in->legacy.comp_vector >= profile->comp_vectors)
 		return EINVAL;
-	error = sim_cq_create(call->engine, call->file->context, &config, &cq);
-	if (error)
+	error = in->has_buffer ? pin_cq_memory(call, &config) : 0;
+	if (!error)
+		error = sim_cq_create(call->engine, call->file->context, &config, &cq);
+	if (error) {
+		sim_external_memory_release(&config.external);
 		return error;
-
-	key = sim_array_offset(&call->card->cq_memory, cq->obj.index);
-	call->out.cq.cq_handle = sim_object_handle(call->card, &cq->obj);
-	call->out.cq.cqe = cq->depth;
-	call->driver_out.cq = (struct efa_cq_resp){
-		.mask = EFA_CQ_HAS_DOORBELL,
-		.index = cq->obj.index,
-		.doorbell_key = key,
-		.ring_key = key + page_size,
-		.ring_size = align_up((uint64_t)cq->depth * cq->sub_count * cq->entry_size, page_size),
-	};
-	sim_call_describe(call, "%u of %u entries", cq->obj.index, cq->depth);
+	}
+	describe_cq(call, cq);
 	return 0;
 }
 
@@ -118,6 +150,7 @@ int sim_uverbs_create_qp(struct call *call)
 		.rq_ring_size = efa->rq_ring_size,
 		.datagram = in->qp_type == IBV_QPT_UD,
 		.unsolicited_write_recv = efa->flags & EFA_QP_UNSOLICITED_WRITE_RECV,
+		.request_id_64 = efa->flags & EFA_QP_REQUEST_ID_64,
 		.user_handle = in->user_handle,
 	};
 	struct qp *qp;
@@ -125,7 +158,7 @@ int sim_uverbs_create_qp(struct call *call)
 
 	if (!pd || !config.send_cq || !config.recv_cq || efa->mask)
 		return EINVAL;
-	if (in->is_srq || (efa->flags & ~EFA_QP_UNSOLICITED_WRITE_RECV) ||
+	if (in->is_srq || (efa->flags & ~(EFA_QP_UNSOLICITED_WRITE_RECV | EFA_QP_REQUEST_ID_64)) ||
 	    (!config.datagram && (in->qp_type != EFA_QP_TYPE_DRIVER || efa->driver_type)))
 		return EOPNOTSUPP;
 	error = sim_qp_create(call->engine, call->file->context, pd, &config, &qp);

@@ -36,7 +36,9 @@ class Capability(IntFlag):
 
     CQ_NOTIFICATIONS = 1 << 2
     IN_ORDER_128 = 1 << 4
-    WIDE_REQUEST_IDS = 1 << 9
+    CQ_EXTERNAL_MEMORY = 1 << 7
+    COMP_COUNTERS = 1 << 8
+    REQUEST_ID_64 = 1 << 9
 
 
 class ContextResponse(NamedTuple):

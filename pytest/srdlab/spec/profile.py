@@ -65,6 +65,9 @@ KEYS = {
     "rnr_retry": Key(values.boolean, "lets a QP set its RNR retry count"),
     "cq_notifications": Key(values.boolean, "offers completion channels"),
     "in_order_128": Key(values.boolean, "reports in-order placement of aligned 128 bytes"),
+    "comp_counters": Key(values.boolean, "offers completion counters"),
+    "request_id_64": Key(values.boolean, "offers 64-bit request ids in send queues"),
+    "cq_external_memory": Key(values.boolean, "offers CQs in memory that the program supplies"),
     "rnr_delay": Key(values.duration_ns, "time between RNR retries"),
     "transport_timeout": Key(values.duration_ns, "time until a silent peer is given up"),
 }

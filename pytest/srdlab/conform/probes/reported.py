@@ -54,8 +54,9 @@ SOURCES: dict[str, Ask] = {
     "cq_notifications": _offers(Capability.CQ_NOTIFICATIONS),
     # Not ibv_query_qp_data_in_order(), which answers 0 on Graviton without asking the card.
     "in_order_128": _offers(Capability.IN_ORDER_128),
+    "comp_counters": _offers(Capability.COMP_COUNTERS),
+    "request_id_64": _offers(Capability.REQUEST_ID_64),
+    "cq_external_memory": _offers(Capability.CQ_EXTERNAL_MEMORY),
 }
 for key, source in SOURCES.items():
     topic.add(profile.canonical_key(key), key, source)
-
-topic.add("wide_request_ids", "offers 64-bit request ids", _offers(Capability.WIDE_REQUEST_IDS))

@@ -1,0 +1,183 @@
+/*
+ * Noticing that a CQE overwrites an unread one. A card gives no sign of it, so the model goes by what it can see of the
+ * CQ's reader (enum ring_access):
+ *
+ *     RING_VERBS      the hooks count every CQE that is read, and the overflow is reported as it happens
+ *     RING_DOORBELL   the doorbell lags behind the reader, so an overflow is a suspicion until the doorbell is overdue
+ *     RING_EXPOSED    the page tables show whether the program has looked at the ring at all
+ *     RING_DIRECT     nothing; the suspicion waits for the program to poll through verbs or to ring the doorbell
+ */
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "device/engine.h"
+#include "device/misuse.h"
+
+/* Long enough for a reader that was descheduled between reading its CQEs and ringing the doorbell. */
+#define DOORBELL_OVERDUE_NS NS_PER_S
+#define LOOKS_PER_LAP 16
+#define PAGEMAP_PRESENT_OR_SWAPPED (3ULL << 62)
+
+static void report(struct engine *engine, struct cq *cq, const struct misuse_site *site)
+{
+	cq->overflowed = true;
+	cq->suspicion.qp = NULL;
+	sim_report_misuse(engine, site, MISUSE_CQ_OVERFLOW,
+			  "its completion overwrote an unread one in CQ %u, which holds %u", cq->obj.index, cq->depth);
+}
+
+static void suspect(struct engine *engine, struct cq *cq, uint32_t sub, const struct misuse_site *site)
+{
+	if (cq->suspicion.qp)
+		return;
+	cq->suspicion = (struct cq_suspicion){ site->qp, site->sequence, site->receive, sub,
+					       sim_fabric_now_ns(engine->fabric) };
+	store_relaxed(&engine->overflow_suspected, true);
+}
+
+static enum ring_access access_of(struct cq *cq)
+{
+	const uint32_t doorbell = load_relaxed(cq->doorbell);
+	enum ring_access access = load_relaxed(&cq->access);
+
+	/* A program that rings only to arm the CQ does not keep the card up to date. */
+	if (access != RING_VERBS && doorbell && !(doorbell & CQ_DOORBELL_ARM))
+		atomic_compare_exchange_strong(&cq->access, &access, RING_DOORBELL);
+	return load_relaxed(&cq->access);
+}
+
+static uint16_t unread_in_all(const struct cq *cq, enum ring_access access)
+{
+	return access == RING_VERBS ? sim_cq_unread(cq) :
+				      load_relaxed(&cq->produced_total) - load_relaxed(cq->doorbell);
+}
+
+/* What the other sub-CQs cannot account for must be in this one. */
+static int32_t unread_in_sub_cq(const struct cq *cq, uint32_t sub, int32_t unread)
+{
+	for (uint32_t other = 0; other < cq->sub_count; other++)
+		if (other != sub)
+			unread -= MIN(cq->produced[other] - load_relaxed(&cq->polled_by_sub[other]), cq->depth);
+	return unread;
+}
+
+/* Raw calls, which neither a memory monitor's hooks nor a thread's cancellation can catch in the engine. */
+static bool any_page_mapped(const void *start, size_t pages, size_t page_size)
+{
+	const long fd = syscall(SYS_openat, AT_FDCWD, "/proc/thread-self/pagemap", O_RDONLY | O_CLOEXEC);
+	bool mapped = fd < 0;
+	uint64_t entries[128];
+
+	for (size_t done = 0; done < pages && !mapped; done += ARRAY_SIZE(entries)) {
+		const size_t count = MIN(pages - done, ARRAY_SIZE(entries)), size = count * sizeof(entries[0]);
+		const uint64_t offset = ((uintptr_t)start / page_size + done) * sizeof(entries[0]);
+
+		mapped = syscall(SYS_pread64, fd, entries, size, offset) != (long)size;
+		for (size_t i = 0; i < count && !mapped; i++)
+			mapped = entries[i] & PAGEMAP_PRESENT_OR_SWAPPED;
+	}
+	if (fd >= 0)
+		syscall(SYS_close, fd);
+	return mapped;
+}
+
+/* The card writes through a mapping of its own, so only a read by the program brings back a page of the program's. */
+static bool program_has_looked(const struct engine *engine, const struct cq *cq)
+{
+	const size_t page_size = engine->fabric->page_size, pages = howmany(sim_cq_ring_size(cq), page_size);
+	const int saved_errno = errno;
+	const bool looked = any_page_mapped(cq->exposed_ring, pages, page_size);
+
+	if (looked)
+		syscall(SYS_madvise, cq->exposed_ring, pages * page_size, MADV_DONTNEED);
+	errno = saved_errno;
+	return looked;
+}
+
+/* These return how many CQEs may be written before the next check, the present one included. */
+
+static uint32_t check_counted(struct engine *engine, struct cq *cq, uint32_t sub, enum ring_access access,
+			      const struct misuse_site *site)
+{
+	const uint32_t unread = unread_in_all(cq, access);
+	const int32_t depth = (int32_t)cq->depth, ahead = unread_in_sub_cq(cq, sub, (int32_t)unread);
+
+	/* Two laps on, the phase is right again for a reader that has lost CQEs, and its doorbell would catch up. */
+	if (ahead >= (access == RING_VERBS ? depth : MIN(2 * depth, UINT16_MAX)))
+		report(engine, cq, site);
+	else if (ahead >= depth)
+		suspect(engine, cq, sub, site);
+	return unread < cq->depth ? cq->depth - unread : 1;
+}
+
+static uint32_t check_exposed(struct engine *engine, struct cq *cq, uint32_t sub, const struct misuse_site *site)
+{
+	const bool looked = program_has_looked(engine, cq);
+	uint32_t unseen = 0;
+
+	for (uint32_t each = 0; each < cq->sub_count; each++) {
+		if (looked)
+			cq->produced_when_seen[each] = cq->produced[each];
+		unseen = MAX(unseen, cq->produced[each] - cq->produced_when_seen[each]);
+	}
+	if (cq->produced[sub] - cq->produced_when_seen[sub] >= cq->depth)
+		report(engine, cq, site);
+	return unseen < cq->depth ? MIN(cq->depth - unseen, howmany(cq->depth, LOOKS_PER_LAP)) : 1;
+}
+
+static uint32_t check_uncounted(struct engine *engine, struct cq *cq, uint32_t sub, const struct misuse_site *site)
+{
+	const uint32_t until_next_look = cq->exposed_ring ? check_exposed(engine, cq, sub, site) : cq->depth;
+	const uint32_t produced = load_relaxed(&cq->produced_total);
+
+	if (cq->suspicion.qp || cq->overflowed)
+		return until_next_look;
+	if (cq->produced[sub] >= cq->depth)
+		suspect(engine, cq, sub, site);
+	return produced < cq->depth ? MIN(cq->depth - produced, until_next_look) : 1;
+}
+
+void sim_cq_check_overflow(struct engine *engine, struct cq *cq, uint32_t sub, const struct misuse_site *site)
+{
+	const enum ring_access access = access_of(cq);
+
+	sim_cq_review_suspicion(engine, cq, false);
+	if (access == RING_VERBS || access == RING_DOORBELL)
+		cq->writes_until_check = check_counted(engine, cq, sub, access, site);
+	else
+		cq->writes_until_check = check_uncounted(engine, cq, sub, site);
+}
+
+void sim_cq_review_suspicion(struct engine *engine, struct cq *cq, bool last_chance)
+{
+	const struct cq_suspicion suspicion = cq->suspicion;
+	enum ring_access access;
+
+	if (!suspicion.qp)
+		return;
+	access = access_of(cq);
+	if (access != RING_VERBS && access != RING_DOORBELL) {
+		if (last_chance)
+			cq->suspicion.qp = NULL;
+		return;
+	}
+	if (unread_in_sub_cq(cq, suspicion.sub, unread_in_all(cq, access)) <= (int32_t)cq->depth)
+		cq->suspicion.qp = NULL;
+	else if (access == RING_VERBS || last_chance ||
+		 sim_fabric_now_ns(engine->fabric) - suspicion.since_ns >= DOORBELL_OVERDUE_NS)
+		report(engine, cq,
+		       &(struct misuse_site){ suspicion.qp->card, suspicion.qp, suspicion.sequence,
+					      suspicion.receive });
+}
+
+void sim_cq_expose(struct cq *cq, const void *ring)
+{
+	if (cq->external.start || cq->exposed_ring)
+		return;
+	cq->exposed_ring = ring;
+	cq->writes_until_check = 1;
+	store_relaxed(&cq->access, RING_EXPOSED);
+}

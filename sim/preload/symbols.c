@@ -1,0 +1,26 @@
+#include "preload/symbols.h"
+
+#include <dlfcn.h>
+#include <stddef.h>
+
+void *sim_symbol_near(const void *address, const char *name)
+{
+	Dl_info found;
+	void *library = dladdr(address, &found) ? dlopen(found.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
+	void *symbol = library ? dlsym(library, name) : NULL;
+
+	if (library)
+		dlclose(library);
+	return symbol;
+}
+
+/* RTLD_NEXT misses a library that came in with a plug-in, as MPI's and NCCL's do; a tail call hides the plug-in. */
+void *sim_hidden_definition(const void *hook, const void *caller, const char *name, const char *soname)
+{
+	void *symbol = dlsym(RTLD_NEXT, name) ?: sim_symbol_near(caller, name), *library;
+
+	if (symbol && symbol != hook)
+		return symbol;
+	library = dlopen(soname, RTLD_LAZY | RTLD_NOLOAD);
+	return library ? dlsym(library, name) : NULL;
+}
