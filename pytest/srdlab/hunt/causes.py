@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from srdlab.hunt.history import Finding
-from srdlab.hunt.plan import RMA, TRANSMITS, Plan, Step
+from srdlab.hunt.plan import ATOMICS, RMA, TRANSMITS, Plan, Step
 from srdlab.spec.faults import Fault
 
 Edit = Callable[[Plan], Plan]
@@ -20,6 +20,7 @@ ANYTHING = ""  # the symptoms of a bug that corrupts memory
 CRASH = r"^SIG|^a spin|Sanitizer"
 STALL = r"never ends|later traffic|hangs|for ever"
 NO_EQ = r"^SIGABRT.*internal error"
+EARLY_END = r"mr-destroyed|buffer-changed"
 
 
 class Cause(NamedTuple):
@@ -97,7 +98,7 @@ def _no_closing(is_trigger: Callable[[Step, Step], bool]) -> Edit:
     """is_trigger is given a close-mr step and the operation that loses its MR."""
 
     def avoid(plan: Plan) -> Plan:
-        by_id = {step.of: each for step in plan.steps for each in plan.steps if each.id == step.of}
+        by_id: dict[int | None, Step] = {step.id: step for step in plan.steps}
         return _drop(lambda step: step.do == "close-mr" and is_trigger(step, by_id[step.of]))(plan)
 
     return avoid
@@ -106,6 +107,21 @@ def _no_closing(is_trigger: Callable[[Step, Step], bool]) -> Edit:
 def _where(test: Test, edit: Edit) -> Edit:
     """An edit for a trigger of two parts. The test looks for the part that the edit leaves."""
     return lambda plan: edit(plan) if any(map(test, plan.steps)) else plan
+
+
+def _no_answer_after_receiving(plan: Plan) -> Plan:
+    """A receiver sends a RECEIPT for FI_DELIVERY_COMPLETE, and an EOR for a message that it has read."""
+    plan = _changed(plan, lambda step: step.do == "send", delivery=False)
+    return _drop_tunable("INTER_MIN_READ_MESSAGE_SIZE")(plan)
+
+
+def _no_arrival_of_failed(plan: Plan) -> Plan:
+    return plan.with_steps(replace(step, spec=step.spec.replace(",delivered=1", "")) for step in plan.steps)
+
+
+def _rma_for_atomics(plan: Plan) -> Plan:
+    plan = _changed(plan, lambda step: step.do == "add", do="write", shared=False)
+    return _changed(plan, lambda step: step.do in ATOMICS, do="read", shared=False)
 
 
 def _longer_queue(plan: Plan) -> Plan:
@@ -117,7 +133,6 @@ def _rdm_path(plan: Plan) -> Plan:
 
 
 _no_failing_packets = _drop(_fails_packets)
-_no_mismatch = _where(lambda step: step.do == "write" and step.data, _drop_tunable("USE_UNSOLICITED_WRITE_RECV"))
 _no_closing_at_source = _no_closing(lambda step, operation: step.node == operation.node)
 
 # By the names in known.py. The bugs that can look like anything come last.
@@ -125,24 +140,41 @@ CAUSES = {
     "read-without-mr": Cause("while registrations fail", _drop(lambda step: _fault(step) == "mr-exhausted")),
     "window-overflow": Cause("^SIGABRT", _drop_tunable("RECVWIN_SIZE")),
     "one-sided-removal": Cause(f"{NO_EQ}|never received", _drop(lambda step: step.do == "forget")),
-    "handshake-to-the-dead": Cause(NO_EQ, _no_failing_packets),
-    "receipt-to-the-dead": Cause(
-        "^a receive ends twice", _where(_fails_packets, _change(lambda step: step.do == "send", delivery=False))
+    "unreadable-source": Cause(
+        rf"^a write never ends|bad-key|{NO_EQ}: \(7\)", _change(lambda step: step.do == "write", registered=False)
     ),
+    "handshake-to-the-dead": Cause(NO_EQ, _no_failing_packets),
+    "answer-to-the-dead": Cause(NO_EQ, _no_failing_packets),
+    "receipt-to-the-dead": Cause("^a receive ends twice", _where(_fails_packets, _no_answer_after_receiving)),
+    "cts-after-failure": Cause(f"^a (send|write|receive) ends twice|{CRASH}", _no_arrival_of_failed),
     "errors-of-one-send": Cause("ends twice", _no_failing_packets),
-    "writedata-mismatch": Cause("refused with EOPNOTSUPP", _no_mismatch),
-    "unreadable-source": Cause(f"^a write ({STALL})|bad-key", _no_mismatch),
+    "writedata-mismatch": Cause("^a write .* with EOPNOTSUPP", _drop_tunable("USE_UNSOLICITED_WRITE_RECV")),
     "queue-full-in-a-write": Cause(f"ends twice|{CRASH}", _where(lambda step: step.do in RMA, _longer_queue)),
     "batch-closed-by-a-read": Cause(STALL, _no_batch(lambda step, after: step.do == "send" and after.do != "send")),
     "stale-fi-more": Cause(STALL, _no_batch(lambda step, after: True)),
+    "write-around-a-batch": Cause("^a (spin|deadlock)", _no_batch(lambda step, after: True)),
+    "inject-write-uncounted": Cause("FI_WRITE counter", _change(lambda step: step.do == "write", completion=True)),
+    "atomic-error-uncounted": Cause("FI_(READ|WRITE) (error counter|counter and its errors)", _rma_for_atomics),
+    "inject-of-two-pieces": Cause(
+        CRASH, _change(lambda step: step.do == "write" and step.pieces + step.far_pieces > 2, inject=False)
+    ),
+    "peek-without-source": Cause(
+        "^a peek reports the wrong source", _change(lambda step: step.is_peek, peek=False, claim=False, discard=False)
+    ),
+    "discarded-send": Cause(
+        "^a send never ends", _change(lambda step: step.discard, peek=True, claim=False, discard=False)
+    ),
     "long-error-text": Cause("beyond err_data", _rdm_path),
     "read-with-one-credit": Cause(f"^a read ({STALL})", _drop_tunable("TX_MIN_CREDITS=1$")),
     "truncated-read": Cause(f"^a truncated send ({STALL})", _no_truncation),
-    "receipt-before-completion": Cause("mr-destroyed|buffer-changed", _change(lambda step: True, delivery=False)),
+    "receipt-before-completion": Cause(EARLY_END, _change(lambda step: True, delivery=False)),
+    "error-before-completion": Cause(EARLY_END, _no_failing_packets),
     "result-after-failure": Cause(r"after it was given back.*\((fetch|swap) on", _no_failing_packets),
     "source-mr-closed": Cause(STALL, _no_closing_at_source),
     "descriptor-after-close": Cause(CRASH, _no_closing_at_source),
-    "write-to-a-closed-mr": Cause(CRASH, _no_closing(lambda step, operation: step.node != operation.node)),
+    "write-to-a-closed-mr": Cause(
+        f"{CRASH}|^a write never ends", _no_closing(lambda step, operation: step.node != operation.node)
+    ),
     "removal-under-rdma": Cause(CRASH, _drop(lambda step: step.reckless)),
     "directed-behind-wildcard-tag": Cause(ANYTHING, _no_directed_behind_wildcard(tagged=True)),
     "cancel-directed": Cause(f"({CRASH}).*was in fi_cancel", _no_cancel_of_directed),

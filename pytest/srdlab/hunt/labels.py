@@ -1,5 +1,6 @@
 """Naming the known bug behind a finding by its cause, since one bug has many signatures and many bugs share one."""
 
+from dataclasses import replace
 from functools import cache, lru_cache
 
 from srdlab._control import lib
@@ -19,7 +20,8 @@ def has_bug(choice: ProviderChoice, name: str) -> bool:
     """Plays the bug's own plan, which needs no list of releases, and is right for any build."""
     nodes = zip(choice.providers(lib.HUNT_MAX_NODES), choice.prefixes(lib.HUNT_MAX_NODES), strict=True)
     for prefix in {prefix for provider, prefix in nodes if provider == PROVIDER}:
-        finding = try_plan(ProviderChoice(PROVIDER, str(prefix or ""), choice.env), plans.load(name)).finding
+        alone = replace(choice, provider=PROVIDER, libfabric=str(prefix or ""), resilient=False)
+        finding = try_plan(alone, plans.load(name)).finding
         if finding and CAUSES[name].can_give(finding):
             return True
     return False
