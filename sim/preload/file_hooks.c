@@ -17,6 +17,7 @@
 #include <unistd.h>
 
 #include "preload/driver.h"
+#include "preload/numa.h"
 #include "preload/paths.h"
 #include "util/hook.h"
 
@@ -65,8 +66,10 @@ EXPORT FILE *fopen(const char *path, const char *mode)
 {
 	FILE *stream = NEXT(fopen)(REDIRECT(path), mode);
 
-	if (stream)
+	if (stream) {
 		sim_path_fill_counter(path, fileno(stream));
+		sim_numa_fill_status(path, fileno(stream));
+	}
 	return stream;
 }
 ALIAS(fopen64, fopen);

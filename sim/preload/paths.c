@@ -8,6 +8,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "preload/numa.h"
 #include "preload/run.h"
 
 /* A card's name is rdmap followed by its PCI bus number. */
@@ -27,6 +28,13 @@ static const char *const prefixes[] = {
 	"/sys/devices/virtual/dmi/id/board_asset_tag",
 };
 
+static const char *const instance_prefixes[] = {
+	"/sys/devices/system/node",
+	"/sys/devices/system/cpu",
+	"/sys/bus/node/devices",
+	"/sys/bus/cpu/devices",
+};
+
 /* What follows the prefix, or NULL. Programs that join paths often double a slash. */
 static const char *after_prefix(const char *path, const char *prefix)
 {
@@ -39,12 +47,22 @@ static const char *after_prefix(const char *path, const char *prefix)
 	return path;
 }
 
+static bool is_redirected(const char *path)
+{
+	for (size_t i = 0; i < ARRAY_SIZE(prefixes); i++)
+		if (after_prefix(path, prefixes[i]))
+			return sim_run_get();
+	for (size_t i = 0; i < ARRAY_SIZE(instance_prefixes); i++)
+		if (after_prefix(path, instance_prefixes[i]))
+			return sim_numa_node_count();
+	return false;
+}
+
 const char *sim_path_redirect(const char *path, char buffer[PATH_MAX])
 {
-	for (size_t i = 0; path && i < ARRAY_SIZE(prefixes); i++)
-		if (after_prefix(path, prefixes[i]) && sim_run_get())
-			return snprintf(buffer, PATH_MAX, "%s%s", sim_run_get()->root, path) < PATH_MAX ? buffer : path;
-	return path;
+	if (!path || !is_redirected(path))
+		return path;
+	return snprintf(buffer, PATH_MAX, "%s%s", sim_run_get()->root, path) < PATH_MAX ? buffer : path;
 }
 
 void sim_path_restore(char *path)
@@ -106,6 +124,13 @@ static const struct card *card_on_bus(struct model *model, int bus)
 	return card;
 }
 
+void sim_path_replace_file(int fd, int replacement)
+{
+	lseek(replacement, 0, SEEK_SET);
+	dup3(replacement, fd, fcntl(fd, F_GETFD) & FD_CLOEXEC ? O_CLOEXEC : 0);
+	close(replacement);
+}
+
 void sim_path_fill_counter(const char *path, int fd)
 {
 	const int counter = fd >= 0 && sim_run_get() ? counter_named(last_part(path)) : -1;
@@ -117,9 +142,7 @@ void sim_path_fill_counter(const char *path, int fd)
 
 	if (value_fd >= 0) {
 		dprintf(value_fd, "%lu\n", sim_counter_value(model, card, counter));
-		lseek(value_fd, 0, SEEK_SET);
-		dup3(value_fd, fd, fcntl(fd, F_GETFD) & FD_CLOEXEC ? O_CLOEXEC : 0);
-		close(value_fd);
+		sim_path_replace_file(fd, value_fd);
 	}
 	errno = saved_errno;
 }

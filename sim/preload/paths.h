@@ -10,6 +10,8 @@ const char *sim_path_redirect(const char *path, char buffer[PATH_MAX]);
 void sim_path_restore(char *path);
 /* N for /dev/infiniband/uverbsN, and otherwise -1. */
 int sim_path_uverbs_number(const char *path);
+/* Makes fd read the replacement from its start, and closes the replacement's own descriptor. */
+void sim_path_replace_file(int fd, int replacement);
 /* If fd has just been opened on a hardware counter, makes it read as the counter's value now. */
 void sim_path_fill_counter(const char *path, int fd);
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from srdlab.control.tap import TAP_FILE
 from srdlab.process.environment import encode, for_any_node, joined, preload
 from srdlab.spec.config import Config, NodeConfig
-from srdlab.targets.model import hwloc
+from srdlab.targets.model import hwloc, numa
 from srdlab.util import installation
 
 RANK_VARIABLES = ("PMIX_RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK")
@@ -21,6 +21,8 @@ def _for_node(directory: Path, config: Config, number: int, node: NodeConfig) ->
     preload(env, installation.SCHEDULER if config.deterministic else installation.PRELOAD, directory)
     if config.instance and "HWLOC_XMLFILE" not in node.env:
         env["HWLOC_XMLFILE"] = str(directory / f"node{number}" / hwloc.FILE)
+        if numa.can_bind():
+            env.setdefault("HWLOC_THISSYSTEM", "1")  # without it, hwloc only pretends to bind
     if config.ssh_stand_in:
         env["PATH"] = joined(installation.STAND_INS, env["PATH"])
     if config.accel:

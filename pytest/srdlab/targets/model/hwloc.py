@@ -1,27 +1,15 @@
-"""An instance's topology in hwloc's XML. sysfs is not enough: the kernel denies NUMA nodes that the host lacks."""
+"""An instance's topology in hwloc's XML. sysfs is not enough: hwloc drops NUMA nodes that its cgroup lacks."""
 
-import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from xml.etree.ElementTree import Element, ElementTree, SubElement
 
 from srdlab.spec.instances import DOMAIN, NUMA_NODES, Function
+from srdlab.targets.model import numa
 
 FILE = "topology.xml"
 OPENFABRICS = 3
-
-
-def mask_words(numbers: Iterable[int]) -> list[str]:
-    """A bit mask in the 32-bit groups that both the kernel and hwloc print, the highest first."""
-    mask = sum(1 << number for number in numbers)
-    return [f"{mask >> shift & 0xFFFFFFFF:08x}" for shift in reversed(range(0, mask.bit_length(), 32))]
-
-
-def cpus_by_numa_node() -> list[list[int]]:
-    """This process's CPUs, split evenly. hwloc wants a CPU on each NUMA node, so missing ones are made up."""
-    cpus = sorted(os.sched_getaffinity(0))
-    cpus += range(cpus[-1] + 1, cpus[-1] + 1 + NUMA_NODES - len(cpus))
-    return [cpus[node * len(cpus) // NUMA_NODES : (node + 1) * len(cpus) // NUMA_NODES] for node in range(NUMA_NODES)]
+LATENCY_FROM_OS = 5  # a kind of distance
 
 
 def _add(parent: Element, kind: str, **attributes: object) -> Element:
@@ -30,7 +18,7 @@ def _add(parent: Element, kind: str, **attributes: object) -> Element:
 
 def _locality(cpus: Iterable[int], nodes: Iterable[int], prefixes: Iterable[str] = ("", "complete_")) -> dict[str, str]:
     """An object's cpuset and nodeset attributes, under each prefix."""
-    masks = {"cpuset": mask_words(cpus), "nodeset": mask_words(nodes)}
+    masks = {"cpuset": numa.mask_words(cpus), "nodeset": numa.mask_words(nodes)}
     return {prefix + name: ",".join(f"0x{word}" for word in masks[name]) for prefix in prefixes for name in masks}
 
 
@@ -57,17 +45,26 @@ def _add_function(parent: Element, function: Function, cards: Mapping[int, str])
             _add(device, "OSDev", name=cards[function.bus], osdev_type=OPENFABRICS)
 
 
+def _add_distances(topology: Element) -> None:
+    about = {"type": "NUMANode", "nbobjs": str(NUMA_NODES), "kind": str(LATENCY_FROM_OS), "indexing": "os"}
+    distances = SubElement(topology, "distances2", about)
+    nodes = range(NUMA_NODES)
+    for name, rows in (("indexes", map(str, nodes)), ("u64values", map(numa.distances, nodes))):
+        text = "".join(f"{row} " for row in rows)
+        SubElement(distances, name, length=str(len(text))).text = text
+
+
 def write(folder: Path, root_ports: list[Function], cards: Mapping[int, str], product_name: str) -> None:
     """cards maps a PCI bus number to the name of the RDMA device on that bus."""
-    by_node = cpus_by_numa_node()
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // NUMA_NODES
-    whole = _locality([cpu for cpus in by_node for cpu in cpus], range(NUMA_NODES), ("", "complete_", "allowed_"))
+    by_node, nodes = numa.cpus_by_node(), range(NUMA_NODES)
+    whole = _locality([cpu for cpus in by_node for cpu in cpus], nodes)
+    whole |= _locality(numa.allowed_cpus(), nodes, ["allowed_"])
     topology = Element("topology", version="2.0")
     machine = _add(topology, "Machine", os_index=0, **whole)
     SubElement(machine, "info", name="DMIProductName", value=product_name)
     for node, cpus in enumerate(by_node):
         package = _add(machine, "Package", os_index=node, **_locality(cpus, [node]))
-        _add(package, "NUMANode", os_index=node, **_locality(cpus, [node]), local_memory=memory)
+        _add(package, "NUMANode", os_index=node, **_locality(cpus, [node]), local_memory=numa.bytes_per_node())
         for cpu in cpus:
             locality = _locality([cpu], [node])
             _add(_add(package, "Core", os_index=cpu, **locality), "PU", os_index=cpu, **locality)
@@ -76,5 +73,6 @@ def write(folder: Path, root_ports: list[Function], cards: Mapping[int, str], pr
                 _add_function(
                     _add(package, "Bridge", bridge_type="0-1", bridge_pci=_buses(port, port.last_bus)), port, cards
                 )
+    _add_distances(topology)
     # hwloc's own parser, which it uses without libxml2, wants the topology on a line after the declaration.
     ElementTree(topology).write(folder / FILE, encoding="UTF-8", xml_declaration=True)

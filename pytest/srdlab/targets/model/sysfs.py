@@ -3,19 +3,20 @@
 import ipaddress
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 
 from srdlab.control.fabric import CardInfo, counter_paths
 from srdlab.spec.instances import AMAZON, DOMAIN, ETHERNET_CLASS, Function, Instance
 from srdlab.spec.profile import Profile
-from srdlab.targets.model import hwloc
+from srdlab.targets.model import hwloc, numa
 
 MEMORY_AND_BUS_MASTER, BRIDGE_HEADER = 0x0006, 1
 UVERBS_MAJOR, UVERBS_FIRST_MINOR = 231, 192
 DRIVER_VERSION, PEERMEM_VERSION = "3.1.0g", "1.1.1"
 COUNTER_LIFESPAN_MS = 10
+CPUS, NODES = "sys/devices/system/cpu", "sys/devices/system/node"
 # The driver reports a link as the fastest of these InfiniBand links that it reaches, by Gb/s.
 LINKS = {
     1600: "8X XDR",
@@ -114,8 +115,8 @@ def _pci_function(tree: _Tree, folder: str, function: Function, cpus: list[int])
             "modalias": f"pci:{ids}bc{kind >> 8:02X}sc{kind & 0xFF:02X}i00",
             "uevent": f"{driver}PCI_ID={vendor:04X}:{device_id:04X}\nPCI_SLOT_NAME={function.address}",
             "numa_node": function.numa_node,
-            "local_cpus": ",".join(hwloc.mask_words(cpus)),
-            "local_cpulist": ",".join(map(str, cpus)),
+            "local_cpus": numa.as_mask(cpus),
+            "local_cpulist": numa.as_list(cpus),
             **dict.fromkeys(("max_link_speed", "current_link_speed"), f"{link.gigatransfers}.0 GT/s PCIe"),
             **dict.fromkeys(("max_link_width", "current_link_width"), link.width),
         },
@@ -166,10 +167,55 @@ def _rdma_device(tree: _Tree, pci: str, nic: int, card: CardInfo, profile: Profi
     tree.link(f"sys/class/infiniband_verbs/uverbs{nic}", uverbs)
 
 
+def _link_hosts(tree: _Tree, folder: str, is_wanted: Callable[[str], object]) -> None:
+    """Fills a folder that stands in for the host's with links to the host's entries."""
+    for name in filter(is_wanted, os.listdir(f"/{folder}") if os.path.isdir(f"/{folder}") else []):
+        tree.link(f"{folder}/{name}", f"/{folder}/{name}")
+
+
+def _cpu(tree: _Tree, cpu: int, node: int, package: list[int]) -> None:
+    """Each CPU is a core, and each NUMA node a package."""
+    folder = f"{CPUS}/cpu{cpu}"
+    topology: dict[str, object] = {"physical_package_id": node, "core_id": cpu}
+    for name, cpus in (
+        ("thread_siblings", [cpu]),
+        ("core_cpus", [cpu]),
+        ("core_siblings", package),
+        ("package_cpus", package),
+    ):
+        topology |= {name: numa.as_mask(cpus), f"{name}_list": numa.as_list(cpus)}
+    tree.files(f"{folder}/topology", topology)
+    tree.link(f"{folder}/node{node}", f"{NODES}/node{node}")
+    for path in (f"{NODES}/node{node}/cpu{cpu}", f"sys/bus/cpu/devices/cpu{cpu}"):
+        tree.link(path, folder)
+    _link_hosts(tree, folder, lambda name: name in ("cache", "cpufreq", "online", "regs"))
+
+
+def _numa_nodes(tree: _Tree, cpus_by_node: list[list[int]]) -> None:
+    all_nodes = numa.as_list(range(len(cpus_by_node)))
+    tree.files(NODES, dict.fromkeys(("online", "possible", "has_cpu", "has_memory", "has_normal_memory"), all_nodes))
+    total, free = numa.bytes_per_node(), numa.bytes_per_node("SC_AVPHYS_PAGES")
+    sizes = {"MemTotal:": total, "MemFree:": free, "MemUsed:": total - free}
+    for node, cpus in enumerate(cpus_by_node):
+        tree.files(
+            f"{NODES}/node{node}",
+            {
+                "cpumap": numa.as_mask(cpus),
+                "cpulist": numa.as_list(cpus),
+                "distance": numa.distances(node),
+                "meminfo": "\n".join(f"Node {node} {name:16}{size >> 10:8} kB" for name, size in sizes.items()),
+            },
+        )
+        tree.link(f"sys/bus/node/devices/node{node}", f"{NODES}/node{node}")
+        for cpu in cpus:
+            _cpu(tree, cpu, node, cpus)
+    _link_hosts(tree, CPUS, lambda name: not name.removeprefix("cpu").isdigit())
+
+
 def build(root: Path, cards: list[CardInfo], profile: Profile, accel: bool, instance: Instance | None = None) -> None:
     tree, card_id = _Tree(root), profile.values["device_id"]
     if instance:
-        roots, cpus = instance.root_ports(card_id), hwloc.cpus_by_numa_node()
+        roots, cpus = instance.root_ports(card_id), numa.cpus_by_node()
     else:
         roots = [Function(card.bus, ETHERNET_CLASS, AMAZON, card_id) for card in cards]
         cpus = [list(range(os.cpu_count() or 1))]
@@ -180,6 +226,7 @@ def build(root: Path, cards: list[CardInfo], profile: Profile, accel: bool, inst
         _bind_driver(tree, folders[card.bus], accel)
         _rdma_device(tree, folders[card.bus], nic, card, profile)
     if instance:
+        _numa_nodes(tree, cpus)
         hwloc.write(root, roots, {card.bus: card.name for card in cards}, profile.instance_type)
     tree.files("sys/class/infiniband_verbs", {"abi_version": 6})
     tree.files("sys/module/efa", {"version": DRIVER_VERSION})
