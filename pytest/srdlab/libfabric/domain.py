@@ -114,7 +114,7 @@ class Domain:
 class AddressVector:
     def __init__(self, domain: Domain) -> None:
         kind = lib.FI_AV_MAP if domain.wishes.av_type == "map" else lib.FI_AV_TABLE
-        self.raw = opened("fi_av_open", "av", domain.raw, ffi.new("struct fi_av_attr *", {"type": kind}))
+        self.raw = opened("fi_av_open", "av", domain.raw, library.attributes("av", {"type": kind}))
         domain.address_vectors.append(self.raw)
 
     def insert(self, names: Sequence[bytes]) -> list[int]:

@@ -42,7 +42,7 @@ def _vector(kind: str, iovs: Sequence[Iov], unit: int = 1) -> tuple[Any, Any, in
 
 def _open_eq_if_offered(domain: Domain) -> list[Any]:
     try:
-        return [opened("fi_eq_open", "eq", domain.fabric, ffi.new("struct fi_eq_attr *"))]
+        return [opened("fi_eq_open", "eq", domain.fabric, library.attributes("eq"))]
     except FabricError as error:
         if error.error != "ENOSYS":
             raise
@@ -62,11 +62,11 @@ class Endpoint:
         self._always = 0 if wishes.selective else Flag.COMPLETION
 
         cq_attributes = {"size": wishes.cq_size, "format": getattr(lib, f"FI_CQ_FORMAT_{kind.upper()}")}
-        self._cq = opened("fi_cq_open", "cq", domain.raw, ffi.new("struct fi_cq_attr *", cq_attributes))
+        self._cq = opened("fi_cq_open", "cq", domain.raw, library.attributes("cq", cq_attributes))
         self._is_lnx = domain.provider == "lnx"
         self._eqs = [] if self._is_lnx else _open_eq_if_offered(domain)  # lnx opens one, but cannot bind it
         self._counters = {
-            kind: opened("fi_cntr_open", "cntr", domain.raw, ffi.new("struct fi_cntr_attr *"))
+            kind: opened("fi_cntr_open", "cntr", domain.raw, library.attributes("cntr"))
             for kind in (COUNTED if wishes.counted else ())
         }
         self.raw = opened("fi_endpoint", "ep", domain.raw, domain.info)

@@ -42,6 +42,11 @@ def call(name: str, *arguments: Any) -> int:
     return result
 
 
+def attributes(kind: str, fields: dict[str, Any] | None = None) -> Any:
+    """A struct fi_KIND_attr with zeroes behind it. Releases after our headers read the fields that they add."""
+    return ffi.new(f"struct fi_{kind}_attr[2]", [fields or {}])
+
+
 def opened(name: str, kind: str, *arguments: Any) -> Any:
     """For the calls that end in a place for the new object, and a context."""
     place = ffi.new(f"struct fid_{kind} **")
