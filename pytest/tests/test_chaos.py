@@ -3,7 +3,7 @@
 import pytest
 
 from srdlab.libfabric.terms import Flag
-from srdlab.scenarios.fabtests_cases import Case, run_case, unexplained_misuse
+from srdlab.scenarios.fabtests_cases import Case, run_case
 
 LINES = [
     "fi_rdm_tagged_pingpong -f efa -v -I 10",
@@ -21,7 +21,7 @@ DEVICES = ("p5en", "c5n")
 def test_fabtests_pass(lab, line, seed):
     run_case(lab, Case(line), faults=["chaos"], seed=seed, device=DEVICES[seed % 2])
     assert lab.fabric.faults()[0].fired >= 10
-    assert unexplained_misuse(lab, Case(line)) == []
+    assert [each.text for each in lab.warnings if "known bug" not in each.text] == []
 
 
 def test_efa_gives_a_buffer_back_at_the_receipt_while_the_card_still_has_it(lab):
@@ -33,5 +33,19 @@ def test_efa_gives_a_buffer_back_at_the_receipt_while_the_card_still_has_it(lab)
         lab.release()
     lab.until(lambda: lab.misuse, "a report of misuse")
     assert [each.kind for each in lab.misuse] == ["buffer-changed"]
-    assert unexplained_misuse(lab, Case("fi_rdm -U")) == []
-    assert unexplained_misuse(lab, Case("fi_rdm")) == lab.misuse
+    assert "known bug 'receipt-before-completion'" in lab.warnings[0].text
+
+
+@pytest.mark.parametrize(
+    ("provider", "flags"), [("srd", Flag.DELIVERY_COMPLETE), ("efa", Flag.NONE)], ids=["srd", "efa"]
+)
+def test_a_programs_own_misuse_is_not_put_down_to_that_bug(lab, provider, flags):
+    lab.configure(provider=provider)
+    sender, receiver = lab.endpoints(2)
+    message, received = sender.buffer(30_000, fill="random", register=True), receiver.recv(receiver.buffer(30_000))
+    with lab.fault("hold", what="completion", node=sender, op="send"):
+        sent = sender.send(receiver, message, flags=flags)
+        lab.until(lambda: received.done and lab.packets["RECEIPT"] == bool(flags), "the message, and any receipt")
+        message.write(bytes(30_000))
+    lab.wait(sent)
+    assert [(each.kind, "known bug" in each.text) for each in lab.warnings] == [("buffer-changed", False)]

@@ -6,7 +6,6 @@ from itertools import product
 
 import pytest
 
-from srdlab.control.state import Misuse
 from srdlab.lab import Lab, Result
 from srdlab.util.errors import Unavailable
 
@@ -165,13 +164,3 @@ def run_case(lab: Lab, case: Case, **options: object) -> Result:
         else:
             assert sum(lab.counters(node)["rx_pkts"] for node in range(lab.testbed.nodes)) > 0
     return result
-
-
-def unexplained_misuse(lab: Lab, case: Case) -> list[Misuse]:
-    """Leaves out what efa's bug `receipt-before-completion` causes once a fault makes a completion late."""
-    exposed = "-U" in case.line.split() and any(fault.fired for fault in lab.testbed.controls.faults())
-    return [
-        each
-        for each in lab.testbed.misuse()
-        if not (exposed and each.kind == "buffer-changed" and lab.provider(each.node) == "efa")
-    ]
