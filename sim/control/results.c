@@ -1,4 +1,5 @@
-/* The control API: reading back counters, misuses and the trace. */
+/* The control API: reading back counters, misuses, failed commands and the trace. */
+#include "device/failures.h"
 #include "device/misuse.h"
 
 uint64_t srdlab_counter(const struct srdlab_fabric *fabric, uint32_t node, uint32_t nic, uint32_t index)
@@ -38,6 +39,23 @@ size_t srdlab_list_misuse(const struct srdlab_fabric *fabric, struct srdlab_misu
 
 		if (times && total++ < capacity) {
 			*entries = record->misuse;
+			entries++->count = times;
+		}
+	}
+	return total;
+}
+
+size_t srdlab_list_failed_commands(const struct srdlab_fabric *fabric, struct srdlab_failed_command *entries,
+				   size_t capacity)
+{
+	size_t total = 0;
+
+	for (uint32_t index = 0; index < sim_failures_stored(fabric->model); index++) {
+		const struct failure_record *record = &fabric->model->failures[index];
+		const uint64_t times = load_acquire(&record->count);
+
+		if (times && total++ < capacity) {
+			*entries = record->command;
 			entries++->count = times;
 		}
 	}

@@ -39,6 +39,7 @@ bool sim_attach_process_at(struct model *model, struct process *process, uint32_
 {
 	if (!lock_and_reap(model, process))
 		return false;
+	process->node = node;
 	sim_process_occupy_slot(&model->fabric, process);
 	add_relaxed(&model->nodes[node].processes, 1);
 	return true;

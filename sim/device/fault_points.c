@@ -7,6 +7,7 @@
 #include "device/engine.h"
 #include "device/faults.h"
 #include "device/packet_type.h"
+#include "device/refusal.h"
 #include "device/reset.h"
 #include "device/tracepoints.h"
 
@@ -221,13 +222,15 @@ int sim_faults_fail_command(struct engine *engine, const struct card *card, uint
 {
 	struct rule_table *rules = &engine->model->rules;
 	struct decision decision;
+	const char *spec;
 	int error = sim_card_reset_error(engine->model, card, file_id, info->verb);
 
 	if (error)
-		return error;
+		return sim_refuse(error, "a fault has reset or removed the card");
 	error = sim_rule_table_fail_command(rules, engine->fabric->seed, info, &decision);
-	if (error)
-		sim_trace_note(engine, TRACE_FAULT, card, TRACE_NO_QP, "%s fired on match %lu",
-			       sim_rule_by_id(rules, decision.rule_id)->fault.spec, decision.match + 1);
-	return error;
+	if (!error)
+		return 0;
+	spec = sim_rule_by_id(rules, decision.rule_id)->fault.spec;
+	sim_trace_note(engine, TRACE_FAULT, card, TRACE_NO_QP, "%s fired on match %lu", spec, decision.match + 1);
+	return sim_refuse(error, "fault %u (%s) fired", decision.rule_id, spec);
 }

@@ -12,6 +12,7 @@
 #include "trace/trace.h"
 
 #define MAX_MISUSES 1024
+#define MAX_FAILURES 1024
 #define DEAD_PEER_NODE_BITS 16
 #define INBOX_ALIGNMENT (2 * CACHE_LINE) /* processors fetch lines in pairs */
 
@@ -40,6 +41,12 @@ struct misuse_record {
 	struct srdlab_misuse misuse;
 };
 
+/* A kind of control command that failed (failures.h). */
+struct failure_record {
+	_Atomic uint64_t count; /* 0 until the rest is written */
+	struct srdlab_failed_command command;
+};
+
 struct model {
 	struct fabric fabric;
 	struct trace trace;
@@ -51,7 +58,7 @@ struct model {
 	uint64_t inbox_salt;
 
 	alignas(CACHE_LINE) _Atomic uint32_t last_file_id;
-	_Atomic uint32_t misuse_count;
+	_Atomic uint32_t misuse_count, failure_count;
 	_Atomic uint32_t card_resets; /* and removals */
 	/* Of the first work request to find its target dead: 1 + its node in the high half, the target's in the low */
 	_Atomic uint32_t first_dead_peer;
@@ -61,6 +68,7 @@ struct model {
 	struct card cards[SRDLAB_MAX_CARDS];
 	struct rule_table rules;
 	struct misuse_record misuses[MAX_MISUSES];
+	struct failure_record failures[MAX_FAILURES];
 };
 
 /* The control API's handle. */

@@ -27,7 +27,7 @@ struct array {
 struct process {
 	pthread_mutex_t liveness; /* held by one of its threads to the end; the kernel marks it on death or exec */
 	_Atomic uint32_t tid;	  /* that thread; 0 while the slot owns nothing */
-	uint32_t pid;
+	uint32_t pid, node;
 	uint64_t pid_namespace;
 
 	alignas(CACHE_LINE) _Atomic uint64_t hazard; /* see sim_hazard_set() */

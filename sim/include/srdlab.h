@@ -229,7 +229,26 @@ struct srdlab_qp_state {
 	uint64_t reserved[7];
 };
 
-/* These two fill up to capacity entries, and return how many there are. */
+/* Control commands of one node that failed with the same errno, for the same reason. */
+struct srdlab_failed_command {
+	uint32_t node, verb; /* verb is an index of srdlab_verb_name() */
+	int error;
+	char request[64]; /* what the first of them asked for, such as "4096 bytes"; may be empty */
+	char reason[160]; /* the limit that ran out, or the fault that fired; may be empty */
+	uint64_t count;
+	uint64_t reserved[4];
+};
+
+/* A live process that has opened a card. */
+struct srdlab_process {
+	uint32_t node, pid; /* pid is 0 if the process is in another PID namespace than the caller */
+	uint64_t reserved[4];
+};
+
+/* These fill up to capacity entries, and return how many there are. */
+size_t srdlab_list_failed_commands(const struct srdlab_fabric *fabric, struct srdlab_failed_command *entries,
+				   size_t capacity);
+size_t srdlab_list_processes(struct srdlab_fabric *fabric, struct srdlab_process *entries, size_t capacity);
 size_t srdlab_list_misuse(const struct srdlab_fabric *fabric, struct srdlab_misuse *entries, size_t capacity);
 size_t srdlab_list_qps(struct srdlab_fabric *fabric, struct srdlab_qp_state *entries, size_t capacity);
 

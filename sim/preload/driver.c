@@ -14,6 +14,7 @@ struct driver sim_driver = { .lock = PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP, .p
 /* Tells a vfork child, which shares this memory but not these descriptors, from its parent. */
 static pid_t own_pid;
 static __thread bool locked_for_fork;
+static _Atomic bool exiting;
 
 static int fail(int error)
 {
@@ -109,7 +110,8 @@ int sim_driver_ioctl(struct uverbs_file *file, struct ib_uverbs_ioctl_hdr *heade
 
 void sim_driver_close(struct uverbs_file *file)
 {
-	if (getpid() != own_pid || !enter_kernel())
+	/* libfabric's destructor closes its cards. What is still open on them counts as lost with the process. */
+	if (load_relaxed(&exiting) || getpid() != own_pid || !enter_kernel())
 		return;
 	sim_uverbs_file_release(&sim_driver.engine, file);
 	leave_kernel();
@@ -155,6 +157,7 @@ __attribute__((constructor)) static void driver_init(void)
 /* A real card would have served the last doorbells before the process was gone. */
 __attribute__((destructor)) static void driver_finish(void)
 {
+	store_relaxed(&exiting, true);
 	struct cq *cq;
 
 	if (!load_acquire(&sim_driver.attached) || !enter_kernel())

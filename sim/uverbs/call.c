@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "device/failures.h"
 #include "device/tracepoints.h"
 
 #define NO_COUNTER COUNTER_COUNT
@@ -82,13 +83,33 @@ static void describe_ah(const struct call *call, struct command_info *info)
 	info->target_node = target ? target->node : 0;
 }
 
+static int record_failure(const struct call *call, const struct command_info *info, int error)
+{
+	char request[64] = "";
+
+	if (info->verb == VERB_reg_mr || info->verb == VERB_reg_dmabuf_mr)
+		snprintf(request, sizeof(request), "%lu bytes%s", info->size,
+			 info->accelerator ? " of accelerator memory" : "");
+	else if (info->verb == VERB_create_cq)
+		snprintf(request, sizeof(request), "%u entries", call->in.create_cq.legacy.cqe);
+	else if (info->verb == VERB_create_qp)
+		snprintf(request, sizeof(request), "%u send and %u receive WRs", call->in.create_qp.max_send_wr,
+			 call->in.create_qp.max_recv_wr);
+	else if (info->has_target)
+		snprintf(request, sizeof(request), "node %u", info->target_node);
+	sim_failure_record(call->engine->model, call->card, info->verb, error, request);
+	return error;
+}
+
 int sim_call_execute(struct call *call, enum verb verb)
 {
 	struct command_info info = { .verb = verb, .card = sim_card_id_of(call->card) };
-	int error = need_context(call, verb);
+	int error;
 
+	sim_refusal_reason[0] = '\0';
+	error = need_context(call, verb);
 	if (error)
-		return error;
+		return record_failure(call, &info, error);
 	/* A real card would have seen every doorbell that was rung before this command. */
 	sim_engine_step(call->engine);
 
@@ -98,6 +119,8 @@ int sim_call_execute(struct call *call, enum verb verb)
 	error = sim_faults_fail_command(call->engine, call->card, call->file->file_id, &info);
 	if (!error)
 		error = verbs[verb].run(call);
+	if (error)
+		record_failure(call, &info, error);
 	sim_engine_progress(call->engine);
 
 	counter_add(call->card, submitted_cmds, 1);

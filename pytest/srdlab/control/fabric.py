@@ -12,7 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from srdlab._control import ffi, lib
-from srdlab.control.state import FaultState, Misuse, QpState, misuse_of, qp_state_of, text_of
+from srdlab.control.state import (
+    FailedCommand,
+    FaultState,
+    Misuse,
+    QpState,
+    failed_command_of,
+    misuse_of,
+    qp_state_of,
+    text_of,
+)
 from srdlab.spec import protocol
 from srdlab.spec.config import Config, check_node
 from srdlab.spec.faults import Fault
@@ -194,6 +203,15 @@ class Fabric:
     def misuse(self) -> list[Misuse]:
         entries, used = self._list(lib.srdlab_list_misuse, "srdlab_misuse")
         return [misuse_of(entries[index]) for index in used]
+
+    def failed_commands(self) -> list[FailedCommand]:
+        entries, used = self._list(lib.srdlab_list_failed_commands, "srdlab_failed_command")
+        return [failed_command_of(entries[index]) for index in used]
+
+    def processes(self) -> list[tuple[int, int | None]]:
+        """(node, pid) of each live process that has opened a card. A pid of another PID namespace is None."""
+        entries, used = self._list(lib.srdlab_list_processes, "srdlab_process")
+        return [(entries[index].node, entries[index].pid or None) for index in used]
 
     def qps(self) -> list[QpState]:
         entries, used = self._list(lib.srdlab_list_qps, "srdlab_qp_state")

@@ -1,5 +1,6 @@
-"""What the control API tells of faults, misuse and QPs, as plain values."""
+"""What the control API tells of faults, misuse, failed commands and QPs, as plain values."""
 
+import errno
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from srdlab.spec import protocol
 
 WAITS = protocol.names_from(lib.srdlab_wait_name)
 QP_STATES = ("RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR")
+ERRNO_NAMES = errno.errorcode | {errno.EOPNOTSUPP: "EOPNOTSUPP"}  # Python prefers its other name, ENOTSUP
 
 
 def text_of(chars: Any) -> str:
@@ -49,6 +51,26 @@ class Misuse:
         times = f" ({self.count} times; this was the first)" if self.count > 1 else ""
         place = f"node {self.node}, pid {self.pid}, QP {self.qp}" + (f" of card {self.nic}" if self.nic else "")
         return f"{self.kind}: {place}, {self.queue} request {self.request}: {self.detail}{times}"
+
+
+@dataclass(frozen=True)
+class FailedCommand:
+    """A node's control commands that failed with one errno, for one reason."""
+
+    node: int
+    verb: str
+    error: str  # the errno's name; this and the next two are empty if unknown
+    request: str  # what the first of them asked for, such as "4096 bytes"
+    reason: str
+    count: int
+
+    def __str__(self) -> str:
+        first = self.request and (f", the first for {self.request}" if self.count > 1 else f" for {self.request}")
+        return (
+            f"{self.verb} x{self.count}{first}"
+            + (self.error and f": {self.error}")
+            + (self.reason and f", as {self.reason}")
+        )
 
 
 @dataclass(frozen=True)
@@ -104,6 +126,17 @@ def misuse_of(entry: Any) -> Misuse:
         request=entry.request,
         count=entry.count,
         detail=text_of(entry.detail),
+    )
+
+
+def failed_command_of(entry: Any) -> FailedCommand:
+    return FailedCommand(
+        node=entry.node,
+        verb=text_of(lib.srdlab_verb_name(entry.verb)),
+        error=ERRNO_NAMES.get(entry.error, f"errno {entry.error}"),
+        request=text_of(entry.request),
+        reason=text_of(entry.reason),
+        count=entry.count,
     )
 
 

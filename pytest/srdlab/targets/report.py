@@ -11,18 +11,18 @@ from srdlab.util.values import plural
 
 FORMAT_VERSION = 1
 FAULTS_SHOWN = 8
-COUNTED_VERBS = ("alloc_ucontext", "alloc_pd", "reg_mr", "create_cq", "create_qp", "create_ah")
+FAILED_COMMANDS_SHOWN = 12
 
 
 def _failed_commands(run: Testbed) -> Iterator[str]:
-    nodes_by_failures = defaultdict(list)
-    for node in range(run.nodes):
-        counters = run.controls.counters(node)
-        if failed := [f"{verb} x{counters[f'{verb}_err']}" for verb in COUNTED_VERBS if counters.get(f"{verb}_err")]:
-            nodes_by_failures[", ".join(failed)].append(str(node))
-    for failures, nodes in nodes_by_failures.items():
-        where = f"node {nodes[0]}" if len(nodes) == 1 else f"each of nodes {', '.join(nodes)}"
-        yield f"control commands that failed on {where}: {failures}"
+    nodes_by_failure = defaultdict(list)
+    for failure in run.failed_commands():
+        nodes_by_failure[str(failure)].append(failure.node)
+    for text, nodes in list(nodes_by_failure.items())[:FAILED_COMMANDS_SHOWN]:
+        where = f"node {nodes[0]}" if len(nodes) == 1 else f"each of nodes {', '.join(map(str, sorted(nodes)))}"
+        yield f"control commands that failed on {where}: {text}"
+    if (more := len(nodes_by_failure) - FAILED_COMMANDS_SHOWN) > 0:
+        yield f"... and {more} more, which the JSON report lists"
 
 
 def circumstances(run: Testbed) -> Iterator[str]:
@@ -80,6 +80,7 @@ def build(run: Testbed, outcome: Outcome, exit_status: int, warnings: list[str])
         ],
         "packets": dict(controls.packets()),
         "faults": [asdict(fault) for fault in controls.faults()],
+        "failed_commands": [asdict(failure) for failure in run.failed_commands()],
         "misuse": [asdict(misuse) for misuse in run.misuse()],
         "warnings": warnings,
         "hang": outcome.hang and asdict(outcome.hang),

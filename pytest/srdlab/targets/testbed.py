@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Protocol, Self
 
 from srdlab.control.fabric import Fabric
 from srdlab.control.hang import HangReport
-from srdlab.control.state import FaultState, Misuse
+from srdlab.control.state import FailedCommand, FaultState, Misuse
 from srdlab.control.tap import Post
 from srdlab.control.trace.reader import Event
 from srdlab.process import pairing
@@ -25,6 +25,7 @@ from srdlab.util.errors import EXIT_TIMEOUT, SrdlabError, Unavailable, UsageErro
 GRACE_SECONDS = 5.0
 TICK_SECONDS = 0.05
 LISTEN_TICK_SECONDS = 0.01
+COUNTED_VERBS = ("alloc_ucontext", "alloc_pd", "reg_mr", "create_cq", "create_qp", "create_ah")
 
 
 class HostLost(SrdlabError):
@@ -148,6 +149,16 @@ class Testbed(ABC):
     def records_trace(self) -> bool:
         """Whether `fabric` has a trace to write."""
         return False
+
+    def failed_commands(self) -> list[FailedCommand]:
+        """A card only counts them."""
+        return [
+            FailedCommand(node, verb, "", "", "", count)
+            for node in range(self.nodes)
+            for counters in [self.controls.counters(node)]
+            for verb in COUNTED_VERBS
+            if (count := counters.get(f"{verb}_err"))
+        ]
 
     def misuse(self) -> list[Misuse]:
         return []

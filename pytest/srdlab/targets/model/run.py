@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 
 from srdlab.control.fabric import Fabric
 from srdlab.control.hang import HangReport, TrafficWatch, diagnose
-from srdlab.control.state import Misuse
+from srdlab.control.state import FailedCommand, Misuse
 from srdlab.control.tap import Post, Tap
 from srdlab.control.trace import reader
 from srdlab.process import fork_client, pairing
@@ -134,6 +134,9 @@ class Run(Testbed):
     @property
     def records_trace(self) -> bool:
         return self.config.trace_bytes > 0
+
+    def failed_commands(self) -> list[FailedCommand]:
+        return self.fabric.failed_commands()
 
     def misuse(self) -> list[Misuse]:
         return self.fabric.misuse()
