@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import permutations, takewhile
 from random import Random
 from typing import Any
@@ -48,7 +49,7 @@ FEATURES = {
     "mixed-cards": Feature(0.25, "a different card, or setting for it, on each node"),
     "large": Feature(0.04, "the provider's own thresholds, and so messages of megabytes"),
     "runts": Feature(0.3, "runting reads"),
-    "short-queue": Feature(0.25, "a send queue of 32, and late completions"),
+    "short-queue": Feature(0.25, "a send queue of 32, late completions, and at times 40 sends in a row"),
     "short-window": Feature(0.1, "a reorder window of 16"),
     "no-eq": Feature(0.3, "no event queue"),
     "direct": Feature(0.05, "the direct path, with messages alone"),
@@ -179,8 +180,8 @@ class _Generator:
         if self.chance(0.5):
             self.postponed.append(self.receive(send))
 
-    def burst(self) -> None:
-        node, peer = self.node_pair()
+    def burst(self, pair: tuple[int, int] | None = None) -> None:
+        node, peer = pair or self.node_pair()
         for _ in range(BURST):
             self.add(node, "send", peer=peer, size=8)
 
@@ -348,6 +349,9 @@ class _Generator:
                 chosen.insert(
                     0 if feature in early and self.chance(0.6) else self.random.randint(0, len(chosen)), generate
                 )
+        if "short-queue" in self.features and self.chance(0.2):
+            at = self.random.randint(0, len(chosen))
+            chosen[at:at] = [partial(self.burst, self.node_pair())] * 2
         for generate in takewhile(lambda _: len(self.steps) + len(self.postponed) < MAX_STEPS - BURST, chosen):
             generate()
             while self.postponed and self.chance(0.6):
