@@ -12,10 +12,13 @@ from srdlab.hunt import draw, gate, known, labels, plan, reproducer
 from srdlab.hunt.causes import CAUSES
 from srdlab.hunt.coverage import Coverage
 from srdlab.hunt.history import Finding
+from srdlab.hunt.job import Job, Outcome
 from srdlab.hunt.plan import Plan, Step
 from srdlab.hunt.providers import ProviderChoice
+from srdlab.hunt.results import Results
 from srdlab.hunt.search import Verdict
 from srdlab.util import installation
+from srdlab.util.errors import SrdlabError
 from support import SRDLAB, build, eventually, runtime, srdlab
 
 slow, versions = pytest.mark.slow, pytest.mark.versions
@@ -91,6 +94,17 @@ def test_race_of_the_base_is_not_new_at_another_seed(monkeypatch, here, there, i
 
     monkeypatch.setattr(gate, "try_plan", try_plan)
     assert bool(gate.Gate(ours, base).compare(try_plan(ours, SWAP)).new) == is_new
+
+
+def test_base_that_fails_every_seed_gives_no_pass():
+    results, finding = Results(Job(ProviderChoice(), ProviderChoice())), Finding("efa", "SIGSEGV in fi_getinfo", "")
+    for seed in range(10):
+        results.check_compared()
+        results.add(Outcome(seed, Verdict(SWAP, finding, Coverage()), None, gate.Comparison(base=finding)))
+    with pytest.raises(SrdlabError, match="the base fails every seed"):
+        results.check_compared()
+    results.add(Outcome(10, Verdict(SWAP, None, Coverage())))
+    results.check_compared()
 
 
 def test_trigger_alone_gives_no_label(crashing):

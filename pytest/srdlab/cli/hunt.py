@@ -16,7 +16,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from srdlab.cli import hunt_report
-from srdlab.cli.output import output_path, refuse_overlap, replace_json
+from srdlab.cli.output import is_stream, output_path, refuse_overlap, replace_json
 from srdlab.hunt import draw, known, search
 from srdlab.hunt.gate import Gate
 from srdlab.hunt.job import Job, Outcome
@@ -128,7 +128,7 @@ class _Hunt:
             yield job.run(arguments.plan)
             return
         if job.base and not arguments.seed:
-            yield from filter(None, search.in_parallel(job.run_if_available, known.BUGS, self.jobs))
+            yield from filter(None, search.in_parallel(job.run_known_bug, known.BUGS, self.jobs))
         if not arguments.hosts:
             yield from search.in_parallel(job.run, self.seeds, min(self.jobs, len(self.seeds)))
             return
@@ -154,7 +154,7 @@ class _Hunt:
             if not (self.arguments.plan or self.arguments.seed):
                 with tqdm.external_write_mode(sys.stderr):
                     say(f"{'seed' if isinstance(outcome.source, int) else 'plan'} {outcome.source} fails: {name}")
-        if self.json and time.monotonic() >= self.next_save and (self.json.is_file() or not self.json.exists()):
+        if self.json and time.monotonic() >= self.next_save and not is_stream(self.json):
             self._save()
 
     def search(self) -> None:
@@ -190,7 +190,9 @@ class _Hunt:
     def cases(self) -> list[Case]:
         """Those with no known cause come last, nearest to the summary."""
         cases = [(_smallest(group), group) for group in grouped(self.results.failures)]
-        if cases and not (self.arguments.no_shrink or self.arguments.plan or self.cut_short):
+        if cases and not (
+            self.arguments.no_shrink or self.arguments.plan or self.arguments.signature or self.cut_short
+        ):
             with self._keeping_findings():
                 cases = self._shrunk(cases)
         return sorted(cases, key=lambda each: (not each[0].known, -len(each[1])))
@@ -217,6 +219,9 @@ def main(arguments: Namespace) -> int:
     for case, group in cases:
         hunt_report.finding(hunt.job, case, group, None if arguments.plan else Path(arguments.out))
     hunt_report.summary(hunt.results, len(cases), seconds)
-    if hunt.cut_short or not cases:
+    if hunt.cut_short:
         return hunt.cut_short
+    if not cases:
+        hunt.results.check_compared()
+        return 0
     return _status_for(arguments.signature, hunt.results.failures[0]) if arguments.signature else 1

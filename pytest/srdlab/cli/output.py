@@ -41,10 +41,15 @@ def write_json(what: str, path: Path, content: object) -> None:
     write_output(what, path, json.dumps(content, indent=2) + "\n")
 
 
+def is_stream(path: Path) -> bool:
+    """Whether a second write would come after the first, and not in its place."""
+    return path.parent in (Path("/dev"), Path("/dev/fd")) or (path.exists() and not path.is_file())
+
+
 def replace_json(what: str, path: Path, content: object) -> None:
     """Leaves either the old content or the new one, whenever the process is killed."""
     target = path.resolve()
-    if (path.exists() and not path.is_file()) or not os.access(target.parent, os.W_OK):
+    if is_stream(path) or not os.access(target.parent, os.W_OK):
         write_json(what, path, content)
         return
     draft = target.with_name(f".{target.name}.{os.getpid()}")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from srdlab.hunt import labels, reproducer, search
 from srdlab.hunt import plan as plans
+from srdlab.hunt.causes import CAUSES
 from srdlab.hunt.gate import Comparison, Gate
 from srdlab.hunt.history import Finding
 from srdlab.hunt.providers import ProviderChoice
@@ -45,10 +46,18 @@ class Job:
             known = None  # the base has that bug too, and passes
         return Outcome(source, verdict, known, comparison)
 
-    def run_if_available(self, source: Source) -> Outcome | None:
-        """For the known bugs' plans, of which some need more than an old release has."""
+    def run_known_bug(self, name: str) -> Outcome | None:
+        """Shows whether a bug has come back. Its plan has nothing to steer to, and an old release may not play it."""
+        assert self.base
+        stored = replace(plans.load(name), one_node=self.one_node)
         try:
-            return self.run(source)
+            verdict = labels.try_plan(self.choice, stored)
+            if not verdict.finding:
+                return Outcome(name, verdict)
+            if old := labels.try_plan(self.base, stored).finding:
+                known = name if CAUSES[name].can_give(verdict.finding) else None
+                return Outcome(name, verdict, known, Comparison(old))
+            return self.run(name)
         except Unavailable:
             return None
 

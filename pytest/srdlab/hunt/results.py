@@ -5,8 +5,10 @@ from collections.abc import Iterable
 
 from srdlab.hunt.coverage import Coverage
 from srdlab.hunt.job import Job, Outcome
+from srdlab.util.errors import SrdlabError
 
 FORMAT_VERSION = 1
+TOO_MANY_HIDDEN = 10  # fewer seeds may all fail on a sound base by chance
 
 
 def grouped(failures: Iterable[Outcome]) -> list[list[Outcome]]:
@@ -46,6 +48,12 @@ class Results:
             self.seeds[outcome.source] = {"seed": outcome.source, **entry}
         else:
             self.plans[outcome.source] = {"plan": outcome.source, **entry}
+
+    def check_compared(self) -> None:
+        """A base that fails everything would let any build pass."""
+        hidden = [each for each in self.old_failures if isinstance(each.source, int) and not each.comparison.steered]
+        if len(hidden) == len(self.seeds) >= TOO_MANY_HIDDEN:
+            raise SrdlabError("the base fails every seed, so the hunt has shown nothing about the build")
 
     def as_json(self, complete: bool) -> dict[str, object]:
         return {
