@@ -14,7 +14,7 @@
 #undef ibv_reg_mr_iova
 
 /* Not RTLD_NEXT, which misses a libibverbs that came in with a library opened by dlopen(). */
-#define REAL(name) ((__typeof__(&(name)))find_verb(#name))
+#define REAL(name) ((__typeof__(&(name)))sim_tap_find_function("libibverbs.so.1", #name))
 
 static struct srdlab_tap *tap;
 
@@ -24,13 +24,13 @@ __attribute__((noreturn)) static void die(const char *what, const char *why)
 	_exit(125);
 }
 
-static void *find_verb(const char *name)
+void *sim_tap_find_function(const char *soname, const char *name)
 {
-	void *library = dlopen("libibverbs.so.1", RTLD_LAZY | RTLD_NOLOAD);
+	void *library = dlopen(soname, RTLD_LAZY | RTLD_NOLOAD);
 	void *function = library ? dlsym(library, name) : NULL;
 
 	if (!function)
-		die(name, "no libibverbs.so.1 with it is loaded");
+		die(name, "no rdma-core with it is loaded");
 	dlclose(library);
 	return function;
 }
@@ -91,7 +91,7 @@ static int injected_error_for(struct command_info info)
 	return error;
 }
 
-static int injected_error(enum verb verb)
+int sim_tap_injected_error(enum verb verb)
 {
 	return injected_error_for((struct command_info){ .verb = verb });
 }
@@ -150,7 +150,7 @@ EXPORT struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attri
 /* Every QP is modified before it is used, however it was made. */
 EXPORT int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attributes, int mask)
 {
-	const int error = injected_error(VERB_modify_qp) ?: REAL(ibv_modify_qp)(qp, attributes, mask);
+	const int error = sim_tap_injected_error(VERB_modify_qp) ?: REAL(ibv_modify_qp)(qp, attributes, mask);
 
 	if (error || !tap)
 		return error;
@@ -168,12 +168,12 @@ EXPORT int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attributes, int 
 #define MAKER(made, verb, from) \
 	EXPORT struct made *ibv_##verb(struct from *owner) \
 	{ \
-		return injected_error(VERB_##verb) ? NULL : REAL(ibv_##verb)(owner); \
+		return sim_tap_injected_error(VERB_##verb) ? NULL : REAL(ibv_##verb)(owner); \
 	}
 #define DESTROYER(verb, type) \
 	EXPORT int ibv_##verb(struct type *object) \
 	{ \
-		return injected_error(VERB_##verb) ?: REAL(ibv_##verb)(object); \
+		return sim_tap_injected_error(VERB_##verb) ?: REAL(ibv_##verb)(object); \
 	}
 
 MAKER(ibv_context, open_device, ibv_device)

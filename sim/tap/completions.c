@@ -3,7 +3,6 @@
 #include "util/hook.h"
 
 static struct ibv_context_ops context_driver;
-static struct ibv_cq_ex cq_driver;
 
 /* The statuses of the log are an EFA card's, which has them in vendor_err. A connected QP's are translated. */
 static uint8_t status_of(const struct ibv_wc *completion)
@@ -46,20 +45,24 @@ static int polled(struct ibv_cq_ex *cq, int error)
 
 static int start_poll(struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *attributes)
 {
-	return polled(cq, cq_driver.start_poll(cq, attributes));
+	return polled(cq, sim_tap_originals(cq)->cq.start_poll(cq, attributes));
 }
 
 static int next_poll(struct ibv_cq_ex *cq)
 {
-	return polled(cq, cq_driver.next_poll(cq));
+	return polled(cq, sim_tap_originals(cq)->cq.next_poll(cq));
 }
 
 void sim_tap_hook_completions(struct ibv_qp *qp, bool extended)
 {
+	/* A driver with extended QPs gives every CQ room for the extended struct. */
+	struct ibv_cq_ex *cq = (struct ibv_cq_ex *)qp->send_cq;
+
 	WRAP(context_driver, &qp->context->ops, poll_cq);
-	if (extended) {
-		/* A driver with extended QPs gives every CQ room for the extended struct. */
-		WRAP(cq_driver, (struct ibv_cq_ex *)qp->send_cq, start_poll);
-		WRAP(cq_driver, (struct ibv_cq_ex *)qp->send_cq, next_poll);
+	if (extended && cq->start_poll != start_poll) {
+		struct ibv_cq_ex *driver = &sim_tap_new_originals(cq)->cq;
+
+		WRAP(*driver, cq, start_poll);
+		WRAP(*driver, cq, next_poll);
 	}
 }

@@ -27,7 +27,8 @@ struct srdlab_tap {
 // clang-format off
 #define TAPPED_VERBS(X) \
 	X(open_device) X(alloc_pd) X(dealloc_pd) X(reg_mr) X(reg_dmabuf_mr) X(dereg_mr) X(create_comp_channel) \
-	X(destroy_cq) X(modify_qp) X(destroy_qp) X(create_ah) X(destroy_ah)
+	X(destroy_cq) X(modify_qp) X(destroy_qp) X(create_ah) X(destroy_ah) X(create_comp_cntr) X(modify_comp_cntr) \
+	X(attach_comp_cntr) X(destroy_comp_cntr)
 // clang-format on
 
 /* These two return 0 or a negative errno. */

@@ -13,7 +13,6 @@
 #include "util/hook.h"
 
 static struct ibv_context_ops context_driver;
-static struct ibv_qp_ex qp_driver;
 
 /* A post being put together, with enough of its payload to tell a packet from user data. */
 struct capture {
@@ -185,52 +184,52 @@ static void unlock_open_wr(void)
 static void wr_send(struct ibv_qp_ex *qp)
 {
 	begin_wr(qp, SRDLAB_OP_SEND);
-	qp_driver.wr_send(qp);
+	sim_tap_originals(qp)->qp.wr_send(qp);
 }
 
 static void wr_send_imm(struct ibv_qp_ex *qp, __be32 immediate)
 {
 	begin_wr(qp, SRDLAB_OP_SEND);
-	qp_driver.wr_send_imm(qp, immediate);
+	sim_tap_originals(qp)->qp.wr_send_imm(qp, immediate);
 }
 
 static void wr_rdma_read(struct ibv_qp_ex *qp, uint32_t key, uint64_t address)
 {
 	begin_wr(qp, SRDLAB_OP_READ);
-	qp_driver.wr_rdma_read(qp, key, address);
+	sim_tap_originals(qp)->qp.wr_rdma_read(qp, key, address);
 }
 
 static void wr_rdma_write(struct ibv_qp_ex *qp, uint32_t key, uint64_t address)
 {
 	begin_wr(qp, SRDLAB_OP_WRITE);
-	qp_driver.wr_rdma_write(qp, key, address);
+	sim_tap_originals(qp)->qp.wr_rdma_write(qp, key, address);
 }
 
 static void wr_rdma_write_imm(struct ibv_qp_ex *qp, uint32_t key, uint64_t address, __be32 immediate)
 {
 	begin_wr(qp, SRDLAB_OP_WRITE_IMM);
-	qp_driver.wr_rdma_write_imm(qp, key, address, immediate);
+	sim_tap_originals(qp)->qp.wr_rdma_write_imm(qp, key, address, immediate);
 }
 
 static void wr_set_sge(struct ibv_qp_ex *qp, uint32_t key, uint64_t address, uint32_t length)
 {
 	add_sgl(lock_open_wr(qp), &(struct ibv_sge){ address, length, key }, 1);
 	unlock_open_wr();
-	qp_driver.wr_set_sge(qp, key, address, length);
+	sim_tap_originals(qp)->qp.wr_set_sge(qp, key, address, length);
 }
 
 static void wr_set_sge_list(struct ibv_qp_ex *qp, size_t count, const struct ibv_sge *sgl)
 {
 	add_sgl(lock_open_wr(qp), sgl, count);
 	unlock_open_wr();
-	qp_driver.wr_set_sge_list(qp, count, sgl);
+	sim_tap_originals(qp)->qp.wr_set_sge_list(qp, count, sgl);
 }
 
 static void wr_set_inline_data(struct ibv_qp_ex *qp, void *data, size_t length)
 {
 	add_buffer(lock_open_wr(qp), (uintptr_t)data, length);
 	unlock_open_wr();
-	qp_driver.wr_set_inline_data(qp, data, length);
+	sim_tap_originals(qp)->qp.wr_set_inline_data(qp, data, length);
 }
 
 static void wr_set_inline_data_list(struct ibv_qp_ex *qp, size_t count, const struct ibv_data_buf *buffers)
@@ -240,7 +239,7 @@ static void wr_set_inline_data_list(struct ibv_qp_ex *qp, size_t count, const st
 	for (size_t i = 0; i < count; i++)
 		add_buffer(capture, (uintptr_t)buffers[i].addr, buffers[i].length);
 	unlock_open_wr();
-	qp_driver.wr_set_inline_data_list(qp, count, buffers);
+	sim_tap_originals(qp)->qp.wr_set_inline_data_list(qp, count, buffers);
 }
 
 static void wr_set_ud_addr(struct ibv_qp_ex *qp, struct ibv_ah *ah, uint32_t qpn, uint32_t qkey)
@@ -250,7 +249,7 @@ static void wr_set_ud_addr(struct ibv_qp_ex *qp, struct ibv_ah *ah, uint32_t qpn
 	post->peer_qpn = qpn;
 	sim_tap_get_peer(ah, post);
 	unlock_open_wr();
-	qp_driver.wr_set_ud_addr(qp, ah, qpn, qkey);
+	sim_tap_originals(qp)->qp.wr_set_ud_addr(qp, ah, qpn, qkey);
 }
 
 static void log_batch(const struct ibv_qp *qp)
@@ -289,7 +288,7 @@ static int wr_complete(struct ibv_qp_ex *qp)
 	int error;
 
 	log_batch(&qp->qp_base);
-	error = qp_driver.wr_complete(qp);
+	error = sim_tap_originals(qp)->qp.wr_complete(qp);
 	drop_batch(&qp->qp_base, true, error);
 	return error;
 }
@@ -297,7 +296,7 @@ static int wr_complete(struct ibv_qp_ex *qp)
 static void wr_abort(struct ibv_qp_ex *qp)
 {
 	drop_batch(&qp->qp_base, false, false);
-	qp_driver.wr_abort(qp);
+	sim_tap_originals(qp)->qp.wr_abort(qp);
 }
 
 void sim_tap_hook_qp(struct ibv_qp *qp, struct ibv_qp_ex *extended)
@@ -306,19 +305,21 @@ void sim_tap_hook_qp(struct ibv_qp *qp, struct ibv_qp_ex *extended)
 	WRAP(context_driver, &qp->context->ops, post_send);
 	WRAP(context_driver, &qp->context->ops, post_recv);
 	WRAP(context_driver, &qp->context->ops, post_srq_recv);
-	if (extended) {
-		WRAP(qp_driver, extended, wr_send);
-		WRAP(qp_driver, extended, wr_send_imm);
-		WRAP(qp_driver, extended, wr_rdma_read);
-		WRAP(qp_driver, extended, wr_rdma_write);
-		WRAP(qp_driver, extended, wr_rdma_write_imm);
-		WRAP(qp_driver, extended, wr_set_sge);
-		WRAP(qp_driver, extended, wr_set_sge_list);
-		WRAP(qp_driver, extended, wr_set_inline_data);
-		WRAP(qp_driver, extended, wr_set_inline_data_list);
-		WRAP(qp_driver, extended, wr_set_ud_addr);
-		WRAP(qp_driver, extended, wr_complete);
-		WRAP(qp_driver, extended, wr_abort);
+	if (extended && extended->wr_complete != wr_complete) {
+		struct ibv_qp_ex *driver = &sim_tap_new_originals(extended)->qp;
+
+		WRAP(*driver, extended, wr_send);
+		WRAP(*driver, extended, wr_send_imm);
+		WRAP(*driver, extended, wr_rdma_read);
+		WRAP(*driver, extended, wr_rdma_write);
+		WRAP(*driver, extended, wr_rdma_write_imm);
+		WRAP(*driver, extended, wr_set_sge);
+		WRAP(*driver, extended, wr_set_sge_list);
+		WRAP(*driver, extended, wr_set_inline_data);
+		WRAP(*driver, extended, wr_set_inline_data_list);
+		WRAP(*driver, extended, wr_set_ud_addr);
+		WRAP(*driver, extended, wr_complete);
+		WRAP(*driver, extended, wr_abort);
 	}
 	sim_tap_hook_completions(qp, extended);
 	pthread_mutex_unlock(&open_wrs_lock);

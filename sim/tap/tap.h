@@ -14,6 +14,10 @@
 
 /* NULL if SRDLAB_TAP is not set; every hook then passes its call on. */
 struct srdlab_tap *sim_tap_get(void);
+/* The function that a hook hides. Ends the process if that library is not loaded, or lacks it. */
+void *sim_tap_find_function(const char *soname, const char *name);
+/* The error that a fault gives this command, which is also left in errno, or 0. */
+int sim_tap_injected_error(enum verb verb);
 /* False, and no crash, for memory that the CPU cannot read, such as an accelerator's. */
 bool sim_tap_read_memory(void *to, uint64_t address, size_t length);
 
@@ -32,6 +36,17 @@ bool sim_tap_cq_is_ignored(const void *cq);
 void sim_tap_wr_posted(const void *cq, uint64_t wr_id, const struct srdlab_post *post);
 /* Takes the count back if the work request failed, so that a packet which is sent again counts once. */
 void sim_tap_wr_completed(const void *cq, uint64_t wr_id, bool failed, uint8_t status);
+
+/* originals.c */
+
+union originals {
+	struct ibv_qp_ex qp;
+	struct ibv_cq_ex cq;
+};
+
+/* An empty table for an object that is about to be hooked. Called under sim_tap_hook_qp()'s lock. */
+union originals *sim_tap_new_originals(const void *qp_or_cq);
+union originals *sim_tap_originals(const void *qp_or_cq);
 
 /* posts.c */
 
