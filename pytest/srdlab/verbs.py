@@ -135,7 +135,7 @@ class Card:
         self.can_limit_rnr = bool(self.efa.device_caps & lib.EFADV_DEVICE_ATTR_CAPS_RNR_RETRY)
         self.full_access = LOCAL_WRITE | REMOTE_READ * self.can_read | REMOTE_WRITE * self.can_write
         self.pd = allocate_pd(self.context)
-        self.registered_memory: list[mmap.mmap] = []  # must stay mapped while a work request may use it
+        self.registered_memory: list[object] = []  # must stay mapped while the card may use it
 
     def free_pd(self) -> None:
         _check(lib.ibv_dealloc_pd(self.pd))

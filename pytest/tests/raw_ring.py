@@ -29,11 +29,10 @@ class RawSendQueue:
         )
         self._depth, self._written = depth, 0
 
-    def write(self, peer, kind=INLINE_SEND, count=1):
-        phase = self._written // self._depth % 2
-        wqe = struct.pack(
-            "<HBBHHIHHI", 0, kind, WHOLE_AND_SIGNALLED | phase, peer.qpn, count, 0, peer.ah.number, 0, peer.qkey
-        )
+    def write(self, peer, kind=INLINE_SEND, count=1, flipped=0):
+        """`flipped` gives the bits to get wrong in the byte that has the phase."""
+        control = (WHOLE_AND_SIGNALLED | self._written // self._depth % 2) ^ flipped
+        wqe = struct.pack("<HBBHHIHHI", 0, kind, control, peer.qpn, count, 0, peer.ah.number, 0, peer.qkey)
         ctypes.memmove(self._ring + self._written % self._depth * 64, wqe.ljust(64, b"\0"), 64)
         self._written += 1
 

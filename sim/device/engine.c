@@ -81,13 +81,25 @@ void sim_engine_abort(struct engine *engine, struct work_request *wr, enum statu
 	sim_engine_retire(engine, wr);
 }
 
-/*
- * False if the doorbell is nonsense. max_tx_batch is checked only on a direct ring: libefa splits its batches itself,
- * and the hooks see only the last of its doorbells.
- */
+/* The most WQEs that the card takes with one doorbell. A card that has a min_sq_wr never takes a whole ring. */
+static uint32_t max_batch(const struct qp *qp)
+{
+	const struct srdlab_profile *profile = &qp->card->profile;
+	const uint32_t by_ring = qp->sq_depth - (profile->min_sq_wr > 0);
+
+	return profile->max_tx_batch ? MIN(profile->max_tx_batch * WQE_SIZE / qp->wqe_size, by_ring) : by_ring;
+}
+
+/* libefa and libfabric's efa provider split a batch with doorbells in quick succession, and the model sees the last. */
+static bool splits_its_batches(const struct engine *engine, const struct qp *qp)
+{
+	return !sim_ring_is_direct(&qp->sq_access) ||
+	       load_relaxed(&engine->model->nodes[engine->node].uses_efa_provider);
+}
+
+/* False if the doorbell is nonsense. */
 static bool check_batch(struct engine *engine, struct qp *qp, uint32_t batch)
 {
-	const uint64_t limit = qp->card->profile.max_tx_batch * WQE_SIZE / qp->wqe_size;
 	const struct misuse_site site = { qp->card, qp, qp->sequence + 1, false };
 
 	if (batch > qp->sq_depth) {
@@ -95,10 +107,9 @@ static bool check_batch(struct engine *engine, struct qp *qp, uint32_t batch)
 				  "a doorbell announced %u requests on a ring of %u", batch, qp->sq_depth);
 		return false;
 	}
-	if (limit && batch > limit && sim_ring_is_direct(&qp->sq_access))
+	if (!splits_its_batches(engine, qp) && batch > max_batch(qp))
 		sim_report_misuse(engine, &site, MISUSE_OVERSIZED_BATCH,
-				  "a doorbell announced %u requests; the card takes %u at once", batch,
-				  (uint32_t)limit);
+				  "a doorbell announced %u requests; the card takes %u at once", batch, max_batch(qp));
 	return true;
 }
 

@@ -88,6 +88,9 @@ static struct srdlab_profile profile_for(uint8_t bits)
 		.rdma_write = !(bits & 4),
 		.unsolicited_write_recv = true,
 		.rnr_retry = true,
+		.comp_counters = true,
+		.request_id_64 = true,
+		.cq_external_memory = true,
 		.rnr_delay_ns = NS_PER_US,
 		.transport_timeout_ns = NS_PER_MS,
 	};

@@ -252,6 +252,64 @@ static void query_mr(struct uverbs_file *file, uint8_t mutation)
 	REQUIRE(error || has_handle);
 }
 
+static void create_external_cq(struct uverbs_file *file, uint8_t mutation)
+{
+	struct uverbs_buffer buffer = { .fd = DMABUF_FD, .length = sizeof(memory) };
+
+	prepare(IB_USER_VERBS_CMD_CREATE_CQ, 0);
+	if (mutation == 1)
+		alter(&buffer, sizeof(buffer));
+	if (mutation == 2)
+		alter(&call.in.create_cq.legacy.cqe, sizeof(uint32_t));
+	if (mutation == 3)
+		alter(&call.driver_in.cq, sizeof(call.driver_in.cq));
+	start_message(UVERBS_OBJECT_CQ, UVERBS_METHOD_CQ_CREATE);
+	add_number(UVERBS_ATTR_CREATE_CQ_CQE, call.in.create_cq.legacy.cqe);
+	add_number(UVERBS_ATTR_CREATE_CQ_COMP_VECTOR, 0);
+	add_number(CORE_ATTR_CQ_FD, buffer.fd);
+	add_number(CORE_ATTR_CQ_OFFSET, buffer.address);
+	add_number(CORE_ATTR_CQ_LENGTH, buffer.length);
+	add_buffer(UVERBS_ATTR_UHW_IN, &call.driver_in, sizeof(call.driver_in), mutation == 5);
+	add_buffer(UVERBS_ATTR_UHW_OUT, NULL, sizeof(call.driver_out), mutation == 6);
+	submit(file, mutation == 7);
+}
+
+/* Its words are always in the dmabuf, since the card would write wherever an altered pointer leads. */
+static void create_comp_cntr(struct uverbs_file *file, uint8_t mutation)
+{
+	start_message(CORE_OBJECT_COMP_CNTR, CORE_METHOD_COMP_CNTR_CREATE);
+	add_number(CORE_ATTR_COMP_CNTR_HANDLE, 0);
+	for (int entry = 0; entry < COMP_CNTR_ENTRIES; entry++) {
+		struct uverbs_buffer buffer = { .fd = DMABUF_FD, .length = sizeof(uint64_t) };
+
+		if (mutation == 1 + entry)
+			alter(&buffer, sizeof(buffer));
+		buffer.type = UVERBS_BUFFER_DMABUF;
+		add_buffer(EFA_ATTR_COMP_CNTR_SUCCESSES + entry, &buffer, sizeof(buffer), mutation == 5 + entry);
+	}
+	submit(file, mutation == 7);
+}
+
+static void use_comp_cntr(struct uverbs_file *file, uint8_t mutation)
+{
+	const uint8_t bits = take(1), handle = bits / 4 % 4;
+
+	if (bits % 4 < 2) {
+		start_message(UVERBS_OBJECT_QP, CORE_METHOD_ATTACH_COMP_CNTR);
+		add_number(CORE_ATTR_ATTACH_QP, latest[OBJECT_QP]);
+		add_number(CORE_ATTR_ATTACH_COMP_CNTR, handle);
+		add_number(CORE_ATTR_ATTACH_OPS, take(1));
+	} else {
+		start_message(CORE_OBJECT_COMP_CNTR,
+			      bits % 2 ? CORE_METHOD_COMP_CNTR_DESTROY : CORE_METHOD_COMP_CNTR_MODIFY);
+		add_number(CORE_ATTR_COMP_CNTR_HANDLE, handle);
+		add_number(CORE_ATTR_COMP_CNTR_ENTRY, bits / 16 % 4);
+		add_number(CORE_ATTR_COMP_CNTR_OP, bits / 64);
+		add_number(CORE_ATTR_COMP_CNTR_VALUE, take(4));
+	}
+	submit(file, mutation == 7);
+}
+
 static void make_call(struct uverbs_file *file, uint8_t choice, uint8_t mutation)
 {
 	static const uint32_t commands[] = {
@@ -274,14 +332,15 @@ static void make_call(struct uverbs_file *file, uint8_t choice, uint8_t mutation
 		IB_USER_VERBS_CMD_DESTROY_QP,
 		IB_USER_VERBS_CMD_DESTROY_AH,
 	};
+	static void (*const methods[])(struct uverbs_file *, uint8_t) = {
+		register_dmabuf, query_mr, create_external_cq, create_comp_cntr, use_comp_cntr,
+	};
 
 	memset(&call, 0, sizeof(call));
 	if (choice < ARRAY_SIZE(commands))
 		write_command(file, commands[choice], mutation);
-	else if (choice == ARRAY_SIZE(commands))
-		register_dmabuf(file, mutation);
-	else if (choice == ARRAY_SIZE(commands) + 1)
-		query_mr(file, mutation);
+	else if (choice < ARRAY_SIZE(commands) + ARRAY_SIZE(methods))
+		methods[choice - ARRAY_SIZE(commands)](file, mutation);
 	else if (mutation)
 		write_command(file, take(1), 0);
 	else
@@ -322,7 +381,7 @@ void play_script(void)
 	for (uint8_t choice = 0; choice < 4; choice++)
 		make_call(sim_uverbs_file_find(fds[0]), choice, 0);
 	while (script_has_more()) {
-		const uint8_t choice = take(1) % 21, bits = take(1);
+		const uint8_t choice = take(1) % 24, bits = take(1);
 
 		make_call(sim_uverbs_file_find(fds[bits >= 224]), choice, bits & 8 ? bits % 8 : 0);
 	}

@@ -3,6 +3,7 @@
 from srdlab.conform.probes import (
     arguments,
     capacity,
+    comp_counters,
     completions,
     datagrams,
     local_errors,
@@ -23,6 +24,7 @@ TOPICS = [
     teardown.topic,
     rnr.topic,
     completions.topic,
+    comp_counters.topic,
     numbering.topic,
     rdma.topic,
     datagrams.topic,

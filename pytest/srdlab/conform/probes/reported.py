@@ -13,7 +13,11 @@ topic = Topic("What the card reports")
 
 
 def _link_gbps(card: Card) -> int:
-    return int(float((port_folder(card) / "rate").read_text().split()[0]))
+    try:
+        return uverbs.port_speed_mbps(card) // 1000
+    except OSError:
+        # An older driver gives only the nearest InfiniBand rate below the card's.
+        return int(float((port_folder(card) / "rate").read_text().split()[0]))
 
 
 def _context_field(field: str) -> Ask:
