@@ -135,7 +135,7 @@ class History:
         pairs, start = disruption.pairs(step.node, step.peer), self.started[step]
         if not all(self.is_resilient(*pair) for pair in pairs):
             return True  # libfabric does not say that traffic resumes
-        if not pairs or (step.peer is None and disruption.kind != CLOSED_MR):
+        if not pairs or step.peer is None:
             return False  # only the message that a receive from any source gets can make it fail
         if disruption.kind == NEW_ENDPOINT:
             return start.generations[disruption.node] == disruption.generation

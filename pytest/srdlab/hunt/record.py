@@ -56,7 +56,6 @@ class DriverResult:
 class Record:
     plan: Plan
     steps: list[Step]  # the plan's steps, then the pings, then the receives that the drivers have added
-    pings: frozenset[Step]
     events: list[Event]
     drivers: list[DriverResult]  # by node
     fired: list[Fault]

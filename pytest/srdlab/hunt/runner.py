@@ -124,7 +124,6 @@ def play(plan: Plan, choice: ProviderChoice, trace: Path | None = None) -> Recor
         return Record(
             plan=plan,
             steps=steps,
-            pings=frozenset(state.pings),
             events=events,
             drivers=drivers,
             fired=[Fault(fault.spec) for fault in run.fabric.faults() if fault.fired],

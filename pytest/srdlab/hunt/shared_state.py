@@ -40,8 +40,7 @@ class SharedState:
         """Sizes and maps an empty file, which the workload drivers will map too, and writes the plan there."""
         file.truncate(ffi.sizeof("struct hunt_shared_state"))
         self._state = state = ffi.from_buffer("struct hunt_shared_state *", mmap.mmap(file.fileno(), 0))
-        self.pings = _pings(plan)
-        self._planned = [*plan.steps, *self.pings]
+        self._planned = [*plan.steps, *_pings(plan)]
 
         index_of = {step.id: index for index, step in enumerate(self._planned)}
         for index, step in enumerate(self._planned):
