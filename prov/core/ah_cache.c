@@ -126,8 +126,9 @@ static COLD void destroy_entry(struct srd_ah_entry *ah_entry)
 	free(ah_entry);
 }
 
-/* A GID that the card rejects gets no entry. */
-static int create_entry(struct srd_ah_cache *ah_cache, const union ibv_gid *gid, struct srd_ah_entry **result)
+/* A GID that the card rejects gets no entry, unless it is known to be a card's. */
+static int create_entry(struct srd_ah_cache *ah_cache, const union ibv_gid *gid, bool is_known,
+			struct srd_ah_entry **result)
 {
 	struct srd_ah_entry *ah_entry = malloc(sizeof(*ah_entry));
 	int error;
@@ -141,7 +142,7 @@ static int create_entry(struct srd_ah_cache *ah_cache, const union ibv_gid *gid,
 		return -FI_ENOMEM;
 	}
 	error = create_ah(ah_entry);
-	if (error && error != -FI_ENOMEM) {
+	if (error && error != -FI_ENOMEM && !is_known) {
 		destroy_entry(ah_entry);
 		return error;
 	}
@@ -149,16 +150,27 @@ static int create_entry(struct srd_ah_cache *ah_cache, const union ibv_gid *gid,
 	return 0;
 }
 
-int srd_ah_cache_get(struct srd_ah_cache *ah_cache, const union ibv_gid *gid, struct srd_ah_entry **result)
+static int get_entry(struct srd_ah_cache *ah_cache, const union ibv_gid *gid, bool is_known,
+		     struct srd_ah_entry **result)
 {
 	int error = 0;
 
 	*result = find_entry(ah_cache, gid);
 	if (!*result)
-		error = create_entry(ah_cache, gid, result);
+		error = create_entry(ah_cache, gid, is_known, result);
 	if (!error)
 		(*result)->refcount++;
 	return error;
+}
+
+int srd_ah_cache_get(struct srd_ah_cache *ah_cache, const union ibv_gid *gid, struct srd_ah_entry **result)
+{
+	return get_entry(ah_cache, gid, false, result);
+}
+
+int srd_ah_cache_get_sender(struct srd_ah_cache *ah_cache, const union ibv_gid *gid, struct srd_ah_entry **result)
+{
+	return get_entry(ah_cache, gid, true, result);
 }
 
 void srd_ah_entry_put(struct srd_ah_entry *ah_entry)

@@ -37,6 +37,8 @@ void srd_ah_cache_destroy(struct srd_ah_cache *ah_cache);
 
 /* Finds or creates the entry for a GID, and takes a reference. The entry may have no AH. */
 int srd_ah_cache_get(struct srd_ah_cache *ah_cache, const union ibv_gid *gid, struct srd_ah_entry **ah_entry);
+/* The same for a GID that a packet has come from. Even if the card refuses it an AH, the packet must not be lost. */
+int srd_ah_cache_get_sender(struct srd_ah_cache *ah_cache, const union ibv_gid *gid, struct srd_ah_entry **ah_entry);
 void srd_ah_entry_put(struct srd_ah_entry *ah_entry);
 /* The same for an AV entry, which keeps its AH, since the remote card's RDMA needs that too. */
 int srd_ah_cache_pin(struct srd_ah_cache *ah_cache, const union ibv_gid *gid, struct srd_ah_entry **ah_entry);

@@ -116,9 +116,10 @@ void srd_ep_complete_remote_write(struct srd_ep *ep, const struct srd_wc *wc, st
 {
 	struct srd_completion completion = {
 		.entry = { .flags = FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA,
-			   .len = wc->length,
+			   .len = wc->status ? 0 : wc->length,
 			   .data = wc->imm_data },
 		.source = srd_ep_source(ep, wc),
+		.prov_errno = wc->status,
 	};
 
 	srd_ep_complete_for(reader, ep, &completion, true, NULL);

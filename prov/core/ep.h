@@ -9,7 +9,7 @@
 #include "core/av.h"
 #include "core/cntr.h"
 #include "core/cq.h"
-#include "core/timer.h"
+#include "core/watchdog.h"
 #include "mr/buffer.h"
 
 /* The flags of an operation that its completion repeats. */
@@ -81,6 +81,7 @@ struct srd_ep {
 	struct srd_timer_queue timers;
 	struct srd_timer poll_timer; /* wakes a sleeper to poll what raises no event */
 	uint64_t poll_interval_ns;   /* grows while nothing happens; 0 after any activity */
+	struct srd_watchdog watchdog;
 	uint64_t caps;
 	struct srd_address address;
 	struct srd_ep_options options;
@@ -117,7 +118,7 @@ void srd_ep_report_error(struct srd_ep *ep, int prov_errno);
 /* For a path's disable(): how long it may wait for a peer that is alive, and a pause for its loop. */
 uint64_t srd_ep_linger_ns(void);
 void srd_ep_linger_pause(uint64_t waited_ns);
-/* Reports a peer's RDMA write with immediate data. reader may be NULL. */
+/* Reports a peer's RDMA write with immediate data, also one that has failed here. reader may be NULL. */
 void srd_ep_complete_remote_write(struct srd_ep *ep, const struct srd_wc *wc, struct srd_cq_reader *reader);
 
 /* An application cannot wait for an inject, so closing its endpoint does. */
@@ -130,6 +131,17 @@ static inline bool srd_is_inject(uint64_t flags)
 static inline void srd_ep_note_failure(struct srd_ep *ep, uint64_t flags)
 {
 	ep->has_dropped_inject |= ep->is_closing && srd_is_inject(flags);
+}
+
+static inline bool srd_ep_has_lost_card(const struct srd_ep *ep)
+{
+	return unlikely(ep->watchdog.state == SRD_CARD_LOST);
+}
+
+/* The prov_errno of a work request that could not be posted. */
+static inline int srd_ep_post_errno(const struct srd_ep *ep)
+{
+	return srd_ep_has_lost_card(ep) ? FI_SRD_ERR_CARD_LOST : FI_SRD_ERR_POST;
 }
 
 /* The source for a completion. Only endpoints with FI_SOURCE pay for the lookup. */

@@ -43,6 +43,8 @@ struct srd_path_ops {
 	int (*receive)(struct srd_ep *ep, const struct srd_request *request);
 	/* Posts the work requests that are staged, as FI_MORE leaves them. */
 	void (*flush)(struct srd_ep *ep);
+	/* Its QPs on the card have been stopped (watchdog.h). Fails all that would wait for them. */
+	void (*card_lost)(struct srd_ep *ep);
 	void (*add_stats)(const struct srd_ep *ep, struct srd_stats *stats);
 	/* The rest may be NULL. */
 	/* How long a sleeper may leave a transport unpolled that has no descriptor and is not a QP; or NEVER. */

@@ -191,6 +191,7 @@ static void arm_ep(struct srd_ep *ep)
 		srd_ep_wake_sleepers(ep);
 	}
 	start_polling(ep);
+	srd_watchdog_before_sleep(&ep->watchdog);
 }
 
 static void poll_eagerly(const struct srd_wait *wait)

@@ -61,7 +61,7 @@ static COLD void fail_unposted(struct direct_ep *direct, struct srd_wr *wr)
 {
 	for (struct srd_wr *next; wr; wr = next) {
 		next = wr->next;
-		finish(direct, container_of(wr, struct direct_send, wr), FI_SRD_ERR_POST, NULL);
+		finish(direct, container_of(wr, struct direct_send, wr), srd_ep_post_errno(&direct->ep), NULL);
 	}
 }
 
@@ -193,6 +193,7 @@ static HOT bool progress(struct srd_ep *ep)
 	count = SRD_QP_CALL(ep->qp, poll, wcs, ARRAY_SIZE(wcs));
 	for (size_t i = 0; i < count; i++)
 		complete(to_direct_ep(ep), &wcs[i], NULL);
+	srd_watchdog_note_poll(&ep->watchdog, count);
 	srd_timer_queue_progress(&ep->timers);
 	return count;
 }
@@ -201,9 +202,11 @@ static HOT bool progress(struct srd_ep *ep)
 static void poll_into_reader(struct direct_ep *direct, struct srd_cq_reader *reader, size_t count)
 {
 	struct srd_qp *qp = direct->ep.qp;
+	const bool found_any = likely(qp->ops == &srd_efa_ops) && srd_efa_poll_first(qp);
 	struct srd_wc wc;
 
-	if (!srd_efa_poll_first(qp))
+	srd_watchdog_note_poll(&direct->ep.watchdog, found_any);
+	if (!found_any)
 		return;
 	do {
 		srd_efa_poll_read(qp, &wc);
@@ -225,6 +228,16 @@ static HOT ssize_t read_cq(struct fid_cq *fid, void *buffer, size_t count)
 		return srd_cq_read(cq, buffer, count);
 	poll_into_reader(to_direct_ep(ep), &reader, count);
 	return reader.taken ? (ssize_t)reader.taken : srd_cq_empty_status(cq);
+}
+
+static COLD void card_lost(struct srd_ep *ep)
+{
+	struct direct_ep *direct = to_direct_ep(ep);
+
+	ep->path->flush(ep);
+	srd_pool_for_each(struct direct_send, send, &direct->pool)
+		finish(direct, send, FI_SRD_ERR_CARD_LOST, NULL);
+	srd_direct_rq_fail_all(&direct->rq, FI_SRD_ERR_CARD_LOST);
 }
 
 static struct srd_qp *qp_at(const struct srd_ep *ep, size_t index)
@@ -323,6 +336,7 @@ static void disable(struct srd_ep *ep)
 	.transmit = transmit, \
 	.receive = receive, \
 	.flush = flush, \
+	.card_lost = card_lost, \
 	.add_stats = add_stats
 // clang-format on
 

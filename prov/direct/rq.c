@@ -74,8 +74,16 @@ static COLD void fail_refused(struct srd_direct_rq *rq, struct ibv_recv_wr *bad_
 {
 	for (struct ibv_recv_wr *next; bad_wr; bad_wr = next) {
 		next = bad_wr->next;
-		fail(rq, container_of(bad_wr, struct direct_recv, wr), FI_SRD_ERR_POST);
+		fail(rq, container_of(bad_wr, struct direct_recv, wr), srd_ep_post_errno(rq->ep));
 	}
+}
+
+COLD void srd_direct_rq_fail_all(struct srd_direct_rq *rq, int prov_errno)
+{
+	rq->first_staged = NULL;
+	rq->staged_end = &rq->first_staged;
+	srd_pool_for_each(struct direct_recv, receive, &rq->pool)
+		fail(rq, receive, prov_errno);
 }
 
 static void post_staged(struct srd_direct_rq *rq)

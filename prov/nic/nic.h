@@ -108,6 +108,10 @@ struct srd_nic_ops {
 	int (*post_recv)(struct srd_qp *qp, struct ibv_recv_wr *first, struct ibv_recv_wr **bad_wr);
 	size_t (*poll)(struct srd_qp *qp, struct srd_wc *wcs, size_t capacity);
 	void (*arm)(struct srd_qp *qp);
+	/* These two may be NULL. Whether the card has lost the QP, as by a reset; this costs a command. */
+	bool (*is_lost)(struct srd_qp *qp);
+	/* Takes a lost QP off the card. From then on posting fails, and polling finds nothing. */
+	void (*stop)(struct srd_qp *qp);
 };
 
 extern const struct srd_nic_ops srd_efa_ops, srd_rc_ops;

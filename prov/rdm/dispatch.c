@@ -61,10 +61,23 @@ static void dispatch(struct srd_rdm_ep *rdm, const struct srd_wc *wc, const stru
 		srd_pkt_dispatch(rdm, srd_peer_of_packet(rdm, wc, &header), &header);
 }
 
+/* The sender's work request fails too, so it is the sender who ends the operation that a packet belonged to. */
+static COLD void receive_failed(struct srd_rdm_ep *rdm, const struct srd_wc *wc)
+{
+	if (wc->status == SRD_WC_FLUSHED)
+		srd_watchdog_ask(&rdm->ep.watchdog);
+	if (wc->opcode == SRD_OPCODE_RECV_RDMA_IMM)
+		srd_ep_complete_remote_write(&rdm->ep, wc, NULL);
+	if (wc->opcode == SRD_OPCODE_RECV && wc->status == SRD_WC_BAD_LENGTH)
+		count_malformed(rdm);
+	else
+		rdm->counts.device_errors++;
+}
+
 void srd_pkt_arrived(struct srd_rdm_ep *rdm, const struct srd_wc *wc)
 {
 	if (unlikely(wc->status))
-		count_malformed(rdm);
+		receive_failed(rdm, wc);
 	else if (wc->opcode == SRD_OPCODE_RECV_RDMA_IMM)
 		srd_ep_complete_remote_write(&rdm->ep, wc, NULL);
 	else
@@ -81,6 +94,8 @@ void srd_rdm_refill_rq(struct srd_rdm_ep *rdm)
 	struct ibv_recv_wr *first = NULL, *bad_wr;
 	struct srd_pkt *pkt;
 
+	if (unlikely(rdm->ep.watchdog.state != SRD_CARD_WORKS))
+		return;
 	while ((pkt = srd_pkt_alloc(&rdm->rx_pkts))) {
 		pkt->wr.next = first;
 		first = &pkt->wr;

@@ -27,7 +27,7 @@ static HOT NOINLINE bool progress(struct srd_ep *ep)
 	struct srd_wc wcs[COMPLETIONS_PER_POLL];
 	struct srd_rdm_ep *rdm = srd_to_rdm_ep(ep);
 	const size_t count = SRD_QP_CALL(ep->qp, poll, wcs, ARRAY_SIZE(wcs));
-	bool has_news = count;
+	bool has_news = count, card_has_news;
 
 	/* Poll shm first: a local upstream peer may switch to the card, and its earlier messages must match first. */
 	if (rdm->shm && srd_shm_should_poll(rdm->shm))
@@ -54,7 +54,9 @@ static HOT NOINLINE bool progress(struct srd_ep *ep)
 	if (has_shm_peers(rdm))
 		srd_failure_watch_peers(rdm);
 	srd_rdm_ring_doorbell(rdm);
-	return (rdm->zero_copy_qp && srd_zero_copy_progress(rdm)) || has_news;
+	card_has_news = (rdm->zero_copy_qp && srd_zero_copy_progress(rdm)) || count;
+	srd_watchdog_note_poll(&ep->watchdog, card_has_news);
+	return card_has_news || has_news;
 }
 
 static uint64_t longest_sleep_ns(const struct srd_ep *ep)
@@ -71,6 +73,8 @@ static HOT NOINLINE int transmit(struct srd_ep *ep, const struct srd_request *re
 	struct srd_rdm_ep *rdm = srd_to_rdm_ep(ep);
 	struct srd_peer *peer;
 
+	if (unlikely(ep->watchdog.state != SRD_CARD_WORKS))
+		return -FI_ENODEV;
 	if (rdm->shm && srd_shm_takes(rdm->shm, request))
 		return srd_shm_transmit(rdm->shm, request);
 	peer = srd_peer_get_or_create(rdm, to, request->peer);
@@ -98,12 +102,15 @@ static HOT NOINLINE int receive(struct srd_ep *ep, const struct srd_request *req
 
 	if (rdm->srx.imported)
 		return -FI_EOPNOTSUPP;
-	if (rdm->zero_copy_qp)
+	if (rdm->zero_copy_qp && !srd_ep_has_lost_card(ep))
 		return srd_zero_copy_receive(rdm, request);
 	/* A program may do nothing but peek, so a peek must make progress. */
 	if (request->flags & FI_PEEK)
 		progress(ep);
 	error = srd_srx_post_recv(&rdm->srx, request);
+	/* Messages that came in time can still be received, but no more will come. */
+	if (srd_ep_has_lost_card(ep))
+		srd_srx_fail_receives(&rdm->srx, UINT64_MAX, FI_SRD_ERR_CARD_LOST);
 	srd_rdm_ring_doorbell(rdm);
 	return error;
 }
@@ -266,6 +273,7 @@ const struct srd_path_ops srd_rdm_path = {
 	.transmit = transmit,
 	.receive = receive,
 	.flush = flush,
+	.card_lost = srd_failure_card_lost,
 	.add_stats = add_stats,
 	.longest_sleep_ns = longest_sleep_ns,
 	.cancel = cancel,

@@ -191,6 +191,25 @@ void srd_failure_of_control(struct srd_peer *peer, const void *pkt, size_t size,
 	}
 }
 
+COLD void srd_failure_card_lost(struct srd_ep *ep)
+{
+	struct srd_rdm_ep *rdm = srd_to_rdm_ep(ep);
+
+	srd_rdm_wr_fail_posted(rdm);
+	list_for_each(struct srd_peer, peer, &rdm->peers, link) {
+		srd_peer_hold(peer);
+		/* The sends of the messages behind a gap have succeeded. A local peer can still close its gaps. */
+		if (!peer->is_local && !srd_peer_is_removed(peer))
+			srd_sequence_skip_gaps(peer);
+		srd_peer_fail_ops(peer, FI_SRD_ERR_CARD_LOST);
+		srd_peer_put(peer);
+	}
+	if (rdm->zero_copy_qp)
+		srd_direct_rq_fail_all(&rdm->zero_copy_rq, FI_SRD_ERR_CARD_LOST);
+	srd_srx_fail_receives(&rdm->srx, UINT64_MAX, FI_SRD_ERR_CARD_LOST);
+	srd_rdm_ring_doorbell(rdm);
+}
+
 /* Early packets wait for a message, or for the PEER_ERROR that stands for it. A probe makes the peer repeat that. */
 static bool has_gap(const struct srd_peer *peer)
 {

@@ -131,6 +131,8 @@ void srd_rdm_ring_doorbell(struct srd_rdm_ep *rdm);
 void srd_rdm_wr_complete(struct srd_wr *wr, int status);
 /* Stages a WR for the card, after a link has returned it. */
 void srd_rdm_wr_divert(struct srd_wr *wr);
+/* Fails the WRs that the card had, after the QP is stopped. */
+void srd_rdm_wr_fail_posted(struct srd_rdm_ep *rdm);
 /* Completes every posted WR as flushed, after the QP is destroyed. */
 void srd_rdm_wr_flush_all(struct srd_rdm_ep *rdm);
 

@@ -108,7 +108,7 @@ static COLD struct srd_peer *peer_at(struct srd_rdm_ep *rdm, const struct srd_wc
 	uint64_t key;
 
 	if (address->qpn != wc->qpn || (wc->has_gid && memcmp(&wc->gid, &address->gid, sizeof(address->gid)) != 0) ||
-	    srd_ah_cache_get(ah_cache, &address->gid, &av_entry.ah_entry))
+	    (wc->has_gid ? srd_ah_cache_get_sender : srd_ah_cache_get)(ah_cache, &address->gid, &av_entry.ah_entry))
 		return NULL;
 	/* After an eviction, a completion may show an AH number that has since gone to another card. */
 	if (!srd_wc_qp_key(ah_cache, wc, &key) || key == srd_av_entry_qp_key(&av_entry) ||
@@ -118,11 +118,14 @@ static COLD struct srd_peer *peer_at(struct srd_rdm_ep *rdm, const struct srd_wc
 	return peer;
 }
 
-/* For a sender whose AH number is out of date, or that has no AH under a driver that reports no GIDs. */
-static COLD struct srd_peer *peer_that_lacked_ah(const struct srd_rdm_ep *rdm, uint32_t qpn, uint32_t connid)
+/* For a sender whose AH number is out of date, or is missing under a driver that reports no GIDs. */
+static COLD struct srd_peer *peer_that_lacked_ah(const struct srd_rdm_ep *rdm, const struct srd_wc *wc, uint32_t connid)
 {
+	const bool is_anonymous = !wc->has_ah && !wc->has_gid;
+
 	list_for_each(struct srd_peer, peer, &rdm->peers, link)
-		if (peer->av_entry.qpn == qpn && peer->av_entry.qkey == connid && peer->av_entry.ah_entry->was_evicted)
+		if (peer->av_entry.qpn == wc->qpn && peer->av_entry.qkey == connid &&
+		    (is_anonymous || peer->av_entry.ah_entry->was_evicted))
 			return peer;
 	return NULL;
 }
@@ -147,7 +150,7 @@ struct srd_peer *srd_peer_of_packet(struct srd_rdm_ep *rdm, const struct srd_wc 
 
 	if (!peer && header->flags & SRD_HAS_CONNID)
 		peer = srd_map_get(&rdm->dormant_by_key, dormant_key(wc->qpn, header->connid)) ?:
-			       peer_that_lacked_ah(rdm, wc->qpn, header->connid);
+			       peer_that_lacked_ah(rdm, wc, header->connid);
 	if (peer && !srd_peer_is_removed(peer))
 		return peer;
 	if (!peer || !starts_something)

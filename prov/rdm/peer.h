@@ -191,6 +191,8 @@ void srd_sequence_forget(struct srd_peer *peer);
 void srd_peer_fail_ops(struct srd_peer *peer, int prov_errno);
 /* Fails the sends, RMA and atomics that we have started, those whose packets the peer has refused too. */
 void srd_peer_fail_transmits(struct srd_peer *peer, int prov_errno);
+/* The path's card_lost(). */
+void srd_failure_card_lost(struct srd_ep *ep);
 /* Handles the failed work completion of a control packet that belongs to no operation. */
 void srd_failure_of_control(struct srd_peer *peer, const void *pkt, size_t size, int status);
 /* Sends a PEER_ERROR for a request that we refuse outright. id names the peer's operation. */

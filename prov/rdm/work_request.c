@@ -13,6 +13,7 @@ struct rdm_wr {
 	uint64_t offset;       /* in the operation's buffer */
 	uint8_t type;	       /* of the packet; 0 for RDMA and for headerless sends */
 	bool is_posted, was_refused;
+	bool is_in_link; /* posted to a local link, and not to the card */
 };
 
 void srd_rdm_wr_init(struct srd_rdm_ep *rdm)
@@ -69,6 +70,7 @@ void srd_rdm_wr_divert(struct srd_wr *nic_wr)
 	struct rdm_wr *wr = container_of(nic_wr, struct rdm_wr, base);
 
 	wr->peer->rdm->local_counts.sent--;
+	wr->is_in_link = false;
 	append_to_staged(wr);
 }
 
@@ -166,6 +168,7 @@ static void stage_packet(struct rdm_wr *wr, const struct srd_header *header, siz
 static void send_by_link(struct rdm_wr *wr, const struct srd_header *header, size_t size)
 {
 	describe_packet(wr, header, size, true);
+	wr->is_in_link = true;
 	srd_local_send(wr->peer->outbound, &wr->base);
 	count_as_posted(wr);
 	wr->peer->rdm->local_counts.sent++;
@@ -397,13 +400,19 @@ void srd_rdm_wr_complete(struct srd_wr *nic_wr, int status)
 	release(wr);
 }
 
-static COLD void fail_unposted(struct srd_wr *nic_wr, int error)
+static COLD void fail_list(struct srd_wr *nic_wr, int prov_errno)
 {
-	srd_warn(FI_LOG_EP_DATA, "cannot post to the send queue: %s", strerror(-error));
 	for (struct srd_wr *next; nic_wr; nic_wr = next) {
 		next = nic_wr->next;
-		srd_rdm_wr_complete(nic_wr, FI_SRD_ERR_POST);
+		srd_rdm_wr_complete(nic_wr, prov_errno);
 	}
+}
+
+static COLD void fail_unposted(struct srd_rdm_ep *rdm, struct srd_wr *first, int error)
+{
+	if (!srd_ep_has_lost_card(&rdm->ep))
+		srd_warn(FI_LOG_EP_DATA, "cannot post to the send queue: %s", strerror(-error));
+	fail_list(first, srd_ep_post_errno(&rdm->ep));
 }
 
 void srd_rdm_ring_doorbell(struct srd_rdm_ep *rdm)
@@ -418,7 +427,23 @@ void srd_rdm_ring_doorbell(struct srd_rdm_ep *rdm)
 	rdm->staged_end = &rdm->first_staged;
 	error = SRD_QP_CALL(qp, post_send, first);
 	if (error)
-		fail_unposted(first, error);
+		fail_unposted(rdm, first, error);
+}
+
+/* The WRs are listed first, since the failure of one may stage another. */
+COLD void srd_rdm_wr_fail_posted(struct srd_rdm_ep *rdm)
+{
+	struct srd_wr *first = NULL;
+
+	rdm->first_staged = NULL;
+	rdm->staged_end = &rdm->first_staged;
+	srd_pool_for_each(struct rdm_wr, wr, &rdm->wr_pool) {
+		if (wr->is_posted && !wr->is_in_link) {
+			wr->base.next = first;
+			first = &wr->base;
+		}
+	}
+	fail_list(first, FI_SRD_ERR_CARD_LOST);
 }
 
 /* Once the QP is gone, every job in a backlog ends as soon as it is run. */

@@ -218,8 +218,9 @@ static void describe(struct srd_srx *srx, const struct srd_request *request, con
 {
 	struct srd_completion completion = { .entry = { request->context, FI_TAGGED | FI_RECV, .tag = request->tag },
 					     .source = FI_ADDR_NOTAVAIL,
-					     .prov_errno =
-						     srx->is_stalled ? FI_SRD_ERR_FLOODED : FI_SRD_ERR_NO_MESSAGE };
+					     .prov_errno = srd_ep_has_lost_card(srx->ep) ? FI_SRD_ERR_CARD_LOST :
+							   srx->is_stalled		 ? FI_SRD_ERR_FLOODED :
+											   FI_SRD_ERR_NO_MESSAGE };
 
 	if (message)
 		completion = (struct srd_completion){

@@ -39,7 +39,10 @@ static const struct meaning {
 	  "an earlier message was lost, and the peer would wait for it for ever" },
 	{ FI_SRD_ERR_NO_REGISTRATION, FI_ENOMR, "the buffer cannot be registered, and the peer knows no other way" },
 	{ FI_SRD_ERR_NO_AH, FI_ENOSPC,
-	  "the card's table of address handles is full, so a sender that is not in the address vector gets no answer" },
+	  "a sender that is not in the address vector gets no answer: the card's table of address handles is full, or "
+	  "the "
+	  "card refuses that sender's GID" },
+	{ FI_SRD_ERR_CARD_LOST, FI_ENODEV, "the card has been reset or removed; close the domain and open a new one" },
 	{ FI_SRD_ERR_SHM, FI_EIO, "the shm provider failed it; FI_LOG_LEVEL=info tells why" },
 	{ FI_SRD_ERR_OWNER, FI_EIO, "the provider that owns the receive queue refused a message" },
 	{ FI_SRD_ERR_FLOODED, FI_ENOBUFS,

@@ -25,7 +25,7 @@
 	X(cq_size, SIZE_T, 8192, "Room in the card's CQ for writes that take no receive") \
 	X(timeout_interval, SIZE_T, 0, "First wait after RNR, in microseconds; 0 for a random one") \
 	X(max_timeout, SIZE_T, 1000000, "Longest wait after RNR, in microseconds") \
-	X(peer_probe_interval, SIZE_T, 5000, "Milliseconds that an operation waits before its peer is probed; 0 for never") \
+	X(peer_probe_interval, SIZE_T, 5000, "Milliseconds that an operation waits before its peer or card is probed; 0 for never") \
 	X(linger_timeout, SIZE_T, 5000, "Milliseconds that fi_close() waits for a busy peer to take what is owed to it") \
 	X(use_zcpy_rx, BOOL, 1, "Whether an rdm endpoint that needs no headers receives without a copy") \
 	X(enable_shm_transfer, BOOL, 1, "Whether traffic within a node goes through shared memory, and not the card") \

@@ -33,6 +33,8 @@ class Cause(IntEnum):
     ORDER_LOST = 8201
     FLOODED = 8207
     INJECT_DROPPED = 8208
+    NO_AH = 8209
+    CARD_LOST = 8210
 
 
 @dataclass(frozen=True)

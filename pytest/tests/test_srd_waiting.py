@@ -40,6 +40,12 @@ def test_death_of_a_peer_wakes_the_sleeper(sleeper, tunables):
     assert sleeper("death", PEER_PROBE_INTERVAL=100, **tunables)["error"] == errno.ENOTCONN
 
 
+@pytest.mark.parametrize("kind", ["card-reset", "card-removed"])
+def test_loss_of_the_card_wakes_the_sleeper(lab, sleeper, kind):
+    lab.configure(faults=[f"{kind}:count=1"])
+    assert sleeper("unknown-sender", PEER_PROBE_INTERVAL=100, **CARD_ALONE)["error"] == errno.ENODEV
+
+
 @pytest.mark.parametrize("provider", ["srd", "efa"])
 def test_local_sender_that_is_not_in_the_av_wakes_the_sleeper(sleeper, provider):
     seen = sleeper("unknown-sender", provider)

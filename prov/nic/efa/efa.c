@@ -296,15 +296,61 @@ size_t srd_efa_poll(struct srd_qp *qp, struct srd_wc *wcs, size_t capacity)
 	return count;
 }
 
-static void arm(struct srd_qp *qp)
+static void take_events(struct srd_qp *qp)
 {
-	const struct efa_qp *efa = to_efa_qp(qp);
 	struct ibv_cq *cq;
 	void *context;
 
-	while (!ibv_get_cq_event(efa->channel, &cq, &context))
+	while (!ibv_get_cq_event(to_efa_qp(qp)->channel, &cq, &context))
 		ibv_ack_cq_events(cq, 1);
-	ibv_req_notify_cq(ibv_cq_ex_to_cq(efa->cq), 0);
+}
+
+static void arm(struct srd_qp *qp)
+{
+	take_events(qp);
+	ibv_req_notify_cq(ibv_cq_ex_to_cq(to_efa_qp(qp)->cq), 0);
+}
+
+/* The driver gives up on a card that does not answer, and from then on fails every command that needs the card. */
+static bool is_lost(struct srd_qp *qp)
+{
+	struct ibv_qp *ibv_qp = &to_efa_qp(qp)->ibv_qp->qp_base;
+	struct ibv_qp_attr attr;
+	const int error = ibv_query_qp(ibv_qp, &attr, IBV_QP_STATE, &(struct ibv_qp_init_attr){ 0 });
+
+	if (error)
+		return error == EIO || error == ENODEV || error == ETIME || error == ETIMEDOUT;
+	return attr.qp_state != IBV_QPS_RTS;
+}
+
+static int refuse_send(struct srd_qp *qp, struct srd_wr *first)
+{
+	return -ENODEV;
+}
+
+static int refuse_recv(struct srd_qp *qp, struct ibv_recv_wr *first, struct ibv_recv_wr **bad_wr)
+{
+	*bad_wr = first;
+	return -ENODEV;
+}
+
+static size_t poll_nothing(struct srd_qp *qp, struct srd_wc *wcs, size_t capacity)
+{
+	return 0;
+}
+
+static void stop(struct srd_qp *qp)
+{
+	static const struct srd_nic_ops stopped_ops = { .destroy_qp = destroy_qp,
+							.post_send = refuse_send,
+							.post_recv = refuse_recv,
+							.poll = poll_nothing,
+							.arm = take_events };
+	struct efa_qp *efa = to_efa_qp(qp);
+
+	if (!ibv_destroy_qp(&efa->ibv_qp->qp_base))
+		efa->ibv_qp = NULL;
+	qp->ops = &stopped_ops;
 }
 
 const struct srd_nic_ops srd_efa_ops = {
@@ -317,4 +363,6 @@ const struct srd_nic_ops srd_efa_ops = {
 	.post_recv = srd_efa_post_recv,
 	.poll = srd_efa_poll,
 	.arm = arm,
+	.is_lost = is_lost,
+	.stop = stop,
 };

@@ -122,7 +122,7 @@ static void death(void)
 static void unknown_sender(void)
 {
 	CHECK(fi_recv(own.endpoint, message, sizeof(message), NULL, FI_ADDR_UNSPEC, NULL));
-	while (!successes)
+	while (!successes && !error)
 		sleep_once(true);
 }
 
