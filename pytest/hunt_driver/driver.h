@@ -70,7 +70,7 @@ void hunt_domain_open(void);
 void hunt_domain_close(void);
 void hunt_ep_open(void);
 void hunt_ep_close(void);
-/* Inserts the address of a node's current endpoint. An older address stays in the AV, since it may be in use. */
+/* Inserts the address of a node's current endpoint. An older one may be in use, and stays until ours closes. */
 void hunt_av_insert(uint16_t node);
 void hunt_av_remove(uint16_t node);
 /* Returns HUNT_NONE for an address that is no node's current AV entry. */

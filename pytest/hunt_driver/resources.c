@@ -9,6 +9,12 @@
 
 struct hunt_resources hunt_res;
 
+/* The AV's entries for endpoints that their nodes have since replaced. Each took a step to replace. */
+static struct {
+	fi_addr_t addresses[HUNT_MAX_PLANNED];
+	size_t count;
+} stale;
+
 static struct {
 	__typeof__(&fi_version) fi_version;
 	__typeof__(&fi_dupinfo) fi_dupinfo;
@@ -129,6 +135,14 @@ static bool is_on_own_rings(void)
 	return false;
 }
 
+/* An application may remove the addresses of endpoints that are gone, or leave them to fi_close(). Nodes differ. */
+static void remove_stale_addresses(void)
+{
+	for (size_t i = 0; i < stale.count && hunt_self % 2 == 0; i++)
+		MUST(fi_av_remove, hunt_res.av, &stale.addresses[i], 1, 0);
+	stale.count = 0;
+}
+
 void hunt_ep_close(void)
 {
 	hunt_shared->nodes[hunt_self].own_rings |= is_on_own_rings();
@@ -139,6 +153,7 @@ void hunt_ep_close(void)
 	srdlab_sched_preempt_spins(false);
 	hunt_counters_close();
 	MUST(fi_close, &hunt_res.cq->fid);
+	remove_stale_addresses();
 	MUST(fi_close, &hunt_res.av->fid);
 	memset(hunt_res.av_entries, 0, sizeof(hunt_res.av_entries));
 }
@@ -147,6 +162,8 @@ void hunt_av_insert(uint16_t node)
 {
 	const struct hunt_node peer = hunt_shared->nodes[node];
 
+	if (hunt_res.av_entries[node].ep_generation)
+		stale.addresses[stale.count++] = hunt_res.av_entries[node].address;
 	if (CALL(fi_av_insert, hunt_res.av, peer.name, 1, &hunt_res.av_entries[node].address, 0, NULL) != 1)
 		hunt_fail(HUNT_EVENT_CALL_FAILED, FI_EADDRNOTAVAIL);
 	hunt_res.av_entries[node].ep_generation = peer.ep_generation;

@@ -156,7 +156,8 @@ CAUSES = {
     "inject-write-uncounted": Cause("FI_WRITE counter", _change(lambda step: step.do == "write", completion=True)),
     "atomic-error-uncounted": Cause("FI_(READ|WRITE) (error counter|counter and its errors)", _rma_for_atomics),
     "inject-of-two-pieces": Cause(
-        CRASH, _change(lambda step: step.do == "write" and step.pieces + step.far_pieces > 2, inject=False)
+        f"{CRASH}|^a write (leaves wrong data|ends without its data)|told of a write too early",
+        _change(lambda step: step.do == "write" and step.pieces + step.far_pieces > 2, inject=False),
     ),
     "peek-without-source": Cause(
         "^a peek reports the wrong source", _change(lambda step: step.is_peek, peek=False, claim=False, discard=False)
