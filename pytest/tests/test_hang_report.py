@@ -2,19 +2,23 @@
 
 import os
 import re
+import shutil
 import signal
 import threading
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from raw_ring import RawSendQueue
-from srdlab.control import hang
+from srdlab.control import backtrace, hang
+from srdlab.libfabric.domain import Domain
 from srdlab.verbs import Buffer, Card, CompletionQueue, QueuePair
-from support import Link, eventually, fabric, srdlab
+from support import Link, build, eventually, fabric, reported, srdlab
 
 pytestmark = pytest.mark.srdlab(nics=2)
+needs_debugger = pytest.mark.skipif(not any(map(shutil.which, backtrace.UNWINDERS)), reason="needs elfutils or gdb")
 
 
 def open_batch(link):
@@ -127,6 +131,11 @@ def lost_datagram(_):
     link.statuses()
 
 
+def seldom(link):
+    local, remote = link.source(8), link.sink(8)
+    forever(lambda: (link.sender.write(link.peer, local.local, remote.remote), link.statuses(), time.sleep(0.3)))
+
+
 def clean_exchange(link):
     unread(link)
     link.arrivals(2)
@@ -156,6 +165,7 @@ CAUSES = [
     ("peer-stopped", stopped_peer, "seems to be stopped"),
     ("datagram-lost", lost_datagram, "a datagram was lost"),
     ("progressing", busy, "still flowing"),
+    ("slow", seldom, "may only be slow"),
     ("idle", clean_exchange, "last: send, 1 B, to node 0 QP 0 of card 1"),
 ]
 
@@ -207,11 +217,89 @@ def test_packets_that_arrived_while_nobody_looked_are_not_dated(monkeypatch):
         assert watch.quiet_seconds() == quiet
 
 
+def test_a_silence_is_judged_by_the_pace_so_far(monkeypatch):
+    seen = SimpleNamespace(time=0, packets=0)
+    monkeypatch.setattr(hang, "time", SimpleNamespace(monotonic=lambda: seen.time))
+    watch = hang.TrafficWatch(SimpleNamespace(total=lambda _: seen.packets))
+    slow_at = []
+    for seen.time in range(40):
+        seen.packets += seen.time in (10, 16)  # the wait for the first packet is no pause
+        slow_at += [seen.time] * bool(watch.slowness())
+    assert slow_at == [10, *range(16, 26)]
+
+
+@pytest.mark.slow
+def test_a_slow_run_is_not_called_idle(lab, child):
+    def write_seldom():
+        seldom(Link.open())
+        time.sleep(60)
+
+    process = lab.start(child.command(write_seldom))
+    lab.until(lambda: lab.fabric.total("rx_pkts") >= 4, "four writes")
+    assert {lab.testbed.diagnose().kind for _ in range(4)} <= {"slow", "progressing"}
+    assert process.status is None
+
+
+@pytest.mark.parametrize(
+    ("closes", "exits", "told"),
+    [
+        (False, True, "a process on node 1 ended with its QP still open: it exited or was killed"),
+        (True, True, "node 1 closed its QPs and exited"),
+        (True, False, "node 1 closed its QPs but is still running"),
+    ],
+)
+def test_an_exit_is_told_from_a_closed_qp(lab, closes, exits, told):
+    """With upstream's provider, whose destructor closes the card."""
+    lab.configure(nics=1, provider="efa")
+    _, leaver = lab.endpoints(2)
+    leaver.worker.may_die = True
+    if closes:
+        leaver.close()
+        leaver.worker.call(Domain.close, leaver.domain)
+    if exits:
+        leaver.worker.submit(exec, "import ctypes; ctypes.CDLL(None).exit(0)")
+        assert leaver.worker.process.wait(20) == 0
+    assert told in hang.diagnose(lab.fabric).cause
+
+
+@needs_debugger
+def test_report_says_where_each_process_is(lab):
+    lab.configure(nics=1, faults=["hold:node=1,pkt=LONGREAD_*"])
+    port = str(lab.testbed.server_address()[1])
+    server = lab.start(["srdlab-transfer", "-p", "srd", port], node=0)
+    eventually(lambda: server.listens(int(port)))
+    lab.start(["srdlab-transfer", "-p", "srd", port, "127.0.0.1"], node=1)
+    eventually(lambda: lab.fabric.faults()[0].fired)
+    report = lab.testbed.diagnose()
+    assert [(each.node, each.name) for each in report.processes] == [(0, "srdlab-transfer"), (1, "srdlab-transfer")]
+    assert f"pid {server.pid} on node 0" in str(report)
+    assert re.search(r"\n    transfer  transfer.c:\d+.*\n    main  transfer.c:\d+\n", str(report), re.DOTALL)
+    assert "progress_loop" not in str(report), "the model's own thread is left out"
+
+
+@needs_debugger
+@pytest.mark.slow
+def test_processes_without_a_card_are_shown_once_and_their_shell_not_at_all(tmp_path):
+    stuck = build("stuck", tmp_path)
+    done, report = reported(tmp_path, "run", "--timeout", 3, "--", "sh", "-c", f"{stuck} & {stuck}")
+    assert [each["name"] for each in report["hang"]["processes"]] == ["stuck", "stuck"]
+    assert re.search(r"\npid \d+, pid \d+ \(stuck\):\n.*\n    inlined_wait  stuck.c", done.stderr)
+    assert re.search(r"and another thread:\n.*\n    second_thread  stuck.c", done.stderr)
+    assert re.search(r"and 1 other are in \w*pause, called by inlined_wait at stuck.c:\d+\.\n", done.stderr)
+
+
+def test_a_look_at_a_run_that_goes_on_interrupts_no_system_call(lab, tmp_path):
+    process = lab.start([build("stuck", tmp_path), "epoll"])
+    eventually(lambda: any("poll" in path.read_text() for path in Path(f"/proc/{process.pid}/task").glob("*/wchan")))
+    assert "no backtrace: it sleeps in epoll_wait()" in str(lab.testbed.diagnose_live())
+    assert process.wait(0.1) is None
+
+
 def test_side_that_gave_up_is_named_with_its_error():
     done = srdlab("pair", "--fault", "partition:node=1,time=1ms", "--", "srdlab-transfer")
     assert done.returncode == 1
     assert "the client exited with 1" in done.stderr
-    assert "Likeliest cause: node 1 closed its QPs after a request failed with status 15" in done.stderr
+    assert "Likeliest cause: a process on node 1 ended after a request failed with status 15" in done.stderr
 
 
 def test_the_first_death_that_a_request_met_is_named(lab):

@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from srdlab import rundir
-from srdlab.control import hang
+from srdlab.control import hang, stacks
 from srdlab.control.fabric import Fabric
 from srdlab.util import values
 from srdlab.util.errors import UsageError, located, say
@@ -23,7 +23,7 @@ def _print_status(fabric: Fabric) -> None:
         print(f"node {node}: {values.plural(counters['tx_pkts'], 'packet')} sent, {counters['rx_pkts']} received")
     for misuse in fabric.misuse():
         print(f"misuse: {misuse}")
-    print(hang.diagnose(fabric))
+    print(hang.diagnose(fabric).with_processes(stacks.survey(fabric, goes_on=True)))
 
 
 def main(arguments: Namespace) -> int:

@@ -70,7 +70,7 @@ def _watch_signals(run: Testbed, watched: set[signal.Signals]) -> None:
     if received is None:
         return
     if received.si_signo == signal.SIGUSR1:
-        say(f"as of now:\n{run.diagnose()}")
+        say(f"as of now:\n{run.diagnose_live()}")
     # The terminal's Ctrl-C has reached the program too, and gdb or a shell means to survive it.
     elif received.si_signo != signal.SIGINT or received.si_code != SENT_BY_TERMINAL or not run.is_local:
         raise _Interrupted(received.si_signo)
@@ -100,7 +100,7 @@ def _explain_ending(run: Testbed, outcome: Outcome, is_pair: bool, timeout: floa
             say(f"{who} was ended by signal {process.signal} ({signal.strsignal(process.signal)})")
         elif is_pair:
             say(f"{who} exited with {process.status}")
-    for line in report.circumstances(run) if outcome.failed else ():
+    for line in report.circumstances(run) if outcome.failed or outcome.timed_out else ():
         say(line)
     if outcome.timed_out:
         say(f"timed out after {timeout:g} s\n{outcome.hang}")

@@ -1,10 +1,12 @@
-"""The hang report: what each QP is waiting for, and the likeliest cause in a sentence."""
+"""The hang report: what each QP is waiting for, where each process is, and the likeliest cause in a sentence."""
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from srdlab.control import stacks
 from srdlab.control.fabric import Fabric, NodeInfo
+from srdlab.control.stacks import ProcessState
 from srdlab.control.state import Blocked, FaultState, QpState, RecentPacket
 from srdlab.spec.protocol import status_text
 from srdlab.util.values import plural
@@ -15,7 +17,13 @@ SAMPLE_SECONDS = 0.05
 WATCH_SECONDS = 0.25
 # If two readings are further apart than this, the time of a packet that arrived between them is unknown.
 MAX_GAP_SECONDS = 2.0
+# A silence may be this much longer than the run's longest so far, and still count as its pace.
+PACE_FACTOR = 1.5
+# How long a run whose traffic nobody has watched is given to show that it is only slow.
+UNWATCHED_SECONDS = 1.0
 MAX_QPS_SHOWN = 32
+# For these the card has no culprit to name, so the sentence says where the processes are.
+KINDS_WITH_PLACES = ("slow", "not-polling", "idle", "no-qp")
 
 WAITING_TEXT = {
     "room": "waiting for the target process to take them",
@@ -38,12 +46,18 @@ class HangReport:
     qps: list[QpState]
     cards: Cards = ()
     quiet_seconds: float | None = None  # since the last packet arrived, if that is known
+    processes: Sequence[ProcessState] = ()
+
+    def with_processes(self, processes: Sequence[ProcessState]) -> "HangReport":
+        places = stacks.places(processes) if self.kind in KINDS_WITH_PLACES else ""
+        return replace(self, processes=processes, cause=self.cause + f"; {places}" * bool(places))
 
     def __str__(self) -> str:
         shown = sorted(self.qps, key=_is_idle)[:MAX_QPS_SHOWN]
         lines = [line for qp in self.qps if qp in shown for line in _describe(qp, self.cards)]
         if len(shown) < len(self.qps):
             lines.append(f"... and {len(self.qps) - len(shown)} more QPs, which the JSON report lists")
+        lines += stacks.describe(self.processes)
         if self.quiet_seconds is not None:
             lines.append(f"The last packet arrived about {self.quiet_seconds:.1f} s ago.")
         return "\n".join([*lines, f"Likeliest cause: {self.cause}."])
@@ -56,14 +70,14 @@ class _Sample:
     nodes: list[NodeInfo]
     faults: list[FaultState]
     cards: Cards
+    nodes_in_use: set[int]  # those with a live process that has opened a card
 
     @classmethod
     def of(cls, fabric: Fabric) -> "_Sample":
         nodes = range(fabric.nodes)
         counters, infos = [fabric.counters(node) for node in nodes], [fabric.node(node) for node in nodes]
-        return cls(
-            fabric.qps(), counters, infos, fabric.faults(), [fabric.card(0, nic).name for nic in range(fabric.nics)]
-        )
+        cards = [fabric.card(0, nic).name for nic in range(fabric.nics)]
+        return cls(fabric.qps(), counters, infos, fabric.faults(), cards, {node for node, _ in fabric.processes()})
 
     def name(self, qp: QpState | Blocked) -> str:
         return _qp_name(qp.node, qp.nic, qp.qp, self.cards)
@@ -122,7 +136,7 @@ def _blocked_causes(qp: QpState, sample: _Sample) -> Iterator[tuple[str, str]]:
         yield "peer-stopped", f"{sample.name(qp)} has {requests} for {target}, whose process seems to be stopped"
 
 
-def _causes(before: _Sample, now: _Sample) -> Iterator[tuple[str, str]]:
+def _causes(before: _Sample, now: _Sample, slowness: str | None) -> Iterator[tuple[str, str]]:
     """Each cause that fits, as (kind, sentence), the likeliest first."""
     qps = [(now.name(qp), qp) for qp in now.qps]
     if now.total("rx_pkts") > before.total("rx_pkts"):
@@ -144,13 +158,18 @@ def _causes(before: _Sample, now: _Sample) -> Iterator[tuple[str, str]]:
             yield "not-sending", f"the card is not taking the requests of {name}: {why}"
     for node, info in sorted(enumerate(now.nodes), key=lambda each: each[1].first_missed_by is None):
         after = f" after a request failed with {status_text(info.last_error)}" if info.last_error else ""
+        had_traffic = now.counters[node]["tx_pkts"] or now.counters[node]["rx_pkts"]
         if info.lost_processes and qps:
-            yield "peer-died", f"a process on node {node} ended{after} with its QP still open, and others wait for it"
-        elif now.counters[node]["tx_pkts"] and qps and all(qp.node != node for qp in now.qps):
-            yield "peer-left", f"node {node} closed its QPs{after}, and others wait for it"
+            ending = f"ended{after} with its QP still open: it exited or was killed"
+            yield "peer-died", f"a process on node {node} {ending}, and others wait for it"
+        elif had_traffic and qps and all(qp.node != node for qp in now.qps):
+            then = "but is still running" if node in now.nodes_in_use else "and exited"
+            yield "peer-left", f"node {node} closed its QPs{after} {then}, and others wait for it"
     for name, qp in qps:
         if qp.recent and (status := qp.recent[-1].status):
             yield "device-error", f"the last request of {name} failed with {status_text(status)}, and nothing followed"
+    if slowness and qps:
+        yield "slow", slowness
     for name, qp in qps:
         if qp.unread_completions:
             unread = plural(qp.unread_completions, "completion")
@@ -162,7 +181,7 @@ def _causes(before: _Sample, now: _Sample) -> Iterator[tuple[str, str]]:
         yield "datagram-lost", "a datagram was lost, and the program does not send it again"
     if qps:
         fired = ", ".join(f"fault {rule.id} ({rule.spec})" for rule in now.faults if rule.fired)
-        idle = "the card has nothing in flight, so each side is waiting for a message that nobody has sent"
+        idle = "the card has nothing in flight, so the processes are waiting for something else, or are busy"
         yield "idle", f"{idle}; {fired} fired earlier" if fired else idle
     yield "no-qp", "no QP is open, so the program is waiting for something other than the card"
 
@@ -174,21 +193,47 @@ class TrafficWatch:
         self._fabric, self._packets = fabric, 0
         self._polled_at = time.monotonic()
         self._arrived_at: float | None = None
+        self._longest_pause = 0.0  # between two packets
 
     def poll(self, at_most_every: float = WATCH_SECONDS) -> None:
         if (now := time.monotonic()) - self._polled_at >= at_most_every:
             if (packets := self._fabric.total("rx_pkts")) != self._packets:
-                self._arrived_at = now if now - self._polled_at <= MAX_GAP_SECONDS else None
+                is_dated = now - self._polled_at <= MAX_GAP_SECONDS
+                if is_dated and self._arrived_at is not None:
+                    self._longest_pause = max(self._longest_pause, now - self._arrived_at)
+                self._arrived_at = now if is_dated else None
             self._packets, self._polled_at = packets, now
 
     def quiet_seconds(self) -> float | None:
         self.poll(0)
         return None if self._arrived_at is None else self._polled_at - self._arrived_at
 
+    def slowness(self) -> str | None:
+        """A sentence, if the present silence is in keeping with the run's pace."""
+        quiet = self.quiet_seconds()
+        if quiet is None or quiet > self._longest_pause * PACE_FACTOR + WATCH_SECONDS:
+            return None
+        pace = f", and have paused for up to {self._longest_pause:.1f} s before" * (self._longest_pause > 0)
+        return f"packets came until {quiet:.1f} s ago{pace}, so the program may only be slow"
 
-def diagnose(fabric: Fabric, known_cause: str | None = None) -> HangReport:
+
+def _await_packet(fabric: Fabric) -> str | None:
+    packets, started = fabric.total("rx_pkts"), time.monotonic()
+    while time.monotonic() - started < UNWATCHED_SECONDS:
+        time.sleep(SAMPLE_SECONDS)
+        if fabric.total("rx_pkts") > packets:
+            return "packets still come now and then, so the program may only be slow"
+    return None
+
+
+def diagnose(fabric: Fabric, known_cause: str | None = None, watch: TrafficWatch | None = None) -> HangReport:
+    """What the cards show; HangReport.with_processes() adds the rest."""
     before = _Sample.of(fabric)
     time.sleep(SAMPLE_SECONDS)
     now = _Sample.of(fabric)
-    kind, cause = ("launch", known_cause) if known_cause else next(_causes(before, now))
-    return HangReport(kind, cause, now.qps, now.cards)
+    kind, cause = (
+        ("launch", known_cause) if known_cause else next(_causes(before, now, watch.slowness() if watch else None))
+    )
+    if not watch and kind in ("not-polling", "idle"):
+        kind, cause = next(_causes(before, now, _await_packet(fabric)))
+    return HangReport(kind, cause, now.qps, now.cards, watch.quiet_seconds() if watch else None)

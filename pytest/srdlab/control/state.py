@@ -11,7 +11,7 @@ from srdlab.spec import protocol
 
 WAITS = protocol.names_from(lib.srdlab_wait_name)
 QP_STATES = ("RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR")
-ERRNO_NAMES = errno.errorcode | {errno.EOPNOTSUPP: "EOPNOTSUPP"}  # Python prefers its other name, ENOTSUP
+ERRNO_NAMES = {**errno.errorcode, errno.EOPNOTSUPP: "EOPNOTSUPP"}  # Python prefers its other name, ENOTSUP
 
 
 def text_of(chars: Any) -> str:

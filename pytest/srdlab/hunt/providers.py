@@ -9,6 +9,7 @@ from srdlab._control import lib
 from srdlab.hunt.plan import Plan
 from srdlab.spec import profile
 from srdlab.spec.config import Config, check_node, libfabric_in, spread
+from srdlab.util import elf
 from srdlab.util.errors import UsageError
 
 VARIABLES = (
@@ -40,7 +41,9 @@ class ProviderChoice:
             if not re.fullmatch(r"\w+", name) or len(name) >= lib.HUNT_PROVIDER_NAME_SIZE:
                 raise UsageError(f"--provider '{self.provider}' is not a name, or a comma list of names")
         for prefix in filter(None, self.prefixes(lib.HUNT_MAX_NODES)):
-            libfabric_in(str(prefix))
+            # Every plan would fail on it, and so a gate between two such builds would pass.
+            if elf.has_stub_data_path(library := libfabric_in(str(prefix)) / "libfabric.so.1"):
+                raise UsageError(elf.STUB_DATA_PATH.format(library))
         Config(nodes=2, env=self.env)
 
     def providers(self, nodes: int) -> list[str]:

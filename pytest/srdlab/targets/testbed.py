@@ -134,6 +134,10 @@ class Testbed(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def diagnose_live(self) -> HangReport:
+        """As `diagnose`, for a run that is to go on, and so must not be disturbed."""
+        return self.diagnose()
+
     def counters_by_card(self, node: int) -> list[dict[str, int]]:
         return [self.controls.counters(node, nic) for nic in range(len(self.cards(node)))]
 

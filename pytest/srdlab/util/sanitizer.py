@@ -1,6 +1,5 @@
 """Sanitized builds: what a library needs to have its checks work, and the reports in a program's output."""
 
-import mmap
 import os
 import platform
 import re
@@ -11,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import IO
 
+from srdlab.util import elf
 from srdlab.util.errors import SrdlabError
 
 # Without these, UBSan and TSan print a report and go on, and so a test would pass.
@@ -55,17 +55,15 @@ def _runtime_of(library: Path, name: str) -> str:
 
 @cache
 def _build_of(library: Path, _modified_ns: int) -> Build | None:
-    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
-        for name in ("asan", "tsan"):
-            if content.find(f"\0__{name}_init\0".encode()) >= 0:
-                return Build(_runtime_of(library, name))
-        return Build(None) if content.find(b"\0__ubsan_handle_") >= 0 else None
+    for name in ("asan", "tsan"):
+        if elf.has_name(library, f"__{name}_init"):
+            return Build(_runtime_of(library, name))
+    return Build(None) if elf.has_name(library, "__ubsan_handle_", whole=False) else None
 
 
 def build_of(library: Path) -> Build | None:
     """None unless the library was built with a sanitizer."""
-    status = library.stat()
-    return _build_of(library, status.st_mtime_ns) if status.st_size else None
+    return _build_of(library, library.stat().st_mtime_ns)
 
 
 def report_in(output: str) -> Report | None:

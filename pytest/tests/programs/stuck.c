@@ -27,7 +27,7 @@ int main(int argc, char **argv)
 {
 	pthread_t thread;
 
-	prctl(PR_SET_PTRACER, (unsigned long)getppid()); /* or Yama would keep a debugger out */
+	prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY); /* or Yama would keep a debugger out */
 	pthread_barrier_init(&started, NULL, 2);
 	pthread_create(&thread, NULL, second_thread, argv[1]);
 	pthread_barrier_wait(&started);

@@ -8,15 +8,36 @@ from srdlab.control.state import Misuse
 from srdlab.spec.config import Config
 from srdlab.spec.protocol import status_text
 from srdlab.spec.warnings import OTHER_LIBFABRIC, RunWarning
+from srdlab.targets.model.no_card import NoCardWatch
+from srdlab.util import elf
 from srdlab.util.values import plural
 
 BAD_DESTINATION = 9
 
 
-def why_no_traffic(fabric: Fabric) -> str:
-    users = [node for node in range(fabric.nodes) if fabric.node(node).processes]
-    if not users:
-        why = "no process opened a card; a libfabric without the efa provider, or Debian 12's MPICH, never does"
+def nodes_that_opened_a_card(fabric: Fabric) -> list[int]:
+    return [node for node in range(fabric.nodes) if fabric.node(node).processes]
+
+
+def why_unusable(fabric: Fabric, no_card: NoCardWatch) -> Iterator[str]:
+    """Each reason, with evidence behind it, why the programs could not use the card."""
+    if not nodes_that_opened_a_card(fabric) and (cause := no_card.cause()):
+        yield f"no process opened a card, probably because {cause}"
+    infos = [fabric.node(node) for node in range(fabric.nodes)]
+    for library in sorted({Path(info.libfabric) for info in infos if info.libfabric and info.uses_efa_provider}):
+        if library.is_file() and elf.has_stub_data_path(library):
+            yield elf.STUB_DATA_PATH.format(library)
+
+
+def why_no_traffic(fabric: Fabric, no_card: NoCardWatch) -> str:
+    users = nodes_that_opened_a_card(fabric)
+    if reason := next(why_unusable(fabric, no_card), None):
+        why = reason
+    elif not users:
+        why = (
+            "no process opened a card; a libfabric without the efa provider, or Debian 12's MPICH, never does, "
+            "nor can a static program, one with a cleared environment, or another user's"
+        )
     elif len(users) == 1:
         why = f"only node {users[0]} opened a card, and within one node libfabric's efa provider uses shm"
     else:

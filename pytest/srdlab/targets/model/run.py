@@ -3,10 +3,10 @@
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Self
 
+from srdlab.control import stacks
 from srdlab.control.fabric import Fabric
 from srdlab.control.hang import HangReport, TrafficWatch, diagnose
 from srdlab.control.state import FailedCommand, Misuse
@@ -17,9 +17,10 @@ from srdlab.process.spawn import Process
 from srdlab.spec.config import Config, instance_options
 from srdlab.spec.warnings import RunWarning
 from srdlab.targets.model import aslr, environment, explain, folder
+from srdlab.targets.model.no_card import NoCardWatch
 from srdlab.targets.options import HOST_OPTIONS, Options
 from srdlab.targets.testbed import CardFacts, Testbed
-from srdlab.util import values
+from srdlab.util import installation, values
 from srdlab.util.errors import SrdlabError, UsageError, located
 
 FROM_PROFILE = ("device_id", "mtu", "rdma_read", "rdma_write", "unsolicited_write_recv")
@@ -58,6 +59,7 @@ class Run(Testbed):
                 self._env = environment.prepare(self._directory.path, config)
             except OSError as error:
                 raise SrdlabError(f"cannot set up the run's folder: {error}; TMPDIR says where it goes") from None
+            self._no_card = NoCardWatch(self._env["PATH"])
             stack.callback(self.stop)
             self._cleanup = stack.pop_all()
 
@@ -67,6 +69,7 @@ class Run(Testbed):
 
     def _launch(self, command: Sequence[str], node: int, env: Mapping[str, str], **streams: Any) -> Process:
         whole_env = {**environment.on_node(self._env, node), **env}
+        self._no_card.started(command)
         with aslr.disabled() if self.config.deterministic else nullcontext():
             return fork_client.launch(command, whole_env, self._directory.keepalive_fd, **streams)
 
@@ -95,10 +98,29 @@ class Run(Testbed):
         return reader.read(path).events
 
     def diagnose(self, known_cause: str | None = None) -> HangReport:
-        return replace(diagnose(self.fabric, known_cause), quiet_seconds=self._traffic.quiet_seconds())
+        return diagnose(self.fabric, known_cause, self._traffic).with_processes(self._survey(goes_on=False))
+
+    def diagnose_live(self) -> HangReport:
+        return diagnose(self.fabric, watch=self._traffic).with_processes(self._survey(goes_on=True))
+
+    def _running(self) -> tuple[list[int], list[int]]:
+        """The pids of the commands, and of a lab's workers."""
+        worker = installation.link_server_command(self.python)
+        running = [each for each in self._processes if each.status is None]
+        commands, workers = (
+            [each.pid for each in running if (each.command == worker) == kind] for kind in (False, True)
+        )
+        return commands, workers
+
+    def _survey(self, goes_on: bool) -> list[stacks.ProcessState]:
+        """A worker is always in its own polling loop, unless it hangs, which it reports itself."""
+        commands, workers = self._running()
+        return stacks.survey(self.fabric, commands, left_out=workers, goes_on=goes_on)
 
     def tick(self) -> None:
         self._traffic.poll()
+        if self._no_card.is_due():
+            self._no_card.look_at([] if explain.nodes_that_opened_a_card(self.fabric) else self._running()[0])
         super().tick()
 
     def remove_afterwards(self, node: int, paths: Sequence[str]) -> None:
@@ -145,10 +167,10 @@ class Run(Testbed):
         return explain.warnings(self.fabric, self.config)
 
     def circumstances(self) -> Iterable[str]:
-        return explain.first_death(self.fabric)
+        return [*explain.why_unusable(self.fabric, self._no_card), *explain.first_death(self.fabric)]
 
     def why_no_traffic(self) -> str:
-        return explain.why_no_traffic(self.fabric)
+        return explain.why_no_traffic(self.fabric, self._no_card)
 
     def release_held(self) -> None:
         self.fabric.release()
