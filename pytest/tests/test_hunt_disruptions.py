@@ -69,6 +69,18 @@ def test_earlier_disruption_excuses_only_a_provider_that_is_not_resilient(earlie
     assert verdict(replace(as_efa, resilient=True), *fails) == "a read fails with EIO"
 
 
+def test_empty_message_is_not_taken_for_one_that_fails_later():
+    first, second = Step(2, 0, "send", 1), Step(3, 0, "send", 1)
+    steps = Step(1, 0, "fault", spec="partition:node=0,count=1"), first, second, Step(4, 1, "recv")
+    record = play(Plan(path="direct", steps=steps), SRD)
+    assert (verdict(record), record.statuses.total()) == (None, 1)
+
+
+def test_receive_that_is_too_short_fails_both_sides_on_the_direct_path():
+    record = play(Plan(path="direct", steps=(Step(1, 1, "recv", size=1), Step(2, 0, "send", 1, size=8))), SRD)
+    assert (verdict(record), record.statuses["short-receive"]) == (None, 1)
+
+
 def test_any_provider_can_be_held_to_the_resilient_rules(tmp_path):
     """Upstream waits for ever for the CTS of a peer that has died."""
     steps = replace(SEND, size=2**17), Step(10, 1, "poll", us=10**5), Step(11, 1, "die")

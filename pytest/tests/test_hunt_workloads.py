@@ -102,6 +102,7 @@ FALSIFICATIONS = [
     ("two atomics each come before the other", fetches(RACER, 1)),
     ("an atomic leaves wrong data", changed(Kind.TARGET_DATA, ADD, value=START + 86)),  # a sum is applied twice
     ("an atomic leaves wrong data", changed(Kind.TARGET_DATA, ADD, value=START + 21)),  # the swap is not
+    ("an atomic leaves wrong data", changed(Kind.TARGET_DATA, ADD, content=Content.CORRUPT)),  # in a later word
 ]
 
 
@@ -109,6 +110,13 @@ FALSIFICATIONS = [
 def test_falsified_record_is_caught(record, row):
     what, *falsifications = row
     assert verdict(record, *falsifications) == what
+
+
+def test_failed_swap_of_several_iovs_may_change_only_some():
+    fault = Step(1, 0, "fault", spec="error:status=remote-abort,pkt=COMPARE_RTA,count=1")
+    record = play(Plan(steps=(fault, SWAP)), SRD)
+    assert (verdict(record), ends(record, Kind.TARGET_DATA)[SWAP].content) == (None, Content.CORRUPT)
+    assert verdict(record, changed(Kind.TARGET_DATA, SWAP, value=START + 2)) == "an atomic leaves wrong data"
 
 
 def test_driver_sees_wrong_data_in_accelerator_memory():

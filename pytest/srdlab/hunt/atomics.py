@@ -19,6 +19,20 @@ class _Target:
             for step in self._succeeded
             if step.do == "swap" and history.completed[step].value != history.started[step].data
         }
+        self.may_be_torn = any(map(self._may_tear, sharers))
+
+    def _may_tear(self, swap: Step) -> bool:
+        """libfabric's atomicity is by word. A swap of several RMA iovs that fails, or races, may change only some."""
+        history = self._history
+        if swap.do != "swap" or swap.far_pieces == 1 or swap not in history.started:
+            return False
+        if swap not in self._succeeded:
+            return True
+        earlier = self._applied_before(history.started[swap].position, is_final=False)
+        rivals = (step for step in self._sharers if step.node != swap.node and step in history.started)
+        return any(
+            step not in earlier and history.started[step].position < history.completed[swap].position for step in rivals
+        )
 
     def _applied_in(self, sight: Event) -> set[Step] | None:
         """The atomics that make up a value. None if it is no sum of atomics that may have been applied by then."""
@@ -29,7 +43,9 @@ class _Target:
             if total & 4**number and step not in self._refuted and step not in history.refused
             if step in history.started and history.started[step].position < sight.position
         }
-        return set(applied) if sight.content == Content.INTACT and total == sum(applied.values()) else None
+        # A sight's value is that of the first word, to which the rules apply in any case.
+        is_whole = sight.content == Content.INTACT or self.may_be_torn
+        return set(applied) if is_whole and total == sum(applied.values()) else None
 
     def _applied_before(self, position: int, is_final: bool) -> set[Step]:
         history = self._history
@@ -62,6 +78,10 @@ class _Target:
             if not earlier <= later:
                 one, other = min(earlier - later, key=hash), min(later - earlier, key=hash)
                 yield history.blame(one, "two atomics each come before the other", f"the other is {other}")
+
+
+def judged_by_one_word(history: History) -> set[Step]:
+    return {step for each in history.record.plan.sharers() if _Target(history, each).may_be_torn for step in each}
 
 
 def findings(history: History) -> Iterator[Finding]:

@@ -107,7 +107,7 @@ def _errors_are_explained(history: History, matching: Matching) -> Iterator[Find
     for step, event in chain(history.refused.items(), history.completed.items()):
         is_explained = history.ends_as_asked(step) or matching.is_truncated(step)
         is_explained |= event.kind == Kind.REFUSED and event.error == errno.EAGAIN
-        if event.error and not is_explained and not matching.may_fail(step):
+        if event.error and not (is_explained or matching.may_fail(step) or matching.is_refused_for_length(step)):
             how = "is refused" if event.kind == Kind.REFUSED else "fails"
             yield history.blame(step, f"{NOUNS[step.do]} {how} with {error_name(event.error)}", _outcome(event))
 

@@ -58,7 +58,8 @@ class Matching:
             # No payload identifies the message, so accept any send that fits the CQ entry.
             alike = [each for each in self.described_by(receive, end) if each not in self.taken_by]
             is_certain = not end.error and end.source is not None
-            if len(alike) > 1 and (not is_certain or any(history.overlapping(each, end.position) for each in alike)):
+            is_certain &= not any(history.may_fail(each) or history.overlapping(each, end.position) for each in alike)
+            if len(alike) > 1 and not is_certain:
                 self.ambiguous.update(alike)
                 return
             message = alike[0] if alike else self.resembled_by(receive, end)
@@ -255,6 +256,18 @@ class Matching:
         stuck = [step for step in self._history.outstanding_at_close() if step.do == "recv"]
         is_waiting = message.do == "send" and message not in self.taken_by and self._history.record.plan.path == "rdm"
         return is_waiting and any(receive.accepts(message) for receive in stuck)
+
+    def is_refused_for_length(self, step: Step) -> bool:
+        """On the direct path the card does not truncate. It fails both a message and the receive that is too short."""
+        history = self._history
+        failed = [each for each, end in history.completed.items() if end.error and not history.ends_as_asked(each)]
+        return history.record.plan.path == "direct" and any(
+            step in (message, receive) and message.size > receive.size and receive.accepts(message)
+            for message in failed
+            if message.do == "send"
+            for receive in failed
+            if receive.do == "recv"
+        )
 
     def is_truncated(self, message: Step) -> bool:
         if receive := self.taken_by.get(message):

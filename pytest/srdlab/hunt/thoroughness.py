@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from srdlab.hunt import atomics
 from srdlab.hunt.enums import Kind
 from srdlab.hunt.history import History
 from srdlab.hunt.matching import Matching
@@ -19,6 +20,8 @@ def _is_checked(step: Step, history: History, matching: Matching) -> bool:
         if step in matching.got:
             return matching.is_ordered(matching.got[step])
         return step.multi or step.only_looks or history.completed[step].error not in (0, ETRUNC)
+    if step.shared and step in atomics.judged_by_one_word(history):
+        return False
     if step.do not in ("write", "add") or (step.delivery and not step.data):
         return True
     is_seen = any(event.node == step.peer for event in history.events(Kind.TARGET_DATA))
