@@ -141,28 +141,22 @@ void sim_cq_notify(struct model *model, struct cq *cq)
 	}
 }
 
-void sim_cq_write(struct engine *engine, struct qp *qp, const struct cqe *cqe, uint32_t sequence)
+static inline struct cq *cq_for(const struct qp *qp, const struct cqe *cqe, uint32_t *sub)
 {
 	const bool receive = cqe->flags & CQE_RECV_QUEUE;
-	struct cq *cq = receive ? qp->recv_cq : qp->send_cq;
-	const uint32_t sub = receive ? qp->recv_sub_cq : qp->send_sub_cq;
-	const uint32_t position = cq->produced[sub];
+
+	*sub = receive ? qp->recv_sub_cq : qp->send_sub_cq;
+	return receive ? qp->recv_cq : qp->send_cq;
+}
+
+static inline void put_cqe(struct cq *cq, uint32_t sub, const struct cqe *cqe)
+{
+	const uint32_t position = cq->produced[sub]++;
 	const uint8_t phase = position & cq->depth ? 0 : CQE_PHASE;
 	struct cqe *slot =
 		(struct cqe *)(cq->rings + (size_t)(sub * cq->depth + (position & (cq->depth - 1))) * cq->entry_size);
 	const size_t body = offsetof(struct cqe, qpn);
 
-	if (unlikely(!--cq->writes_until_check))
-		sim_cq_check_overflow(engine, cq, sub, &(struct misuse_site){ qp->card, qp, sequence, receive });
-	if (unlikely(cqe->status)) {
-		qp->errors++;
-		add_relaxed(&qp->card->statuses[cqe->status], 1);
-		qp->last_error = cqe->status;
-		if (cqe->status != STATUS_RNR && cqe->status != STATUS_FLUSHED)
-			store_relaxed(&engine->model->nodes[engine->node].last_error, cqe->status);
-	}
-
-	cq->produced[sub] = position + 1;
 	store_relaxed(&cq->produced_total, load_relaxed(&cq->produced_total) + 1);
 	slot->id = cqe->id;
 	slot->status = cqe->status;
@@ -170,7 +164,38 @@ void sim_cq_write(struct engine *engine, struct qp *qp, const struct cqe *cqe, u
 	if (cq->entry_size == sizeof(*cqe))
 		memcpy(slot->source_gid, cqe->source_gid, sizeof(slot->source_gid));
 	store_release((_Atomic uint8_t *)&slot->flags, cqe->flags | phase);
-	if (unlikely(qp->counted_ops))
+}
+
+/* Apart from sim_cq_write(), so that the usual CQE is written without a call or a stack frame. */
+static __attribute__((noinline)) void write_in_full(struct engine *engine, struct qp *qp, const struct cqe *cqe,
+						    uint32_t sequence)
+{
+	uint32_t sub;
+	struct cq *cq = cq_for(qp, cqe, &sub);
+
+	if (!cq->writes_until_check)
+		sim_cq_check_overflow(engine, cq, sub,
+				      &(struct misuse_site){ qp->card, qp, sequence, cqe->flags & CQE_RECV_QUEUE });
+	if (cqe->status) {
+		qp->errors++;
+		add_relaxed(&qp->card->statuses[cqe->status], 1);
+		qp->last_error = cqe->status;
+		if (cqe->status != STATUS_RNR && cqe->status != STATUS_FLUSHED)
+			store_relaxed(&engine->model->nodes[engine->node].last_error, cqe->status);
+	}
+	put_cqe(cq, sub, cqe);
+	if (qp->counted_ops)
 		sim_comp_cntr_count_cqe(engine, qp, cqe);
 	sim_cq_notify(engine->model, cq);
+}
+
+void sim_cq_write(struct engine *engine, struct qp *qp, const struct cqe *cqe, uint32_t sequence)
+{
+	uint32_t sub;
+	struct cq *cq = cq_for(qp, cqe, &sub);
+
+	if (unlikely(!--cq->writes_until_check || (cqe->status | qp->counted_ops) || cq->event_fd >= 0))
+		write_in_full(engine, qp, cqe, sequence);
+	else
+		put_cqe(cq, sub, cqe);
 }

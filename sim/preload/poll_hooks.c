@@ -49,7 +49,7 @@ static void note_empty_poll(uint32_t cq_handle)
 	sim_poll_found_nothing();
 }
 
-/* Counts a CQE as read from its sub-CQ, if its QP or its queue tells which that is. */
+/* Counts a CQE as read from its sub-CQ, if its QP or its queue tells which that is. polled must count it first. */
 static __attribute__((cold)) void note_sub_cq(struct cq *cq, uint32_t cq_handle, uint32_t qpn,
 					      enum ibv_wc_opcode opcode)
 {
@@ -88,8 +88,6 @@ static int poll_cq(struct ibv_cq *verbs_cq, int capacity, struct ibv_wc *complet
 	cq = after_fruitful_poll(verbs_cq->handle);
 	if (!cq)
 		return found;
-	for (int i = 0; unlikely(cq->sub_count > 1) && i < found; i++)
-		note_sub_cq(cq, verbs_cq->handle, completions[i].qp_num, completions[i].opcode);
 	/*
 	 * libefa consumes a CQE whose QP is gone, and returns an error or leaves the CQE out. The doorbell counts such
 	 * CQEs too, but is not rung after an error, and a CQ in external memory has none.
@@ -98,7 +96,15 @@ static int poll_cq(struct ibv_cq *verbs_cq, int capacity, struct ibv_wc *complet
 		add_relaxed(&cq->polled, MAX(found, 1));
 	else
 		store_relaxed(&cq->polled, load_relaxed(cq->doorbell));
+	for (int i = 0; unlikely(cq->sub_count > 1) && i < found; i++)
+		note_sub_cq(cq, verbs_cq->handle, completions[i].qp_num, completions[i].opcode);
 	return found;
+}
+
+static __attribute__((cold, noinline)) void note_current_sub_cq(struct cq *cq, struct ibv_cq_ex *verbs_cq)
+{
+	note_sub_cq(cq, verbs_cq->handle, verbs_cq->read_qp_num ? ibv_wc_read_qp_num(verbs_cq) : UINT16_MAX,
+		    ibv_wc_read_opcode(verbs_cq));
 }
 
 /* A poll is open, so no other thread reads this CQ. */
@@ -108,10 +114,9 @@ static void note_cqe_read(struct ibv_cq_ex *verbs_cq, int error)
 
 	if (!cq)
 		return;
-	if (unlikely(cq->sub_count > 1) && !error)
-		note_sub_cq(cq, verbs_cq->handle, verbs_cq->read_qp_num ? ibv_wc_read_qp_num(verbs_cq) : UINT16_MAX,
-			    ibv_wc_read_opcode(verbs_cq));
 	store_relaxed(&cq->polled, load_relaxed(&cq->polled) + 1);
+	if (unlikely(cq->sub_count > 1) && !error)
+		note_current_sub_cq(cq, verbs_cq);
 }
 
 static inline int start_poll(const struct poll_ops *original, struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *attributes)
