@@ -1,9 +1,12 @@
 """Upstream, with data checking on, under everything that healthy hardware may do."""
 
+import time
+
 import pytest
 
 from srdlab.libfabric.terms import Flag
 from srdlab.scenarios.fabtests_cases import Case, run_case
+from support import Link, eventually, fabric
 
 LINES = [
     "fi_rdm_tagged_pingpong -f efa -v -I 10",
@@ -49,3 +52,29 @@ def test_a_programs_own_misuse_is_not_put_down_to_that_bug(lab, provider, flags)
         message.write(bytes(30_000))
     lab.wait(sent)
     assert [(each.kind, "known bug" in each.text) for each in lab.warnings] == [("buffer-changed", False)]
+
+
+@pytest.mark.inside
+@pytest.mark.srdlab(nics=2, seed=1)
+def test_long_tail_holds_early_writes_after_many_sends():
+    link, control = Link.open(), fabric()
+    control.add_fault("chaos:tail=10min")
+
+    def finish(number):
+        completions = []
+        eventually(lambda: control.release() or completions.extend(link.sender.cq.poll()) or len(completions) == number)
+
+    for _ in range(8):
+        link.post_receives(250)
+        link.send_numbered(range(250))
+        finish(250)
+        link.receiver.cq.wait(250)
+
+    source, sink = link.source(b"x"), link.sink(16)
+    for offset in range(16):
+        link.sender.write(link.peer, source.local, sink.remote._replace(address=sink.remote.address + offset, length=1))
+    # Any other wait of chaos ends within a millisecond.
+    time.sleep(0.05)
+    assert b"\0x" in bytes(sink)
+    finish(16)
+    assert bytes(sink) == b"x" * 16

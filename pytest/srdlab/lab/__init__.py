@@ -256,7 +256,7 @@ class Lab:
         """`node` and `to` also take an endpoint."""
         keys = {key: value.node if isinstance(value, Endpoint) else value for key, value in keys.items()}
         fault = Fault(spec, **keys)
-        if self.one_node and (fault.acts_on_traffic or fault.source_and_target != (None, None)):
+        if self.one_node and (fault.acts_on_traffic or fault.nodes("node") or fault.nodes("to")):
             raise Unavailable(NEEDS_TRAFFIC)
         return ActiveFault(self.testbed.controls, fault)
 

@@ -256,12 +256,6 @@ class Fault:
         """Whether the rule acts on work requests, and not on control commands."""
         return KINDS[self.kind].selectors == ON_REQUESTS
 
-    @property
-    def source_and_target(self) -> tuple[int | None, int | None]:
-        """The rule's `node` and `to`. None stands for several nodes."""
-        source, target = (None if self._fields.get(f"last_{key}") else self._fields.get(key) for key in ("node", "to"))
-        return source, target
-
     def nodes(self, key: str) -> range | None:
         """The nodes that `node` or `to` selects, or None if the rule lacks that key."""
         if key not in self._fields:
