@@ -18,7 +18,7 @@ from srdlab.spec import profile
 from srdlab.util.errors import SrdlabError
 from support import ROOT, srdlab
 
-TIMES = {key for key in profile.KEYS if profile.is_time(key)}
+INEXACT = {key for key in profile.KEYS if profile.is_time(key) or key in profile.HOST_KEYS}
 UNLIKE_ANY = {
     "device_id": "0xefa1",
     "link_gbps": 60,
@@ -67,7 +67,7 @@ def conform(folder, *words):
 
 
 def untimed(card):
-    return {key: value for key, value in card.values.items() if key not in TIMES}
+    return {key: value for key, value in card.values.items() if key not in INEXACT}
 
 
 def assert_agreement(questions):
@@ -108,7 +108,7 @@ def test_the_command_gives_back_a_shipped_profile(tmp_path, name):
 
 
 def test_a_profile_unlike_any_shipped_one_comes_back(tmp_path):
-    assert UNLIKE_ANY.keys() == profile.KEYS.keys() - TIMES
+    assert UNLIKE_ANY.keys() == profile.KEYS.keys() - INEXACT
     settings = [f"--set={key}={value}" for key, value in UNLIKE_ANY.items()]
     found, questions = conform(tmp_path, "--disruptive", "--nic", 1, *settings)
     assert untimed(found) == {key: profile.KEYS[key].read(value) for key, value in UNLIKE_ANY.items()}

@@ -101,6 +101,9 @@ void sim_layout_model(struct model *model, const struct srdlab_config *config)
 		model->accel_buses[accel] = config->accel_buses ? config->accel_buses[accel] : FIRST_ACCEL_BUS + accel;
 
 	lay_out_inboxes(model);
+	model->replacements =
+		sim_fabric_add_array(&model->fabric, MAX_PROCESSES,
+				     align_up(MAX_REPLACEMENTS * sizeof(struct replacement), model->fabric.page_size));
 	for (uint32_t index = 0; index < model->card_count; index++) {
 		struct card *card = &model->cards[index];
 

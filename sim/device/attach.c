@@ -20,6 +20,8 @@ static void reap(struct model *model, struct process *dead)
 	sim_hazard_wait(&model->fabric, inbox);
 	store_relaxed(&inbox->head, inbox->tail);
 	sim_fabric_clear_element(&model->fabric, &model->inbox_memory, number - 1);
+	sim_fabric_clear_element(&model->fabric, &model->replacements, number - 1);
+	store_relaxed(&inbox->freezes, 0);
 	sim_inbox_unlock(inbox);
 
 	sim_process_vacate_slot(dead);

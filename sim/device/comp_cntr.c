@@ -41,7 +41,8 @@ static void set(const struct engine *engine, struct comp_cntr *cntr, enum comp_c
 {
 	cntr->values[entry] = value & COMP_CNTR_MAX_VALUE;
 	atomic_thread_fence(memory_order_release);
-	sim_dma_copy(cntr->words[entry].start, &cntr->values[entry], sizeof(uint64_t), engine->copy_by_syscall);
+	sim_dma_write((uintptr_t)cntr->words[entry].start, &cntr->values[entry], sizeof(uint64_t),
+		      engine->copy_by_syscall);
 }
 
 int sim_comp_cntr_modify(struct engine *engine, struct comp_cntr *cntr, enum comp_cntr_entry entry, bool add,

@@ -1,19 +1,11 @@
 #include "device/dma.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <setjmp.h>
-#include <signal.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
-
-#include "util/util.h"
-
-/* Up to this size, faulting the pages in is quicker than reading the list of mappings. */
-#define POPULATE_LIMIT (256 << 10)
 
 int sim_dma_copy_remote(uint32_t tid, uint64_t remote, void *local, size_t length, bool write)
 {
@@ -39,34 +31,20 @@ bool sim_dma_copy_by_syscall(void *to, const void *from, size_t length)
 }
 
 static __thread sigjmp_buf *recovery __attribute__((tls_model("initial-exec")));
-static struct sigaction earlier_action;
 
-static void on_fault(int number, siginfo_t *info, void *context)
+void sim_dma_recover(const siginfo_t *info, const ucontext_t *context)
 {
 	const bool sent = info->si_code <= 0;
 
-	if (recovery && !sent)
-		siglongjmp(*recovery, 1);
-	/* On return the instruction faults again, and meets the program's own handler. */
-	sigaction(number, &earlier_action, NULL);
-	if (sent)
-		raise(number);
-}
-
-void sim_dma_install_guard(void)
-{
-	static bool installed;
-	const struct sigaction action = { .sa_sigaction = on_fault, .sa_flags = SA_SIGINFO | SA_ONSTACK };
-
-	if (!installed)
-		sigaction(SIGSEGV, &action, &earlier_action);
-	installed = true;
+	if (!recovery || sent)
+		return;
+	pthread_sigmask(SIG_SETMASK, &context->uc_sigmask, NULL);
+	siglongjmp(*recovery, 1);
 }
 
 bool sim_dma_copy_guarded(void *to, const void *from, size_t length)
 {
 	sigjmp_buf landing;
-	sigset_t segv;
 
 	/* Saving the signal mask would cost a system call. */
 	if (!sigsetjmp(landing, 0)) {
@@ -78,41 +56,18 @@ bool sim_dma_copy_guarded(void *to, const void *from, size_t length)
 		return true;
 	}
 	recovery = NULL;
-	sigemptyset(&segv);
-	sigaddset(&segv, SIGSEGV);
-	sigprocmask(SIG_UNBLOCK, &segv, NULL);
 	return false;
 }
 
-static bool mappings_cover(uint64_t start, uint64_t end, bool writable)
+bool sim_dma_force_write(uint64_t address, const void *from, size_t length)
 {
-	FILE *maps = fopen("/proc/thread-self/maps", "re");
-	char *line = NULL, *rest;
-	size_t size = 0;
+	const int saved_errno = errno;
+	/* Raw calls, which are no cancellation points. */
+	const long fd = syscall(SYS_openat, AT_FDCWD, "/proc/thread-self/mem", O_WRONLY | O_CLOEXEC);
+	const bool written = fd >= 0 && syscall(SYS_pwrite64, fd, from, length, address) == (long)length;
 
-	/* The process is out of descriptors, which is no reason to fail a registration. */
-	if (!maps)
-		return true;
-	while (start < end && getline(&line, &size, maps) > 0) {
-		const uint64_t low = strtoull(line, &rest, 16), high = strtoull(rest + 1, &rest, 16);
-
-		if (high <= start)
-			continue;
-		if (low > start || rest[1] != 'r' || (writable && rest[2] != 'w'))
-			break;
-		start = high;
-	}
-	free(line);
-	fclose(maps);
-	return start >= end;
-}
-
-bool sim_dma_is_pinnable(uint64_t address, uint64_t length, bool writable)
-{
-	const uint64_t lead = address % sysconf(_SC_PAGESIZE);
-
-	if (length <= POPULATE_LIMIT &&
-	    !madvise(as_pointer(address - lead), lead + length, writable ? MADV_POPULATE_WRITE : MADV_POPULATE_READ))
-		return true;
-	return mappings_cover(address, address + length, writable);
+	if (fd >= 0)
+		syscall(SYS_close, fd);
+	errno = saved_errno;
+	return written;
 }

@@ -1,29 +1,35 @@
-/* DMA: the card's access to programs' memory, which must survive a buffer that has been unmapped. */
+/* DMA: the card's access to programs' memory, which must survive a buffer that the CPU cannot reach. */
 #ifndef SIM_DEVICE_DMA_H
 #define SIM_DEVICE_DMA_H
 
+#include <signal.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>
 
+#include "util/util.h"
+
 /* Copies to or from another process. Returns 0, EFAULT for unmapped memory, ESRCH, or EPERM where that is denied. */
 int sim_dma_copy_remote(uint32_t tid, uint64_t remote, void *local, size_t length, bool write);
-/* Copies within this process; false if either side is not mapped. */
+/* These two copy within this process, and return false if either side faults. */
 bool sim_dma_copy_by_syscall(void *to, const void *from, size_t length);
-/* Whether the kernel would agree to pin these pages. */
-bool sim_dma_is_pinnable(uint64_t address, uint64_t length, bool writable);
-
-/*
- * Lets sim_dma_copy_guarded() recover from unmapped memory, for as long as the program installs no SIGSEGV handler of
- * its own. Any other fault goes on to the handler that was there before.
- */
-void sim_dma_install_guard(void);
 bool sim_dma_copy_guarded(void *to, const void *from, size_t length);
+/* For the handler of SIGSEGV and SIGBUS. Does not return if the fault is sim_dma_copy_guarded()'s. */
+void sim_dma_recover(const siginfo_t *info, const ucontext_t *context);
+/* Writes to private memory whatever its protection. */
+__attribute__((cold)) bool sim_dma_force_write(uint64_t address, const void *from, size_t length);
 
 static inline bool sim_dma_copy(void *to, const void *from, size_t length, bool copy_by_syscall)
 {
 	return copy_by_syscall ? sim_dma_copy_by_syscall(to, from, length) : sim_dma_copy_guarded(to, from, length);
+}
+
+/* A card writes to pinned pages that the program has since write-protected, as garbage collectors do. */
+static inline bool sim_dma_write(uint64_t address, const void *from, size_t length, bool copy_by_syscall)
+{
+	return sim_dma_copy(as_pointer(address), from, length, copy_by_syscall) ||
+	       sim_dma_force_write(address, from, length);
 }
 
 #endif

@@ -42,6 +42,7 @@ struct engine {
 	uint32_t card_resets;	  /* the model's count, when this process last caught up */
 	uint32_t seen_by_tail[2]; /* requests for which chaos has drawn its long tail: the others, and the writes */
 	struct rule_list rules;
+	struct pins pins;
 	struct refused_table refused;
 };
 

@@ -56,6 +56,8 @@ struct inbox_entry *sim_inbox_reserve(struct model *model, struct inbox *inbox, 
 	const uint64_t end = inbox->tail + size;
 	struct inbox_entry *entry;
 
+	if (unlikely(atomic_load(&inbox->freezes)))
+		return NULL;
 	/* The head is on the receiver's cache line, so it is read only when the cached copy leaves no room. */
 	if (end - inbox->head_seen > INBOX_SIZE) {
 		inbox->head_seen = load_acquire(&inbox->head);
@@ -74,7 +76,7 @@ void sim_inbox_commit(struct model *model, struct inbox *inbox, struct inbox_ent
 	account(model, inbox, entry);
 }
 
-static bool scatters_into(const struct inbox_entry *entry, uint64_t address, uint32_t length)
+static bool scatters_into(const struct inbox_entry *entry, uint64_t address, uint64_t length)
 {
 	uint32_t left = entry->kind == INBOX_RECV ? entry->recv.payload_length : 0;
 
@@ -88,7 +90,7 @@ static bool scatters_into(const struct inbox_entry *entry, uint64_t address, uin
 	return false;
 }
 
-bool sim_inbox_overlaps(struct model *model, const struct inbox *inbox, uint64_t address, uint32_t length)
+bool sim_inbox_overlaps(struct model *model, const struct inbox *inbox, uint64_t address, uint64_t length)
 {
 	uint64_t position = load_acquire(&inbox->head);
 

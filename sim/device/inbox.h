@@ -95,13 +95,13 @@ static inline void sim_inbox_consume(struct inbox *inbox, const struct inbox_ent
 }
 
 /* Whether a payload that is staged, and not yet placed, is bound for any of these bytes. Takes no lock. */
-bool sim_inbox_overlaps(struct model *model, const struct inbox *inbox, uint64_t address, uint32_t length);
+bool sim_inbox_overlaps(struct model *model, const struct inbox *inbox, uint64_t address, uint64_t length);
 
 void sim_inbox_lock(struct model *model, struct inbox *inbox);
 /* A sender must not block: the lock's holder may be descheduled or stopped. */
 bool sim_inbox_try_lock(struct model *model, struct inbox *inbox);
 void sim_inbox_unlock(struct inbox *inbox);
-/* NULL when the ring is full. */
+/* NULL when the ring is full, or frozen. */
 struct inbox_entry *sim_inbox_reserve(struct model *model, struct inbox *inbox, uint32_t payload_length);
 void sim_inbox_commit(struct model *model, struct inbox *inbox, struct inbox_entry *entry);
 

@@ -17,6 +17,7 @@ const char *srdlab_misuse_name(uint32_t kind)
 		[MISUSE_BUFFER_UNMAPPED] = "buffer-unmapped",
 		[MISUSE_OVERSIZED_BATCH] = "oversized-batch",
 		[MISUSE_BAD_KEY] = "bad-key",
+		[MISUSE_STALE_MR] = "stale-mr",
 		[MISUSE_BAD_WQE] = "bad-wqe",
 	};
 

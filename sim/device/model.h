@@ -28,6 +28,7 @@ struct inbox {
 	/* The senders' */
 	alignas(INBOX_ALIGNMENT) pthread_mutex_t lock;
 	uint64_t tail, head_seen;
+	_Atomic uint32_t freezes; /* the owner's threads that are replacing registered pages (pages.h) */
 
 	/* The owner's */
 	alignas(INBOX_ALIGNMENT) _Atomic uint64_t head;
@@ -55,6 +56,7 @@ struct model {
 	uint32_t card_count;
 	uint8_t accel_buses[SRDLAB_MAX_ACCELS];
 	struct array inbox_memory;
+	struct array replacements; /* a pool for each process (pages.h) */
 	uint64_t inbox_salt;
 
 	alignas(CACHE_LINE) _Atomic uint32_t last_file_id;

@@ -1,18 +1,19 @@
 /* Memory regions. A local key is a generation above the slot's index. */
 #include <errno.h>
 #include <infiniband/verbs.h>
+#include <stdio.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 #include "device/engine.h"
 #include "device/misuse.h"
 #include "device/refusal.h"
 
-#define CARD_PAGE_SIZE 4096
 #define REMOTE_ACCESS (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE)
 
-static uint64_t pages_spanned(uint64_t address, uint64_t length)
+static uint64_t pages_spanned(uint64_t address, uint64_t length, uint64_t page_size)
 {
-	return align_up(address % CARD_PAGE_SIZE + length, CARD_PAGE_SIZE) / CARD_PAGE_SIZE;
+	return howmany(address % page_size + length, page_size);
 }
 
 static uint64_t pages_pinned(struct model *model, const struct card *card)
@@ -45,14 +46,31 @@ int sim_mr_check_access(const struct card *card, uint32_t access)
 	return access & ~offered ? sim_refuse(EOPNOTSUPP, "the card lacks the access flags %#x", access & ~offered) : 0;
 }
 
+/* As in the kernel, a page counts once for each MR that has it, and all of a process's cards count together. */
+static int check_memlock(const struct engine *engine, const struct card *card, const struct mr_range *range)
+{
+	const uint64_t page_size = engine->fabric->page_size;
+	struct rlimit limit = { card->profile.memlock ?: RLIM_INFINITY, 0 };
+
+	if (card->profile.memlock == SRDLAB_MEMLOCK_INHERIT)
+		getrlimit(RLIMIT_MEMLOCK, &limit);
+	if (engine->pins.bytes + pages_spanned(range->address, range->length, page_size) * page_size <= limit.rlim_cur)
+		return 0;
+	return sim_refuse(limit.rlim_cur ? ENOMEM : EPERM, "the process's memlock of %lu bytes ran out",
+			  limit.rlim_cur);
+}
+
 int sim_mr_create(struct engine *engine, struct context *context, struct pd *pd, const struct mr_range *range,
 		  struct mr **mr)
 {
 	struct card *card = &engine->model->cards[context->card];
-	const uint64_t pages = pages_spanned(range->address, range->length);
+	const uint64_t pages = pages_spanned(range->iova, range->length, range->page_size ?: engine->fabric->page_size);
+	const int error = range->is_host_memory ? check_memlock(engine, card, range) : 0;
 
 	if (range->length > card->profile.max_mr_size)
 		return sim_refuse(EINVAL, "the card's max_mr_size is %lu", card->profile.max_mr_size);
+	if (error)
+		return error;
 	*mr = sim_object_claim(engine, card, OBJECT_MR, context);
 	if (!*mr)
 		return ENOMEM;
@@ -69,6 +87,9 @@ int sim_mr_create(struct engine *engine, struct context *context, struct pd *pd,
 	(*mr)->iova = range->iova;
 	(*mr)->length = range->length;
 	(*mr)->address = range->address;
+	(*mr)->budget_pages = pages;
+	if (range->is_host_memory)
+		sim_pages_pin(engine, *mr);
 	store_release(&(*mr)->lkey, key_of(card, *mr));
 	sim_object_publish(&(*mr)->obj);
 	return 0;
@@ -113,12 +134,14 @@ void sim_mr_destroy(struct engine *engine, struct card *card, struct mr *mr)
 	struct context *context = sim_object_at(engine->model, card, OBJECT_CONTEXT, mr->obj.context);
 
 	invalidate(engine, card, mr);
+	if (mr->pages.end)
+		sim_pages_unpin(engine, mr);
 	if (mr->owns_mapping) {
 		const uint64_t lead = mr->address % engine->fabric->page_size;
 
 		munmap(as_pointer(mr->address - lead), lead + mr->length);
 	}
-	atomic_fetch_sub(&context->pinned_pages, pages_spanned(mr->address, mr->length));
+	atomic_fetch_sub(&context->pinned_pages, mr->budget_pages);
 	sim_object_free(&mr->obj);
 }
 
@@ -151,6 +174,9 @@ enum key_status sim_mr_resolve(struct model *model, const struct card *card, con
 	offset = sge->address - mr->iova;
 	if (offset > mr->length || sge->length > mr->length - offset)
 		return KEY_OUT_OF_BOUNDS;
+	if (unlikely(load_relaxed(&mr->has_lost_pages)) &&
+	    sim_pages_find_replacement(model, mr, mr->address + offset, sge->length))
+		return KEY_PAGES_REPLACED;
 	*address = mr->address + offset;
 	return KEY_OK;
 }
@@ -164,7 +190,35 @@ const char *sim_key_status_text(enum key_status check)
 		[KEY_OTHER_PD] = "belongs to another PD or process",
 		[KEY_NO_ACCESS] = "lacks the access right",
 		[KEY_OUT_OF_BOUNDS] = "does not cover the buffer",
+		[KEY_PAGES_REPLACED] = "has lost its pages",
 	};
 
 	return texts[check];
+}
+
+bool sim_mr_report_stale(struct engine *engine, const struct misuse_site *site, const struct card *card,
+			 const struct wqe_sge *sge, bool remote)
+{
+	const uint32_t key = remote ? sge->key : sge->key & KEY_MASK;
+	const struct mr *mr = sim_mr_slot(engine->model, card, key);
+	const struct replacement *replacement;
+	char place[32] = "", arguments[48] = "";
+
+	if (!mr || load_acquire(&mr->lkey) != (remote ? key ^ RKEY_TAG : key))
+		return false;
+	replacement =
+		sim_pages_find_replacement(engine->model, mr, mr->address + (sge->address - mr->iova), sge->length);
+	if (!replacement)
+		return false;
+	if (remote)
+		snprintf(place, sizeof(place), " on node %u", card->node);
+	if (replacement->call != REPLACED_BY_FORK)
+		snprintf(arguments, sizeof(arguments), " of %lu bytes at %#lx", replacement->end - replacement->start,
+			 (uint64_t)replacement->start);
+	sim_report_misuse(engine, site, MISUSE_STALE_MR,
+			  "%s %#x%s, registered for %lu bytes at %#lx, lost its pages to %s()%s%s",
+			  remote ? "rkey" : "lkey", key, place, mr->length, mr->address,
+			  sim_replacing_call_name(replacement->call), arguments,
+			  replacement->by_libc ? " inside libc, as by free()" : "");
+	return true;
 }

@@ -11,10 +11,12 @@
 #include <sys/queue.h>
 
 #include "device/model.h"
+#include "device/pages.h"
 #include "device/rings.h"
 
 struct comp_cntr;
 struct engine;
+struct misuse_site;
 struct misuse_site;
 struct work_request;
 
@@ -78,9 +80,13 @@ struct mr {
 	struct object obj;
 	_Atomic uint32_t lkey; /* 0 once revoked */
 	uint16_t access;
-	bool owns_mapping; /* of a dmabuf */
+	bool owns_mapping;	     /* of a dmabuf */
+	_Atomic bool has_lost_pages; /* set once replacement is filled in */
 	uint64_t iova, length;
-	uint64_t address; /* where the owner process has these bytes */
+	uint64_t address;		/* where the owner process has these bytes */
+	uint64_t budget_pages;		/* its share of max_mr_pages */
+	struct interval pages;		/* of host memory; empty for an accelerator's */
+	struct replacement replacement; /* the first of a list */
 };
 
 /* The first CQE that may have overwritten an unread one. */
@@ -236,11 +242,12 @@ uint16_t sim_ah_reverse_lookup(struct model *model, const struct card *card, con
 
 struct mr_range {
 	uint64_t iova, length, address;
+	uint64_t page_size; /* 0 for the system's */
 	uint32_t access;
-	bool owns_mapping;
+	bool owns_mapping, is_host_memory;
 };
 
-enum key_status { KEY_OK, KEY_UNKNOWN, KEY_STALE, KEY_OTHER_PD, KEY_NO_ACCESS, KEY_OUT_OF_BOUNDS };
+enum key_status { KEY_OK, KEY_UNKNOWN, KEY_STALE, KEY_OTHER_PD, KEY_NO_ACCESS, KEY_OUT_OF_BOUNDS, KEY_PAGES_REPLACED };
 
 int sim_mr_check_access(const struct card *card, uint32_t access);
 int sim_mr_create(struct engine *engine, struct context *context, struct pd *pd, const struct mr_range *range,
@@ -261,6 +268,9 @@ static inline struct mr *sim_mr_slot(struct model *model, const struct card *car
 enum key_status sim_mr_resolve(struct model *model, const struct card *card, const struct qp *qp,
 			       const struct wqe_sge *sge, uint32_t access, uint64_t *address);
 const char *sim_key_status_text(enum key_status check);
+/* Reports stale-mr if the SGE's MR, which is on that card, has lost pages under it. Returns whether it has. */
+__attribute__((cold)) bool sim_mr_report_stale(struct engine *engine, const struct misuse_site *site,
+					       const struct card *card, const struct wqe_sge *sge, bool remote);
 
 /* Completion queues (cq.c) */
 

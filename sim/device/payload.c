@@ -3,6 +3,18 @@
 #include "device/engine.h"
 #include "device/misuse.h"
 
+bool sim_payload_check_pages(struct engine *engine, const struct work_request *wr)
+{
+	const struct misuse_site site = { wr->qp->card, wr->qp, wr->sequence, false };
+	uint32_t count;
+	const struct wqe_sge *sgl = sim_wr_wqe_sgl(wr, &count);
+
+	for (uint32_t i = 0; i < count; i++)
+		if (sim_mr_report_stale(engine, &site, site.card, &sgl[i], false))
+			return false;
+	return true;
+}
+
 bool sim_payload_read(struct engine *engine, const struct work_request *wr, uint32_t offset, void *into,
 		      uint32_t length)
 {
@@ -10,12 +22,14 @@ bool sim_payload_read(struct engine *engine, const struct work_request *wr, uint
 		memcpy(into, as_pointer(wr->sgl[0].address + offset), length);
 		return true;
 	}
+	if (unlikely(wr->wait.queued) && !sim_payload_check_pages(engine, wr))
+		return false;
 	for (const struct sge *sge = wr->sgl; length; sge++) {
 		const uint32_t skipped = MIN(offset, sge->length), size = MIN(length, sge->length - skipped);
 
 		if (size && !sim_dma_copy(into, as_pointer(sge->address + skipped), size, engine->copy_by_syscall)) {
 			report_wr_misuse(engine, wr, MISUSE_BUFFER_UNMAPPED,
-					 "its send buffer at %#lx is no longer mapped", (uint64_t)sge->address);
+					 "its send buffer at %#lx can no longer be read", (uint64_t)sge->address);
 			return false;
 		}
 		into = (char *)into + size;

@@ -24,6 +24,13 @@ static uint32_t access_needed(bool write)
 	return write ? IBV_ACCESS_REMOTE_WRITE : IBV_ACCESS_REMOTE_READ;
 }
 
+static bool report_stale_target(struct engine *engine, const struct work_request *wr)
+{
+	const struct misuse_site site = { wr->qp->card, wr->qp, wr->sequence, false };
+
+	return sim_mr_report_stale(engine, &site, &engine->model->cards[wr->to_card], &wr->wqe.rdma.remote, true);
+}
+
 static enum status check_target(struct engine *engine, const struct work_request *wr, const struct target *target)
 {
 	const struct srdlab_profile *profile = &target->card->profile;
@@ -44,6 +51,8 @@ static enum status check_target(struct engine *engine, const struct work_request
 	check = sim_mr_resolve(engine->model, target->card, target->qp, remote, access_needed(write), &address);
 	if (check == KEY_OK)
 		return STATUS_OK;
+	if (check == KEY_PAGES_REPLACED && report_stale_target(engine, wr))
+		return STATUS_BAD_ADDRESS;
 	report_wr_misuse(engine, wr, MISUSE_BAD_KEY, "rkey %#x %s on node %u (%u bytes at %#lx)", remote->key,
 			 sim_key_status_text(check), target->card->node, remote->length, remote->address);
 	return STATUS_BAD_ADDRESS;
@@ -83,8 +92,9 @@ static struct wqe_sge next_chunk(const struct work_request *wr, uint32_t limit)
 }
 
 /*
- * Returns 0, an errno of sim_dma_copy_remote(), or EACCES if the key has stopped working. EPERM means that the chunk
- * must go through the target's inbox: also if an earlier send to the same bytes is still staged there.
+ * Returns 0, ESRCH, EACCES if the key has stopped working, or EPERM if the chunk must go through the target's inbox.
+ * That is so where the system denies the copy, an earlier send to the same bytes is still staged, the target is
+ * replacing pages, or a buffer is protected: each process can write past its own protection.
  */
 static int copy_directly(struct engine *engine, struct work_request *wr, const struct target *target)
 {
@@ -96,7 +106,10 @@ static int copy_directly(struct engine *engine, struct work_request *wr, const s
 	if (target->process->pid_namespace != engine->self->pid_namespace || wr->faults.corrupt_bytes)
 		return EPERM;
 	sim_hazard_set(engine->fabric, engine->self, sim_mr_slot(engine->model, target->card, chunk.key));
-	if (sim_mr_resolve(engine->model, target->card, target->qp, &chunk, access_needed(write), &address) != KEY_OK)
+	if (load_acquire(&target->inbox->freezes))
+		error = EPERM;
+	else if (sim_mr_resolve(engine->model, target->card, target->qp, &chunk, access_needed(write), &address) !=
+		 KEY_OK)
 		error = EACCES;
 	else if (!sim_inbox_overlaps(engine->model, target->inbox, address, chunk.length))
 		error = sim_dma_copy_remote(load_relaxed(&target->process->tid), address,
@@ -104,7 +117,7 @@ static int copy_directly(struct engine *engine, struct work_request *wr, const s
 	sim_hazard_clear(engine->self);
 	if (!error)
 		wr->copied += chunk.length;
-	return error;
+	return error == EFAULT ? EPERM : error;
 }
 
 void sim_rdma_abandon_copy(struct engine *engine, const struct work_request *wr)
@@ -161,8 +174,8 @@ void sim_rdma_serve_copy(struct engine *engine, const struct inbox_entry *entry)
 		if (qp && load_relaxed(&qp->obj.owner) == engine->number) {
 			const bool copied =
 				sim_mr_resolve(model, card, qp, chunk, access_needed(write), &address) == KEY_OK &&
-				sim_dma_copy_by_syscall(write ? as_pointer(address) : bounce,
-							write ? bounce : as_pointer(address), chunk->length);
+				(write ? sim_dma_write(address, bounce, chunk->length, true) :
+					 sim_dma_copy_by_syscall(bounce, as_pointer(address), chunk->length));
 
 			status = copied ? STATUS_OK : STATUS_BAD_ADDRESS;
 		}
@@ -178,6 +191,20 @@ static bool copy_is_done(const struct engine *engine)
 	       load_relaxed(&engine->inbox->copy_ticket);
 }
 
+/* A key that was deregistered during the transfer is the target's right, and no misuse. */
+static void report_failed_chunk(struct engine *engine, const struct work_request *wr)
+{
+	struct target target;
+	uint64_t address;
+
+	if (!report_stale_target(engine, wr) && sim_wire_find_target(engine, wr, &target) &&
+	    sim_mr_resolve(engine->model, target.card, target.qp, &wr->wqe.rdma.remote,
+			   access_needed(wr->op != SRDLAB_OP_READ), &address) == KEY_OK)
+		report_wr_misuse(engine, wr, MISUSE_BUFFER_UNMAPPED,
+				 "the buffer at %#lx on node %u is registered, but can no longer be reached", address,
+				 target.card->node);
+}
+
 static enum status collect_copy(struct engine *engine, struct work_request *wr)
 {
 	const enum status status = (uint8_t)load_relaxed(&engine->inbox->copy_result);
@@ -185,12 +212,17 @@ static enum status collect_copy(struct engine *engine, struct work_request *wr)
 	uint8_t *bounce = sim_inbox_memory_of(engine->model, engine->inbox)->bounce;
 
 	engine->bounce_owner = NULL;
+	if (status == STATUS_BAD_ADDRESS)
+		report_failed_chunk(engine, wr);
 	if (status != STATUS_OK)
 		return status;
 	if (wr->op == SRDLAB_OP_READ) {
 		sim_payload_corrupt(wr, wr->copied, bounce, length);
-		if (!sim_dma_copy_by_syscall(as_pointer(wr->sgl[0].address + wr->copied), bounce, length))
+		if (!sim_dma_write(wr->sgl[0].address + wr->copied, bounce, length, true)) {
+			report_wr_misuse(engine, wr, MISUSE_BUFFER_UNMAPPED,
+					 "its buffer at %#lx can no longer be written", (uint64_t)wr->sgl[0].address);
 			return STATUS_INVALID_LKEY;
+		}
 	}
 	wr->copied += length;
 	return STATUS_OK;
@@ -221,6 +253,10 @@ bool sim_rdma_copy(struct engine *engine, struct work_request *wr)
 {
 	struct target target;
 
+	if (unlikely(wr->wait.queued) && !sim_payload_check_pages(engine, wr)) {
+		sim_rdma_abandon_copy(engine, wr);
+		return sim_wire_nak(engine, wr, STATUS_INVALID_LKEY);
+	}
 	if (engine->bounce_owner == wr && copy_is_done(engine)) {
 		const enum status status = collect_copy(engine, wr);
 
@@ -234,10 +270,8 @@ bool sim_rdma_copy(struct engine *engine, struct work_request *wr)
 			error = engine->bounce_owner == wr ? EPERM : copy_directly(engine, wr, &target);
 		if (error == EPERM)
 			return ask_target_to_copy(engine, wr, &target);
-		if (error == EFAULT)
-			report_wr_misuse(engine, wr, MISUSE_BUFFER_UNMAPPED,
-					 "its buffer, or the one on node %u, is registered but no longer mapped",
-					 target.card->node);
+		if (error == EACCES)
+			report_stale_target(engine, wr);
 		if (error) {
 			sim_rdma_abandon_copy(engine, wr);
 			return sim_wire_nak(engine, wr, error == ESRCH ? STATUS_BAD_DEST_QP : STATUS_BAD_ADDRESS);

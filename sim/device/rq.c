@@ -89,6 +89,8 @@ static enum status resolve_recv_sgl(struct engine *engine, const struct target *
 			const struct misuse_site site = { target->card, target->qp, target->qp->recvs_consumed + 1,
 							  true };
 
+			if (check == KEY_PAGES_REPLACED && sim_mr_report_stale(engine, &site, target->card, sge, false))
+				return STATUS_INVALID_LKEY;
 			sim_report_misuse(engine, &site, check == KEY_STALE ? MISUSE_MR_DESTROYED : MISUSE_BAD_KEY,
 					  "lkey %#x %s (%u bytes at %#lx)", sge->key, sim_key_status_text(check),
 					  sge->length, sge->address);
@@ -216,17 +218,27 @@ bool sim_rq_deliver(struct engine *engine, struct work_request *wr)
 
 	if (status == STATUS_OK)
 		return sim_wr_finish(wr, STATUS_OK);
+	/* The sender could not read its buffer, which it learns of even for a datagram. */
+	if (unlikely(status == STATUS_INVALID_LKEY)) {
+		sim_trace_outcome(engine, wr, status, NULL);
+		return sim_wr_finish(wr, status);
+	}
 	return status == STATUS_RNR ? sim_wire_rnr_nak(engine, wr) : sim_wire_nak(engine, wr, status);
 }
 
-/* A buffer that has been unmapped is skipped: a card would write to the pinned pages, and nobody would see it. */
-static void scatter(const struct engine *engine, const struct inbox_entry *entry)
+static bool scatter(struct engine *engine, const struct qp *qp, const struct inbox_entry *entry)
 {
 	const uint8_t *from = entry->payload, *end = from + entry->recv.payload_length;
 
-	for (const struct sge *sge = entry->recv.sgl; from < end; from += sge->length, sge++)
-		if (sge->length)
-			sim_dma_copy(as_pointer(sge->address), from, sge->length, engine->copy_by_syscall);
+	for (const struct sge *sge = entry->recv.sgl; from < end; from += sge->length, sge++) {
+		if (sge->length && unlikely(!sim_dma_write(sge->address, from, sge->length, engine->copy_by_syscall))) {
+			sim_report_misuse(engine, &(struct misuse_site){ qp->card, qp, entry->recvs_consumed, true },
+					  MISUSE_BUFFER_UNMAPPED, "its buffer at %#lx can no longer be written",
+					  (uint64_t)sge->address);
+			return false;
+		}
+	}
+	return true;
 }
 
 /*
@@ -250,7 +262,8 @@ void sim_rq_place(struct engine *engine, const struct inbox_entry *entry)
 	struct cqe cqe = entry->recv.cqe;
 	const bool write = cqe.flags & WIRE_WRITE << CQE_OP_SHIFT;
 
-	scatter(engine, entry);
+	if (!scatter(engine, qp, entry))
+		cqe.status = STATUS_INVALID_LKEY;
 	sim_qp_log_packet(
 		qp, (struct recent_packet){
 			    .length = write ? (uint32_t)cqe.length_high << 16 | cqe.length : entry->recv.payload_length,

@@ -77,6 +77,8 @@ static enum status decode_sgl(struct engine *engine, struct work_request *wr)
 			checked ? sim_mr_resolve(engine->model, card, wr->qp, &sgl[i], access, &address) : KEY_OK;
 
 		if (check != KEY_OK) {
+			if (check == KEY_PAGES_REPLACED && !sim_payload_check_pages(engine, wr))
+				return STATUS_INVALID_LKEY;
 			report_wr_misuse(engine, wr, MISUSE_BAD_KEY, "lkey %#x %s (%u bytes at %#lx)",
 					 sgl[i].key & KEY_MASK, sim_key_status_text(check), sgl[i].length,
 					 sgl[i].address);

@@ -109,7 +109,9 @@ bool sim_sq_complete(struct engine *engine, struct work_request *wr);
 void sim_wr_free(struct work_request *wr);
 
 /* payload.c */
-/* Copies part of the send buffers. False, and a misuse, if the program has unmapped them. */
+/* False, and a misuse, if the program has replaced pages of the local buffers. */
+bool sim_payload_check_pages(struct engine *engine, const struct work_request *wr);
+/* Copies part of the send buffers. False, and a misuse, if the card cannot reach them. */
 bool sim_payload_read(struct engine *engine, const struct work_request *wr, uint32_t offset, void *into,
 		      uint32_t length);
 /* Applies the corrupt fault to bytes that are at that offset in the payload. */

@@ -21,8 +21,9 @@
 #define SRDLAB_MAX_SPEC 256	/* bytes of a fault's text, with its terminator */
 #define SRDLAB_RECENT_PACKETS 4 /* remembered for each QP */
 #define SRDLAB_ANY_NODE 0xffffffff
-#define SRDLAB_PCI_DOMAIN 0x0efa  /* of every card and accelerator */
-#define SRDLAB_PROTOCOL_VERSION 4 /* of the EFA RDM packets that are recognised */
+#define SRDLAB_MEMLOCK_INHERIT 0xffffffffffffffff /* each process's RLIMIT_MEMLOCK */
+#define SRDLAB_PCI_DOMAIN 0x0efa		  /* of every card and accelerator */
+#define SRDLAB_PROTOCOL_VERSION 4		  /* of the EFA RDM packets that are recognised */
 
 /* Fabrics */
 
@@ -36,8 +37,10 @@ struct srdlab_profile {
 	uint64_t inline_size, inline_size_ex, mtu, max_rdma_size;
 	uint64_t rdma_read, rdma_write, unsolicited_write_recv, rnr_retry, cq_notifications, in_order_128;
 	uint64_t rnr_delay_ns, transport_timeout_ns;
+	uint64_t memlock; /* bytes; 0 for no limit, or SRDLAB_MEMLOCK_INHERIT */
+	uint64_t no_copy_on_fork;
 	uint64_t comp_counters, request_id_64, cq_external_memory;
-	uint64_t reserved[29];
+	uint64_t reserved[27];
 };
 
 struct srdlab_config {

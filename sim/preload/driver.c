@@ -7,7 +7,11 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "preload/guard.h"
+#include "preload/memory_calls.h"
 #include "preload/run.h"
+
+#define DRAIN_PATIENCE_S 1
 
 struct driver sim_driver = { .lock = PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP, .progress = &sim_progress_thread_ops };
 
@@ -24,13 +28,18 @@ static int fail(int error)
 
 static __thread int cancel_state;
 
-/* Takes the lock for a control command, which like a system call cannot be cancelled halfway. */
+/* Like a system call, a control command cannot be cancelled halfway. */
+static void begin_command(void)
+{
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+	sim_driver.engine.copy_by_syscall = true;
+}
+
 static bool enter_kernel(void)
 {
 	if (!sim_driver_lock())
 		return false;
-	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
-	sim_driver.engine.copy_by_syscall = true;
+	begin_command();
 	return true;
 }
 
@@ -53,6 +62,7 @@ static int note_libfabric(struct dl_phdr_info *library, size_t size, void *argum
 
 void sim_driver_start_engine(struct model *model, struct process *self, uint32_t node)
 {
+	sim_guard_install();
 	sim_engine_init(&sim_driver.engine, model, self, node);
 	store_relaxed(&sim_driver.polling.access, RING_DIRECT);
 	store_release(&sim_driver.attached, true);
@@ -95,6 +105,7 @@ int sim_driver_ioctl(struct uverbs_file *file, struct ib_uverbs_ioctl_hdr *heade
 	struct qp *modified = NULL;
 	int error;
 
+	sim_memory_hooks_refresh();
 	if (!enter_kernel())
 		return fail(EBUSY);
 	error = attach();
@@ -126,6 +137,20 @@ void sim_driver_revoke(uint64_t address, uint64_t length)
 	leave_kernel();
 }
 
+/* The wait has an end, since a thread in fork() holds the lock and waits for the allocator's, which the caller has. */
+void sim_driver_drain_inbox(void)
+{
+	struct timespec deadline;
+
+	clock_gettime(CLOCK_REALTIME, &deadline);
+	deadline.tv_sec += DRAIN_PATIENCE_S;
+	if (pthread_mutex_timedlock(&sim_driver.lock, &deadline))
+		return;
+	begin_command();
+	sim_engine_drain_inbox(&sim_driver.engine);
+	leave_kernel();
+}
+
 static void before_fork(void)
 {
 	locked_for_fork = enter_kernel();
@@ -133,8 +158,13 @@ static void before_fork(void)
 
 static void after_fork_in_parent(void)
 {
-	if (locked_for_fork)
-		leave_kernel();
+	struct engine *engine = &sim_driver.engine;
+
+	if (!locked_for_fork)
+		return;
+	if (load_relaxed(&sim_driver.attached) && sim_card_at(engine->model, engine->node, 0)->profile.no_copy_on_fork)
+		sim_pages_share_with_child(engine);
+	leave_kernel();
 }
 
 /* Objects and memory stay the parent's. The child gets an engine of its own if it issues a command. */
@@ -166,14 +196,4 @@ __attribute__((destructor)) static void driver_finish(void)
 	LIST_FOREACH(cq, &sim_driver.engine.cqs, link)
 		sim_cq_review_suspicion(&sim_driver.engine, cq, true);
 	leave_kernel();
-}
-
-/* libibverbs would ask the kernel, by netlink, whether fork() is safe with registered memory. On the model it is. */
-EXPORT int ibv_is_fork_initialized(void);
-
-int ibv_is_fork_initialized(void)
-{
-	enum { FORK_UNNEEDED = 2 };
-
-	return FORK_UNNEEDED;
 }

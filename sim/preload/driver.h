@@ -58,6 +58,8 @@ void sim_driver_start_engine(struct model *model, struct process *self, uint32_t
 int sim_driver_open(uint32_t nic, int flags);
 int sim_driver_ioctl(struct uverbs_file *file, struct ib_uverbs_ioctl_hdr *header);
 void sim_driver_close(struct uverbs_file *file);
+/* For a hook inside free(): places the messages that have arrived. */
+void sim_driver_drain_inbox(void);
 /* Revokes the keys of the MRs in memory that is about to be freed. */
 void sim_driver_revoke(uint64_t address, uint64_t length);
 

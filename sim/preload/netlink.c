@@ -156,7 +156,7 @@ static void put_port_counters(struct exchange *exchange, const struct card *card
 static void put_system(struct exchange *exchange, const struct card *card)
 {
 	PUT(exchange, RDMA_NLDEV_SYS_ATTR_NETNS_MODE, uint8_t, true); /* shared among namespaces */
-	PUT(exchange, RDMA_NLDEV_SYS_ATTR_COPY_ON_FORK, uint8_t, true);
+	PUT(exchange, RDMA_NLDEV_SYS_ATTR_COPY_ON_FORK, uint8_t, !card->profile.no_copy_on_fork);
 }
 
 /* Requests. The functions that answer one return 0 or an errno. */

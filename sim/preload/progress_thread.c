@@ -13,7 +13,6 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "device/dma.h"
 #include "preload/driver.h"
 
 #define SHORTEST_SLEEP_NS (20 * NS_PER_US)
@@ -175,7 +174,6 @@ static int start_thread(struct model *model, uint32_t node)
 	/* Where Yama guards process memory, this opens it to the launcher's descendants, and to nobody else. */
 	prctl(PR_SET_PTRACER, (unsigned long)model->fabric.launcher_pid);
 
-	sim_dma_install_guard();
 	sem_init(&start.done, 0, 0);
 	sigfillset(&all);
 	sigdelset(&all, SIGSEGV);

@@ -186,7 +186,6 @@ struct srdlab_fabric *srdlab_sched_join(uint32_t rank, uint32_t rank_count, void
 		return NULL;
 	}
 	prctl(PR_SET_PTRACER, (unsigned long)model->fabric.launcher_pid);
-	sim_dma_install_guard();
 	store_relaxed(&sim_driver.oversubscribed, true);
 	sim_driver_start_engine(model, self, sim_run_get()->node);
 	sim_sched_rank = rank;

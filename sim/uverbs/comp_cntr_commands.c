@@ -1,7 +1,7 @@
 /* Commands on completion counters. */
 #include <errno.h>
 
-#include "device/dma.h"
+#include "device/mappings.h"
 #include "device/refusal.h"
 #include "uverbs/call.h"
 #include "uverbs/peer_memory.h"
@@ -14,7 +14,7 @@ static int pin_word(const struct uverbs_buffer *buffer, struct external_memory *
 		return sim_dmabuf_pin(buffer->fd, buffer->address, sizeof(uint64_t), word);
 	if (buffer->type != UVERBS_BUFFER_POINTER)
 		return EINVAL;
-	if (!sim_dma_is_pinnable(buffer->address, sizeof(uint64_t), true))
+	if (!sim_mappings_pin_size(buffer->address, sizeof(uint64_t), true))
 		return sim_refuse(EFAULT, "a completion counter's memory is not mapped for writing");
 	word->start = as_pointer(buffer->address);
 	return 0;

@@ -3,10 +3,13 @@
 #include <infiniband/verbs.h>
 #include <sys/mman.h>
 
-#include "device/dma.h"
+#include "device/mappings.h"
 #include "device/refusal.h"
 #include "uverbs/call.h"
 #include "uverbs/peer_memory.h"
+
+/* NVIDIA's driver pins accelerator memory in pages of this size. */
+#define PEER_PAGE_SIZE (64 << 10)
 
 void sim_uverbs_describe_registration(struct call *call, struct command_info *info)
 {
@@ -62,9 +65,16 @@ int sim_uverbs_reg_mr(struct call *call)
 		if (in->start + in->length > peer.address + peer.size)
 			return sim_refuse(EFAULT, "the range goes beyond its accelerator allocation");
 		range.address = peer.backing + (in->start - peer.address);
-	} else if (!sim_dma_is_pinnable(in->start, in->length, in->access_flags & IBV_ACCESS_LOCAL_WRITE)) {
-		return sim_refuse(EFAULT, "the range is not all mapped, or its protection forbids the access");
+		range.page_size = PEER_PAGE_SIZE;
+		return finish_registration(call, pd, &range);
 	}
+	range.is_host_memory = true;
+	range.page_size = sim_mappings_pin_size(in->start, in->length, in->access_flags & IBV_ACCESS_LOCAL_WRITE);
+	if (!range.page_size)
+		return sim_refuse(EFAULT, "the range is not all mapped, or its protection forbids the access");
+	/* The card's table has one size of page for an MR, and each must start where a page of the iova does. */
+	if ((in->start ^ range.iova) % range.page_size)
+		range.page_size = 0;
 	return finish_registration(call, pd, &range);
 }
 
@@ -82,6 +92,7 @@ int sim_uverbs_reg_dmabuf_mr(struct call *call)
 	if (error)
 		return error;
 	range.address = (uintptr_t)mapping + lead;
+	range.page_size = PEER_PAGE_SIZE;
 	error = finish_registration(call, pd, &range);
 	if (error)
 		munmap(mapping, lead + in->length);

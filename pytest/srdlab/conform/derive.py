@@ -51,7 +51,7 @@ class Derived:
         for key, entry in self.entries.items():
             if entry.measured == measured:
                 shown = profile.show(key, entry.value)
-                item = tomlkit.string(shown) if profile.is_time(key) else tomlkit.value(shown)
+                item = tomlkit.string(shown) if profile.is_time(key) or key == "memlock" else tomlkit.value(shown)
                 if entry.remark:
                     item.comment(" ".join(entry.remark.split())).trivia.comment_ws = "  "
                 table.add(key, item)

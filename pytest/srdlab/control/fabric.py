@@ -78,7 +78,10 @@ class Fabric:
         profiles = ffi.new("struct srdlab_profile[]", config.nodes)
         for target, node in zip(profiles, config.by_node, strict=True):
             for key, value in node.profile.values.items():
-                setattr(target, key if hasattr(target, key) else f"{key}_ns", int(value))
+                if key == "copy_on_fork":
+                    target.no_copy_on_fork = not value
+                else:
+                    setattr(target, key if hasattr(target, key) else f"{key}_ns", int(value))
         settings = {
             "nodes": config.nodes,
             "nics": config.nics,

@@ -12,6 +12,8 @@ FORMAT_VERSION = 1
 DEFAULT = "p5en"
 SHIPPED = Path(__file__).parent / "profiles"
 GRADES = ("observed", "assumed")
+MEMLOCK_WORDS = {"unlimited": 0, "inherit": 2**64 - 1}  # as srdlab.h has them
+HOST_KEYS = ("memlock", "copy_on_fork")  # these describe the card's host
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,14 @@ def _power_of_two(high: int, meaning: str) -> Key:
     return Key(read, meaning)
 
 
+def _memlock(value: object) -> int:
+    named = MEMLOCK_WORDS.get(values.fold(value))
+    try:
+        return values.size(value, 1, 2**48) if named is None else named
+    except UsageError as error:
+        raise UsageError(f"{error}; memlock is a size, 'unlimited' or 'inherit'") from None
+
+
 KEYS = {
     "device_id": _number(0xEFA0, 0xEFA4, "PCI device id"),
     "link_gbps": _number(1, 3200, "link speed that the port reports; the model does not pace traffic"),
@@ -47,7 +57,7 @@ KEYS = {
     "max_cqe": _power_of_two(32768, "entries in a CQ ring"),
     "max_mr": _number(1, 2**20, "MRs"),
     "max_mr_size": _number(1, 2**48, "bytes in one MR"),
-    "max_mr_pages": _number(1, 2**40, "4 KiB pages in all MRs together"),
+    "max_mr_pages": _number(1, 2**40, "pages in all MRs together; a huge page counts once"),
     "max_sq_wr": _power_of_two(32768, "work requests in a send queue"),
     "max_rq_wr": _power_of_two(32768, "descriptors in a receive queue"),
     "max_sq_sge": _number(1, 2, "SGEs in a send"),
@@ -70,6 +80,8 @@ KEYS = {
     "cq_external_memory": Key(values.boolean, "offers CQs in memory that the program supplies"),
     "rnr_delay": Key(values.duration_ns, "time between RNR retries"),
     "transport_timeout": Key(values.duration_ns, "time until a silent peer is given up"),
+    "memlock": Key(_memlock, "bytes that a process may register; unlimited, or inherit for its RLIMIT_MEMLOCK"),
+    "copy_on_fork": Key(values.boolean, "the kernel gives a child its own copy of registered pages"),
 }
 
 
@@ -106,6 +118,8 @@ def show(key: str, value: int) -> str:
         return str(value).lower()
     if is_time(key):
         return show_time(value)
+    if key == "memlock":
+        return next((word for word, number in MEMLOCK_WORDS.items() if number == value), str(value))
     return hex(value) if key == "device_id" else str(value)
 
 

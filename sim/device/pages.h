@@ -1,0 +1,75 @@
+/*
+ * Pinned pages. A card keeps using the pages that an MR had when it was registered. The model reaches memory by
+ * address, so it notes where a process has replaced those pages since, and refuses to go there.
+ *
+ *     a hook on munmap()                        the card, in any process
+ *     sim_pages_freeze()                        delivers nothing to this process
+ *     the system call
+ *     sim_pages_replace()
+ *     sim_pages_thaw()                          sim_pages_find_replacement() refuses the range
+ *
+ * The hooks run inside free(), in any thread, while others are in the engine. So what they call here neither
+ * allocates nor needs the engine to itself.
+ */
+#ifndef SIM_DEVICE_PAGES_H
+#define SIM_DEVICE_PAGES_H
+
+#include "device/interval_tree.h"
+#include "device/model.h"
+
+/* For a process, beside the first one of each MR. */
+#define MAX_REPLACEMENTS 8192
+
+struct engine;
+struct mr;
+
+enum replacing_call {
+	REPLACED_BY_MUNMAP,
+	REPLACED_BY_MMAP,
+	REPLACED_BY_MREMAP,
+	REPLACED_BY_MADVISE,
+	REPLACED_BY_BRK,
+	REPLACED_BY_SHMAT,
+	REPLACED_BY_SHMDT,
+	REPLACED_BY_FORK,
+} __attribute__((packed));
+
+/* Whole pages that a call has replaced. Other processes read these without a lock. */
+struct replacement {
+	_Atomic uint64_t start, end;
+	_Atomic uint32_t next; /* of the same MR: 1 + its index in the owner's pool, or 0 */
+	enum replacing_call call;
+	bool by_libc; /* and not by the program directly */
+};
+
+/* The MRs of host memory that a process has. */
+struct pins {
+	_Atomic bool locked;
+	struct interval *_Atomic root; /* of those that have pages left */
+	uint64_t registrations;
+	uint64_t bytes; /* what counts against memlock */
+	uint32_t pool_used, first_free;
+};
+
+void sim_pages_pin(struct engine *engine, struct mr *mr);
+void sim_pages_unpin(struct engine *engine, struct mr *mr);
+
+/* Whether an MR of this process has pages in the range. False in a child, whose engine is still its parent's. */
+bool sim_pages_are_pinned(struct engine *engine, uint64_t start, uint64_t end);
+/*
+ * Waits for peers' copies that are under way in the range, and lets no new one or any message in until the thaw.
+ * Returns the count of registrations so far: another thread may map and register the range again at once.
+ */
+uint64_t sim_pages_freeze(struct engine *engine, uint64_t start, uint64_t end);
+/* Notes the replacement in the MRs that it overlaps, of those that were among that many registrations. */
+void sim_pages_replace(struct engine *engine, const struct replacement *replacement, uint64_t registrations);
+void sim_pages_thaw(struct engine *engine);
+/* What fork() does on a kernel without copy-on-fork. */
+void sim_pages_share_with_child(struct engine *engine);
+
+/* What has replaced any of these bytes of an MR, at its owner's address; NULL if they are still the pinned ones. */
+__attribute__((cold)) const struct replacement *sim_pages_find_replacement(struct model *model, const struct mr *mr,
+									   uint64_t address, uint64_t length);
+const char *sim_replacing_call_name(enum replacing_call call);
+
+#endif
