@@ -58,9 +58,10 @@ class SpecialCq(CompletionQueue):
 class RingReader:
     """Reads a CQ's ring itself, as libfabric's efa provider and GPU kernels do."""
 
-    def __init__(self, cq):
+    def __init__(self, cq, past_the_hooks=False):
+        query = ctypes.CDLL("libefa.so.1").efadv_query_cq if past_the_hooks else function("efadv_query_cq")
         attributes = ctypes.create_string_buffer(32)
-        check(function("efadv_query_cq")(pointer(cq.raw), attributes, len(attributes)))
+        check(query(pointer(cq.raw), attributes, len(attributes)))
         self._ring, self._depth, self._doorbell = struct.unpack("=8xQ4xIQ", attributes)
         self.count = 0
 

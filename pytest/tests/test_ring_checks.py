@@ -51,11 +51,12 @@ def test_each_sub_cq_overflows_at_its_own_depth(sub_cqs):
 
 
 @pytest.mark.inside
-def test_the_first_poll_convicts_a_target_that_never_posts():
+def test_an_empty_poll_convicts_a_target_that_never_posts():
     sender, card = QueuePair(Card(0), unsolicited=True), Card(1)
     target = QueuePair(card, CompletionQueue(card, DEPTH), unsolicited=True)
     peer, source, sink = sender.peer(target), Buffer(sender.card, 8), Buffer(card, 8)
     target.peer(sender)
+    assert target.cq.poll() == []
     for _ in range(DEPTH + 1):
         sender.write(peer, source.local, sink.remote, immediate=0)
     assert target.cq.poll() == []
@@ -117,9 +118,10 @@ def test_a_card_with_min_sq_wr_takes_no_whole_ring():
 
 @pytest.mark.inside
 @on_rdma_core_65
-def test_a_reader_without_doorbell():
+@pytest.mark.parametrize("past_the_hooks", [False, True])
+def test_a_reader_without_doorbell(past_the_hooks):
     qp = small_qp()
-    reader = RingReader(qp.cq)
+    reader = RingReader(qp.cq, past_the_hooks)
     for number in (1, 5, DEPTH, 3, DEPTH, DEPTH):
         complete(qp, number)
         reader.read(number)
@@ -186,4 +188,13 @@ def test_libfabric_on_its_own_rings_breaks_no_rule(lab):
     lab.configure(set={"max_tx_batch": 4, "min_sq_wr": 32})
     run_case(lab, Case("fi_rdm_tagged_bw -f efa -S 8 -I 10000"), libfabric=runtime("libfabric-2.6"))
     assert lab.counters(0)["recv_wrs"] > 10000
+    assert lab.misuse == []
+
+
+@pytest.mark.slow
+@pytest.mark.versions
+def test_libfabrics_stale_doorbell_is_no_overflow(lab):
+    """Injected sends give the program no completion, so every poll empties the CQ, and rings no doorbell."""
+    run_case(lab, Case("fi_rdm_bw -f efa-direct -S 8 -I 20000"), libfabric=runtime("libfabric-2.6"))
+    assert lab.counters(0)["recv_wrs"] > 20000
     assert lab.misuse == []

@@ -3,9 +3,9 @@
  * CQ's reader (enum ring_access):
  *
  *     RING_VERBS      the hooks count every CQE that is read, and the overflow is reported as it happens
- *     RING_DOORBELL   the doorbell lags behind the reader, so an overflow is a suspicion until the doorbell is overdue
  *     RING_EXPOSED    the page tables show whether the program has looked at the ring at all
- *     RING_DIRECT     nothing; the suspicion waits for the program to poll through verbs or to ring the doorbell
+ *     RING_DOORBELL   the same; and an overflow by the doorbell's count is a suspicion until the doorbell is overdue
+ *     RING_DIRECT     nothing, until the CQ is first full and the model looks for the program's mapping of the ring
  */
 #include <errno.h>
 #include <fcntl.h>
@@ -14,6 +14,7 @@
 #include <unistd.h>
 
 #include "device/engine.h"
+#include "device/mappings.h"
 #include "device/misuse.h"
 
 /* Long enough for a reader that was descheduled between reading its CQEs and ringing the doorbell. */
@@ -44,7 +45,7 @@ static enum ring_access access_of(struct cq *cq)
 	enum ring_access access = load_relaxed(&cq->access);
 
 	/* A program that rings only to arm the CQ does not keep the card up to date. */
-	if (access != RING_VERBS && doorbell && !(doorbell & CQ_DOORBELL_ARM))
+	if (access == RING_EXPOSED && !cq->doorbell_is_stale && doorbell && !(doorbell & CQ_DOORBELL_ARM))
 		atomic_compare_exchange_strong(&cq->access, &access, RING_DOORBELL);
 	return load_relaxed(&cq->access);
 }
@@ -65,15 +66,16 @@ static int32_t unread_in_sub_cq(const struct cq *cq, uint32_t sub, int32_t unrea
 }
 
 /* Raw calls, which neither a memory monitor's hooks nor a thread's cancellation can catch in the engine. */
-static bool any_page_mapped(const void *start, size_t pages, size_t page_size)
+static bool any_page_mapped(const struct engine *engine, const struct cq *cq, const void *ring)
 {
+	const size_t page_size = engine->fabric->page_size, pages = howmany(sim_cq_ring_size(cq), page_size);
 	const long fd = syscall(SYS_openat, AT_FDCWD, "/proc/thread-self/pagemap", O_RDONLY | O_CLOEXEC);
 	bool mapped = fd < 0;
 	uint64_t entries[128];
 
 	for (size_t done = 0; done < pages && !mapped; done += ARRAY_SIZE(entries)) {
 		const size_t count = MIN(pages - done, ARRAY_SIZE(entries)), size = count * sizeof(entries[0]);
-		const uint64_t offset = ((uintptr_t)start / page_size + done) * sizeof(entries[0]);
+		const uint64_t offset = ((uintptr_t)ring / page_size + done) * sizeof(entries[0]);
 
 		mapped = syscall(SYS_pread64, fd, entries, size, offset) != (long)size;
 		for (size_t i = 0; i < count && !mapped; i++)
@@ -87,14 +89,43 @@ static bool any_page_mapped(const void *start, size_t pages, size_t page_size)
 /* The card writes through a mapping of its own, so only a read by the program brings back a page of the program's. */
 static bool program_has_looked(const struct engine *engine, const struct cq *cq)
 {
-	const size_t page_size = engine->fabric->page_size, pages = howmany(sim_cq_ring_size(cq), page_size);
-	const int saved_errno = errno;
-	const bool looked = any_page_mapped(cq->exposed_ring, pages, page_size);
+	const bool looked = any_page_mapped(engine, cq, cq->exposed_ring);
 
 	if (looked)
-		syscall(SYS_madvise, cq->exposed_ring, pages * page_size, MADV_DONTNEED);
-	errno = saved_errno;
+		syscall(SYS_madvise, cq->exposed_ring, sim_cq_ring_size(cq), MADV_DONTNEED);
 	return looked;
+}
+
+/* libefa's read-only mapping of the CQ's part of the fabric, or NULL. */
+static const void *find_ring(const struct engine *engine, const struct cq *cq)
+{
+	const uint64_t size = align_up(sim_cq_ring_size(cq), engine->fabric->page_size);
+	const uint64_t offset = cq->rings - (const char *)engine->fabric;
+	struct mapping mapping = { 0 };
+	struct mapping_list list;
+	bool found = false;
+
+	if (sim_mappings_open(&list, false)) {
+		while (!found && sim_mappings_next(&list, mapping.end, &mapping))
+			found = mapping.shared && !mapping.writable && mapping.offset == offset &&
+				mapping.end - mapping.start == size;
+		sim_mappings_close(&list);
+	}
+	return found ? as_pointer(mapping.start) : NULL;
+}
+
+/* A program can come by the ring past the hook on efadv_query_cq(), as with dlsym(), and may still post by verbs. */
+static void look_for_unseen_reader(struct engine *engine, struct cq *cq)
+{
+	const bool verbs = !sim_ring_is_direct(&cq->access);
+	const void *ring;
+
+	if (cq->exposed_ring || cq->external.start || cq->overflowed || cq->suspicion.qp ||
+	    (verbs && (load_relaxed(&cq->polled) || load_relaxed(&engine->polled_in_vain))))
+		return;
+	ring = find_ring(engine, cq);
+	if (ring && (!verbs || any_page_mapped(engine, cq, ring)))
+		sim_cq_expose(cq, ring, true);
 }
 
 /* These return how many CQEs may be written before the next check, the present one included. */
@@ -105,11 +136,14 @@ static uint32_t check_counted(struct engine *engine, struct cq *cq, uint32_t sub
 	const uint32_t unread = unread_in_all(cq, access);
 	const int32_t depth = (int32_t)cq->depth, ahead = unread_in_sub_cq(cq, sub, (int32_t)unread);
 
-	/* Two laps on, the phase is right again for a reader that has lost CQEs, and its doorbell would catch up. */
-	if (ahead >= (access == RING_VERBS ? depth : MIN(2 * depth, UINT16_MAX)))
+	if (ahead >= depth && access == RING_VERBS) {
 		report(engine, cq, site);
-	else if (ahead >= depth)
+	} else if (ahead >= depth && !cq->overflowed) {
 		suspect(engine, cq, sub, site);
+		/* Two laps on, the phase is right again for a reader that has lost CQEs, and it reads on. */
+		if (ahead >= MIN(2 * depth, UINT16_MAX))
+			sim_cq_review_suspicion(engine, cq, true);
+	}
 	return unread < cq->depth ? cq->depth - unread : 1;
 }
 
@@ -128,27 +162,36 @@ static uint32_t check_exposed(struct engine *engine, struct cq *cq, uint32_t sub
 	return unseen < cq->depth ? MIN(cq->depth - unseen, howmany(cq->depth, LOOKS_PER_LAP)) : 1;
 }
 
+/* A program that turns out to poll through verbs has read nothing so far, so the end of the first lap is noted. */
 static uint32_t check_uncounted(struct engine *engine, struct cq *cq, uint32_t sub, const struct misuse_site *site)
 {
-	const uint32_t until_next_look = cq->exposed_ring ? check_exposed(engine, cq, sub, site) : cq->depth;
 	const uint32_t produced = load_relaxed(&cq->produced_total);
 
 	if (cq->suspicion.qp || cq->overflowed)
-		return until_next_look;
+		return cq->depth;
 	if (cq->produced[sub] >= cq->depth)
 		suspect(engine, cq, sub, site);
-	return produced < cq->depth ? MIN(cq->depth - produced, until_next_look) : 1;
+	return produced < cq->depth ? cq->depth - produced : 1;
 }
 
 void sim_cq_check_overflow(struct engine *engine, struct cq *cq, uint32_t sub, const struct misuse_site *site)
 {
-	const enum ring_access access = access_of(cq);
+	const int saved_errno = errno;
+	enum ring_access access;
+	uint32_t by_pages = cq->depth, by_count;
 
+	if (cq->produced[sub] == cq->depth)
+		look_for_unseen_reader(engine, cq);
 	sim_cq_review_suspicion(engine, cq, false);
+	access = access_of(cq);
+	if (access != RING_VERBS && cq->exposed_ring)
+		by_pages = check_exposed(engine, cq, sub, site);
 	if (access == RING_VERBS || access == RING_DOORBELL)
-		cq->writes_until_check = check_counted(engine, cq, sub, access, site);
+		by_count = check_counted(engine, cq, sub, access, site);
 	else
-		cq->writes_until_check = check_uncounted(engine, cq, sub, site);
+		by_count = check_uncounted(engine, cq, sub, site);
+	cq->writes_until_check = MIN(by_pages, by_count);
+	errno = saved_errno;
 }
 
 void sim_cq_review_suspicion(struct engine *engine, struct cq *cq, bool last_chance)
@@ -173,11 +216,12 @@ void sim_cq_review_suspicion(struct engine *engine, struct cq *cq, bool last_cha
 					      suspicion.receive });
 }
 
-void sim_cq_expose(struct cq *cq, const void *ring)
+void sim_cq_expose(struct cq *cq, const void *ring, bool doorbell_is_stale)
 {
 	if (cq->external.start || cq->exposed_ring)
 		return;
 	cq->exposed_ring = ring;
+	cq->doorbell_is_stale = doorbell_is_stale;
 	cq->writes_until_check = 1;
 	store_relaxed(&cq->access, RING_EXPOSED);
 }

@@ -25,6 +25,7 @@ struct engine {
 	uint64_t scans;
 	LIST_HEAD(, cq) cqs;
 	_Atomic bool overflow_suspected; /* of one of them, now or earlier */
+	_Atomic bool polled_in_vain;	 /* the program has polled one of them through verbs, and found it empty */
 
 	struct wait_queue waiting;
 	/*

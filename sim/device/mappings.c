@@ -92,6 +92,7 @@ static bool read_mapping(struct mapping_list *list, struct mapping *mapping)
 	mapping->readable = rest[1] == 'r';
 	mapping->writable = rest[2] == 'w';
 	mapping->shared = rest[4] == 's';
+	mapping->offset = strtoull(rest + sizeof(" rwxs"), &rest, 16);
 	rest = strchr(rest, ':');
 	if (!rest)
 		return false;
@@ -120,6 +121,7 @@ static int query_mapping(const struct mapping_list *list, uint64_t address, stru
 	*mapping = (struct mapping){
 		.start = query.start,
 		.end = query.end,
+		.offset = query.offset,
 		.inode = query.inode,
 		.page_size = query.page_size,
 		.readable = query.permissions & VMA_READABLE,

@@ -6,7 +6,7 @@
 #include <stdint.h>
 
 struct mapping {
-	uint64_t start, end;
+	uint64_t start, end, offset;
 	uint64_t inode;	    /* 0 for private anonymous memory */
 	uint64_t page_size; /* above the system's for hugetlbfs; 0 if the list does not say */
 	bool readable, writable, shared;

@@ -123,6 +123,7 @@ struct cq {
 	_Atomic uint32_t polled_by_sub[MAX_SUB_CQS]; /* of the polled CQEs, those whose sub-CQ is known */
 	const void *exposed_ring;		     /* the program's mapping of the rings */
 	uint32_t produced_when_seen[MAX_SUB_CQS];    /* when the program was last found to have looked there */
+	bool doorbell_is_stale;
 	struct cq_suspicion suspicion;
 };
 
@@ -308,8 +309,8 @@ __attribute__((cold)) void sim_cq_check_overflow(struct engine *engine, struct c
 						 const struct misuse_site *site);
 /* Reports or drops a suspected overflow, if enough is known by now. last_chance ends any wait for the doorbell. */
 void sim_cq_review_suspicion(struct engine *engine, struct cq *cq, bool last_chance);
-/* The program has learnt where its mapping of the CQ's rings is. */
-void sim_cq_expose(struct cq *cq, const void *ring);
+/* The program knows where its mapping of the CQ's rings is. A stale doorbell says nothing of what it has read. */
+void sim_cq_expose(struct cq *cq, const void *ring, bool doorbell_is_stale);
 
 /* Queue pairs (qp.c) */
 

@@ -41,6 +41,7 @@ static void note_empty_poll(uint32_t cq_handle)
 				sim_own_object(OBJECT_CQ, cq_handle) :
 				NULL;
 
+	store_relaxed(&sim_driver.engine.polled_in_vain, true);
 	if (cq && sim_ring_is_direct(&cq->access) && sim_driver_lock()) {
 		store_relaxed(&cq->access, RING_VERBS);
 		sim_cq_review_suspicion(&sim_driver.engine, cq, false);

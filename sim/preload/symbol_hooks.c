@@ -24,9 +24,11 @@ int efadv_query_cq(struct ibv_cq *verbs_cq, struct cq_ring_attr *attributes, uin
 	const __typeof__(&efadv_query_cq) query = HIDDEN_DEFINITION(efadv_query_cq, "libefa.so.1");
 	const int error = query ? query(verbs_cq, attributes, size) : EOPNOTSUPP;
 	struct cq *cq = error ? NULL : sim_own_object(OBJECT_CQ, verbs_cq->handle);
+	/* libfabric's efa provider does not ring the doorbell after a poll that has emptied the CQ. */
+	const bool by_libfabric = sim_symbol_near(__builtin_return_address(0), "fi_getinfo");
 
 	if (cq && cq->user_handle == (uintptr_t)verbs_cq && sim_driver_lock()) {
-		sim_cq_expose(cq, attributes->ring);
+		sim_cq_expose(cq, attributes->ring, by_libfabric);
 		sim_driver_unlock();
 	}
 	return error;
