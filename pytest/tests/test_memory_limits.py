@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from seccomp import forbid_procmap_query
 from srd_in_worker import c_call
 from srdlab.spec import profile
 from srdlab.util.errors import UsageError
@@ -88,11 +89,18 @@ def check_budget_of_four_huge_pages(address):
 
 
 @pytest.mark.srdlab(set={"max_mr_pages": 4})
-def test_page_of_hugetlbfs_counts_once(lab, child):
+@pytest.mark.parametrize("old_kernel", [False, True])
+def test_page_of_hugetlbfs_counts_once(lab, child, old_kernel):
     """A large registration touches no page, so the machine need not have any to spare."""
     if not Path("/sys/kernel/mm/hugepages/hugepages-2048kB").exists():
         pytest.skip("needs a kernel with huge pages of 2 MiB")
-    child.call(lab, lambda: check_budget_of_four_huge_pages(map_huge_pages(4, MAP_HUGETLB | MAP_NORESERVE)))
+
+    def program():
+        if old_kernel:
+            forbid_procmap_query()
+        check_budget_of_four_huge_pages(map_huge_pages(4, MAP_HUGETLB | MAP_NORESERVE))
+
+    child.call(lab, program)
 
 
 @pytest.mark.srdlab(set={"max_mr_pages": 4})

@@ -3,6 +3,7 @@
 import faulthandler
 import mmap
 import os
+import platform
 import random
 import re
 import signal
@@ -11,11 +12,16 @@ import threading
 
 import pytest
 
+from seccomp import forbid_procmap_query
 from srd_in_worker import c_call, map_over
 from srdlab.verbs import Buffer, Card, MemoryRegion, QueuePair, Sge
-from support import Link, build, eventually, fabric, runtime, without_randomisation
+from support import Link, build, eventually, fabric, fails_with, runtime, without_randomisation
 
-pytestmark = [pytest.mark.srdlab(nics=2), pytest.mark.srdlab_needs("model")]
+pytestmark = [
+    pytest.mark.srdlab(nics=2),
+    pytest.mark.srdlab_needs("model"),
+    pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64, for the hooks in libc"),
+]
 
 PAGE = mmap.PAGESIZE
 CALLS = {
@@ -189,7 +195,7 @@ def test_writes_of_another_process_stop_at_the_replacement():
         replace(sink, pages=size // PAGE)
     assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 7
     assert [sink.memory.find(b"\1", 0) for sink in sinks] == [-1] * len(sinks)
-    assert [(each.kind, each.count) for each in fabric().misuse()] == [("stale-mr", len(sinks))]
+    assert [(each.kind, each.count) for each in fabric().misuse()] == [("stale-mr", 1)] * len(sinks)
 
 
 @pytest.mark.inside
@@ -213,9 +219,9 @@ def test_address_that_another_thread_has_just_unmapped_can_be_registered():
 
 
 @pytest.mark.inside
-def test_write_protected_memory_gets_its_data_under_faulthandler():
+def test_write_protected_memory_gets_its_data_in_a_thread_that_blocks_sigsegv():
     link, size = Link.open(), 1 << 20
-    faulthandler.enable(sys.__stderr__)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGSEGV])
     for use, length in (("send", 64), ("write", size), ("read", size)):
         buffers = link.source(b"s" * length), link.sink(b"t" * length)
         for buffer in buffers:
@@ -243,6 +249,49 @@ def test_memory_that_cannot_be_written_is_reported():
             assert link.receiver.cq.wait()[0].status == 5
         expected.append(("buffer-unmapped", queue))
         assert findings() == expected
+
+
+@pytest.mark.inside
+def test_guard_stays_in_front_of_faulthandler():
+    link, file = Link.open(), os.memfd_create("truncated")
+    os.ftruncate(file, PAGE)
+    source = MemoryRegion(link.sender.card, c_call("mmap", 0, PAGE, mmap.PROT_READ, mmap.MAP_SHARED, file, 0), 8, 0)
+    link.post_receives(1)
+    faulthandler.enable(sys.__stderr__)
+    os.ftruncate(file, 0)
+    link.sender.send(link.peer, source.local)
+    assert (link.statuses(), findings()) == ([5], [("buffer-unmapped", "send")])
+
+
+@pytest.mark.inside
+def test_each_stale_mr_is_named_until_a_qp_has_many():
+    link = Link.open()
+    sink = link.sink(8)
+    for _ in range(20):
+        replace(source := link.source(8))
+        for _ in range(2):
+            link.sender.write(link.peer, source.local, sink.remote)
+        assert link.statuses(2) == [5, 5]
+    assert [each.count for each in fabric().misuse()] == [2] * 15 + [10]
+
+
+@pytest.mark.inside
+def test_on_a_kernel_that_lists_mappings_only_as_text():
+    forbid_procmap_query()
+    link, size = Link.open(), 1 << 20
+    private, source = link.sink(size), link.source(8)
+    address = c_call("mmap", 0, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | mmap.MAP_ANON, -1, 0)
+    for mr, status in ((private, 7), (MemoryRegion(link.receiver.card, address, size), 0)):
+        c_call("madvise", mr.local.address, size, mmap.MADV_DONTNEED)
+        link.sender.write(link.peer, source.local, mr.remote._replace(length=8))
+        assert link.statuses() == [status]
+    c_call("mprotect", address + size - PAGE, PAGE, mmap.PROT_READ)
+    MemoryRegion(link.receiver.card, address, size, 0)
+    with fails_with("EFAULT"):
+        MemoryRegion(link.receiver.card, address, size)
+    c_call("munmap", address + PAGE, PAGE)
+    with fails_with("EFAULT"):
+        MemoryRegion(link.receiver.card, address, size, 0)
 
 
 def test_guard_stays_in_front_of_the_programs_handler(lab, tmp_path):

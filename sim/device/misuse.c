@@ -7,6 +7,9 @@
 #include "device/engine.h"
 #include "device/tracepoints.h"
 
+/* Each stale MR may have another cause, and so is named, up to this many on a QP. */
+#define MAX_STALE_MRS_APART 16
+
 const char *srdlab_misuse_name(uint32_t kind)
 {
 	static const char *const names[] = {
@@ -24,11 +27,13 @@ const char *srdlab_misuse_name(uint32_t kind)
 	return kind < ARRAY_SIZE(names) ? names[kind] : NULL;
 }
 
-static bool add_to_earlier(struct model *model, const struct srdlab_misuse *new)
+/* Counts a finding as a repeat if its QP has had one with the same detail, or that many others of its kind. */
+static bool add_to_earlier(struct model *model, const struct srdlab_misuse *new, uint32_t max_apart)
 {
 	for (struct misuse_record *old = model->misuses; old < model->misuses + sim_misuses_stored(model); old++) {
 		if (load_acquire(&old->count) && old->misuse.pid == new->pid && old->misuse.nic == new->nic &&
-		    old->misuse.qpn == new->qpn && !strcmp(old->misuse.kind, new->kind)) {
+		    old->misuse.qpn == new->qpn && !strcmp(old->misuse.kind, new->kind) &&
+		    (!--max_apart || !strcmp(old->misuse.detail, new->detail))) {
 			add_relaxed(&old->count, 1);
 			return true;
 		}
@@ -53,11 +58,12 @@ void sim_report_misuse(struct engine *engine, const struct misuse_site *site, en
 	uint32_t index;
 
 	snprintf(new.kind, sizeof(new.kind), "%s", srdlab_misuse_name(kind));
-	if (add_to_earlier(model, &new) || sim_misuses_stored(model) == MAX_MISUSES)
-		return;
 	va_start(arguments, format);
 	vsnprintf(new.detail, sizeof(new.detail), format, arguments);
 	va_end(arguments);
+	if (add_to_earlier(model, &new, kind == MISUSE_STALE_MR ? MAX_STALE_MRS_APART : 1) ||
+	    sim_misuses_stored(model) == MAX_MISUSES)
+		return;
 	sim_trace_note(engine, TRACE_MISUSE, site->card, new.qpn, "%s: %s", new.kind, new.detail);
 
 	index = add_relaxed(&model->misuse_count, 1);

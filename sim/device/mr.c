@@ -204,11 +204,11 @@ bool sim_mr_report_stale(struct engine *engine, const struct misuse_site *site, 
 	const struct replacement *replacement;
 	char place[32] = "", arguments[48] = "";
 
-	if (!mr || load_acquire(&mr->lkey) != (remote ? key ^ RKEY_TAG : key))
+	if (!mr)
 		return false;
 	replacement =
 		sim_pages_find_replacement(engine->model, mr, mr->address + (sge->address - mr->iova), sge->length);
-	if (!replacement)
+	if (!replacement || atomic_load(&mr->lkey) != (remote ? key ^ RKEY_TAG : key))
 		return false;
 	if (remote)
 		snprintf(place, sizeof(place), " on node %u", card->node);

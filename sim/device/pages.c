@@ -228,7 +228,7 @@ const struct replacement *sim_pages_find_replacement(struct model *model, const 
 	/* If the MR is deregistered meanwhile, its list leads anywhere in the pool. */
 	for (uint32_t steps = 0; each && steps <= MAX_REPLACEMENTS; steps++) {
 		if (load_relaxed(&each->start) < address + length && address < load_relaxed(&each->end))
-			return load_acquire(&mr->lkey) ? each : NULL;
+			return each;
 		each = pooled(model, load_relaxed(&mr->obj.owner), load_acquire(&each->next));
 	}
 	return NULL;

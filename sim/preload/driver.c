@@ -13,6 +13,9 @@
 
 #define DRAIN_PATIENCE_S 1
 
+/* Not NULL under ThreadSanitizer, which would take the card's memcpy() for a race with the buffer's owner. */
+EXPORT __attribute__((weak)) void __tsan_init(void);
+
 struct driver sim_driver = { .lock = PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP, .progress = &sim_progress_thread_ops };
 
 /* Tells a vfork child, which shares this memory but not these descriptors, from its parent. */
@@ -63,6 +66,7 @@ static int note_libfabric(struct dl_phdr_info *library, size_t size, void *argum
 void sim_driver_start_engine(struct model *model, struct process *self, uint32_t node)
 {
 	sim_guard_install();
+	store_relaxed(&sim_driver.avoids_faults, __tsan_init != NULL);
 	sim_engine_init(&sim_driver.engine, model, self, node);
 	store_relaxed(&sim_driver.polling.access, RING_DIRECT);
 	store_release(&sim_driver.attached, true);

@@ -28,6 +28,7 @@ struct driver {
 	const struct progress_ops *progress;
 	_Atomic bool attached;	     /* the engine is running */
 	_Atomic bool oversubscribed; /* the run has more processes than cores */
+	_Atomic bool avoids_faults;  /* the data path copies by system call too */
 	struct polling polling;
 	struct engine engine;
 };
@@ -35,15 +36,12 @@ struct driver {
 extern struct driver sim_driver;
 extern const struct progress_ops sim_progress_thread_ops;
 
-/* Not NULL under ThreadSanitizer, which would take the card's memcpy() for a race with the buffer's owner. */
-EXPORT __attribute__((weak)) void __tsan_init(void);
-
 /* For the data path. False if this thread has the lock already, as when a signal handler calls exit(). */
 static inline bool sim_driver_lock(void)
 {
 	if (pthread_mutex_lock(&sim_driver.lock))
 		return false;
-	sim_driver.engine.copy_by_syscall = __tsan_init;
+	sim_driver.engine.copy_by_syscall = load_relaxed(&sim_driver.avoids_faults);
 	return true;
 }
 

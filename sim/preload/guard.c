@@ -19,6 +19,12 @@ static struct sigaction *program_action(int number)
 	return number == SIGSEGV ? &segv : number == SIGBUS ? &bus : NULL;
 }
 
+/* In one place, so that the look-up is done before the guard needs it in a signal handler. */
+static int libc_sigaction(int number, const struct sigaction *action, struct sigaction *old)
+{
+	return NEXT(sigaction)(number, action, old);
+}
+
 static void guard(int number, siginfo_t *info, void *context)
 {
 	const struct sigaction action = *program_action(number);
@@ -29,7 +35,7 @@ static void guard(int number, siginfo_t *info, void *context)
 		return;
 	if (action.sa_handler == SIG_IGN || action.sa_handler == SIG_DFL) {
 		/* On return the instruction faults again, and ends the process. */
-		NEXT(sigaction)(number, &(struct sigaction){ .sa_handler = SIG_DFL }, NULL);
+		libc_sigaction(number, &(struct sigaction){ .sa_handler = SIG_DFL }, NULL);
 		if (sent)
 			raise(number);
 		return;
@@ -47,7 +53,7 @@ static void put_guard_in_front(int number)
 	struct sigaction action;
 
 	if (!program_action(number) || load_relaxed(&guarded_pid) != getpid() ||
-	    NEXT(sigaction)(number, NULL, &action) || action.sa_sigaction == guard)
+	    libc_sigaction(number, NULL, &action) || action.sa_sigaction == guard)
 		return;
 	*program_action(number) = action;
 	/* Go insists that a handler which its threads may run uses their signal stack. */
@@ -55,7 +61,7 @@ static void put_guard_in_front(int number)
 		action.sa_flags |= SA_ONSTACK;
 	action.sa_sigaction = guard;
 	action.sa_flags = (int)((action.sa_flags | SA_SIGINFO) & ~SA_RESETHAND);
-	NEXT(sigaction)(number, &action, NULL);
+	libc_sigaction(number, &action, NULL);
 }
 
 void sim_guard_install(void)
@@ -67,7 +73,7 @@ void sim_guard_install(void)
 
 EXPORT int sigaction(int number, const struct sigaction *action, struct sigaction *old)
 {
-	const int result = NEXT(sigaction)(number, action, old);
+	const int result = libc_sigaction(number, action, old);
 
 	if (!result && old && old->sa_sigaction == guard && program_action(number))
 		*old = *program_action(number);

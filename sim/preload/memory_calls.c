@@ -88,6 +88,14 @@ static struct change foresee_shmdt(uint64_t address)
 	return (struct change){ REPLACED_BY_SHMDT, .ranges = { segment } };
 }
 
+/* The guard cannot save a thread that blocks SIGSEGV, so the card stops relying on it. The pages stay. */
+static struct change foresee_mprotect(struct range range, int protection)
+{
+	if (!(protection & PROT_WRITE) && sim_pages_are_pinned(&sim_driver.engine, range.start, range.end))
+		store_relaxed(&sim_driver.avoids_faults, true);
+	return (struct change){ 0 };
+}
+
 static struct change foresee(const struct system_call *call)
 {
 	const uint64_t *arguments = call->arguments;
@@ -105,6 +113,8 @@ static struct change foresee(const struct system_call *call)
 								   none } };
 	case SYS_madvise:
 		return foresee_madvise(arguments[0], arguments[1], (int)arguments[2]);
+	case SYS_mprotect:
+		return foresee_mprotect(first, (int)arguments[2]);
 	case SYS_brk:
 		return foresee_brk(arguments[0]);
 	case SYS_shmat:

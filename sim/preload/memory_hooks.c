@@ -77,6 +77,11 @@ static long hooked_madvise(long address, long length, long advice)
 	return with_errno(MEMORY_CALL(madvise, address, length, (int)advice));
 }
 
+static long hooked_mprotect(long address, long length, long protection)
+{
+	return with_errno(MEMORY_CALL(mprotect, address, length, (int)protection));
+}
+
 static long hooked_shmat(long id, long address, long flags)
 {
 	return with_errno(MEMORY_CALL(shmat, (int)id, address, (int)flags));
@@ -113,6 +118,7 @@ __attribute__((no_sanitize_address)) static long hooked_syscall(long number, ...
 	case SYS_munmap:
 	case SYS_mremap:
 	case SYS_madvise:
+	case SYS_mprotect:
 	case SYS_shmat:
 	case SYS_shmdt:
 	case SYS_brk:
@@ -128,10 +134,11 @@ static struct hook {
 	uint8_t *function;
 	_Atomic uint64_t code_seen; /* the function's first bytes, as install_all() last left them */
 } hooks[] = {
-	{ "mmap", .replacement = hooked_mmap },	    { "munmap", .replacement = hooked_munmap },
-	{ "mremap", .replacement = hooked_mremap }, { "madvise", .replacement = hooked_madvise },
-	{ "shmat", .replacement = hooked_shmat },   { "shmdt", .replacement = hooked_shmdt },
-	{ "brk", .replacement = hooked_brk },	    { "syscall", .replacement = hooked_syscall },
+	{ "mmap", .replacement = hooked_mmap },		{ "munmap", .replacement = hooked_munmap },
+	{ "mremap", .replacement = hooked_mremap },	{ "madvise", .replacement = hooked_madvise },
+	{ "shmat", .replacement = hooked_shmat },	{ "shmdt", .replacement = hooked_shmdt },
+	{ "mprotect", .replacement = hooked_mprotect }, { "brk", .replacement = hooked_brk },
+	{ "syscall", .replacement = hooked_syscall },
 };
 
 static uint64_t code_at(const uint8_t *function)

@@ -6,6 +6,7 @@
 #include <signal.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -67,6 +68,18 @@ static char *map_page(int flags, int fd)
 	return mmap(NULL, PAGE, PROT_READ | PROT_WRITE, flags, fd, 0);
 }
 
+/* Past libc, or the model would know, and copy in a way that cannot fault. */
+static long write_protect(char *page)
+{
+	long result;
+
+	__asm__ volatile("syscall"
+			 : "=a"(result)
+			 : "a"(SYS_mprotect), "D"(page), "S"((long)PAGE), "d"((long)PROT_READ)
+			 : "rcx", "r11", "memory");
+	return result;
+}
+
 /* The card meets SIGSEGV in write-protected memory, and SIGBUS in a truncated file. */
 static void make_card_fault(struct ibv_pd *pd)
 {
@@ -77,7 +90,7 @@ static void make_card_fault(struct ibv_pd *pd)
 	const struct ibv_mr *into = register_memory(pd, inbox, PAGE), *truncated;
 	sigset_t blocked;
 
-	REQUIRE(!mprotect(inbox, PAGE, PROT_READ) && !ftruncate(fd, PAGE));
+	REQUIRE(!write_protect(inbox) && !ftruncate(fd, PAGE));
 	REQUIRE(!send_to_self(&self, register_memory(pd, message, sizeof(message)), into));
 	REQUIRE(!strcmp(inbox + UD_PREFIX, message));
 	truncated = register_memory(pd, map_page(MAP_SHARED, fd), PAGE);
