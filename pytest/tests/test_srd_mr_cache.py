@@ -1,8 +1,4 @@
-"""The srd provider's own registrations.
-
-The model follows memory by address, so a stale registration would still move the right bytes. These tests therefore
-count registrations as well.
-"""
+"""The srd provider's own registrations: when its cache hits, and when it registers again."""
 
 import mmap
 import os
