@@ -142,6 +142,11 @@ def test_a_doorbell_that_lags_is_no_overflow():
             reader.read(1)
             complete(qp, 1)
         reader.ring_doorbell()
+    reader.read(DEPTH)
+    reader.ring_doorbell()
+    for _ in range(3 * DEPTH):
+        complete(qp, 1)
+        reader.read(1)
     time.sleep(1.1)
     qp.destroy()
     assert findings() == []
@@ -149,16 +154,15 @@ def test_a_doorbell_that_lags_is_no_overflow():
 
 @pytest.mark.parametrize("ending", ["waits", "destroys", "exits"])
 @on_rdma_core_65
-def test_a_reader_with_doorbell_that_loses_a_cqe(lab, child, ending):
+def test_a_slow_reader_with_doorbell_loses_a_cqe(lab, child, ending):
     def program():
         qp = small_qp()
         reader = RingReader(qp.cq)
-        complete(qp, 3)
-        reader.read(3)
-        reader.ring_doorbell()
-        for _ in range(DEPTH + 1):
-            reader.has_entry()
-            complete(qp, 1)
+        complete(qp, 2)
+        for _ in range(DEPTH - 1):
+            reader.read(1)
+            reader.ring_doorbell()
+            complete(qp, 2)
         assert not reader.has_entry()
         if ending == "destroys":
             qp.destroy()
@@ -167,7 +171,7 @@ def test_a_reader_with_doorbell_that_loses_a_cqe(lab, child, ending):
             eventually(findings)
 
     child.call(lab, program)
-    assert [(each.kind, each.request) for each in lab.misuse] == [("cq-overflow", 3 + DEPTH + 1)]
+    assert [(each.kind, each.request) for each in lab.misuse] == [("cq-overflow", 2 * DEPTH)]
 
 
 @pytest.mark.inside

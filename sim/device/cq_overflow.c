@@ -45,7 +45,8 @@ static enum ring_access access_of(struct cq *cq)
 	enum ring_access access = load_relaxed(&cq->access);
 
 	/* A program that rings only to arm the CQ does not keep the card up to date. */
-	if (access == RING_EXPOSED && !cq->doorbell_is_stale && doorbell && !(doorbell & CQ_DOORBELL_ARM))
+	if (access == RING_EXPOSED && !cq->doorbell_is_stale && doorbell != cq->doorbell_when_seen &&
+	    !(doorbell & CQ_DOORBELL_ARM))
 		atomic_compare_exchange_strong(&cq->access, &access, RING_DOORBELL);
 	return load_relaxed(&cq->access);
 }
@@ -150,7 +151,13 @@ static uint32_t check_counted(struct engine *engine, struct cq *cq, uint32_t sub
 static uint32_t check_exposed(struct engine *engine, struct cq *cq, uint32_t sub, const struct misuse_site *site)
 {
 	const bool looked = program_has_looked(engine, cq);
+	const uint32_t doorbell = load_relaxed(cq->doorbell);
 	uint32_t unseen = 0;
+
+	/* The program may have read CQEs without ringing, so its doorbell counts for nothing until it rings again. */
+	if (looked && doorbell == cq->doorbell_when_seen && !cq->suspicion.qp)
+		atomic_compare_exchange_strong(&cq->access, &(enum ring_access){ RING_DOORBELL }, RING_EXPOSED);
+	cq->doorbell_when_seen = doorbell;
 
 	for (uint32_t each = 0; each < cq->sub_count; each++) {
 		if (looked)
@@ -183,9 +190,9 @@ void sim_cq_check_overflow(struct engine *engine, struct cq *cq, uint32_t sub, c
 	if (cq->produced[sub] == cq->depth)
 		look_for_unseen_reader(engine, cq);
 	sim_cq_review_suspicion(engine, cq, false);
-	access = access_of(cq);
-	if (access != RING_VERBS && cq->exposed_ring)
+	if (access_of(cq) != RING_VERBS && cq->exposed_ring)
 		by_pages = check_exposed(engine, cq, sub, site);
+	access = load_relaxed(&cq->access);
 	if (access == RING_VERBS || access == RING_DOORBELL)
 		by_count = check_counted(engine, cq, sub, access, site);
 	else

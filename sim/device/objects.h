@@ -123,7 +123,8 @@ struct cq {
 	_Atomic uint32_t polled_by_sub[MAX_SUB_CQS]; /* of the polled CQEs, those whose sub-CQ is known */
 	const void *exposed_ring;		     /* the program's mapping of the rings */
 	uint32_t produced_when_seen[MAX_SUB_CQS];    /* when the program was last found to have looked there */
-	bool doorbell_is_stale;
+	uint32_t doorbell_when_seen;
+	bool doorbell_is_stale; /* always, as libfabric's is */
 	struct cq_suspicion suspicion;
 };
 
