@@ -1,8 +1,10 @@
 """Which tools a run finds, and whether a host has the same srdlab."""
 
+import os
 import shutil
 import sys
 
+import psutil
 import pytest
 
 from srdlab.process import tools
@@ -31,6 +33,14 @@ def test_stacks_tools_hide_only_the_distributions(tmp_path, monkeypatch):
     }
     for name, folder in expected.items():
         assert (folder / name).samefile(shutil.which(name, path=path)), name
+
+
+@pytest.mark.srdlab(provider="srd")
+def test_workers_share_a_fork_server_whatever_their_path(lab):
+    """Each run has its own folder of links on PATH."""
+    workers = [lab.endpoint(env={"PATH": path}).worker for path in ("/one", "/other")]
+    assert [worker.call(os.getenv, "PATH") for worker in workers] == ["/one", "/other"]
+    assert len({psutil.Process(worker.process.pid).parent().ppid() for worker in workers} - {os.getpid()}) == 1
 
 
 @pytest.mark.parametrize("changed", ["lab/pool.py", "lib/sources"])
