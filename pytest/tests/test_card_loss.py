@@ -1,10 +1,12 @@
 """card-reset and card-removed at the verbs level."""
 
+import errno
 import select
 import socket
 
 import pytest
 
+from srdlab import _verbs
 from srdlab.verbs import AddressHandle, Buffer, Card, CompletionQueue, Peer, QueuePair
 from support import Link, eventually, fabric, fails_with, stays_empty
 
@@ -71,8 +73,10 @@ def test_removed_card_falls_silent_until_the_fault_is_removed():
     assert (link.statuses(), link.arrivals(1)) == ([0], [0])
     link.receiver.send(link.way_back, inline=b"x")
     assert outcomes(link.receiver.cq, 1) == [("send", 0, UNRESPONSIVE)]
-    with fails_with("ENODEV"):
-        Card(0)
+    with pytest.raises(FileNotFoundError, match=f"libibverbs lists {link.receiver.card.name}$"):
+        Card(link.sender.card.name)
+    assert not _verbs.lib.ibv_open_device(link.sender.card.context.device)
+    assert _verbs.ffi.errno == errno.ENODEV
 
     control.remove_fault(rule)
     link.send_numbered([3])

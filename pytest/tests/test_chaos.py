@@ -1,9 +1,12 @@
 """Upstream, with data checking on, under everything that healthy hardware may do."""
 
 import time
+from contextlib import closing
+from itertools import pairwise
 
 import pytest
 
+from srdlab.lab import Lab
 from srdlab.libfabric.terms import Flag
 from srdlab.scenarios.fabtests_cases import Case, run_case
 from support import Link, eventually, fabric
@@ -78,3 +81,23 @@ def test_long_tail_holds_early_writes_after_many_sends():
     assert b"\0x" in bytes(sink)
     finish(16)
     assert bytes(sink) == b"x" * 16
+
+
+@pytest.mark.parametrize("provider", ["efa", "srd"])
+def test_providers_resends_shift_no_later_decision(provider):
+    def delayed_messages(*more_faults):
+        with closing(Lab(seed=1, provider=provider)) as lab:
+            sender, receiver = lab.endpoints(2)
+            message, inbox = sender.buffer(8), receiver.buffer(8)
+            delay, *others = (lab.fault(spec, node=0) for spec in ("delay:p=0.5,time=1us", *more_faults))
+            fired = []
+            for _ in range(20):
+                lab.wait(receiver.recv(inbox), sender.send(receiver, message))
+                fired.append(delay.fired)
+            assert all(other.fired == 10 for other in others)
+            # The card gives up after a few attempts, and the provider then posts the packet again.
+            assert (lab.fabric.faults()[0].matched > 20) == bool(others)
+        return [after - before for before, after in pairwise(fired)]
+
+    assert set(decisions := delayed_messages()) == {0, 1}
+    assert delayed_messages("rnr:count=10") == decisions

@@ -14,6 +14,7 @@
 #include <sys/socket.h>
 #include <sys/sysmacros.h>
 
+#include "device/reset.h"
 #include "preload/driver.h"
 #include "preload/run.h"
 #include "util/hook.h"
@@ -199,11 +200,19 @@ static const struct card *card_at(const struct exchange *exchange, uint32_t nic)
 	return sim_card_at(exchange->model, sim_run_get()->node, nic);
 }
 
+/* NULL also while a fault has removed the card. */
+static const struct card *present_card_at(const struct exchange *exchange, uint32_t nic)
+{
+	const struct card *card = card_at(exchange, nic);
+
+	return card && !sim_card_removed_by(exchange->model, card) ? card : NULL;
+}
+
 static const struct card *requested_device(const struct exchange *exchange)
 {
 	const uint32_t *index = attribute(exchange, RDMA_NLDEV_ATTR_DEV_INDEX, sizeof(*index));
 
-	return index ? card_at(exchange, *index) : NULL;
+	return index ? present_card_at(exchange, *index) : NULL;
 }
 
 static const struct card *requested_port(const struct exchange *exchange)
@@ -216,7 +225,8 @@ static const struct card *requested_port(const struct exchange *exchange)
 static int dump_devices(struct exchange *exchange)
 {
 	for (uint32_t nic = 0; nic < exchange->model->nics; nic++)
-		describe(exchange, put_device, card_at(exchange, nic));
+		if (present_card_at(exchange, nic))
+			describe(exchange, put_device, card_at(exchange, nic));
 	return 0;
 }
 
