@@ -11,6 +11,8 @@
 #define SHM_POLL_NS (5 * NS_PER_MS)
 #define UNUSED_SHM_POLL_NS (250 * NS_PER_MS)
 #define FIRST_SEND_BUFFERS 64
+/* Enough for the largest CQ. A peer that goes on sending must not keep fi_av_remove() for ever. */
+#define MAX_POLLS_BEFORE_REMOVAL 4096
 
 static HOT NOINLINE void flush(struct srd_ep *ep)
 {
@@ -150,10 +152,35 @@ static void address_inserted(struct srd_ep *ep, const struct srd_av_entry *av_en
 	srd_rdm_local_address_inserted(srd_to_rdm_ep(ep), av_entry, index);
 }
 
+static bool awaits_data_from(const struct srd_peer *peer)
+{
+	list_for_each(const struct srd_rdm_op, op, &peer->op_list, in_peer)
+		if (op->base.flags & (FI_RECV | FI_REMOTE_WRITE) &&
+		    op->awaits & (SRD_AWAITS_DATA | SRD_AWAITS_SEGMENTS))
+			return true;
+	return false;
+}
+
+/*
+ * A peer's send or write succeeds once its last packet is in our CQ. To cancel our side of it then would lose the data,
+ * and for a write nobody would be told.
+ */
+static void take_delivered_data(struct srd_ep *ep, const struct srd_av_entry *av_entry)
+{
+	for (size_t polls = 0; polls < MAX_POLLS_BEFORE_REMOVAL; polls++) {
+		const struct srd_peer *peer = srd_peer_find(srd_to_rdm_ep(ep), av_entry);
+
+		if (!peer || !awaits_data_from(peer) || !progress(ep))
+			return;
+	}
+}
+
 static void address_removed(struct srd_ep *ep, const struct srd_av_entry *av_entry, fi_addr_t index)
 {
-	struct srd_peer *peer = srd_peer_find(srd_to_rdm_ep(ep), av_entry);
+	struct srd_peer *peer;
 
+	take_delivered_data(ep, av_entry);
+	peer = srd_peer_find(srd_to_rdm_ep(ep), av_entry);
 	srd_srx_cancel_from(&srd_to_rdm_ep(ep)->srx, index);
 	if (srd_to_rdm_ep(ep)->shm)
 		srd_shm_address_removed(srd_to_rdm_ep(ep)->shm, index);

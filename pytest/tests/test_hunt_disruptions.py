@@ -30,10 +30,14 @@ LATER = {
 }
 
 
-@pytest.mark.parametrize("choice", [SRD, EFA], ids=["srd", "efa"])
+def judged_as(provider, record):
+    return replace(record, drivers=[replace(driver, provider=provider) for driver in record.drivers])
+
+
+@pytest.mark.parametrize("provider", ["srd", "efa"])
 @pytest.mark.parametrize("later", LATER)
-def test_later_disruption_excuses_no_loss(choice, later):
-    record = play(Plan(steps=(RECEIVE, WRITE, SEND, *A_SECOND, *LATER[later])), choice)
+def test_later_disruption_excuses_no_loss(provider, later):
+    record = judged_as(provider, play(Plan(steps=(RECEIVE, WRITE, SEND, *A_SECOND, *LATER[later])), SRD))
     assert LATER[later][-1] in {event.step for event in record.events}
     assert verdict(record) is None
     assert verdict(record, changed(Kind.TARGET_DATA, WRITE, content=Content.ZEROS)) == "a write leaves wrong data"
@@ -61,12 +65,26 @@ def test_write_that_its_target_never_polls_may_be_lost_but_not_wrong():
 )
 def test_earlier_disruption_excuses_only_a_provider_that_is_not_resilient(earlier):
     record = play(Plan(steps=(*earlier, *A_SECOND, READ)), SRD)
-    as_efa = replace(record, drivers=[replace(driver, provider="efa") for driver in record.drivers])
+    as_efa = judged_as("efa", record)
     fails = changed(Kind.COMPLETED, READ, error=errno.EIO), repeated(Kind.COUNTER, None, 0)
     assert verdict(record) is None
     assert verdict(record, *fails) == "a read fails with EIO"
     assert verdict(as_efa, *fails) is None
     assert verdict(replace(as_efa, resilient=True), *fails) == "a read fails with EIO"
+
+
+def test_write_that_has_completed_outlasts_the_removal_of_its_initiators_address():
+    """The target grants the write, and sleeps while the rest of it arrives."""
+    write, forget = replace(WRITE, size=50000), Step(12, 1, "forget", 0)
+    late = Step(13, 0, "sleep", us=10**6)
+    steps = write, late, A_SECOND[1], Step(14, 1, "sleep", us=4 * 10**6), forget
+    record = play(Plan(device="c5n", steps=steps), SRD)
+    order = [
+        event.step
+        for event in record.events
+        if (event.kind, event.step) in ((Kind.COMPLETED, write), (Kind.STARTED, forget))
+    ]
+    assert (order, verdict(record)) == ([write, forget], None)
 
 
 def test_empty_message_is_not_taken_for_one_that_fails_later():
