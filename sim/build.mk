@@ -4,11 +4,16 @@ DEVICE := $(call objects,sim/fabric/*.c sim/proto/*.c sim/trace/*.c sim/fault/*.
 # The device with the control API.
 MODEL := $(DEVICE) $(call objects,sim/control/*.c sim/tap/file.c)
 DRIVER := $(call objects,sim/util/*.c sim/uverbs/*.c sim/preload/*.c sim/accel/memory.c)
-SCHEDULER := $(call objects,sim/scheduler/*.c)
+# A deterministic run has its own shm_open().
+VIRTUAL_DRIVER := $(filter-out %/shm_hook.o,$(DRIVER)) $(call objects,sim/virtual/*.c)
 TAP := $(call objects,sim/tap/*.c sim/fault/*.c sim/proto/packets.c)
 
 all: $(OUT)/libsrdlab.so $(OUT)/libsrdlab-preload.so $(OUT)/libsrdlab-tap.so $(OUT)/libsrdlab-sanitizer.so \
 	$(OUT)/include/srdlab.h
+
+ifneq ($(filter x86_64-%,$(shell $(CC) -dumpmachine)),)
+all: $(OUT)/bin/srdlab-supervisor $(OUT)/libsrdlab-supervised.so
+endif
 
 include sim/accel/build.mk
 
@@ -24,14 +29,19 @@ $(OUT)/libsrdlab.so: $(MODEL)
 	$(call say,LD)
 	@$(LINK) -shared -Wl,-soname,$(@F),-Bsymbolic,-z,defs -o $@ $^
 
-$(OUT)/libsrdlab-preload.so: $(DEVICE) $(DRIVER) sim/preload/exports.map
+$(OUT)/libsrdlab-preload.so: $(DRIVER)
+$(OUT)/libsrdlab-supervised.so: $(VIRTUAL_DRIVER) $(call objects,sim/supervised/*.c)
+$(OUT)/libsrdlab-preload.so $(OUT)/libsrdlab-supervised.so: $(DEVICE) sim/preload/exports.map
 	$(call say,LD)
 	@$(LINK) -shared -Wl,-soname,$(@F),-z,defs,--version-script=sim/preload/exports.map -o $@ $(filter %.o,$^) -ldl
 
-# The scheduler has its own shm_open().
-$(OUT)/libsrdlab-scheduler.so: $(MODEL) $(filter-out %/shm_hook.o,$(DRIVER)) $(SCHEDULER)
+$(OUT)/libsrdlab-scheduler.so: $(MODEL) $(VIRTUAL_DRIVER) $(call objects,sim/scheduler/*.c)
 	$(call say,LD)
 	@$(LINK) -shared -Wl,-soname,$(@F),-z,defs -o $@ $^ -ldl
+
+$(OUT)/bin/srdlab-supervisor: $(DEVICE) $(call objects,sim/supervisor/*.c)
+	$(call say,LD)
+	@$(LINK) $(TUNING) -o $@ $^
 
 $(OUT)/libsrdlab-tap.so: $(TAP) sim/tap/exports.map
 	$(call say,LD)

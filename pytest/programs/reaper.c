@@ -50,6 +50,23 @@ static void load_environment(int fd)
 		fclose(stream);
 }
 
+/* In a deterministic run, SRDLAB_SUPERVISOR has the supervisor's pid, and a socket on which to wait for it. */
+static void wait_for_supervisor(void)
+{
+	char *setting = getenv("SRDLAB_SUPERVISOR"), byte = 0;
+	int fd;
+
+	if (!setting)
+		return;
+	prctl(PR_SET_PTRACER, strtoul(setting, &setting, 10));
+	fd = (int)strtol(setting, NULL, 10);
+	unsetenv("SRDLAB_SUPERVISOR");
+	if (write(fd, &byte, 1) != 1 || read(fd, &byte, 1) != 1)
+		_exit(CANNOT_RUN);
+	close(fd);
+	prctl(PR_SET_TSC, (unsigned long)PR_TSC_SIGSEGV);
+}
+
 static void run_command(char **argv, int environment_fd, pid_t reaper)
 {
 	sigset_t none;
@@ -60,6 +77,7 @@ static void run_command(char **argv, int environment_fd, pid_t reaper)
 	sigemptyset(&none);
 	sigprocmask(SIG_SETMASK, &none, NULL);
 	load_environment(environment_fd);
+	wait_for_supervisor();
 	execvp(argv[0], argv);
 	fprintf(stderr, "srdlab: cannot run %s: %m\n", argv[0]);
 	_exit(errno == ENOENT ? 127 : 126);

@@ -42,6 +42,11 @@ struct schedule {
 	_Atomic uint32_t joined, running;
 	uint64_t slices, idle_slices;
 	uint64_t delivered; /* payload bytes, as of the last slice */
+
+	/* These are the supervisor's; see supervision.h. */
+	_Atomic int64_t budget;
+	_Atomic bool card_is_alone; /* the running process has no thread left but its card's */
+	uint64_t break_at;	    /* a number of trace records, or 0 */
 };
 
 struct fabric {

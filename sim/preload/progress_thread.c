@@ -13,7 +13,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "preload/driver.h"
+#include "preload/progress_thread.h"
 
 #define SHORTEST_SLEEP_NS (20 * NS_PER_US)
 #define LONGEST_SLEEP_NS (4 * NS_PER_MS)
@@ -28,6 +28,7 @@
 struct start {
 	struct model *model;
 	uint32_t node;
+	void (*loop)(struct engine *engine);
 	sem_t done;
 };
 
@@ -149,6 +150,7 @@ static void *thread_main(void *argument)
 {
 	struct start *start = argument;
 	struct process *self = sim_attach_process(start->model, start->node);
+	void (*const loop)(struct engine * engine) = start->loop;
 
 	if (self)
 		sim_driver_start_engine(start->model, self, start->node);
@@ -156,7 +158,8 @@ static void *thread_main(void *argument)
 	if (!self)
 		return NULL;
 	tune_thread();
-	progress_loop(&sim_driver.engine);
+	loop(&sim_driver.engine);
+	return NULL;
 }
 
 static void yield_core(void)
@@ -164,9 +167,9 @@ static void yield_core(void)
 	sched_yield();
 }
 
-static int start_thread(struct model *model, uint32_t node)
+int sim_progress_thread_start(struct model *model, uint32_t node, void (*loop)(struct engine *engine))
 {
-	struct start start = { .model = model, .node = node };
+	struct start start = { .model = model, .node = node, .loop = loop };
 	sigset_t all, before;
 	pthread_t thread;
 	int error;
@@ -193,6 +196,11 @@ static int start_thread(struct model *model, uint32_t node)
 	/* libibverbs would only say that there is no device. */
 	dprintf(STDERR_FILENO, "srdlab: a run has room for %d processes with a card open at once\n", MAX_PROCESSES);
 	return ENOMEM;
+}
+
+static int start_thread(struct model *model, uint32_t node)
+{
+	return sim_progress_thread_start(model, node, progress_loop);
 }
 
 const struct progress_ops sim_progress_thread_ops = { .start = start_thread, .yield = yield_core };

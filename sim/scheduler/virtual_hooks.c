@@ -2,51 +2,21 @@
 #include <errno.h>
 #include <string.h>
 #include <sys/random.h>
-#include <sys/time.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
 #include "scheduler/thread.h"
 #include "util/hook.h"
+#include "virtual/virtual.h"
 
-#define UPTIME_NS (1000 * NS_PER_S)
-#define EPOCH_NS (1700000000 * NS_PER_S)
-/* Each reading advances the clock, so that a loop which only watches the clock comes to an end. */
-#define READING_NS 20
-
-static uint64_t read_clock(bool of_day)
+static struct fabric *before_reading(void)
 {
-	return add_relaxed(&sim_driver.engine.fabric->virtual_ns, READING_NS) + (of_day ? EPOCH_NS : UPTIME_NS);
+	return sim_sched_joined ? sim_driver.engine.fabric : NULL;
 }
 
-EXPORT int clock_gettime(clockid_t clock, struct timespec *now)
+__attribute__((constructor)) static void use_virtual_clocks(void)
 {
-	uint64_t now_ns;
-
-	if (!sim_sched_joined)
-		return NEXT(clock_gettime)(clock, now);
-	now_ns = read_clock(clock == CLOCK_REALTIME || clock == CLOCK_REALTIME_COARSE);
-	*now = (struct timespec){ (time_t)(now_ns / NS_PER_S), (long)(now_ns % NS_PER_S) };
-	return 0;
-}
-
-EXPORT int gettimeofday(struct timeval *now, void *zone)
-{
-	struct timespec precise;
-
-	clock_gettime(CLOCK_REALTIME, &precise);
-	*now = (struct timeval){ precise.tv_sec, precise.tv_nsec / (long)NS_PER_US };
-	return 0;
-}
-
-EXPORT time_t time(time_t *copy)
-{
-	struct timespec now;
-
-	clock_gettime(CLOCK_REALTIME, &now);
-	if (copy)
-		*copy = now.tv_sec;
-	return now.tv_sec;
+	sim_virtual = (struct virtual_ops){ .before_reading = before_reading, .names_by_node = true };
 }
 
 EXPORT int nanosleep(const struct timespec *length, struct timespec *left)

@@ -16,7 +16,7 @@ void sim_trace_populate(struct fabric *fabric, const struct trace *trace)
 {
 	const uint64_t bytes = trace->capacity * sizeof(struct trace_record);
 
-	if (bytes)
+	if (bytes && !fabric->virtual_clock)
 		madvise((char *)fabric + trace->offset, MIN(bytes, MAX_POPULATED_BYTES), MADV_POPULATE_WRITE);
 }
 

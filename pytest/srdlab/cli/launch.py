@@ -19,7 +19,19 @@ from srdlab.util import values
 from srdlab.util.errors import EXIT_FAILURE, SrdlabError, UsageError, located, say
 
 SEPARATOR = ":::"
-CONFIG_OPTIONS = ("nodes", "nics", "accel", "device", "instance", "set", "libfabric", "env", "name", "ssh_stand_in")
+CONFIG_OPTIONS = (
+    "nodes",
+    "nics",
+    "accel",
+    "device",
+    "instance",
+    "set",
+    "libfabric",
+    "env",
+    "name",
+    "ssh_stand_in",
+    "deterministic",
+)
 ENDING_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 SENT_BY_TERMINAL = 0x80  # si_code SI_KERNEL
 
@@ -104,6 +116,8 @@ def _explain_ending(run: Testbed, outcome: Outcome, is_pair: bool, timeout: floa
         say(line)
     if outcome.timed_out:
         say(f"timed out after {timeout:g} s\n{outcome.hang}")
+    elif outcome.stuck:
+        say(f"the run is stuck: {outcome.stuck}\n{outcome.hang}")
     elif outcome.hang:
         say(f"the other side was still running {GRACE_SECONDS:g} s later\n{outcome.hang}")
 
@@ -149,7 +163,7 @@ def main(arguments: Namespace) -> int:
     with make_testbed() as run:
         signal.pthread_sigmask(signal.SIG_BLOCK, watched)
         run.on_tick = lambda: _watch_signals(run, watched)
-        seed_shown = any(_is_random(fault.spec) for fault in run.controls.faults())
+        seed_shown = arguments.deterministic or any(_is_random(fault.spec) for fault in run.controls.faults())
         if seed_shown:
             say(f"seed {run.seed}")
         outcome = _execute(run, arguments, timeout)
@@ -163,7 +177,13 @@ def main(arguments: Namespace) -> int:
         traced = not trace_path or _write_trace(run, trace_path)
         status = outcome.status or (EXIT_FAILURE if not traced or (arguments.strict and found) else 0)
 
-        if any(_is_random(fault.spec) for fault in run.controls.faults()):
+        for remark in run.remarks():
+            say(remark)
+        if facts := run.determinism():
+            say(f"digest {facts['digest']} after {facts['virtual_seconds']:.6f} s of virtual time")
+            if status:
+                say(f"to replay this run: {_repeat_command(arguments, run.seed)}")
+        elif any(_is_random(fault.spec) for fault in run.controls.faults()):
             if not seed_shown:
                 say(f"seed {run.seed}")
             if status:

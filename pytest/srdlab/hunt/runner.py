@@ -30,8 +30,8 @@ TRACE_SIZE = "16M"
 OUTPUT_TAIL_SIZE = 2000
 
 
-class _DeterministicConfig(Config):
-    deterministic = True
+class _ScheduledConfig(Config):
+    joins_scheduler = True
 
 
 def _memory_file() -> IO[bytes]:
@@ -84,7 +84,7 @@ def _own_variables(config: Config, run: Run, node: int) -> dict[str, str]:
 
 
 def play(plan: Plan, choice: ProviderChoice, trace: Path | None = None) -> Record:
-    config = _DeterministicConfig(
+    config = _ScheduledConfig(
         nodes=plan.nodes,
         device=plan.device,
         set=plan.set,

@@ -13,6 +13,8 @@ from srdlab.spec.faults import Fault, check_count
 from srdlab.util import values
 from srdlab.util.errors import UsageError, located, unknown
 
+DEFAULT_TRACE_SIZE = "128M"
+
 Settings = Sequence[str] | Mapping[str, object]
 PerNode = str | Path | Sequence[str | Path | None] | None
 
@@ -42,8 +44,9 @@ class Config:
     name: str | None = None
     ssh_stand_in: bool = False
     tap: bool = False
+    deterministic: bool = False
 
-    deterministic = False  # not an option: only the hunt's workload driver can join the deterministic scheduler
+    joins_scheduler = False  # not an option: only the hunt's workload driver can
 
     def __post_init__(self) -> None:
         limits = {
@@ -67,6 +70,10 @@ class Config:
             rule.check_nodes(self.nodes, self.nics)
         _ = self.by_node, self.trace_bytes  # computing them checks the remaining options
 
+    @property
+    def virtual_clock(self) -> bool:
+        return self.deterministic or self.joins_scheduler
+
     @cached_property
     def topology(self) -> instances.Instance | None:
         return None if self.instance is None else instances.named(self.instance)
@@ -77,8 +84,10 @@ class Config:
 
     @cached_property
     def trace_bytes(self) -> int:
+        # A deterministic run's digest is taken from its trace.
+        size = self.trace_size or (DEFAULT_TRACE_SIZE if self.deterministic else 0)
         with located("--trace-size"):
-            return values.size(self.trace_size, 16 * 2**10, 16 * 2**30) if self.trace_size else 0
+            return values.size(size, 16 * 2**10, 16 * 2**30) if size else 0
 
     @cached_property
     def by_node(self) -> list[NodeConfig]:

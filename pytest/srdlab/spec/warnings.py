@@ -8,8 +8,9 @@ from srdlab.spec import protocol
 from srdlab.util import values
 
 NO_TRAFFIC, UNFIRED_FAULT, OTHER_LIBFABRIC = "no-traffic", "unfired-fault", "other-libfabric"
+NONDETERMINISM = "nondeterminism"
 MISUSES = protocol.names_from(lib.srdlab_misuse_name)
-KINDS = (NO_TRAFFIC, UNFIRED_FAULT, OTHER_LIBFABRIC, *MISUSES)
+KINDS = (NO_TRAFFIC, UNFIRED_FAULT, OTHER_LIBFABRIC, NONDETERMINISM, *MISUSES)
 
 
 @dataclass(frozen=True)

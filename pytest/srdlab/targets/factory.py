@@ -19,6 +19,8 @@ CLASSES = {
 
 def target_of(options: Options) -> type[Testbed]:
     module, name = CLASSES[target_name(options)]
+    if options.get("deterministic") and target_name(options) == "model":
+        module, name = "srdlab.targets.model.deterministic", "DeterministicRun"
     target: type[Testbed] = getattr(importlib.import_module(module), name)
     return target
 

@@ -83,5 +83,6 @@ def build(run: Testbed, outcome: Outcome, exit_status: int, warnings: list[str])
         "failed_commands": [asdict(failure) for failure in run.failed_commands()],
         "misuse": [asdict(misuse) for misuse in run.misuse()],
         "warnings": warnings,
+        **run.determinism(),
         "hang": outcome.hang and asdict(outcome.hang),
     }

@@ -60,12 +60,17 @@ class Outcome:
     processes: list[Process] = field(default_factory=list)
     failed: list[Process] = field(default_factory=list)  # by themselves, and not because the run was ended
     timed_out: bool = False
+    stuck: str | None = None  # why a deterministic run cannot go on
     hang: HangReport | None = None  # taken just before anything still running was ended
 
 
 def _likely_cause_first(process: Process) -> tuple[bool, float]:
     """A process that a signal ended is more likely the cause of another's failure than its effect."""
     return process.signal is None, process.ended_at
+
+
+def _failed(processes: Sequence[Process]) -> list[Process]:
+    return sorted((process for process in processes if process.status), key=_likely_cause_first)
 
 
 class Testbed(ABC):
@@ -175,6 +180,14 @@ class Testbed(ABC):
         """What this target alone saw that may explain a failure."""
         return ()
 
+    def remarks(self) -> Iterable[str]:
+        """What a user should know of this run, although it is no reason to doubt a pass."""
+        return ()
+
+    def determinism(self) -> dict[str, Any]:
+        """The report's `digest` and `virtual_seconds`, if the run is deterministic."""
+        return {}
+
     def why_no_traffic(self) -> str | None:
         return None
 
@@ -221,34 +234,43 @@ class Testbed(ABC):
         """Runs a server on node 0 and, once it listens, a client on node 1 (or on 0, if that is the only one)."""
         started, plan = time.monotonic(), pairing.plan(server, client, *self.server_address())
         processes = [self.start(plan.server, 0, **(server_streams or {}))]
-        while not processes[0].listens(plan.port):
-            if processes[0].wait(LISTEN_TICK_SECONDS) == 0:
+        if not self._await_listening(processes[0], plan, timeout):
+            if processes[0].status == 0:
                 raise SrdlabError(
                     f"the server, {plan.server[0]}, ended without listening on TCP, so no client was started"
                 )
-            if processes[0].status is not None or (timeout is not None and time.monotonic() - started > timeout):
-                return self.wait(processes, 0, cause="the server never listened on TCP, so no client was started")
-            self.tick()
+            return self.wait(processes, 0, cause="the server never listened on TCP, so no client was started")
         processes.append(self.start(plan.client, 1 % self.nodes, **(client_streams or {})))
         return self.wait(processes, timeout and timeout - (time.monotonic() - started))
 
-    def wait(self, processes: list[Process], timeout: float | None = None, cause: str | None = None) -> Outcome:
-        """Waits for all, then ends whatever they left running. The status is that of the first to fail."""
+    def _await_listening(self, server: Process, plan: pairing.Pairing, timeout: float | None) -> bool:
+        started = time.monotonic()
+        while not server.listens(plan.port):
+            has_ended = server.wait(LISTEN_TICK_SECONDS) is not None
+            if has_ended or (timeout is not None and time.monotonic() - started > timeout):
+                return False
+            self.tick()
+        return True
+
+    def _await_all(self, processes: list[Process], timeout: float | None) -> bool:
+        """Gives up a grace period after one has failed. Returns whether the timeout has passed."""
         deadline = float("inf") if timeout is None else time.monotonic() + timeout
-        while True:
-            running = [process for process in processes if process.status is None]
-            failed = sorted(
-                (process for process in processes if process not in running and process.status), key=_likely_cause_first
-            )
-            remaining = min([deadline, *(process.ended_at + GRACE_SECONDS for process in failed)]) - time.monotonic()
-            if not running or remaining <= 0:
+        while running := [process for process in processes if process.status is None]:
+            ends = (process.ended_at + GRACE_SECONDS for process in _failed(processes))
+            if (remaining := min([deadline, *ends]) - time.monotonic()) <= 0:
                 break
             self.tick()
             wait_for_any(running, min(remaining, TICK_SECONDS))
+        return time.monotonic() >= deadline
 
+    def wait(self, processes: list[Process], timeout: float | None = None, cause: str | None = None) -> Outcome:
+        """Waits for all, then ends whatever they left running. The status is that of the first to fail."""
+        timed_out = self._await_all(processes, timeout)
+        running = [process for process in processes if process.status is None]
+        failed = _failed([process for process in processes if process not in running])
         outcome = Outcome((failed[0].status or 0) if failed else EXIT_TIMEOUT if running else 0, processes, failed)
         if running:
-            outcome.timed_out = time.monotonic() >= deadline
+            outcome.timed_out = timed_out
             outcome.hang = self.diagnose(cause)
         self.stop(processes)
         return outcome

@@ -18,7 +18,12 @@ def _for_node(directory: Path, config: Config, number: int, node: NodeConfig) ->
     env = for_any_node(node.env, node.libfabric, tap, directory)
     env |= {"SRDLAB_RUN": str(directory), "SRDLAB_NODES": str(config.nodes)}
     env.pop("SYSFS_PATH", None)
-    preload(env, installation.SCHEDULER if config.deterministic else installation.PRELOAD, directory)
+    if config.deterministic:
+        preload(env, installation.SUPERVISED, directory)
+        # LeakSanitizer stops the other threads by ptrace, which the supervisor holds.
+        env["ASAN_OPTIONS"] = joined(env["ASAN_OPTIONS"], "detect_leaks=0")
+    else:
+        preload(env, installation.SCHEDULER if config.joins_scheduler else installation.PRELOAD, directory)
     if config.instance and "HWLOC_XMLFILE" not in node.env:
         env["HWLOC_XMLFILE"] = str(directory / f"node{number}" / hwloc.FILE)
         if numa.can_bind():

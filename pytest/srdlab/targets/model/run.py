@@ -68,10 +68,12 @@ class Run(Testbed):
         return self._directory.name
 
     def _launch(self, command: Sequence[str], node: int, env: Mapping[str, str], **streams: Any) -> Process:
-        whole_env = {**environment.on_node(self._env, node), **env}
         self._no_card.started(command)
-        with aslr.disabled() if self.config.deterministic else nullcontext():
-            return fork_client.launch(command, whole_env, self._directory.keepalive_fd, **streams)
+        with aslr.disabled() if self.config.virtual_clock else nullcontext():
+            return self._spawn(command, {**environment.on_node(self._env, node), **env}, **streams)
+
+    def _spawn(self, command: Sequence[str], env: Mapping[str, str], **streams: Any) -> Process:
+        return fork_client.launch(command, env, self._directory.keepalive_fd, **streams)
 
     def server_address(self) -> tuple[str, int]:
         return pairing.LOOPBACK, pairing.free_port()

@@ -1,6 +1,6 @@
 /*
- * Each node of a deterministic run has its own abstract sockets and shared memory objects, as a real node has.
- * Providers name these after a card's GID, which is the same in every deterministic run on the machine.
+ * A deterministic run has its own abstract sockets and shared memory objects. Providers name these after a card's GID,
+ * which is the same in every deterministic run on the machine.
  */
 #include <fcntl.h>
 #include <stdio.h>
@@ -13,18 +13,27 @@
 
 #include "preload/run.h"
 #include "util/hook.h"
+#include "virtual/virtual.h"
 
 #define NAME_OFFSET (offsetof(struct sockaddr_un, sun_path) + 1)
 
-/* Scrambles an abstract name with the identity of the node's folder. A prefix would not fit before a long name. */
-static const struct sockaddr *on_this_node(const struct sockaddr *address, socklen_t length, struct sockaddr_un *copy)
+/* The folder that the names belong to. A launcher may take two nodes for one host, and have them share memory. */
+static const char *names_folder(char path[PATH_MAX])
 {
+	snprintf(path, PATH_MAX, sim_virtual.names_by_node ? "%s" : "%s/../node0", sim_run_get()->root);
+	return path;
+}
+
+/* Scrambles an abstract name with the identity of that folder. A prefix would not fit before a long name. */
+static const struct sockaddr *in_this_run(const struct sockaddr *address, socklen_t length, struct sockaddr_un *copy)
+{
+	char path[PATH_MAX];
 	struct stat folder;
 
 	if (!address || length <= NAME_OFFSET || length > sizeof(*copy) || address->sa_family != AF_UNIX)
 		return address;
 	memcpy(copy, address, length);
-	if (copy->sun_path[0] || !sim_run_get() || stat(sim_run_get()->root, &folder))
+	if (copy->sun_path[0] || !sim_run_get() || stat(names_folder(path), &folder))
 		return address;
 	for (size_t i = 0; i < length - NAME_OFFSET; i++)
 		((uint8_t *)copy)[NAME_OFFSET + i] ^= (uint8_t)mix(mix(folder.st_dev, folder.st_ino), i);
@@ -35,7 +44,7 @@ EXPORT int bind(int fd, __CONST_SOCKADDR_ARG address, socklen_t length)
 {
 	struct sockaddr_un copy;
 
-	address.__sockaddr__ = on_this_node(address.__sockaddr__, length, &copy);
+	address.__sockaddr__ = in_this_run(address.__sockaddr__, length, &copy);
 	return NEXT(bind)(fd, address, length);
 }
 
@@ -43,14 +52,16 @@ EXPORT int connect(int fd, __CONST_SOCKADDR_ARG address, socklen_t length)
 {
 	struct sockaddr_un copy;
 
-	address.__sockaddr__ = on_this_node(address.__sockaddr__, length, &copy);
+	address.__sockaddr__ = in_this_run(address.__sockaddr__, length, &copy);
 	return NEXT(connect)(fd, address, length);
 }
 
 /* srdlab/targets/model/folder.py removes the files that killed processes leave. */
 static const char *object_path(const char *name, char path[PATH_MAX])
 {
-	snprintf(path, PATH_MAX, "%s/shm-object.%s", sim_run_get()->root, name + strspn(name, "/"));
+	const size_t length = strlen(names_folder(path));
+
+	snprintf(path + length, PATH_MAX - length, "/shm-object.%s", name + strspn(name, "/"));
 	return path;
 }
 

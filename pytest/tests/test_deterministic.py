@@ -1,0 +1,173 @@
+"""A deterministic run is a function of its seed, keeps the kernel's rules, and says when it cannot."""
+
+import platform
+import signal
+import sys
+
+import pytest
+
+from srdlab.util.errors import UsageError
+from support import MPI_SETTINGS, ROOT, TESTS, build, mpi_command, reported, runtime, without_randomisation
+
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64, where the supervisor runs")
+SLOW_VERSIONS = [pytest.mark.slow, pytest.mark.versions]
+OPEN_MPI_BY_OFI = {"OMPI_MCA_pml": "cm", "OMPI_MCA_mtl": "ofi"}
+
+
+@pytest.fixture(scope="module")
+def program(tmp_path_factory):
+    return build("supervised", tmp_path_factory.mktemp("supervised"), "-O1", "-pthread", stack=False)
+
+
+def run(tmp_path, *command, seed=1, subcommand="run", options=(), **more):
+    words = "--deterministic", "--seed", seed, "--timeout", 150, "--allow", "no-traffic", "--strict", *options
+    return reported(tmp_path, subcommand, *words, "--", *command, timeout=170, **more)
+
+
+def test_seed_decides_a_race(tmp_path, program):
+    first, again, other = (run(tmp_path, program, "race", seed=seed) for seed in (1, 1, 2))
+    assert sorted(first[0].stdout) == sorted(other[0].stdout) == sorted("abcd" * 50 + "\n")
+    assert (first[0].stdout, first[1]["digest"]) == (again[0].stdout, again[1]["digest"])
+    assert first[0].stdout != other[0].stdout
+    assert first[1]["digest"] != other[1]["digest"]
+
+
+def test_clocks_and_random_bytes_come_from_the_seed(tmp_path):
+    script = "date +%s; sleep 86400; date +%s; head -c 16 /dev/urandom | od -x"
+    (first, report), (other, _) = (run(tmp_path, "bash", "-c", script, seed=s) for s in (1, 2))
+    assert first.stdout.split()[:2] == other.stdout.split()[:2] == ["1700000000", "1700086400"]
+    assert first.stdout != other.stdout
+    assert report["virtual_seconds"] == pytest.approx(86400, abs=1)
+
+
+@pytest.mark.parametrize(
+    ("case", "output"),
+    [
+        ("spin", "seen"),
+        ("large_transfer", "1 1 0\n1 7000"),
+        ("stop_and_kill", "2 4 9"),
+        ("main_exits", "executed"),
+        (
+            "timers",
+            "timerfd 2000\ntimerfd 4000\nselect 0 0 0 7000\n"
+            "alarm Interrupted system call 60 47000\ntimer Interrupted system call 2 50000",
+        ),
+        pytest.param("shared_memory", "12000", marks=pytest.mark.slow),
+    ],
+    ids=lambda value: value.split()[0],
+)
+def test_kernel_keeps_its_rules_and_the_run_repeats(tmp_path, program, case, output):
+    (done, report), (_, again) = (run(tmp_path, program, case) for _ in range(2))
+    assert (done.returncode, done.stdout.strip()) == (0, output), done.stderr
+    assert report["digest"] == again["digest"]
+
+
+@pytest.mark.parametrize(("case", "reason"), [("deadlock", "waits for ever"), ("livelock", "only poll")])
+def test_stuck_run_ends_by_itself(tmp_path, program, case, reason):
+    done, report = run(tmp_path, program, case)
+    assert (done.returncode, report["timed_out"]) == (124, False)
+    assert reason in done.stderr
+    assert f"{case}  supervised.c" in done.stderr
+    assert "to replay this run: srdlab run " in done.stderr
+
+
+@pytest.mark.slow
+def test_loop_that_real_time_must_break_is_named(tmp_path, program):
+    done, report = run(tmp_path, program, "counting_spin")
+    assert (done.returncode, done.stdout) == (125, "seen\n")
+    assert "interrupted by real time" in report["warnings"][0]
+    assert f"(supervised), at {program}+0x" in report["warnings"][0]
+
+
+def test_input_from_outside_is_named(tmp_path):
+    done, report = run(tmp_path, "cat", input="words")
+    assert (done.returncode, done.stdout) == (125, "words")
+    assert "input came from outside the run" in report["warnings"][0]
+
+
+def test_timeout_ends_a_run_that_goes_on(tmp_path):
+    done, report = run(tmp_path, "sh", "-c", "while :; do sleep 1; done", options=("--timeout", 0.5))
+    assert (done.returncode, report["timed_out"]) == (124, True)
+
+
+def test_missing_program(tmp_path):
+    done, _ = run(tmp_path, "no-such-program")
+    assert done.returncode == 127
+
+
+def test_other_side_of_a_pair_gets_its_grace_in_virtual_time(tmp_path):
+    server = (
+        sys.executable,
+        "-Sc",
+        "import socket, time; s = socket.create_server(('127.0.0.1', {port})); time.sleep(99)",
+    )
+    done, report = run(tmp_path, *server, ":::", "sh", "-c", "sleep 2; exit 3", subcommand="pair")
+    assert done.returncode == 3
+    assert report["virtual_seconds"] == pytest.approx(7, abs=0.5)
+
+
+@pytest.mark.srdlab(deterministic=True, allow="no-traffic")
+def test_time_of_a_lab_passes_only_while_the_test_waits(lab):
+    process = lab.start(["sh", "-c", "trap 'exit 7' TERM; sleep 60; echo awake; while :; do sleep 1; done"])
+    assert (process.wait(59), process.output) == (None, "")
+    lab.until(lambda: process.output == "awake\n")
+    process.send_signal(signal.SIGTERM)
+    assert process.wait() == 7
+    with pytest.raises(UsageError, match="no endpoints"):
+        lab.endpoint(0)
+
+
+def repeats(tmp_path, *command, subcommand="run", options=(), runs=2):
+    """Runs one seed several times under chaos, and another seed once."""
+    without_randomisation()
+    seen = []
+    for seed in [1] * runs + [2]:
+        trace = tmp_path / "trace.pcapng"
+        all_options = "--fault", "chaos", "--trace", trace, *options
+        done, report = run(tmp_path, *command, seed=seed, subcommand=subcommand, options=all_options)
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert all(node["counters"]["rx_pkts"] for node in report["nodes"])
+        seen.append((report["digest"], trace.read_bytes()))
+    assert len(set(seen[:-1])) == 1
+    assert all(ours != theirs for ours, theirs in zip(seen[0], seen[-1], strict=True))
+
+
+@pytest.mark.parametrize(
+    ("line", "libfabric"),
+    [
+        ("fi_rdm_tagged_bw -p efa -v -I 3 -W 4 -S 70000", None),
+        pytest.param("fi_rdm_tagged_bw -p efa -v -I 3 -S 70000", "libfabric-2.6", marks=SLOW_VERSIONS),
+        pytest.param("fi_rdm_pingpong -p srd -v -I 20 -S 64 -c fd", None, marks=pytest.mark.slow),
+        pytest.param("ib_write_lat -c SRD -x 0 -F -I 0 -n 20", None, marks=pytest.mark.slow),
+    ],
+)
+def test_pair_repeats(tmp_path, line, libfabric):
+    options = ("--libfabric", runtime(libfabric)) if libfabric else ()
+    repeats(tmp_path, *line.split(), subcommand="pair", options=options)
+
+
+def mpi_options(mpi, provider, **more):
+    settings = MPI_SETTINGS[mpi] | {"FI_PROVIDER": provider} | more
+    if mpi == "openmpi":
+        settings |= OPEN_MPI_BY_OFI | {"OMPI_MCA_mtl_ofi_provider_include": provider}
+    return "--nodes", 4, *(f"--env={name}={value}" for name, value in settings.items())
+
+
+@pytest.mark.slow
+@pytest.mark.versions
+@pytest.mark.parametrize("provider", ["efa", "srd"])
+@pytest.mark.parametrize("mpi", MPI_SETTINGS)
+def test_mpi_job_repeats(tmp_path, mpi, provider):
+    repeats(tmp_path, *mpi_command(mpi, "allreduce", tmp_path), options=mpi_options(mpi, provider))
+
+
+@pytest.mark.slow
+@pytest.mark.versions
+def test_mpi4py_job_repeats(tmp_path):
+    prefix, package = runtime("mpich"), ROOT / ".deps/mpi4py"
+    if not package.exists():
+        pytest.skip("needs .deps/mpi4py, which `make test-all` installs")
+    options = mpi_options("mpich", "efa", PYTHONPATH=package, MPI4PY_LIBMPI=prefix / "lib/libmpi.so")
+    repeats(
+        tmp_path, prefix / "bin/mpiexec", "-n", 4, sys.executable, TESTS / "programs/mpi_steps.py", 4, options=options
+    )
