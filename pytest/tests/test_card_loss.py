@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from srdlab import _verbs
+from srdlab import verbs
 from srdlab.verbs import AddressHandle, Buffer, Card, CompletionQueue, Peer, QueuePair
 from support import Link, eventually, fabric, fails_with, stays_empty
 
@@ -75,8 +75,8 @@ def test_removed_card_falls_silent_until_the_fault_is_removed():
     assert outcomes(link.receiver.cq, 1) == [("send", 0, UNRESPONSIVE)]
     with pytest.raises(FileNotFoundError, match=f"libibverbs lists {link.receiver.card.name}$"):
         Card(link.sender.card.name)
-    assert not _verbs.lib.ibv_open_device(link.sender.card.context.device)
-    assert _verbs.ffi.errno == errno.ENODEV
+    assert not verbs.lib.ibv_open_device(link.sender.card.context.device)
+    assert verbs.ffi.errno == errno.ENODEV
 
     control.remove_fault(rule)
     link.send_numbered([3])
