@@ -51,11 +51,13 @@ class Host:
         python: str,
         inventory_call: tuple[Any, ...] = (agent.take_inventory,),
         explain_loss: Callable[[], str] | None = None,
+        has_our_files: bool = False,
     ) -> None:
         """The command's standard input and output must be the agent's.
 
         The agent lists its cards by `inventory_call`, a function with its arguments. `explain_loss` says why the
-        connection was lost, where the command's standard error would not.
+        connection was lost, where the command's standard error would not. With `has_our_files`, the host's build is
+        not compared with ours, which takes an emulated CPU long.
         """
         self.name, self.lost, self._explain_loss = name, False, explain_loss
         self._link, self._closing = Link(REPLY_SECONDS), threading.Event()
@@ -76,19 +78,20 @@ class Host:
             raise SrdlabError(f"cannot reach {name}: cannot run {command[0]}: {error.strerror}") from None
         atexit.register(self.close)
         try:
-            self._handshake(python, inventory_call)
+            self._handshake(python, inventory_call, has_our_files)
         except BaseException:
             self.lost = True  # the agent has started nothing, so there is no clean-up to wait for
             self.close()
             raise
 
-    def _handshake(self, python: str, inventory_call: tuple[Any, ...]) -> None:
+    def _handshake(self, python: str, inventory_call: tuple[Any, ...], has_our_files: bool) -> None:
         try:
             self._link.connect(f"{PREAMBLE}\n".encode())
         except (Disconnected, TimedOut):
             raise HostLost(f"cannot reach {self.name}: {self._diagnose_loss()}") from None
         try:
-            host_build = self.call(installation.build_id)
+            self.call(os.getpid)
+            host_build = installation.build_id() if has_our_files else self.call(installation.build_id)
         except AttributeError:
             host_build = "one without a build id"
         except HostLost:

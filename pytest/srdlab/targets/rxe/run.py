@@ -25,7 +25,9 @@ def _node(node: int) -> host.Host:
     booted = guest()
     command = booted.agent_command(node) if booted else host.command_for(host.THIS_HOST, "", sys.executable)
     explain_loss = booted.explain_loss if booted else None
-    return host.Host(f"rxe node {node}", command, sys.executable, (device.take_inventory, node), explain_loss)
+    return host.Host(
+        f"rxe node {node}", command, sys.executable, (device.take_inventory, node), explain_loss, has_our_files=True
+    )
 
 
 class RxeRun(HardwareRun):
