@@ -16,18 +16,21 @@ WITH_BUG = "--env=HEAP_BUG=1"
 PROGRAMS = {"dlopen": ["srdlab-transfer", "-s", "8"], "linked": ["fi_rdm", "-p", "efa"]}
 
 
-@pytest.fixture(scope="module")
-def sanitized(tmp_path_factory):
-    """A folder with the stack's libfabric, made to depend on ASan and on heap_bug.c as if they were part of it."""
-    folder = tmp_path_factory.mktemp("sanitized")
+def sanitized_libfabric(folder, kind, symbol):
+    """The stack's libfabric, made to depend on a sanitizer and on heap_bug.c as if they were part of it."""
     original = next(path for each in installation.library_folders() if (path := each / "libfabric.so.1").exists())
     library = shutil.copy(original, folder / "libfabric.so.1")
-    bug = build("heap_bug", folder, "-shared", "-fPIC", "-fsanitize=address")
+    bug = build("heap_bug", folder, "-shared", "-fPIC", f"-fsanitize={kind}")
     for change in (["--add-needed", bug], ["--set-rpath", original.parent]):
         subprocess.run(["patchelf", *change, library], check=True, timeout=60)
     with open(library, "ab") as file:
-        file.write(b"\0__asan_init\0")  # the symbol by which an instrumented library is known
+        file.write(f"\0{symbol}\0".encode())  # by which an instrumented library is known
     return folder
+
+
+@pytest.fixture(scope="module")
+def sanitized(tmp_path_factory):
+    return sanitized_libfabric(tmp_path_factory.mktemp("sanitized"), "address", "__asan_init")
 
 
 def assert_whole_report(output):
@@ -42,6 +45,21 @@ def test_run_passes_until_the_heap_is_misused(sanitized, program):
     assert (clean.returncode, clean.stderr) == (0, "")
     assert buggy.returncode == 1
     assert_whole_report(buggy.stderr)
+
+
+@slow
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_first_report_of_tsan_ends_the_program(tmp_path, program):
+    words = (
+        "--timeout=30",
+        "--libfabric",
+        sanitized_libfabric(tmp_path, "thread", "__tsan_init"),
+        "--",
+        *PROGRAMS[program],
+    )
+    clean, buggy = srdlab("pair", *words), srdlab("pair", WITH_BUG, *words)
+    assert (clean.returncode, clean.stderr) == (0, "")
+    assert (buggy.returncode, "ThreadSanitizer: heap-use-after-free" in buggy.stderr) == (66, True)
 
 
 @slow

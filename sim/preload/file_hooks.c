@@ -156,11 +156,18 @@ EXPORT int statx(int directory, const char *path, int flags, unsigned int mask, 
 		return call; \
 	}
 
-UNDECLARED(int, __xstat, (int version, const char *path, struct stat *status), stat(path, status))
-UNDECLARED(int, __lxstat, (int version, const char *path, struct stat *status), lstat(path, status))
-UNDECLARED(int, __fxstat, (int version, int fd, struct stat *status), fstat(fd, status))
+/* ThreadSanitizer implements fstat() and its kin by these, so a call by the public name would go round for ever. */
+#define OWN(name) static __typeof__(name) own_##name __attribute__((alias(#name), nothrow))
+OWN(stat);
+OWN(lstat);
+OWN(fstat);
+OWN(fstatat);
+
+UNDECLARED(int, __xstat, (int version, const char *path, struct stat *status), own_stat(path, status))
+UNDECLARED(int, __lxstat, (int version, const char *path, struct stat *status), own_lstat(path, status))
+UNDECLARED(int, __fxstat, (int version, int fd, struct stat *status), own_fstat(fd, status))
 UNDECLARED(int, __fxstatat, (int version, int directory, const char *path, struct stat *status, int flags),
-	   fstatat(directory, path, status, flags))
+	   own_fstatat(directory, path, status, flags))
 ALIAS(__xstat64, __xstat);
 ALIAS(__lxstat64, __lxstat);
 ALIAS(__fxstat64, __fxstat);
