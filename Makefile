@@ -20,7 +20,7 @@ PYTEST := $(VENV)/pytest -n 2 $(PYTEST_FLAGS)
 
 BUILD_PACKAGES := build-essential cmake ninja-build pkg-config autoconf automake libtool patchelf xz-utils \
 	libnl-3-dev libnl-route-3-dev libpci-dev python3-dev python3-venv ca-certificates debian-archive-keyring
-TEST_PACKAGES := libcmocka-dev gdb hwloc-nox iproute2 tshark openssh-client openssh-server valgrind
+TEST_PACKAGES := libcmocka-dev elfutils gdb hwloc-nox iproute2 tshark openssh-client openssh-server valgrind
 CLANG_PACKAGES := clang libclang-rt-dev llvm
 LINT_PACKAGES := clang-format clang-tidy libclang-rt-dev libcmocka-dev shellcheck
 
