@@ -61,7 +61,7 @@ def test_srd_has_none_of_the_known_bugs(name):
 
 @slow
 @versions
-@pytest.mark.parametrize("name", known.BUGS)
+@pytest.mark.parametrize("name", [name for name, bug in known.BUGS.items() if bug.release != known.UNRELEASED])
 def test_known_bug_is_in_its_release_and_not_in_the_fixed_one(name):
     bug, loaded = known.BUGS[name], plan.load(name)
     record = play(loaded, ProviderChoice("efa", prefix(bug.release)))

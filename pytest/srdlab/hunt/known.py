@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
+UNRELEASED = "main"  # a debug build of libfabric's main branch, at af8ddbe92
+
 
 class Bug(NamedTuple):
-    release: str  # a release that has the bug
+    release: str  # a release that has the bug, or UNRELEASED
     fixed_in: str | None  # None if no release has a fix
     finding: str
 
@@ -42,4 +44,6 @@ BUGS = {
     "error-before-completion": Bug("2.6", None, "the card is misused: mr-destroyed"),
     "answer-to-the-dead": Bug("2.6", None, "SIGABRT in efa_base_ep_write_eq_error"),
     "write-around-a-batch": Bug("2.6", None, "a spin in fi_cq_readfrom"),
+    "read-of-three-pieces": Bug(UNRELEASED, None, "SIGABRT in efa_rdm_ope_post_read"),
+    "removal-without-cache": Bug(UNRELEASED, None, "a deadlock in fi_av_remove"),
 }
