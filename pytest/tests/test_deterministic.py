@@ -1,13 +1,14 @@
 """A deterministic run is a function of its seed, keeps the kernel's rules, and says when it cannot."""
 
 import platform
+import re
 import signal
 import sys
 
 import pytest
 
 from srdlab.util.errors import UsageError
-from support import MPI_SETTINGS, ROOT, TESTS, build, mpi_command, reported, runtime, without_randomisation
+from support import MPI_SETTINGS, ROOT, TESTS, build, mpi_command, reported, runtime, srdlab, without_randomisation
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64, where the supervisor runs")
 SLOW_VERSIONS = [pytest.mark.slow, pytest.mark.versions]
@@ -90,6 +91,53 @@ def test_timeout_ends_a_run_that_goes_on(tmp_path):
     assert (done.returncode, report["timed_out"]) == (124, True)
 
 
+def test_self_check_passes_a_run_that_repeats(tmp_path, program):
+    done, _ = run(tmp_path, program, "race", options=["--self-check"])
+    assert (done.returncode, done.stdout.count("\n")) == (0, 1)
+    assert "a second run of the seed did the same" in done.stderr
+
+
+def test_self_check_names_the_thread_that_differs(tmp_path):
+    script = f"cd {tmp_path}; test -e seen && sleep 1; touch seen"
+    done, report = run(tmp_path, "sh", "-c", script, options=["--self-check"])
+    assert done.returncode == 125
+    assert re.search(r"first differed .* process \d+ \((sh|sleep)\)", report["warnings"][0])
+
+
+@pytest.mark.slow
+def test_self_check_shows_the_row_that_differs(tmp_path):
+    script = f'echo >>{tmp_path}/$0; exec fi_rdm_pingpong -p efa -I 1 -S $(wc -l <{tmp_path}/$0) -E={{port}} "$@"'
+    command = "sh", "-c", script, "server", ":::", "sh", "-c", script, "client", "{server}"
+    _, report = run(tmp_path, *command, subcommand="pair", options=["--self-check"])
+    assert re.search(r"row \d+ of the ladder", report["warnings"][-1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["crash", "deadlock"])
+def test_gdb_gets_the_failure(tmp_path, program, case):
+    done, _ = run(tmp_path, "sh", "-c", f"exec {program} {case}", options=["--stop-at", "failure"], input="bt\n")
+    assert done.returncode == 125
+    assert re.search(rf"{case} \(\)\s+at .*supervised.c", done.stdout), done.stdout + done.stderr
+
+
+@pytest.mark.slow
+def test_gdb_gets_the_call_that_made_a_row(tmp_path):
+    trace = tmp_path / "trace.pcapng"
+    run(tmp_path, "srdlab-transfer", subcommand="pair", options=["--trace", trace])
+    rows = srdlab("trace", "--numbers", "--no-fold", trace).stdout.splitlines()
+    first_qp = next(row for row in rows if "create_qp" in row).split()[0]
+    options = ["--stop-at", first_qp, "--trace", trace]
+    done, _ = run(tmp_path, "srdlab-transfer", subcommand="pair", options=options, input="bt\n")
+    assert "create_qp" in done.stdout, done.stdout + done.stderr
+    assert srdlab("trace", "--numbers", "--no-fold", trace).stdout.splitlines()[-1].split()[0] == first_qp
+
+
+@pytest.mark.parametrize("words", [["--self-check"], ["--stop-at", "3"], ["--deterministic", "--gdb-node", "0"]])
+def test_option_without_the_one_that_it_needs(words):
+    done = srdlab("run", *words, "--", "true")
+    assert (done.returncode, "need" in done.stderr) == (2, True)
+
+
 def test_missing_program(tmp_path):
     done, _ = run(tmp_path, "no-such-program")
     assert done.returncode == 127
@@ -150,7 +198,9 @@ def mpi_options(mpi, provider, **more):
     settings = MPI_SETTINGS[mpi] | {"FI_PROVIDER": provider} | more
     if mpi == "openmpi":
         settings |= OPEN_MPI_BY_OFI | {"OMPI_MCA_mtl_ofi_provider_include": provider}
-    return "--nodes", 4, *(f"--env={name}={value}" for name, value in settings.items())
+    # libfabric's efa destroys an AH under its last sends when Open MPI removes the address.
+    allowed = ("--allow", "ah-destroyed") if (mpi, provider) == ("openmpi", "efa") else ()
+    return "--nodes", 4, *allowed, *(f"--env={name}={value}" for name, value in settings.items())
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@
  *     run NS             runs until that virtual time, or until a command has ended or listens
  *     signal PID NUMBER
  *     break RECORDS      makes "run" end when the trace has so many records; with 0, at the first failure
+ *     log PID FD         logs the digests to that descriptor of the launcher's, or compares them with it
  *     kill PID           ends a command and its descendants
  *     detach             leaves every process stopped, for a debugger
  *
@@ -149,6 +150,11 @@ static void carry_out(char *request)
 	} else if (!strcmp(request, "break")) {
 		sim_world.fabric->schedule.break_at = first;
 		sim_world.breaks_at_failure = !first;
+	} else if (!strcmp(request, "log")) {
+		char path[sizeof("/proc//fd/") + 2 * sizeof("18446744073709551615")];
+
+		snprintf(path, sizeof(path), "/proc/%lu/fd/%lu", first, second);
+		sim_digest_use_log(open(path, O_RDWR | O_CLOEXEC));
 	} else if (!strcmp(request, "kill")) {
 		kill_command((pid_t)first);
 	} else {

@@ -132,14 +132,19 @@ bool sim_tracee_next_mapping(FILE *maps, struct mapping *mapping)
 
 void sim_tracee_describe(const struct thread *thread, char *text, size_t size)
 {
-	FILE *maps = sim_tracee_open(thread->tid, "maps");
 	struct mapping mapping = { 0 };
 	struct registers registers;
 	char line[MAX_LINE];
 	uint64_t address;
+	FILE *maps;
 
+	if (thread->has_ended) {
+		snprintf(text, size, "the end of thread %d of process %d", thread->tid, thread->group->pid);
+		return;
+	}
 	sim_registers_get(thread->tid, &registers);
 	address = sim_instruction_pointer(&registers);
+	maps = sim_tracee_open(thread->tid, "maps");
 	while (sim_tracee_next_mapping(maps, &mapping) && mapping.end <= address)
 		;
 	snprintf(text, size, "thread %d of process %d (%s), at %s+%#lx", thread->tid, thread->group->pid,

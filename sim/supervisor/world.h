@@ -62,7 +62,9 @@ enum verdict sim_policy_run(uint64_t until_ns);
 /* digest.c */
 
 /* Adds a slice and the trace's new records to the digest, and counts packets that were delivered as progress. */
-void sim_digest_slice(const struct thread *thread, enum ending ending);
+void sim_digest_slice(struct thread *thread, enum ending ending);
+/* An empty file gets the digest after each slice. One that an earlier run has filled is compared with this run. */
+void sim_digest_use_log(int fd);
 
 /* shared_memory.c */
 

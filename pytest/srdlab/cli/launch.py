@@ -4,7 +4,9 @@ import os
 import shlex
 import signal
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -88,8 +90,12 @@ def _watch_signals(run: Testbed, watched: set[signal.Signals]) -> None:
         raise _Interrupted(received.si_signo)
 
 
-def _execute(run: Testbed, arguments: Namespace, timeout: float | None) -> Outcome:
-    streams = {"inherit": _inherited_descriptors()} if run.is_local else {}
+def _execute(
+    arguments: Namespace, timeout: float | None, watched: set[signal.Signals], run: Testbed, **streams: Any
+) -> Outcome:
+    signal.pthread_sigmask(signal.SIG_BLOCK, watched)
+    run.on_tick = lambda: _watch_signals(run, watched)
+    streams |= {"inherit": _inherited_descriptors()} if run.is_local else {}
     try:
         if arguments.subcommand == "run":
             return run.run(arguments.command, 0, timeout, **streams)
@@ -103,6 +109,20 @@ def _execute(run: Testbed, arguments: Namespace, timeout: float | None) -> Outco
         return Outcome(error.exit_status)
     finally:
         run.stop()
+
+
+@contextmanager
+def _prepared(
+    make_testbed: Callable[[], Testbed], execute: Callable[..., Outcome], arguments: Namespace
+) -> Iterator[tuple[Testbed, Callable[[Testbed], Outcome]]]:
+    if arguments.self_check or arguments.stop_at or arguments.gdb_node is not None:
+        from srdlab.cli import replay  # here, since other runs should not pay for the import
+
+        with replay.prepared(make_testbed, execute, arguments) as prepared:
+            yield prepared
+    else:
+        with make_testbed() as run:
+            yield run, execute
 
 
 def _explain_ending(run: Testbed, outcome: Outcome, is_pair: bool, timeout: float | None) -> None:
@@ -160,13 +180,11 @@ def main(arguments: Namespace) -> int:
         watched.remove(signal.SIGHUP)
     # A host can keep us waiting for minutes, and a signal must still be able to end that.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR1} if getattr(arguments, "hosts", None) else watched)
-    with make_testbed() as run:
-        signal.pthread_sigmask(signal.SIG_BLOCK, watched)
-        run.on_tick = lambda: _watch_signals(run, watched)
+    with _prepared(make_testbed, partial(_execute, arguments, timeout, watched), arguments) as (run, execute):
         seed_shown = arguments.deterministic or any(_is_random(fault.spec) for fault in run.controls.faults())
         if seed_shown:
             say(f"seed {run.seed}")
-        outcome = _execute(run, arguments, timeout)
+        outcome = execute(run)
 
         _explain_ending(run, outcome, arguments.subcommand == "pair", timeout)
         found = report.warnings(run, allowed, failed=bool(outcome.status))

@@ -54,7 +54,7 @@ def main(arguments: Namespace) -> int:
     if svg_path:
         write_output("diagram", svg_path, svg.as_svg(diagram, origin_ns))
     else:
-        print(ladder.as_text(diagram, origin_ns), flush=True)
+        print(ladder.as_text(diagram, origin_ns, arguments.numbers), flush=True)
     if trace.dropped:
         say(f"warning: the trace dropped {values.plural(trace.dropped, 'record')} to keep within its size")
     if trace.cut_at is not None:

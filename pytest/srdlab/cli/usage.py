@@ -114,6 +114,9 @@ def _add_run_options(parser: Parser) -> None:
     add("--faults", action="append", default=[], metavar="FILE", help="a TOML file of faults, or a ready one's name")
     add("--seed", metavar="N", help="for random faults and --deterministic (a new one each run)")
     add("--deterministic", action="store_true", help="one thread at a time, on a virtual clock: a seed repeats the run")
+    add("--self-check", action="store_true", help="run a deterministic seed twice, and show the first difference")
+    add("--stop-at", metavar="ROW|failure", help="stop a deterministic run there, and start gdb")
+    add("--gdb-node", metavar="N", help="give gdb this node's process, and not the one that stopped the run")
     add("--timeout", metavar="SECONDS", help="then print the hang report (as SIGUSR1 does), and exit with 124")
     add("--trace", metavar="FILE", help="record packets, commands and faults as pcapng")
     add("--trace-size", default="128M", metavar="SIZE", help="the largest size of the trace (128M)")
@@ -245,6 +248,7 @@ def _add_trace(trace: Parser) -> None:
         help="only these packet types, or send, read, write; * is a wildcard",
     )
     add("--last", metavar="N", help="only the last N rows")
+    add("--numbers", action="store_true", help="number the rows, for --stop-at")
     add("--no-fold", action="store_true", help="give every packet a row")
     add("--no-commands", action="store_true", help="leave out control commands that succeeded")
     add("--svg", metavar="FILE", help="write the diagram there as SVG")

@@ -194,6 +194,12 @@ static void main_exits(void)
 	pthread_exit(NULL);
 }
 
+static void crash(void)
+{
+	usleep(100);
+	raise(SIGSEGV);
+}
+
 static void deadlock(void)
 {
 	pthread_mutex_lock(&lock);
@@ -217,7 +223,7 @@ int main(int argc, char **argv)
 		void (*run)(void);
 	} cases[] = { CASE(race),	    CASE(spin),		 CASE(counting_spin), CASE(timers),
 		      CASE(large_transfer), CASE(stop_and_kill), CASE(shared_memory), CASE(main_exits),
-		      CASE(deadlock),	    CASE(livelock) };
+		      CASE(crash),	    CASE(deadlock),	 CASE(livelock) };
 
 	for (size_t i = 0; argc == 2 && i < sizeof(cases) / sizeof(*cases); i++) {
 		if (!strcmp(argv[1], cases[i].name)) {

@@ -40,6 +40,7 @@ class Filter:
 
 @dataclass(frozen=True)
 class Row:
+    number: int  # of its first record
     time_ns: int
     kind: Kind
     node: int
@@ -80,7 +81,15 @@ def _packet_row(events: Sequence[Event], cts_count: int) -> Row:
         f"with {cts_count} more CTS" if cts_count else "",
         outcome and f"[{outcome}]",
     ]
-    return Row(first.time_ns, Kind.PACKET, first.node, first.to_node, "  ".join(filter(None, parts)), bool(outcome))
+    return Row(
+        first.number,
+        first.time_ns,
+        Kind.PACKET,
+        first.node,
+        first.to_node,
+        "  ".join(filter(None, parts)),
+        bool(outcome),
+    )
 
 
 def _rnr_row(naks: Sequence[Event]) -> Row:
@@ -91,7 +100,7 @@ def _rnr_row(naks: Sequence[Event]) -> Row:
         f"[RNR for {(naks[-1].time_ns - first.time_ns) / 1e6:.3f} ms, "
         + (f"{failed} with {protocol.status_text(STATUS_RNR)}]" if failed else "will be sent again]"),
     ]
-    return Row(first.time_ns, Kind.PACKET, first.node, first.to_node, "  ".join(parts), failed=True)
+    return Row(first.number, first.time_ns, Kind.PACKET, first.node, first.to_node, "  ".join(parts), failed=True)
 
 
 def _note_row(events: Sequence[Event]) -> Row:
@@ -100,7 +109,9 @@ def _note_row(events: Sequence[Event]) -> Row:
     qp = f" of qp {_qp_name(first.nic, first.qp)}" if first.kind == Kind.FAULT and first.qp != NO_QP else ""
     more = f"  (and {plural(len(events) - 1, 'other')} like it)" if len(events) > 1 else ""
     failed = first.kind != Kind.COMMAND or " failed: " in first.text
-    return Row(first.time_ns, Kind(first.kind), first.node, first.node, prefix + first.text + qp + more, failed)
+    return Row(
+        first.number, first.time_ns, Kind(first.kind), first.node, first.node, prefix + first.text + qp + more, failed
+    )
 
 
 def _path(event: Event) -> tuple[int, ...]:
@@ -219,7 +230,7 @@ def _rungs(row: Row, column: dict[int, int], width: int) -> str:
     return "".join(line)
 
 
-def as_text(diagram: Sequence[Row], origin_ns: int | None = None) -> str:
+def as_text(diagram: Sequence[Row], origin_ns: int | None = None, numbered: bool = False) -> str:
     """Times count from origin_ns, or from the first row."""
     lanes = lanes_of(diagram)
     if not diagram:
@@ -231,4 +242,7 @@ def as_text(diagram: Sequence[Row], origin_ns: int | None = None) -> str:
     heading = "".join((f"node {node}" if spacing > 8 else str(node)).ljust(spacing) for node in lanes)
     lines = [f"{'ms':>10}  {heading}".rstrip()]
     lines += [f"{(row.time_ns - origin) / 1e6:10.3f}  {_rungs(row, column, width)}{row.label}" for row in diagram]
+    if numbered:
+        numbers = ["row", *(row.number for row in diagram)]
+        lines = [f"{number:>7}{line}" for number, line in zip(numbers, lines, strict=True)]
     return "\n".join(lines)

@@ -51,7 +51,7 @@ HEADERLESS = (Flag.DATAGRAM | Flag.USER_DATA).value
 
 @dataclass(slots=True)
 class Event:
-    """One frame. From version on, the fields are those of its header, in order."""
+    """One frame. From version on, the fields are those of its header, in order, up to number."""
 
     time_ns: int
     data: bytes  # the start of a send's payload, or a note's text
@@ -71,6 +71,7 @@ class Event:
     request: int
     length: int
     immediate: int
+    number: int = 0  # among all the run's records, from 1
 
     @property
     def packet_type(self) -> protocol.PacketType | None:
@@ -150,4 +151,7 @@ def read(path: Path | str) -> Trace:
     except (_Damaged, struct.error):
         complete = False
     trace.cut_at = None if complete else offset
+    number = 0
+    for event in trace.events:
+        event.number = number = number + (trace.dropped if event.kind == Kind.GAP else 1)
     return trace

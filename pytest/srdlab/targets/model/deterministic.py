@@ -1,7 +1,7 @@
 """A run whose commands are under the supervisor, and so a function of its seed."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -44,6 +44,8 @@ class DeterministicRun(Run):
             raise
         self.supervisor = self._cleanup.enter_context(closing(supervisor))
         self._cleanup.callback(self.stop)
+        self.on_stop: Callable[[], None] | None = None  # called at a breakpoint, or when the run is stuck
+        self.more_warnings: list[str] = []
 
     def _spawn(self, command: Sequence[str], env: Mapping[str, str], **streams: Any) -> Process:
         if list(command) == installation.link_server_command(self.python):
@@ -80,14 +82,19 @@ class DeterministicRun(Run):
         # A debugger can look at a process only once the supervisor has let go of it.
         if not self.supervisor.can_run:
             self.supervisor.request("detach")
+        if self.on_stop and self.supervisor.verdict in (*STUCK, "break"):
+            self.on_stop()
         if self.supervisor.verdict in STUCK:
             self._traffic = _StuckRunWatch(self.fabric)
         return super().diagnose(known_cause)
 
     def warnings(self) -> Iterable[RunWarning]:
         yield from super().warnings()
-        for text in self.supervisor.warnings[:WARNINGS_SHOWN]:
+        for text in [*self.supervisor.warnings[:WARNINGS_SHOWN], *self.more_warnings]:
             yield RunWarning(NONDETERMINISM, f"this run may not repeat, because {text}")
+
+    def command_pids(self) -> list[int]:
+        return self._running()[0]
 
     def remarks(self) -> Iterable[str]:
         if not self._addresses_repeat:
