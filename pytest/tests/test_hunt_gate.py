@@ -80,16 +80,17 @@ def test_gate_steers_past_the_bug_that_hides_a_new_one(tmp_path, crashing):
 @pytest.mark.parametrize(
     ("here", "there", "is_new"),
     [
-        pytest.param(lambda seed: True, lambda seed: False, True, id="always"),
-        pytest.param(lambda seed: seed == 0, lambda seed: False, True, id="a rare race"),
-        pytest.param(lambda seed: seed % 3 == 0, lambda seed: seed % 3 == 2, False, id="a race that has moved"),
+        pytest.param(lambda *_: True, lambda *_: False, True, id="always"),
+        pytest.param(lambda seed, _: seed == 0, lambda *_: False, True, id="a rare race"),
+        pytest.param(lambda seed, _: seed % 3 == 0, lambda seed, _: seed % 3 == 2, False, id="a race that has moved"),
+        pytest.param(lambda _, env: len(env) % 64 < 16, lambda _, env: len(env) % 64 >= 48, False, id="stack garbage"),
     ],
 )
-def test_race_of_the_base_is_not_new_at_another_seed(monkeypatch, here, there, is_new):
+def test_bug_of_the_base_is_not_new_where_the_base_is_lucky(monkeypatch, here, there, is_new):
     ours, base = ProviderChoice("srd"), ProviderChoice("srd", str(BASE))
 
     def try_plan(choice, plan):
-        fails = (here if choice == ours else there)(plan.seed)
+        fails = (there if choice.libfabric else here)(plan.seed, "".join(choice.env))
         return Verdict(plan, Finding("srd", "a race", "") if fails else None, Coverage())
 
     monkeypatch.setattr(gate, "try_plan", try_plan)

@@ -17,7 +17,13 @@ MAX_PLANS = 5  # for one seed: its own, and those that steering makes of it
 # A harmless change can shift the schedule, and so move a race of the base's to other seeds. A failure is new once it
 # has come again under REPEATS other schedules, with none of them failing on the base.
 REPEATS, MAX_SCHEDULES = 6, 30
+STACK_ALIGNMENT = 16
 _PROBE = Plan(device="p5", steps=(Step(1, 0, "send", peer=1, size=8),))
+
+
+def _with_stack_moved(choice: ProviderChoice, steps: int) -> ProviderChoice:
+    """What an uninitialised variable holds depends on the environment's size, and so on the length of a prefix."""
+    return replace(choice, env=(*choice.env, f"PADDING={'x' * STACK_ALIGNMENT * steps}"))
 
 
 class Comparison(NamedTuple):
@@ -71,9 +77,9 @@ class Gate(NamedTuple):
         repeats = 0
         for number in range(1, MAX_SCHEDULES + 1):
             plan = replace(verdict.plan, seed=verdict.plan.seed ^ number << 32)
-            if (theirs := try_plan(self.base, plan)).finding:
+            if (theirs := try_plan(_with_stack_moved(self.base, number), plan)).finding:
                 return theirs, known_bug(self.base, theirs)
-            repeats += try_plan(self.choice, plan).fails_like(verdict)
+            repeats += try_plan(_with_stack_moved(self.choice, number), plan).fails_like(verdict)
             if repeats == REPEATS:
                 return None
         return shared
