@@ -18,7 +18,7 @@ from srdlab.spec import profile
 from srdlab.util.errors import SrdlabError
 from support import ROOT, srdlab
 
-INEXACT = {key for key in profile.KEYS if profile.is_time(key) or key in profile.HOST_KEYS}
+INEXACT = {key for key in profile.KEYS if profile.is_timed(key) or key in profile.HOST_KEYS}
 UNLIKE_ANY = {
     "device_id": "0xefa1",
     "link_gbps": 60,
@@ -166,7 +166,7 @@ def test_the_probes_find_what_the_fidelity_page_says(healthy):
         "rnr_retry_too_high": "EINVAL",
         "odd_cq_depth": "EINVAL",
         "oversized_mr": "EINVAL",
-        "reordering": "arriving: none; completing: none",
+        "reordering": "arriving: 10% or more; completing: 10% or more",
         "packets_for_sends": 8,
         "packets_for_read": 9,
     }
@@ -177,8 +177,8 @@ def test_the_probes_find_what_the_fidelity_page_says(healthy):
 
 
 def test_a_card_that_behaves_otherwise_shows_in_the_table(healthy):
-    faults = ["error:status=13,op=write-imm", "reorder:window=8,op=send,size=64", "kill:op=write"]
-    card = results.collect({"target": "model", "set": ["max_ah=77"], "faults": faults, "seed": 1})
+    faults = ["error:status=13,op=write-imm", "kill:op=write"]
+    card = results.collect({"target": "model", "set": ["max_ah=77", "latency=1ns"], "faults": faults, "seed": 1})
     rows = compare.rows(card, healthy)
     different = {row.probe.name for row in rows if row.verdict is compare.Verdict.DIFFERS}
     assert different >= {"max_ah", "refused_write", "reordering", "packets_for_write"}

@@ -98,6 +98,7 @@ void srdlab_get_config(const struct srdlab_fabric *fabric, struct srdlab_config 
 		.seed = model->fabric.seed,
 		.trace_bytes = model->trace.file_bytes,
 		.virtual_clock = model->fabric.virtual_clock,
+		.wire = model->wire,
 	};
 }
 

@@ -96,6 +96,7 @@ void sim_layout_model(struct model *model, const struct srdlab_config *config)
 	sim_fabric_init(&model->fabric, config, sizeof(*model));
 	model->nics = config->nics;
 	model->card_count = config->nodes * config->nics;
+	model->wire = config->wire != 0;
 	model->accels = config->accels;
 	for (uint32_t accel = 0; accel < config->accels; accel++)
 		model->accel_buses[accel] = config->accel_buses ? config->accel_buses[accel] : FIRST_ACCEL_BUS + accel;

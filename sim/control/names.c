@@ -22,6 +22,7 @@ const char *srdlab_wait_name(uint32_t wait)
 		[SRDLAB_WAIT_COPY] = "copy",	 [SRDLAB_WAIT_RNR] = "rnr",
 		[SRDLAB_WAIT_HELD] = "held",	 [SRDLAB_WAIT_SHUFFLE] = "shuffled",
 		[SRDLAB_WAIT_STALL] = "stalled", [SRDLAB_WAIT_TIMEOUT] = "partitioned",
+		[SRDLAB_WAIT_WIRE] = "wire",
 	};
 
 	return wait < ARRAY_SIZE(names) ? names[wait] : NULL;

@@ -4,6 +4,9 @@
  */
 #include "device/work_request.h"
 
+/* A work request that is this late on the wire belongs to a process that does not run. */
+#define OVERDUE_NS NS_PER_S
+
 /* WQEs of the current lap that lie beyond the doorbell: the open batch of a program that writes the ring itself. */
 static uint32_t written_but_unrung(const struct qp *qp, const char *ring, uint16_t unfetched)
 {
@@ -21,17 +24,28 @@ static uint32_t written_but_unrung(const struct qp *qp, const char *ring, uint16
 	return found;
 }
 
+/* A request in RNR retry counts as such also while one of its attempts is on the wire. */
+static enum srdlab_wait wait_of(const struct work_request *wr)
+{
+	const bool retrying = wr->wait.reason == SRDLAB_WAIT_WIRE && wr->state == WR_ON_WIRE && wr->rnr_naks;
+
+	return retrying ? SRDLAB_WAIT_RNR : wr->wait.reason;
+}
+
 static void describe_waiting(struct model *model, const struct work_request *wrs, uint32_t used,
 			     struct srdlab_qp_state *state)
 {
+	const uint64_t now_ns = sim_fabric_now_ns(&model->fabric);
 	uint32_t oldest = UINT32_MAX;
 
 	for (const struct work_request *wr = wrs; wr < wrs + used; wr++) {
-		const enum srdlab_wait wait = wr->wait.reason;
+		const enum srdlab_wait wait = wait_of(wr);
 
 		if (wait == SRDLAB_WAIT_NONE)
 			continue;
 		state->waiting[wait]++;
+		if (wait == SRDLAB_WAIT_WIRE && wr->wait.due_ns + OVERDUE_NS > now_ns)
+			continue;
 		if (wr->sequence < oldest) {
 			oldest = wr->sequence;
 			state->oldest_wait = wait;

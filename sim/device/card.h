@@ -43,6 +43,7 @@ struct card {
 	_Atomic bool answered_by[SRDLAB_MAX_CARDS]; /* tells an unresponsive card from an unreachable one */
 	_Atomic uint32_t last_lost_file_id; /* a reset or removal has ended the contexts up to this one (reset.h) */
 	_Atomic uint32_t removed_by;	    /* the id of the last rule that removed the card, or 0 */
+	alignas(CACHE_LINE) _Atomic uint64_t tx_free_ns, rx_free_ns; /* when its link is next free (link.h) */
 	alignas(CACHE_LINE) _Atomic uint64_t counters[COUNTER_COUNT];
 	alignas(CACHE_LINE) _Atomic uint64_t statuses[256]; /* error completions, by status */
 };

@@ -41,7 +41,7 @@ bool sim_tail_hold(struct engine *engine, const struct srdlab_fault *fault, stru
 	const uint64_t tail_ns = MIN(fault->tail_ns ?: DEFAULT_TAIL_NS, (NEVER - now_ns) / MAX_TAILS);
 
 	/* Else two requests in the tail would leave in order. */
-	for_each_waiting(engine, earlier, next)
+	for_each_blocked(engine, earlier, next)
 		if (earlier->wait.tail_ns)
 			sim_tail_extend(engine, earlier, wr);
 	wr->wait.tail_ns = tail_ns;

@@ -6,6 +6,7 @@
 
 #include "device/engine.h"
 #include "device/faults.h"
+#include "device/flight.h"
 #include "device/packet_type.h"
 #include "device/refusal.h"
 #include "device/reset.h"
@@ -145,9 +146,18 @@ static bool run_rules_once(struct engine *engine, struct work_request *wr)
 	if (!run_rules(engine, wr, state))
 		return false;
 	wr->faults.seen_through = state;
-	if (engine->rules.count && state != WR_FETCHED && wr->state == state)
+	if (engine->rules.count && wr->state == state &&
+	    (state == WR_ACKED || (state == WR_ON_WIRE && !engine->model->wire)))
 		sim_wait_queue_note_overtaking(engine, wr);
 	return true;
+}
+
+/* On a wire that takes time, a work request has overtaken the held ones only once it has arrived. */
+static bool cross_wire(struct engine *engine, struct work_request *wr)
+{
+	if (wr->leg == LEG_OUT && !wr->rnr_naks && engine->rules.count)
+		sim_wait_queue_note_overtaking(engine, wr);
+	return sim_flight_to_target(engine, wr);
 }
 
 /* A work request of a card that was reset is flushed. One of a removed card waits until its QP has caught up. */
@@ -174,6 +184,8 @@ static bool admit_to_wire(struct engine *engine, struct work_request *wr, bool b
 		return false;
 	if (sim_qp_is_lost(engine->model, wr->qp))
 		return admit_from_lost_card(engine, wr);
+	if (engine->model->wire && wr->state == WR_ON_WIRE && !cross_wire(engine, wr))
+		return false;
 	if (wr->state == WR_ON_WIRE &&
 	    (removed_by = sim_card_removed_by(engine->model, &engine->model->cards[wr->to_card])))
 		return admit_to_removed_card(engine, removed_by, wr);
@@ -183,7 +195,7 @@ static bool admit_to_wire(struct engine *engine, struct work_request *wr, bool b
 
 static bool admit_to_cq(struct engine *engine, struct work_request *wr)
 {
-	if (!run_rules_once(engine, wr))
+	if ((engine->model->wire && !sim_flight_to_initiator(engine, wr)) || !run_rules_once(engine, wr))
 		return false;
 	if (wr->faults.has_checksum)
 		sim_payload_check_unchanged(engine, wr);

@@ -54,6 +54,7 @@ struct model {
 
 	uint32_t nics, accels; /* on each node */
 	uint32_t card_count;
+	uint32_t wire; /* 1 if the wire takes time (flight.h) */
 	uint8_t accel_buses[SRDLAB_MAX_ACCELS];
 	struct array inbox_memory;
 	struct array replacements; /* a pool for each process (pages.h) */

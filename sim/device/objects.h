@@ -175,6 +175,7 @@ struct qp {
 	bool request_id_64;
 	uint32_t sequence_at_reset;
 	uint32_t sq_psn;
+	uint64_t next_turn_ns;	 /* on a wire that takes time, when its next packet may leave */
 	uint64_t last_busy_scan; /* see sim_engine_scan_sqs() */
 	struct qp_limits {
 		uint32_t send_wr, recv_wr, send_sge, recv_sge, inline_data;

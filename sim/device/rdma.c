@@ -12,6 +12,7 @@
 
 #include "device/dma.h"
 #include "device/engine.h"
+#include "device/flight.h"
 #include "device/misuse.h"
 #include "device/tracepoints.h"
 
@@ -80,6 +81,9 @@ bool sim_rdma_accept(struct engine *engine, struct work_request *wr)
 	sim_trace_outcome(engine, wr, STATUS_OK, NULL);
 	wr->target_generation = target.qp->obj.generation;
 	wr->copied = 0;
+	wr->copy_end = wr->length;
+	if (unlikely(wr->leg))
+		sim_flight_cut(engine, wr);
 	wr->state = WR_ACCEPTED;
 	return true;
 }
@@ -88,7 +92,7 @@ static struct wqe_sge next_chunk(const struct work_request *wr, uint32_t limit)
 {
 	const struct wqe_sge *remote = &wr->wqe.rdma.remote;
 
-	return (struct wqe_sge){ MIN(limit, wr->length - wr->copied), remote->key, remote->address + wr->copied };
+	return (struct wqe_sge){ MIN(limit, wr->copy_end - wr->copied), remote->key, remote->address + wr->copied };
 }
 
 /*
@@ -263,7 +267,7 @@ bool sim_rdma_copy(struct engine *engine, struct work_request *wr)
 		if (status != STATUS_OK)
 			return sim_wire_nak(engine, wr, status);
 	}
-	while (wr->copied < wr->length) {
+	while (wr->copied < wr->copy_end) {
 		int error = ESRCH;
 
 		if (sim_wire_find_target(engine, wr, &target))
@@ -277,6 +281,8 @@ bool sim_rdma_copy(struct engine *engine, struct work_request *wr)
 			return sim_wire_nak(engine, wr, error == ESRCH ? STATUS_BAD_DEST_QP : STATUS_BAD_ADDRESS);
 		}
 	}
+	if (unlikely(wr->leg) && wr->pieces.bytes_left)
+		return sim_flight_next_piece(engine, wr);
 	count_transfer(engine, wr);
 	wr->state = WR_PLACED;
 	return true;

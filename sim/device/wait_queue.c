@@ -9,10 +9,41 @@ static void note_due(struct wait_queue *queue, uint64_t due_ns)
 		store_relaxed(&queue->next_due_ns, due_ns);
 }
 
+static void note_pass_due(struct wait_queue *queue, uint64_t due_ns)
+{
+	queue->blocked_due_ns = MIN(queue->blocked_due_ns, due_ns);
+	note_due(queue, due_ns);
+}
+
+static struct work_request *timed_wr(struct due_node *timer)
+{
+	return container_of(timer, struct work_request, timer);
+}
+
+static void leave_heap(struct work_request *wr)
+{
+	if (wr->is_timed)
+		sim_due_heap_remove(&wr->timer);
+	wr->is_timed = false;
+}
+
+static void leave_blocked(struct wait_queue *queue, struct work_request *wr)
+{
+	if (wr->is_blocked)
+		TAILQ_REMOVE(&queue->blocked, wr, blocked_link);
+	wr->is_blocked = false;
+}
+
+static bool waits_for_wire(const struct work_request *wr)
+{
+	return wr->wait.reason == SRDLAB_WAIT_WIRE || (wr->wait.reason == SRDLAB_WAIT_RNR && wr->leg != LEG_NONE);
+}
+
 void sim_wait_queue_init(struct wait_queue *queue)
 {
 	TAILQ_INIT(&queue->wrs);
-	queue->next_due_ns = NEVER;
+	TAILQ_INIT(&queue->blocked);
+	queue->next_due_ns = queue->blocked_due_ns = NEVER;
 }
 
 void sim_wait_queue_add(struct wait_queue *queue, struct work_request *wr)
@@ -22,7 +53,17 @@ void sim_wait_queue_add(struct wait_queue *queue, struct work_request *wr)
 		TAILQ_INSERT_TAIL(&queue->wrs, wr, link);
 		store_relaxed(&queue->occupied, true);
 	}
-	note_due(queue, wr->wait.due_ns);
+	if (waits_for_wire(wr)) {
+		leave_blocked(queue, wr);
+		sim_due_heap_insert(&queue->timed, &wr->timer, wr->wait.due_ns);
+		wr->is_timed = true;
+		note_due(queue, wr->wait.due_ns);
+		return;
+	}
+	if (!wr->is_blocked)
+		TAILQ_INSERT_TAIL(&queue->blocked, wr, blocked_link);
+	wr->is_blocked = true;
+	note_pass_due(queue, wr->wait.due_ns);
 }
 
 /* If wr has stalled its send queue, lets the work requests behind it go. */
@@ -37,15 +78,17 @@ static bool end_stall(struct wait_queue *queue, const struct work_request *wr)
 
 void sim_wait_queue_remove(struct wait_queue *queue, struct work_request *wr)
 {
+	leave_heap(wr);
+	leave_blocked(queue, wr);
 	TAILQ_REMOVE(&queue->wrs, wr, link);
 	store_relaxed(&queue->occupied, !TAILQ_EMPTY(&queue->wrs));
 	if (end_stall(queue, wr))
-		note_due(queue, 0);
+		note_pass_due(queue, 0);
 }
 
 void sim_wait_queue_note_overtaking(struct engine *engine, const struct work_request *wr)
 {
-	for_each_waiting(engine, other, next) {
+	for_each_blocked(engine, other, next) {
 		if (other->qp != wr->qp || other->state != wr->state || (int32_t)(other->sequence - wr->sequence) >= 0)
 			continue;
 		if (other->wait.tail_ns)
@@ -82,7 +125,7 @@ static struct work_request *first_to_leave_shuffle(struct engine *engine, struct
 {
 	struct work_request *first = expired;
 
-	for_each_waiting(engine, other, next)
+	for_each_blocked(engine, other, next)
 		if (other->wait.reason == SRDLAB_WAIT_SHUFFLE && other->qp == expired->qp &&
 		    other->state == expired->state && other->wait.passes_left < first->wait.passes_left)
 			first = other;
@@ -108,7 +151,7 @@ static struct work_request *choose_to_resume(struct engine *engine, struct work_
 	return wr->wait.reason == SRDLAB_WAIT_SHUFFLE ? first_to_leave_shuffle(engine, wr) : wr;
 }
 
-/* One pass over the queue, cut short when an earlier work request has become due. */
+/* One pass over the blocked work requests, cut short when an earlier work request has become due. */
 static bool resume_round(struct engine *engine)
 {
 	const uint64_t now_ns = sim_fabric_now_ns(engine->fabric);
@@ -117,13 +160,13 @@ static bool resume_round(struct engine *engine)
 	engine->round++;
 	engine->waiting.rescan = false;
 	store_relaxed(&engine->waiting.rules_epoch, load_acquire(&engine->model->rules.epoch));
-	store_relaxed(&engine->waiting.next_due_ns, NEVER);
+	engine->waiting.blocked_due_ns = NEVER;
 
-	for_each_waiting(engine, wr, next) {
+	for_each_blocked(engine, wr, next) {
 		struct work_request *chosen = choose_to_resume(engine, wr, now_ns);
 
 		if (!chosen) {
-			note_due(&engine->waiting, wr->wait.due_ns);
+			note_pass_due(&engine->waiting, wr->wait.due_ns);
 			continue;
 		}
 		sim_engine_advance(engine, chosen);
@@ -135,16 +178,50 @@ static bool resume_round(struct engine *engine)
 	return moved;
 }
 
+/* Advances the timed work requests that are due, in the order of their times. */
+static bool resume_timed(struct engine *engine, uint64_t now_ns)
+{
+	struct wait_queue *queue = &engine->waiting;
+	bool moved = false;
+
+	while (queue->timed && queue->timed->due_ns <= now_ns) {
+		struct work_request *wr = timed_wr(queue->timed);
+
+		leave_heap(wr);
+		queue->resumed_at_ns = wr->wait.due_ns;
+		sim_engine_advance(engine, wr);
+		moved = true;
+	}
+	queue->resumed_at_ns = 0;
+	return moved;
+}
+
+static bool pass_is_due(const struct engine *engine, uint64_t now_ns)
+{
+	const struct wait_queue *queue = &engine->waiting;
+
+	return queue->rescan || queue->blocked_due_ns <= now_ns ||
+	       load_relaxed(&queue->rules_epoch) != load_relaxed(&engine->model->rules.epoch);
+}
+
 bool sim_wait_queue_resume(struct engine *engine)
 {
+	struct wait_queue *queue = &engine->waiting;
 	const bool was_by_syscall = engine->copy_by_syscall;
 	bool moved = false;
 
 	/* The program may well have unmapped the buffer of a work request that a fault has kept waiting. */
 	engine->copy_by_syscall |= load_relaxed(&engine->model->rules.claimed) != 0;
-	do
+	queue->rescan |= !queue->timed;
+	if (queue->timed) {
+		const uint64_t now_ns = sim_fabric_now_ns(engine->fabric);
+
+		moved = resume_timed(engine, now_ns);
+		queue->rescan = pass_is_due(engine, now_ns);
+	}
+	while (queue->rescan)
 		moved |= resume_round(engine);
-	while (engine->waiting.rescan);
+	store_relaxed(&queue->next_due_ns, MIN(queue->blocked_due_ns, queue->timed ? queue->timed->due_ns : NEVER));
 	engine->copy_by_syscall = was_by_syscall;
 	return moved;
 }

@@ -91,6 +91,7 @@ bool sim_wire_retransmit(struct work_request *wr)
 	counter_add(wr->qp->card, retrans_pkts, 1);
 	counter_add(wr->qp->card, retrans_bytes, MIN(wr->length, wr->qp->card->profile.mtu));
 	wr->state = WR_ON_WIRE;
+	wr->leg = LEG_NONE;
 	return true;
 }
 

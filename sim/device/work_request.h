@@ -6,11 +6,13 @@
  *                  |   v             A send goes from ON_WIRE straight to ACKED, and so does an error in any state.
  *               RNR_BACKOFF
  *
- * A healthy work request passes through its states in one call. Any other waits where it is (wait_queue.h).
+ * A healthy work request passes through its states in one call, unless the wire takes time (flight.h). Any other waits
+ * where it is (wait_queue.h).
  */
 #ifndef SIM_DEVICE_WORK_REQUEST_H
 #define SIM_DEVICE_WORK_REQUEST_H
 
+#include "device/due_heap.h"
 #include "device/inbox.h"
 #include "device/objects.h"
 
@@ -24,14 +26,33 @@ enum wr_state {
 	WR_ACKED,	/* the status is known */
 };
 
+/* How far the current attempt has got, on a wire that takes time. */
+enum leg {
+	LEG_NONE,
+	LEG_TURN,      /* behind the QP's earlier packets */
+	LEG_OUT,       /* its first packet is on the way */
+	LEG_AT_TARGET, /* that packet has arrived */
+	LEG_BACK,      /* the acknowledgement is on the way, or has arrived */
+} __attribute__((packed));
+
+/* An RDMA transfer on that wire. The stride shares no factor with the count, so it reaches every piece once. */
+struct pieces {
+	uint32_t size, count;
+	uint32_t lead; /* the first piece is this much shorter, to align the others */
+	uint32_t next, stride;
+	uint32_t bytes_left;
+};
+
 struct work_request {
 	enum wr_state state;
 	enum srdlab_op op;
 	enum status status;
 	uint8_t packet_type;
+	enum leg leg;
 	uint16_t to_card;
 	uint32_t sequence; /* counts its QP's work requests from 1 */
-	uint32_t length, copied;
+	uint32_t length;
+	uint32_t copied, copy_end; /* offsets: what is left to copy of an RDMA transfer, or of its current piece */
 	uint32_t rnr_naks;
 	uint32_t target_generation;   /* of the QP that accepted it */
 	struct sge sgl[MAX_SEND_SGE]; /* its local buffers, with their keys resolved */
@@ -67,8 +88,13 @@ struct work_request {
 
 	/* Fetching a WQE zeroes all that is above. */
 	struct wqe wqe;
-	TAILQ_ENTRY(work_request) link;
 	struct work_request *next_free;
+	struct pieces pieces;
+
+	/* Its places in the wait queue. A work request that is not in the queue is neither blocked nor timed. */
+	TAILQ_ENTRY(work_request) link, blocked_link;
+	struct due_node timer;
+	bool is_blocked, is_timed;
 };
 
 static inline bool sim_wr_is_inline(const struct work_request *wr)

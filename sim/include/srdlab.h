@@ -40,7 +40,8 @@ struct srdlab_profile {
 	uint64_t memlock; /* bytes; 0 for no limit, or SRDLAB_MEMLOCK_INHERIT */
 	uint64_t no_copy_on_fork;
 	uint64_t comp_counters, request_id_64, cq_external_memory;
-	uint64_t reserved[27];
+	uint64_t latency_ns, packet_rate; /* count only if the wire takes time; a rate of 0 is no limit */
+	uint64_t reserved[25];
 };
 
 struct srdlab_config {
@@ -51,7 +52,8 @@ struct srdlab_config {
 	const struct srdlab_profile *profiles;	/* one for each node */
 	bool virtual_clock;			/* time moves only by srdlab_advance_clock() */
 	const uint8_t *nic_buses, *accel_buses; /* the PCI bus of each on a node; NULL counts up */
-	uint64_t reserved[6];
+	uint64_t wire;				/* not 0: requests take the profiles' latency and rates */
+	uint64_t reserved[5];
 };
 
 struct srdlab_node_info {
@@ -204,6 +206,7 @@ enum srdlab_wait {
 	SRDLAB_WAIT_SHUFFLE, /* a fault is letting later ones overtake it */
 	SRDLAB_WAIT_STALL,   /* a fault has stopped its send queue */
 	SRDLAB_WAIT_TIMEOUT, /* it ran into a partition */
+	SRDLAB_WAIT_WIRE,    /* it is on its way, on a wire that takes time */
 };
 
 struct srdlab_recent_packet {
@@ -219,11 +222,12 @@ struct srdlab_qp_state {
 	bool datagram, overflowed;
 	bool unread_unknown; /* its program reads the CQ ring itself */
 	uint32_t receives_posted;
-	uint32_t unrung;					     /* requests built, with no doorbell yet */
-	uint32_t unfetched;					     /* requests rung, which the card has not taken */
-	uint32_t unread;					     /* entries waiting in its CQs */
-	uint32_t waiting[16];					     /* requests, by enum srdlab_wait */
-	uint32_t oldest_wait, oldest_fault, oldest_node, oldest_qpn; /* the oldest of them: why, rule id or 0, target */
+	uint32_t unrung;      /* requests built, with no doorbell yet */
+	uint32_t unfetched;   /* requests rung, which the card has not taken */
+	uint32_t unread;      /* entries waiting in its CQs */
+	uint32_t waiting[16]; /* requests, by enum srdlab_wait */
+	uint32_t oldest_wait, oldest_fault, oldest_node,
+		oldest_qpn; /* the oldest that is stuck: why, rule or 0, target */
 	uint64_t errors;
 	uint32_t last_error;
 	uint32_t recent_count;

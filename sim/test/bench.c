@@ -5,8 +5,9 @@
 #include <string.h>
 
 #define QKEY 1
+#define FULL_ACCESS (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE)
 
-static const struct srdlab_profile profile = {
+const struct srdlab_profile bench_profile = {
 	.device_id = 0xefa2,
 	.sub_cqs = 1,
 	.max_contexts = 4,
@@ -24,6 +25,9 @@ static const struct srdlab_profile profile = {
 	.max_rq_sge = 3,
 	.max_llq_size = BENCH_DEPTH * WQE_SIZE,
 	.mtu = BENCH_SLOT_SIZE,
+	.max_rdma_size = 1 << 30,
+	.rdma_read = true,
+	.rdma_write = true,
 	.rnr_retry = true,
 	.rnr_delay_ns = BENCH_RNR_DELAY_NS,
 	.transport_timeout_ns = BENCH_TIMEOUT_NS,
@@ -45,7 +49,7 @@ void side_open(struct side *side, struct srdlab_fabric *fabric, uint32_t node)
 {
 	const struct cq_config cq = { 1024, sizeof(struct cqe), 1, .event_fd = -1 };
 	const uint64_t address = (uintptr_t)side->memory;
-	const struct mr_range range = { address, sizeof(side->memory), address, .access = IBV_ACCESS_LOCAL_WRITE };
+	const struct mr_range range = { address, sizeof(side->memory), address, .access = FULL_ACCESS };
 	struct qp_config qp = {
 		.limits = { .send_wr = BENCH_DEPTH, .recv_wr = BENCH_DEPTH },
 		.sq_ring_size = BENCH_DEPTH * WQE_SIZE,
@@ -69,7 +73,7 @@ void side_open(struct side *side, struct srdlab_fabric *fabric, uint32_t node)
 
 int bench_set_up(void **state)
 {
-	const struct srdlab_profile profiles[] = { profile, profile };
+	const struct srdlab_profile profiles[] = { bench_profile, bench_profile };
 	const struct srdlab_config config = { .nodes = 2, .nics = 1, .profiles = profiles, .virtual_clock = true };
 	struct bench *bench = calloc(1, sizeof(*bench));
 
@@ -102,20 +106,39 @@ void side_post_receive(struct side *side, uint16_t id)
 	store_release(&side->qp->doorbells->rq, side->rq_written);
 }
 
-void side_post_send(struct side *side, uint16_t id, uint32_t length)
+static struct wqe next_wqe(const struct side *side, enum wire_op op)
 {
-	const struct wqe wqe = {
-		.id = id,
-		.kind = WQE_VALID | WIRE_SEND,
+	return (struct wqe){
+		.kind = WQE_VALID | op,
 		.control = WQE_FIRST | WQE_LAST | side->sq_written / BENCH_DEPTH % 2,
 		.count = 1,
 		.ahn = side->ah->obj.index,
 		.qkey = QKEY,
-		.sgl = { { length, side->mr->lkey, (uintptr_t)side->memory[id] } },
 	};
+}
 
-	memcpy((char *)side->qp->sq_ring + side->sq_written++ % BENCH_DEPTH * WQE_SIZE, &wqe, WQE_SIZE);
+static void post(struct side *side, const struct wqe *wqe)
+{
+	memcpy((char *)side->qp->sq_ring + side->sq_written++ % BENCH_DEPTH * WQE_SIZE, wqe, WQE_SIZE);
 	store_release(&side->qp->doorbells->sq, side->sq_written);
+}
+
+void side_post_send(struct side *side, uint16_t id, uint32_t length)
+{
+	struct wqe wqe = next_wqe(side, WIRE_SEND);
+
+	wqe.id = id;
+	wqe.sgl[0] = (struct wqe_sge){ length, side->mr->lkey, (uintptr_t)side->memory[id] };
+	post(side, &wqe);
+}
+
+void side_post_rdma(struct side *side, const struct side *target, enum wire_op op, uint32_t offset, uint32_t length)
+{
+	struct wqe wqe = next_wqe(side, op);
+
+	wqe.rdma.local = (struct wqe_sge){ length, side->mr->lkey, (uintptr_t)side->memory + offset };
+	wqe.rdma.remote = (struct wqe_sge){ length, target->mr->lkey ^ RKEY_TAG, (uintptr_t)target->memory + offset };
+	post(side, &wqe);
 }
 
 const struct cqe *side_next_completion(struct side *side)

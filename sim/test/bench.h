@@ -31,6 +31,8 @@ struct bench {
 	struct side sides[2];
 };
 
+extern const struct srdlab_profile bench_profile;
+
 int bench_set_up(void **state);
 int bench_tear_down(void **state);
 /* Joins the fabric as a new process on that node, with a QP in RTS. */
@@ -38,6 +40,8 @@ void side_open(struct side *side, struct srdlab_fabric *fabric, uint32_t node);
 /* Both use the memory slot that id names, and ring their doorbell. */
 void side_post_receive(struct side *side, uint16_t id);
 void side_post_send(struct side *side, uint16_t id, uint32_t length);
+/* Between the two sides' memory, at the same offset in both. */
+void side_post_rdma(struct side *side, const struct side *target, enum wire_op op, uint32_t offset, uint32_t length);
 /* The next CQE, or NULL. Does not run the engine. */
 const struct cqe *side_next_completion(struct side *side);
 

@@ -33,6 +33,7 @@ CONFIG_OPTIONS = (
     "name",
     "ssh_stand_in",
     "deterministic",
+    "wire",
 )
 ENDING_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 SENT_BY_TERMINAL = 0x80  # si_code SI_KERNEL
@@ -181,7 +182,8 @@ def main(arguments: Namespace) -> int:
     # A host can keep us waiting for minutes, and a signal must still be able to end that.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR1} if getattr(arguments, "hosts", None) else watched)
     with _prepared(make_testbed, partial(_execute, arguments, timeout, watched), arguments) as (run, execute):
-        seed_shown = arguments.deterministic or any(_is_random(fault.spec) for fault in run.controls.faults())
+        has_random_faults = any(_is_random(fault.spec) for fault in run.controls.faults())
+        seed_shown = arguments.deterministic or arguments.wire or has_random_faults
         if seed_shown:
             say(f"seed {run.seed}")
         outcome = execute(run)

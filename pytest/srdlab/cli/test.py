@@ -54,6 +54,7 @@ def _pytest_words(arguments: Namespace) -> list[str]:
     if arguments.hosts and "," not in arguments.hosts and not arguments.one_node:
         raise UsageError(f"the scenarios need two hosts, as in --hosts {arguments.hosts},OTHER")
     options |= {name: getattr(arguments, name) for name in ("provider", "libfabric", "seed", "traces", "expected")}
+    wire = ["--srdlab-wire"] if options.pop("wire", False) else []
     words = [f"--srdlab{flag(name)[1:]}={value}" for name, value in options.items() if value is not None]
     words += [f"--srdlab-{name}={value}" for name in ("env", "fault", "allow") for value in getattr(arguments, name)]
     words += ["--srdlab-no-tap"] * arguments.no_tap + ["--srdlab-one-node"] * arguments.one_node
@@ -67,7 +68,7 @@ def _pytest_words(arguments: Namespace) -> list[str]:
     places = [groups.node_id(name) for name in arguments.names] or [str(groups.FOLDER)]
     own_settings = ["-c", str(groups.SETTINGS), "-p", "no:cacheprovider", "-rfEsxX", "--tb=short", "--no-header"]
     own_settings += ["-W", "ignore:Module already imported:pytest.PytestAssertRewriteWarning"]  # srdlab itself
-    return [*own_settings, *words, *places, *arguments.passes_on]
+    return [*own_settings, *words, *wire, *places, *arguments.passes_on]
 
 
 def main(arguments: Namespace) -> int:

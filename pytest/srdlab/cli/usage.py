@@ -100,6 +100,10 @@ def _add_allow(parser: Parser) -> None:
     parser.add_argument("--allow", action="append", default=[], metavar="KIND", help=summary)
 
 
+def _add_wire(parser: Parser) -> None:
+    parser.add_argument("--wire", action="store_true", help="requests take the card's latency and rates, in no order")
+
+
 def _add_run_options(parser: Parser) -> None:
     add = parser.add_argument
     add("--nodes", default=2, metavar="N", help="nodes on the fabric (2)")
@@ -108,11 +112,12 @@ def _add_run_options(parser: Parser) -> None:
     add("--instance", metavar="TYPE", help="p5 or p5en: all its cards and accelerators, PCI switches and NUMA nodes")
     add("--set", action="append", default=[], metavar="[NODE:]KEY=VALUE", help="change one value of the profile")
     add("--accel", metavar="N", help="model accelerators on each node (0)")
+    _add_wire(parser)
     _add_libfabric(parser)
     _add_env(parser)
     add("--fault", action="append", default=[], metavar="SPEC", help="KIND[:key=value,...]; see 'srdlab list faults'")
     add("--faults", action="append", default=[], metavar="FILE", help="a TOML file of faults, or a ready one's name")
-    add("--seed", metavar="N", help="for random faults and --deterministic (a new one each run)")
+    add("--seed", metavar="N", help="for random faults, --wire and --deterministic (a new one each run)")
     add("--deterministic", action="store_true", help="one thread at a time, on a virtual clock: a seed repeats the run")
     add("--self-check", action="store_true", help="run a deterministic seed twice, and show the first difference")
     add("--stop-at", metavar="ROW|failure", help="stop a deterministic run there, and start gdb")
@@ -146,6 +151,7 @@ def _add_test(test: Parser) -> None:
     _add_provider(test)
     _add_target_options(test)
     add("--device", metavar="PROFILE|FILE", help="the model's card (p5en); a comma list gives one for each node")
+    _add_wire(test)
     _add_libfabric(test)
     _add_env(test)
     add("--fault", action="append", default=[], metavar="SPEC", help="in force in every scenario, such as chaos")

@@ -58,9 +58,9 @@ class Row:
             return answer.value
         if isinstance(answer.value, bool):
             return "yes" if answer.value else "no"
-        if self.probe.timing:
-            return f"about {profile.show_time(answer.value)}"
-        return profile.show(self.probe.name, answer.value) if self.probe.name in profile.KEYS else str(answer.value)
+        if self.probe.name in profile.KEYS:
+            return "about " * self.probe.timing + profile.show(self.probe.name, answer.value)
+        return f"about {profile.show_time(answer.value)}" if self.probe.timing else str(answer.value)
 
 
 def rows(card: Results, model: Results) -> list[Row]:

@@ -63,7 +63,7 @@ def _nearest_shipped(results: Results) -> profile.Profile:
     exact = {
         key: answer.value
         for key, answer in results.answers.items()
-        if key in profile.KEYS and not profile.is_time(key) and answer.outcome is Outcome.ANSWERED
+        if key in profile.KEYS and not profile.is_timed(key) and answer.outcome is Outcome.ANSWERED
     }
 
     def distance(shipped: profile.Profile) -> tuple[int, int]:
@@ -83,7 +83,7 @@ def _entry(key: str, answer: Answer, base: profile.Profile) -> Entry:
         base.with_value(key, shown)
     except UsageError:
         return Entry(inherited, False, f"the card has {shown}, which the model cannot take")
-    if not profile.is_time(key):
+    if not profile.is_timed(key):
         return Entry(answer.value, True)
     # Keep the base's time if it is within the noise, or two runs on one card would never give the same profile.
     if times_agree(answer.value, inherited):

@@ -37,7 +37,7 @@ class Probe:
     question: str
     ask: Ask
     disruptive: bool = False  # could disturb other users of the card or its host
-    timing: bool = False  # the answer is an estimate in nanoseconds
+    timing: bool = False  # the answer is an estimate: in nanoseconds, or in the unit of its profile key
 
     @property
     def timeout(self) -> float:

@@ -53,7 +53,7 @@ def collect(options: Mapping[str, object], nic: int = 0, disruptive: bool = Fals
     """Runs the probes in a lab that is made with these options."""
     timeout = TIMEOUT_SECONDS + sum(probe.timeout for probe in PROBES if disruptive or not probe.disruptive)
     # On hardware, nothing may stand between the probes and the card.
-    for_target = {"nics": nic + 1} if factory.target_of(options).meets("model") else {"tap": False}
+    for_target = {"nics": nic + 1, "wire": True} if factory.target_of(options).meets("model") else {"tap": False}
     with closing(Lab(**options, **for_target, nodes=1)) as lab, tempfile.TemporaryFile() as log:
         command = [lab.python, "-m", runner.__name__, f"--nic={nic}", *["--disruptive"] * disruptive]
         try:

@@ -88,6 +88,7 @@ class Fabric:
             "accels": config.accel,
             "run_id": 0 if config.virtual_clock else int.from_bytes(os.urandom(4)),
             "virtual_clock": config.virtual_clock,
+            "wire": config.wire,
             "seed": config.seed,
             "trace_bytes": config.trace_bytes,
             "profiles": profiles,

@@ -8,7 +8,7 @@ from srdlab.control import stacks
 from srdlab.control.fabric import Fabric, NodeInfo
 from srdlab.control.stacks import ProcessState
 from srdlab.control.state import Blocked, FaultState, QpState, RecentPacket
-from srdlab.spec.protocol import status_text
+from srdlab.spec.protocol import STATUSES, status_text
 from srdlab.util.values import plural
 
 # Two samples this far apart tell what is stuck from what is merely in flight.
@@ -33,6 +33,7 @@ WAITING_TEXT = {
     "shuffled": "being reordered by a fault",
     "stalled": "behind a stall",
     "partitioned": "timing out in a partition",
+    "wire": "on the wire",
 }
 
 
@@ -124,8 +125,12 @@ def _describe(qp: QpState, cards: Cards) -> Iterator[str]:
 def _blocked_causes(qp: QpState, sample: _Sample) -> Iterator[tuple[str, str]]:
     if not qp.blocked:
         return
-    requests, target = plural(sum(qp.waiting.values()), "request"), sample.name(qp.blocked)
-    if qp.blocked.fault:
+    on_wire = qp.waiting.get("wire", 0)
+    requests, target = plural(sum(qp.waiting.values()) - on_wire, "request"), sample.name(qp.blocked)
+    if qp.blocked.reason == "wire":
+        overdue = f"{sample.name(qp)} has {plural(on_wire, 'request')} overdue on the wire"
+        yield "not-sending", f"{overdue}: its process seems to be stopped"
+    elif qp.blocked.fault:
         rule = sample.faults[qp.blocked.fault - 1]
         yield qp.blocked.reason, f"fault {rule.id} ({rule.spec}) is keeping back {requests} of {sample.name(qp)}"
     elif qp.blocked.reason == "rnr":
@@ -165,6 +170,12 @@ def _causes(before: _Sample, now: _Sample, slowness: str | None) -> Iterator[tup
         elif had_traffic and qps and all(qp.node != node for qp in now.qps):
             then = "but is still running" if node in now.nodes_in_use else "and exited"
             yield "peer-left", f"node {node} closed its QPs{after} {then}, and others wait for it"
+    for name, qp in qps:
+        # A program that posts a refused request again and again always has one on the wire.
+        is_refused = qp.recent and STATUSES.get(qp.recent[-1].status) == "rnr"
+        if (on_wire := qp.waiting.get("wire")) and not is_refused:
+            flying = f"{name} has {plural(on_wire, 'request')} on the wire"
+            yield "progressing", f"{flying}, so the program may only need more time"
     for name, qp in qps:
         if qp.recent and (status := qp.recent[-1].status):
             yield "device-error", f"the last request of {name} failed with {status_text(status)}, and nothing followed"

@@ -86,7 +86,7 @@ class RecentPacket:
 
 @dataclass(frozen=True)
 class Blocked:
-    """The oldest of a QP's waiting work requests."""
+    """The oldest of a QP's waiting work requests, leaving out those that are on time on the wire."""
 
     reason: str
     fault: int | None

@@ -45,6 +45,7 @@ class Config:
     ssh_stand_in: bool = False
     tap: bool = False
     deterministic: bool = False
+    wire: bool = False
 
     joins_scheduler = False  # not an option: only the hunt's workload driver can
 
@@ -58,6 +59,8 @@ class Config:
         for option, (low, high) in limits.items():
             with located(f"--{option}"):
                 object.__setattr__(self, option, values.integer(getattr(self, option), low, high))
+        with located("--wire"):
+            object.__setattr__(self, "wire", values.boolean(self.wire) or self.deterministic)
         for option in ("nics", "accel") if self.topology else ():
             if getattr(self, option) != (fixed := instance_options({"instance": self.instance})[option]):
                 raise UsageError(f"--instance {self.instance} means --{option} {fixed}; leave --{option} out")

@@ -46,7 +46,9 @@ def _memlock(value: object) -> int:
 
 KEYS = {
     "device_id": _number(0xEFA0, 0xEFA4, "PCI device id"),
-    "link_gbps": _number(1, 3200, "link speed that the port reports; the model does not pace traffic"),
+    "link_gbps": _number(1, 3200, "link speed that the port reports, and the wire's rate in each direction"),
+    "packet_rate": Key(partial(values.integer, low=1, high=10**9), "packets a second on the wire, in each direction"),
+    "latency": Key(values.duration_ns, "time that a packet takes on the wire, one way"),
     "comp_vectors": _number(1, 1024, "completion vectors"),
     "sub_cqs": _number(1, 4, "rings in each CQ"),
     "max_contexts": _number(1, 4096, "open contexts"),
@@ -105,6 +107,11 @@ class Profile:
 
 def is_time(key: str) -> bool:
     return KEYS[key].read is values.duration_ns
+
+
+def is_timed(key: str) -> bool:
+    """Whether a card's value can only be estimated, with a clock."""
+    return is_time(key) or key == "packet_rate"
 
 
 def show_time(nanoseconds: int) -> str:

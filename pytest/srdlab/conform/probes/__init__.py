@@ -12,6 +12,7 @@ from srdlab.conform.probes import (
     refusals,
     reported,
     rnr,
+    speed,
     teardown,
     wire,
 )
@@ -30,5 +31,6 @@ TOPICS = [
     datagrams.topic,
     arguments.topic,
     wire.topic,
+    speed.topic,
 ]
 PROBES = [probe for topic in TOPICS for probe in topic.probes]
