@@ -105,12 +105,13 @@ struct fi_bus_attr srd_bus_of(const struct srd_card *card)
 	return (struct fi_bus_attr){ FI_BUS_PCI, { { parts[0], parts[1], parts[2], parts[3] } } };
 }
 
-/* active_width and active_speed each have one bit set. */
+/* The width and the speed each have one bit set. Only active_speed_ex has room for XDR. */
 static size_t bits_per_second(const struct ibv_port_attr *port)
 {
 	static const size_t lanes[] = { 1, 4, 8, 12, 2 };
-	static const size_t lane_mbps[] = { 2500, 5000, 10000, 10000, 14000, 25000, 50000, 100000 };
-	const size_t width = ffs(port->active_width) - 1, speed = ffs(port->active_speed) - 1;
+	static const size_t lane_mbps[] = { 2500, 5000, 10000, 10000, 14000, 25000, 50000, 100000, 200000 };
+	const size_t width = ffs(port->active_width) - 1;
+	const size_t speed = ffs((int)port->active_speed_ex ?: port->active_speed) - 1;
 
 	return width < ARRAY_SIZE(lanes) && speed < ARRAY_SIZE(lane_mbps) ? lanes[width] * lane_mbps[speed] * 1000000 :
 									    0;

@@ -121,6 +121,7 @@ def test_fast_ports(lab, child, gbps, lane):
     lab.configure(set={"link_gbps": gbps})
     words = " ".join(lab.run("ibv_devinfo -v").output.split())
     assert f"active_width: 8X (4) active_speed: {lane} Gbps" in words
+    assert f"speed: {gbps * 10**9}" in lab.run("fi_info -p srd -v").output
     assert child.call(lab, lambda: uverbs.port_speed_mbps(Card())) == 1000 * gbps
 
 

@@ -31,7 +31,7 @@ class Supervisor:
         self._tick = tick
         self._socket, other_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with other_end:
-            command = [installation.SUPERVISOR, fabric_path, str(other_end.fileno()), *["1"] * addresses_repeat]
+            command = [str(installation.SUPERVISOR), fabric_path, str(other_end.fileno()), *["1"] * addresses_repeat]
             self._process = subprocess.Popen(command, env={}, stdin=subprocess.DEVNULL, pass_fds=[other_end.fileno()])
 
     @property

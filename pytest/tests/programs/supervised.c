@@ -155,8 +155,9 @@ static void stop_and_kill(void)
 	const pid_t child = fork();
 	int status, seen;
 
-	for (; !child; ++*count)
-		sleep(1);
+	if (!child)
+		for (;; ++*count)
+			sleep(1);
 	usleep(2500000);
 	kill(child, SIGSTOP);
 	sleep(10);
