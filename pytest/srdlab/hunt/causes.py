@@ -154,7 +154,7 @@ CAUSES = {
     "stale-fi-more": Cause(STALL, _no_batch(lambda step, after: True)),
     "write-around-a-batch": Cause("^a (spin|deadlock)", _no_batch(lambda step, after: True)),
     "read-of-three-pieces": Cause(
-        "^SIGABRT in efa_rdm_ope_post_.*iov_limit", _change(lambda step: step.do in RMA and step.pieces > 2, pieces=2)
+        "^SIGABRT in efa_rdm_ope_post_.*iov_limit", _change(lambda step: True, pieces=1, far_pieces=1)
     ),
     "removal-without-cache": Cause("^a deadlock in fi_av_remove", _drop(lambda step: step.reckless)),
     "inject-write-uncounted": Cause("FI_WRITE counter", _change(lambda step: step.do == "write", completion=True)),
