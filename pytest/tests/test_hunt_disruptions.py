@@ -94,6 +94,15 @@ def test_empty_message_is_not_taken_for_one_that_fails_later():
     assert (verdict(record), record.statuses.total()) == (None, 1)
 
 
+def test_empty_message_may_overtake_another_on_the_direct_path():
+    first, second = Step(1, 0, "send", 1), Step(2, 0, "send", 1)
+    record = play(Plan(path="direct", steps=(first, Step(3, 0, "wait", of=1), second, Step(4, 1, "recv"))), SRD)
+    ends = {event.step: event.phase for event in record.events if event.kind == Kind.COMPLETED}
+    assert ends[first] < ends[second]
+    swaps = (first, READ), (second, first), (READ, second)
+    assert verdict(record, *(changed(Kind.COMPLETED, old, step=new) for old, new in swaps)) is None
+
+
 def test_receive_that_is_too_short_fails_both_sides_on_the_direct_path():
     record = play(Plan(path="direct", steps=(Step(1, 1, "recv", size=1), Step(2, 0, "send", 1, size=8))), SRD)
     assert (verdict(record), record.statuses["short-receive"]) == (None, 1)

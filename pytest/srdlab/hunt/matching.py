@@ -62,6 +62,8 @@ class Matching:
             if len(alike) > 1 and not is_certain:
                 self.ambiguous.update(alike)
                 return
+            if history.record.plan.path == "direct":  # which has no order, so the first to end is the first to arrive
+                alike.sort(key=lambda each: history.completed[each].position if each in history.completed else math.inf)
             message = alike[0] if alike else self.resembled_by(receive, end)
         if not message or message not in self.sends or self.posted_at(message) > end.position:
             yield history.blame(receive, "a receive gets what was never sent", f"{end.length} bytes")
