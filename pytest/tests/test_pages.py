@@ -15,7 +15,18 @@ import pytest
 from seccomp import forbid_procmap_query
 from srd_in_worker import c_call, map_over
 from srdlab.verbs import Buffer, Card, MemoryRegion, QueuePair, Sge
-from support import Link, build, eventually, fabric, fails_with, runtime, without_randomisation
+from support import (
+    MPI_SETTINGS,
+    Link,
+    build,
+    eventually,
+    fabric,
+    fails_with,
+    mpi_command,
+    reported,
+    runtime,
+    without_randomisation,
+)
 
 pytestmark = [
     pytest.mark.srdlab(nics=2),
@@ -92,6 +103,21 @@ def test_in_a_sanitized_program(lab, tmp_path, sanitizer):
     stale = {way: call for way, call in STALE.items() if way not in FREES}
     env = {"ASAN_OPTIONS": "detect_leaks=0:verify_asan_link_order=0"}
     check_each_way(lab, [*without_randomisation(), program], env, stale)
+
+
+@pytest.mark.slow
+@pytest.mark.versions
+@pytest.mark.parametrize(
+    ("provider", "ucx_hooks", "stale"), [("srd", "yes", False), ("efa", "no", False), ("efa", "yes", True)]
+)
+def test_mpi_that_frees_its_buffers_is_stale_only_where_ucx_hides_brk(tmp_path, provider, ucx_hooks, stale):
+    launcher, *_, program = mpi_command("mpich", "mpi_heap_churn", tmp_path)
+    env = MPI_SETTINGS["mpich"] | {"FI_PROVIDER": provider, "UCX_MEM_EVENTS": ucx_hooks}
+    options = ["--strict", "--libfabric", runtime("mpich"), *(f"--env={key}={value}" for key, value in env.items())]
+    done, report = reported(tmp_path, "run", *options, "--timeout", 60, "--", launcher, "-n", 2, program)
+    assert report["nodes"][0]["counters"]["rdma_read_wrs"] >= 10
+    assert {each["kind"] for each in report["misuse"]} == ({"stale-mr"} if stale else set())
+    assert (done.returncode != 0, "try UCX_MEM_EVENTS=no" in done.stderr) == (stale, stale)
 
 
 def findings():

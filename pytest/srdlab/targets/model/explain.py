@@ -76,4 +76,6 @@ def warnings(fabric: Fabric, config: Config) -> Iterator[RunWarning]:
     for misuse in fabric.misuse():
         bug = _known_bug(fabric, misuse)
         cause = f"; the likely cause is the efa provider's known bug '{bug}' (see 'srdlab list bugs')" if bug else ""
+        if misuse.kind == "stale-mr" and "brk()" in misuse.detail and "inside libc" not in misuse.detail:
+            cause += "; if UCX is loaded, it hides brk() from libfabric's MR cache: try UCX_MEM_EVENTS=no"
         yield RunWarning(misuse.kind, f"device misuse: {misuse}{cause}")
