@@ -8,17 +8,22 @@
 #include <rdma/fi_domain.h>
 #include <stdlib.h>
 
+#ifndef REAL /* for the linter */
+#define REAL ""
+#define BUG crash
+#endif
+
 #define REAL_FUNCTION(name) ((__typeof__(&(name)))dlsym(dlopen(REAL, RTLD_LAZY), #name))
 
 static struct fi_ops_fabric *real_fabric_ops;
 static struct fi_ops_domain *real_domain_ops;
 
-void crash(void)
+__attribute__((unused)) static void crash(void)
 {
 	abort();
 }
 
-void deadlock(void)
+__attribute__((unused)) static void deadlock(void)
 {
 	static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
