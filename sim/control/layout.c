@@ -97,6 +97,8 @@ void sim_layout_model(struct model *model, const struct srdlab_config *config)
 	model->nics = config->nics;
 	model->card_count = config->nodes * config->nics;
 	model->wire = config->wire != 0;
+	/* Counting the wire as a rule saves the healthy path a branch of its own. */
+	model->rules.active = model->wire;
 	model->accels = config->accels;
 	for (uint32_t accel = 0; accel < config->accels; accel++)
 		model->accel_buses[accel] = config->accel_buses ? config->accel_buses[accel] : FIRST_ACCEL_BUS + accel;

@@ -129,8 +129,7 @@ bool sim_engine_process_sq(struct engine *engine, struct qp *qp)
 	}
 	sim_trace_prefetch(engine->fabric, &engine->model->trace);
 	while (qp->sq_fetched != rung && (wr = sim_sq_fetch(engine, qp))) {
-		if (unlikely((load_relaxed(&engine->model->rules.active) | engine->model->wire) |
-			     (uintptr_t)qp->stalled) &&
+		if (unlikely(load_relaxed(&engine->model->rules.active) | (uintptr_t)qp->stalled) &&
 		    (engine->model->wire || sim_faults_concern(engine, wr))) {
 			sim_engine_advance(engine, wr);
 			if (engine->waiting.rescan)
