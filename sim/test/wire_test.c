@@ -314,9 +314,10 @@ static void the_heap_stays_in_order_through_removals(void **state)
 		sim_due_heap_insert(&root, &nodes[i], mix(0, i) % 1000);
 	for (size_t i = 0; i < ARRAY_SIZE(nodes); i += 2)
 		sim_due_heap_remove(&nodes[i]);
-	for (; root; left++, sim_due_heap_remove(root)) {
-		assert_true(root->due_ns >= last_ns && (root - nodes) % 2);
-		last_ns = root->due_ns;
+	for (struct due_node *top; (top = root); left++) {
+		assert_true(top->due_ns >= last_ns && (top - nodes) % 2);
+		last_ns = top->due_ns;
+		sim_due_heap_remove(top);
 	}
 	assert_int_equal(left, ARRAY_SIZE(nodes) / 2);
 }
