@@ -1,5 +1,5 @@
 # make           build everything; the command is then .venv/bin/srdlab
-# make demo      show a READ NACK and an FI_MORE batch, between upstream's provider and srd
+# make demo      show a READ NACK and an FI_MORE batch, between upstream's provider and srd; find a planted bug
 # make test      unit tests and the quick pytest suite, with every scenario on srd and a sample on upstream
 # make test-all  every lane in ci/lanes that this machine can run; LANES='lint unit' chooses
 # make test-long the lanes that take an hour: libfabric's own test runner, the provider's whole matrix, 10,000 seeds

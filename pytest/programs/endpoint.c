@@ -43,7 +43,7 @@ struct fi_info *endpoint_getinfo(const struct endpoint_options *options)
 		library.fi_version() < options->newest_api ? library.fi_version() : options->newest_api;
 	struct fi_info *hints = library.fi_dupinfo(NULL), *info;
 
-	hints->caps = options->direct ? FI_MSG : FI_TAGGED;
+	hints->caps = (options->direct ? FI_MSG : FI_TAGGED) | (options->rma ? FI_RMA : 0);
 	hints->ep_attr->type = FI_EP_RDM;
 	hints->domain_attr->mr_mode = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
 	hints->fabric_attr->prov_name = strdup(options->provider);

@@ -15,6 +15,7 @@
 struct endpoint_options {
 	const char *provider;
 	uint32_t newest_api;
+	bool rma;
 	bool direct; /* the provider's headerless fabric, which has no tags */
 	bool tuned;  /* FI_MR_LOCAL, FI_CONTEXT2 and FI_THREAD_DOMAIN, as a program tuned for speed would ask */
 };

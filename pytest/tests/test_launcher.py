@@ -395,11 +395,12 @@ def test_doctor_says_when_a_container_needs_more_shm(monkeypatch, cores, advice)
 def test_demo_and_doctor():
     demo, doctor = srdlab("demo"), srdlab("doctor")
     assert (demo.returncode, doctor.returncode) == (0, 0)
-    _, healthy, faulty, batch = re.split(r"\n\d\. ", demo.stdout)
+    _, healthy, faulty, batch, hunt = re.split(r"\n\d\. ", demo.stdout)
     words = ("RDMA read  4 MiB", "EOR", "READ_NACK  16 B", "CTSDATA x", "intact")
     assert [word in healthy for word in words] == [True, True, False, False, True]
     assert [word in faulty for word in words] == [False, False, True, True, True]
     assert re.findall(r"card: (\d), posts: (\d)", batch) == [("0", "0")] * 3 + [("4", "1")]
+    assert len(re.findall("FINDING .* the record has not arrived", hunt)) == 2 or os.uname().machine != "x86_64"
     broken = srdlab("doctor", env={**os.environ, "FI_PROVIDER": "tcp"})
     assert broken.returncode == 125
     assert "PROBLEM libfabric's efa provider cannot send" in broken.stdout

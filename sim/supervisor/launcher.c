@@ -7,11 +7,12 @@
  *     signal PID NUMBER
  *     break RECORDS      makes "run" end when the trace has so many records; with 0, at the first failure
  *     log PID FD         logs the digests to that descriptor of the launcher's, or compares them with it
+ *     switches FIRST LAST  carries out only these of the switches that the seed draws
  *     kill PID           ends a command and its descendants
  *     detach             leaves every process stopped, for a debugger
  *
- * Each is answered by "done VERDICT NS DIGEST", after any of "exit PID NS", "break PID TID", "warning TEXT" and
- * "error TEXT". While "run" is going, the socket may bring only "halt", which ends the run for good.
+ * Each is answered by "done VERDICT NS DIGEST SWITCHES", after any of "exit PID NS", "break PID TID", "crash",
+ * "warning TEXT" and "error TEXT". While "run" is going, the socket may bring only "halt", which ends the run for good.
  */
 #include <err.h>
 #include <errno.h>
@@ -35,7 +36,7 @@
 	(PTRACE_O_TRACESYSGOOD | PTRACE_O_TRACECLONE | PTRACE_O_TRACEFORK | PTRACE_O_TRACEVFORK | PTRACE_O_TRACEEXEC | \
 	 PTRACE_O_EXITKILL)
 
-struct world sim_world;
+struct world sim_world = { .last_switch = UINT64_MAX };
 static int launcher_fd;
 static volatile sig_atomic_t has_ticked, was_signalled;
 static bool is_detached;
@@ -65,7 +66,7 @@ void sim_launcher_warn(struct thread *thread, const char *what)
 
 static void answer(const char *verdict)
 {
-	sim_launcher_tell("done %s %lu %016lx", verdict, sim_world_now_ns(), sim_world.digest);
+	sim_launcher_tell("done %s %lu %016lx %lu", verdict, sim_world_now_ns(), sim_world.digest, sim_world.switches);
 }
 
 static void set_ticks(bool on)
@@ -155,6 +156,9 @@ static void carry_out(char *request)
 
 		snprintf(path, sizeof(path), "/proc/%lu/fd/%lu", first, second);
 		sim_digest_use_log(open(path, O_RDWR | O_CLOEXEC));
+	} else if (!strcmp(request, "switches")) {
+		sim_world.first_switch = first;
+		sim_world.last_switch = second;
 	} else if (!strcmp(request, "kill")) {
 		kill_command((pid_t)first);
 	} else {

@@ -35,6 +35,7 @@ static struct {
 	uint64_t draws, round, idle_rounds, idle_since_ns;
 	uint64_t progress_seen, stirrings_seen, signals_seen, memory_hash;
 	struct thread *last;
+	bool last_was_preempted;
 } policy = { .round = 1 };
 
 static uint64_t draw(void)
@@ -65,6 +66,16 @@ static bool is_candidate(const struct thread *thread)
 	return is_ready(thread) && thread->idle_in_round != policy.round;
 }
 
+/*
+ * A switch takes the core from a thread that has work to do, or starves that thread. A hunt shrinks a failure by
+ * leaving switches out, and the thread then goes on.
+ */
+static bool may_switch(void)
+{
+	sim_world.switches++;
+	return sim_world.switches >= sim_world.first_switch && sim_world.switches <= sim_world.last_switch;
+}
+
 /* NULL at the end of a round. */
 static struct thread *choose(void)
 {
@@ -86,6 +97,9 @@ static struct thread *choose(void)
 	TAILQ_FOREACH(thread, &sim_threads, link)
 	if (is_candidate(thread) && !count--)
 		break;
+	if (policy.last && policy.last_was_preempted && thread != policy.last && is_candidate(policy.last) &&
+	    !may_switch())
+		return policy.last;
 	return thread;
 }
 
@@ -115,7 +129,7 @@ static void note_progress(void)
 static void maybe_starve(struct thread *thread)
 {
 	if (trait(TRAIT_STARVES, 3) || thread == thread->group->card_thread ||
-	    draw() % (16 << 2 * trait(TRAIT_STARVATION_ODDS, 4)))
+	    draw() % (16 << 2 * trait(TRAIT_STARVATION_ODDS, 4)) || !may_switch())
 		return;
 	thread->starved_until_ns = sim_world_after_ns(NS_PER_US << draw() % LONGEST_STARVATION_LOG2_US);
 }
@@ -160,6 +174,7 @@ static enum ending run_slice(struct thread *thread)
 	else if (ending == ENDING_PREEMPTED)
 		maybe_starve(thread);
 	policy.last = thread->has_ended ? NULL : thread;
+	policy.last_was_preempted = ending == ENDING_PREEMPTED;
 	sim_threads_free_ended();
 	return ending;
 }

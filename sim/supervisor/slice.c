@@ -107,8 +107,11 @@ static enum ending on_signal(struct thread *thread, int signal)
 	if (signal == SIGSEGV && sim_clock_emulate_rdtsc(thread))
 		return sim_call_point(thread, COST_CLOCK);
 	is_caught = sim_tracee_catches(thread, signal);
-	if (sim_world.breaks_at_failure && is_crash(signal) && !is_caught)
-		return ENDING_BREAK;
+	if (is_crash(signal) && !is_caught) {
+		sim_launcher_tell("crash");
+		if (sim_world.breaks_at_failure)
+			return ENDING_BREAK;
+	}
 	if (is_caught && thread->wait != WAIT_NOTHING)
 		sim_call_interrupt(thread);
 	thread->signal = signal;

@@ -16,11 +16,13 @@ struct world {
 	struct fabric *fabric;
 	/* These count up. A waiting thread tries again when the one that it waits on has moved. */
 	uint64_t effects, signals;
-	uint64_t progress;    /* counts what shows that the run is not stuck: packets, bytes on sockets, exits */
-	uint64_t stirrings;   /* counts the cards' other work, after which every poller should look again */
-	uint64_t digest;      /* of the schedule and the trace */
-	bool must_pause;      /* the launcher has something to act on */
-	bool uses_file_locks; /* a thread has waited for one, so closing any file may end a wait */
+	uint64_t progress;  /* counts what shows that the run is not stuck: packets, bytes on sockets, exits */
+	uint64_t stirrings; /* counts the cards' other work, after which every poller should look again */
+	uint64_t digest;    /* of the schedule and the trace */
+	uint64_t switches;  /* counts those that the seed has drawn; see policy.c */
+	uint64_t first_switch, last_switch; /* of those that are carried out, counting from 1 */
+	bool must_pause;		    /* the launcher has something to act on */
+	bool uses_file_locks;		    /* a thread has waited for one, so closing any file may end a wait */
 	bool breaks_at_failure, addresses_repeat;
 };
 

@@ -22,10 +22,14 @@ def _dispatch(words: list[str]) -> int:
         parser.print_help(sys.stderr)
         return UsageError.exit_status
 
-    # What follows -- is for pytest (`test`), or a program to run (`run`, `pair`, `on`), or else positional arguments.
+    # What follows -- is for pytest (`test`), or a program to run (`run`, `hunt` and others), or else positional.
     if "passes_on" in arguments:
         arguments.passes_on = command
-    elif not arguments.takes_command:
+    elif arguments.subcommand == "hunt" and "--" not in words:
+        pass  # its own workload
+    elif arguments.subcommand == "hunt" and command:
+        arguments.command, arguments.module = command, "hunt_program"
+    elif not arguments.takes_command and "command" not in arguments:
         arguments = parser.parse(words)
     elif arguments.command and command:
         raise UsageError(f"'{arguments.command[0]}' is not an option; the command goes after --")

@@ -1,5 +1,8 @@
 """srdlab demo."""
 
+import shlex
+import subprocess
+import sys
 import tempfile
 import textwrap
 from argparse import Namespace
@@ -7,14 +10,18 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 
+from srdlab.cli.hunt_program import ProgramHunt
+from srdlab.cli.usage import build_parser
 from srdlab.control.trace import ladder, reader
 from srdlab.lab import Lab
 from srdlab.libfabric.terms import Flag, Option
-from srdlab.util.errors import SrdlabError
+from srdlab.util.errors import SrdlabError, Unavailable
 
 BATCH, SLOT_SIZE = 4, 256
 # An rdm endpoint receives without a copy only if it needs no header.
 HEADERLESS = {Option.SHARED_MEMORY_PERMITTED: False, Option.MAX_MSG_SIZE: 4096}
+HUNT = ["hunt", "--fail-fast", "--pair"]
+PLANTED = ["srdlab-write-flag", "{port}", "{server}"]
 
 
 @contextmanager
@@ -75,6 +82,26 @@ def _receive_a_batch(lab: Lab) -> None:
     print(f"\n    {BATCH} messages went straight into them, on QP {posts[0].qp}, with no header and no copy.")
 
 
+def _find_planted_bug() -> None:
+    print("\n4. A program writes a record and then a flag, and trusts that they land in that order. A hunt finds out.")
+    print(f"\n$ srdlab {shlex.join([*HUNT, '--', *PLANTED])}\n", flush=True)
+    arguments = build_parser().parse(HUNT)
+    arguments.command = PLANTED
+    hunt = ProgramHunt(arguments)
+    hunt.search()
+    cases = hunt.cases()
+    if hunt.cut_short > 128:
+        raise KeyboardInterrupt
+    if not cases:
+        raise SrdlabError("the hunt did not find the planted bug")
+    hunt.show(cases[0], None)
+    words = hunt.replay(cases[0].shown.choices)[1:]
+    replay = subprocess.run([sys.executable, "-P", "-m", "srdlab", *words], capture_output=True, text=True, check=False)
+    if replay.returncode != 1 or not replay.stdout.startswith("FINDING"):
+        raise SrdlabError(f"the finding did not replay\n{replay.stdout}{replay.stderr}")
+    print(f"    The replay command fails in the same way:\n    {replay.stdout.splitlines()[0]}")
+
+
 def main(arguments: Namespace) -> int:
     print("On a software EFA fabric, libfabric's own efa provider (node 0, unmodified) sends to srd (node 1).")
     with _step("1. 4 MiB into accelerator memory: the receiver's card reads it by P2P.", "accelerator") as lab:
@@ -83,6 +110,10 @@ def main(arguments: Namespace) -> int:
         _send_to_accelerator(lab, p2p=False)
     with _step("3. Zero-copy receives: FI_MORE gathers them into one post.", "tap") as lab:
         _receive_a_batch(lab)
+    try:
+        _find_planted_bug()
+    except Unavailable as error:
+        print(f"    This step is left out: {error}.")
     print(
         textwrap.dedent("""
         Try next (the command is .venv/bin/srdlab in a checkout):

@@ -1,14 +1,11 @@
 """srdlab hunt."""
 
-import math
 import os
-import signal
 import sys
 import time
 from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Generator
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,10 +13,11 @@ from pathlib import Path
 from tqdm import tqdm
 
 from srdlab.cli import hunt_report
-from srdlab.cli.output import is_stream, output_path, refuse_overlap, replace_json
+from srdlab.cli.hunt_search import Search, check_options
+from srdlab.cli.output import refuse_overlap
 from srdlab.hunt import draw, known, search
 from srdlab.hunt.gate import Gate
-from srdlab.hunt.job import Job, Outcome
+from srdlab.hunt.job import Job, Outcome, Source
 from srdlab.hunt.providers import ProviderChoice
 from srdlab.hunt.results import Results, grouped
 from srdlab.hunt.runner import play
@@ -27,32 +25,18 @@ from srdlab.targets.options import host_names
 from srdlab.util import values
 from srdlab.util.errors import EXIT_FAILURE, SrdlabError, UsageError, located, say
 
-DEFAULT_SEEDS, MAX_SEEDS = 200, 2**40
-SAVE_SECONDS = 1
 Case = tuple[Outcome, list[Outcome]]  # a group of failures, after the one that is shown for it
-
-tqdm.monitor_interval = 0  # tqdm's monitor is a thread, which is unsafe before forking workers
 
 
 def _check_options(arguments: Namespace) -> None:
-    for option in (name for name, value in vars(arguments).items() if value == "" and name != "libfabric"):
-        raise UsageError(f"--{option.replace('_', '-')} is empty")
-    is_single = arguments.seed or arguments.plan
-    for option in ("first", "time", "hosts"):
-        if getattr(arguments, option) and is_single:
-            raise UsageError(f"--{option} does not go with --seed or --plan")
+    check_options(arguments)
     for option in ("ssh_command", "python"):
         if getattr(arguments, option) and not arguments.hosts:
             raise UsageError(f"--{option.replace('_', '-')} needs --hosts")
     if arguments.hosts and not find_spec("xdist"):
         raise SrdlabError("--hosts needs pytest-xdist, here and on each host")
-    if arguments.signature and (arguments.against or not is_single):
+    if arguments.signature and (arguments.against or not (arguments.seed or arguments.plan)):
         raise UsageError("--signature needs --plan or --seed, and does not go with --against")
-    if not arguments.plan:
-        out = Path(arguments.out).absolute()
-        nearest = next(each for each in (out, *out.parents) if each.exists())
-        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise UsageError(f"--out: {nearest} is not a folder that can be written to")
 
 
 def _absolute(prefixes: str) -> str:
@@ -78,47 +62,12 @@ def _job(arguments: Namespace) -> Job:
     return Job(choice, base, without, arguments.one_node)
 
 
-def _seeds(arguments: Namespace) -> range:
-    with located("--seed" if arguments.seed else "--first"):
-        first = values.integer(arguments.seed or arguments.first or 0)
-    with located("--seeds"):
-        default = 1 if arguments.seed else MAX_SEEDS if arguments.time else DEFAULT_SEEDS
-        total = values.integer(arguments.seeds or default, 1, MAX_SEEDS)
-    return range(first, min(first + total, values.U64_MAX + 1))
-
-
-class _Hunt:
+class _Hunt(Search[Outcome]):
     def __init__(self, arguments: Namespace) -> None:
-        self.arguments, self.job, self.seeds = arguments, _job(arguments), _seeds(arguments)
-        self.trace, self.json = output_path("--trace", arguments.trace), output_path("--json", arguments.json)
+        self.job = _job(arguments)
+        super().__init__(arguments)
         refuse_overlap([self.trace, self.json], [arguments.plan or ""])
-        with located("--jobs"):
-            self.jobs = values.integer(arguments.jobs or len(os.sched_getaffinity(0)), 1, 1024)
-        with located("--time"):
-            self.deadline = time.monotonic() + (values.seconds(arguments.time) if arguments.time else math.inf)
-        self.results, self.next_save = Results(self.job), 0.0
-        self.announced: set[str] = set()
-        self.cut_short = 0  # the exit status if the hunt was cut short; its findings are still reported
-        self.ending_signal = signal.SIGINT
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) == signal.SIG_DFL:
-                signal.signal(number, self._interrupt)
-
-    def _interrupt(self, number: int, _frame: object) -> None:
-        self.ending_signal = signal.Signals(number)
-        raise KeyboardInterrupt
-
-    @contextmanager
-    def _keeping_findings(self) -> Iterator[None]:
-        try:
-            yield
-        except KeyboardInterrupt:
-            self.cut_short = 128 + self.ending_signal
-        except SrdlabError as error:
-            if not self.results.last:
-                raise
-            say(str(error))
-            self.cut_short = error.exit_status
+        self.results = Results(self.job)
 
     def _outcomes(self) -> Generator[Outcome, None, None]:
         arguments, job = self.arguments, self.job
@@ -138,38 +87,17 @@ class _Hunt:
         where = hosts.Hosts(names, arguments.ssh_command or "ssh", arguments.python or sys.executable)
         yield from hosts.spread(where, job, self.seeds, self.jobs if arguments.jobs else None)
 
-    def _save(self, complete: bool = False) -> None:
-        if self.json:
-            started = time.monotonic()
-            replace_json("results", self.json, self.results.as_json(complete))
-            self.next_save = started + max(SAVE_SECONDS, 50 * (time.monotonic() - started))
-
-    def _take(self, outcome: Outcome) -> None:
-        """A finding is announced and saved at once, so that it survives even SIGKILL."""
+    def _record(self, outcome: Outcome) -> tuple[Source, str | None]:
         self.results.add(outcome)
         finding = self.job.counts(outcome)
-        if finding and (name := outcome.known or finding.signature) not in self.announced:
-            self.announced.add(name)
-            self.next_save = 0
-            if not (self.arguments.plan or self.arguments.seed):
-                with tqdm.external_write_mode(sys.stderr):
-                    say(f"{'seed' if isinstance(outcome.source, int) else 'plan'} {outcome.source} fails: {name}")
-        if self.json and time.monotonic() >= self.next_save and not is_stream(self.json):
-            self._save()
+        return outcome.source, (outcome.known or finding.signature) if finding else None
+
+    def _as_json(self, complete: bool) -> dict[str, object]:
+        return self.results.as_json(complete)
 
     def search(self) -> None:
-        total = None if len(self.seeds) == MAX_SEEDS else len(self.seeds)
-        bar = tqdm(total=total, unit="seed", leave=False, disable=total == 1 or bool(self.arguments.plan) or None)
-        with self._keeping_findings(), bar, closing(self._outcomes()) as outcomes:
-            for outcome in outcomes:
-                self._take(outcome)
-                bar.update(isinstance(outcome.source, int))
-                if self.arguments.fail_fast and self.results.failures:
-                    break
-                if self.results.seeds and time.monotonic() > self.deadline:
-                    break
-        self._save(complete=not self.cut_short)
-        if self.trace and (traced := next(iter(self.results.failures), self.results.last)):
+        super().search()
+        if self.trace and (traced := next(iter(self.results.failures), self.last)):
             play(traced.verdict.plan, self.job.choice, self.trace)
 
     def _shrunk(self, cases: list[Case]) -> list[Case]:

@@ -14,11 +14,15 @@ from srdlab.util.errors import say
 SEEDS_SHOWN = 8
 
 
+def seed_list(seeds: list[int]) -> str:
+    shown = ", ".join(map(str, sorted(seeds)[:SEEDS_SHOWN])) + ", ..." * (len(seeds) > SEEDS_SHOWN)
+    return f"{values.plural(len(seeds), 'seed')}: {shown}"
+
+
 def _sources(group: list[Outcome]) -> str:
-    seeds = sorted(each.source for each in group if isinstance(each.source, int))
-    shown = ", ".join(map(str, seeds[:SEEDS_SHOWN])) + ", ..." * (len(seeds) > SEEDS_SHOWN)
+    seeds = [each.source for each in group if isinstance(each.source, int)]
     plans = [f"the plan {each.source}" for each in group if isinstance(each.source, str)]
-    return "; ".join([*[f"{values.plural(len(seeds), 'seed')}: {shown}"] * bool(seeds), *plans])
+    return "; ".join([*[seed_list(seeds)] * bool(seeds), *plans])
 
 
 def _signature(verdict: Verdict) -> str:

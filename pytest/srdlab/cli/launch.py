@@ -33,6 +33,7 @@ CONFIG_OPTIONS = (
     "name",
     "ssh_stand_in",
     "deterministic",
+    "switches",
     "wire",
 )
 ENDING_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
@@ -44,7 +45,7 @@ class _Interrupted(Exception):
         self.status = 128 + number
 
 
-def _options(arguments: Namespace) -> dict[str, Any]:
+def run_options(arguments: Namespace) -> dict[str, Any]:
     nodes = Config(nodes=arguments.nodes).nodes
     from_files = [rule for file in arguments.faults for rule in faults.load(file, nodes)]
     options = {name: getattr(arguments, name) for name in CONFIG_OPTIONS if getattr(arguments, name) is not None}
@@ -55,7 +56,7 @@ def _options(arguments: Namespace) -> dict[str, Any]:
 
 def _testbed_maker(arguments: Namespace) -> Callable[[], Testbed]:
     """Checks the options now; nothing starts until the result is called."""
-    options, chosen = _options(arguments), lab_options(arguments)
+    options, chosen = run_options(arguments), lab_options(arguments)
     return factory.prepare(options | {name: chosen[name] for name in ("target", *HOST_OPTIONS) if name in chosen})
 
 
@@ -65,7 +66,7 @@ def _outputs(arguments: Namespace) -> tuple[Path | None, Path | None]:
     return outputs
 
 
-def _split(command: list[str]) -> tuple[list[str], list[str] | None]:
+def split_pair(command: list[str]) -> tuple[list[str], list[str] | None]:
     if SEPARATOR not in command:
         return command, None
     server, client = command[: command.index(SEPARATOR)], command[command.index(SEPARATOR) + 1 :]
@@ -100,7 +101,7 @@ def _execute(
     try:
         if arguments.subcommand == "run":
             return run.run(arguments.command, 0, timeout, **streams)
-        return run.pair(*_split(arguments.command), timeout, streams, streams)
+        return run.pair(*split_pair(arguments.command), timeout, streams, streams)
     except _Interrupted as interruption:
         return Outcome(interruption.status)
     except HostLost:
@@ -174,7 +175,7 @@ def main(arguments: Namespace) -> int:
         allowed = warnings.kinds(arguments.allow)
     trace_path, report_path = _outputs(arguments)
     if arguments.subcommand == "pair":
-        _split(arguments.command)
+        split_pair(arguments.command)
 
     watched = {signal.SIGUSR1, *ENDING_SIGNALS}
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # as under nohup

@@ -54,7 +54,10 @@ exit status: 1 if a scenario fails; 125 if srdlab or a host fails, or all were s
   srdlab hunt --provider srd,efa --seed 17 --trace 17.pcapng
   srdlab hunt --provider efa --plan srdlab-findings/hang-17.toml
   srdlab hunt --libfabric pull-request/ --against main/ --time 600 --json seeds.json
+  srdlab hunt --nodes 4 --time 600 -- mpiexec -n 4 ./allreduce
+  srdlab hunt --fault kill:node=1,p=0.01 -- ./server {port} ::: ./client {server} {port}
 
+With -- CMD it hunts in that program. The options from --pair on need a CMD, but for --libfabric and --env.
 exit status: 1 if there is a finding; 125 if srdlab fails, or --signature's text is not in it; 2 for bad usage""",
     "conform": """
   srdlab conform --hosts gpu-1 --output card.toml
@@ -104,7 +107,8 @@ def _add_wire(parser: Parser) -> None:
     parser.add_argument("--wire", action="store_true", help="requests take the card's latency and rates, in no order")
 
 
-def _add_run_options(parser: Parser) -> None:
+def _add_program_options(parser: Parser) -> None:
+    """Those of `run` that `hunt -- CMD` has too."""
     add = parser.add_argument
     add("--nodes", default=2, metavar="N", help="nodes on the fabric (2)")
     add("--nics", metavar="N", help="cards on each node (1)")
@@ -117,19 +121,25 @@ def _add_run_options(parser: Parser) -> None:
     _add_env(parser)
     add("--fault", action="append", default=[], metavar="SPEC", help="KIND[:key=value,...]; see 'srdlab list faults'")
     add("--faults", action="append", default=[], metavar="FILE", help="a TOML file of faults, or a ready one's name")
-    add("--seed", metavar="N", help="for random faults, --wire and --deterministic (a new one each run)")
     add("--deterministic", action="store_true", help="one thread at a time, on a virtual clock: a seed repeats the run")
-    add("--self-check", action="store_true", help="run a deterministic seed twice, and show the first difference")
-    add("--stop-at", metavar="ROW|failure", help="stop a deterministic run there, and start gdb")
-    add("--gdb-node", metavar="N", help="give gdb this node's process, and not the one that stopped the run")
+    add("--switches", metavar="FIRST..LAST|none", help="make only these of a deterministic seed's thread switches")
     add("--timeout", metavar="SECONDS", help="then print the hang report (as SIGUSR1 does), and exit with 124")
-    add("--trace", metavar="FILE", help="record packets, commands and faults as pcapng")
     add("--trace-size", default="128M", metavar="SIZE", help="the largest size of the trace (128M)")
     add("--report", metavar="FILE", help="write counters, packet counts, faults and misuse as JSON")
     add("--ssh-stand-in", action="store_true", help="make 'ssh srdlab-nodeN CMD' run CMD on node N")
-    add("--name", help="lets 'srdlab ctl --name' find this run")
     add("--strict", action="store_true", help="fail on no traffic, a fault that never fired, or device misuse")
     _add_allow(parser)
+
+
+def _add_run_options(parser: Parser) -> None:
+    _add_program_options(parser)
+    add = parser.add_argument
+    add("--seed", metavar="N", help="for random faults, --wire and --deterministic (a new one each run)")
+    add("--self-check", action="store_true", help="run a deterministic seed twice, and show the first difference")
+    add("--stop-at", metavar="ROW|failure", help="stop a deterministic run there, and start gdb")
+    add("--gdb-node", metavar="N", help="give gdb this node's process, and not the one that stopped the run")
+    add("--trace", metavar="FILE", help="record packets, commands and faults as pcapng")
+    add("--name", help="lets 'srdlab ctl --name' find this run")
 
 
 def _add_target_options(parser: Parser, targets: tuple[str, ...] = ("model", "rxe", "hw")) -> None:
@@ -171,8 +181,6 @@ def _add_test(test: Parser) -> None:
 def _add_hunt(hunt: Parser) -> None:
     add = hunt.add_argument
     _add_provider(hunt)
-    _add_libfabric(hunt)
-    _add_env(hunt, by_node=False)
     add_exclusive = hunt.exclusive_options()
     add_exclusive("--seeds", metavar="N", help="try N seeds (200; with --time, no limit)")
     add_exclusive("--seed", metavar="S", help="try only this seed")
@@ -192,6 +200,10 @@ def _add_hunt(hunt: Parser) -> None:
     add("--no-shrink", action="store_true", help="report failing seeds as they are")
     add("--out", default="srdlab-findings", metavar="DIR", help="where reproducers go (srdlab-findings)")
     add("--trace", metavar="FILE", help="record the seed or plan; of several seeds, the first that fails, or the last")
+    add("--pair", action="store_true", help="CMD is a server and its client, as for 'srdlab pair'; ::: implies it")
+    add("--no-faults", action="store_true", help="let the seeds of CMD choose only schedules")
+    _add_program_options(hunt)
+    hunt.set_defaults(command=[])
 
 
 def _add_conform(conform: Parser) -> None:
@@ -290,12 +302,12 @@ SUBCOMMANDS = {
     "ctl": Subcommand("ctl", "change the faults of a live run, or see what it is waiting for", _add_ctl),
     "trace": Subcommand("trace", "draw a recorded run as a ladder diagram", _add_trace),
     "test": Subcommand("test", "run the scenario suite on the model or on hardware", _add_test),
-    "hunt": Subcommand("hunt", "search for provider bugs with seeded, repeatable workloads and faults", _add_hunt),
+    "hunt": Subcommand("hunt", "search a provider, or with -- CMD any program, for bugs that replay", _add_hunt),
     "conform": Subcommand("conform", "probe a card, write its profile, and compare it with the model", _add_conform),
     "bench": Subcommand("bench", "measure the model and srd against their rivals, and against goals", _add_bench),
     "list": Subcommand("listing", "list fault kinds, device profiles, packet types, scenarios, and more", _add_list),
     "doctor": Subcommand("doctor", "check that this machine can run the model, or that hosts are ready", _add_doctor),
-    "demo": Subcommand("demo", "show a READ NACK and an FI_MORE batch, between efa and srd"),
+    "demo": Subcommand("demo", "show a READ NACK and an FI_MORE batch, and find a planted bug"),
 }
 
 

@@ -24,7 +24,9 @@ class Supervisor:
         if not installation.SUPERVISOR.exists():
             raise Unavailable(f"a deterministic run needs an x86-64 machine, and this is {os.uname().machine}")
         self.now_ns, self.digest = 0, ""
+        self.switches = 0  # that the seed has drawn, whether or not they were carried out
         self.verdict = "paused"  # any other means that the run cannot go on
+        self.has_seen_crash = False  # of any process
         self.warnings: list[str] = []
         self.exits: dict[int, int] = {}  # the virtual time at which each command ended
         self.stopped_thread: tuple[int, int] | None = None  # the pid and tid, after the verdict "break"
@@ -46,10 +48,13 @@ class Supervisor:
         """Takes one message, and returns whether it was a request's last."""
         kind, _, rest = self._socket.recv(MAX_MESSAGE).decode(errors="replace").partition(" ")
         if kind == "done":
-            verdict, now_ns, self.digest = rest.split()
+            verdict, now_ns, self.digest, switches = rest.split()
+            self.switches = int(switches)
             self.now_ns, self.verdict = int(now_ns), verdict if self.can_run else self.verdict
         elif kind == "warning":
             self.warnings.append(rest)
+        elif kind == "crash":
+            self.has_seen_crash = True
         elif kind == "error":
             self._receive()
             raise Unavailable(f"a deterministic run needs ptrace, which fails here: {rest}")

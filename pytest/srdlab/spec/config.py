@@ -45,6 +45,7 @@ class Config:
     ssh_stand_in: bool = False
     tap: bool = False
     deterministic: bool = False
+    switches: str | None = None
     wire: bool = False
 
     joins_scheduler = False  # not an option: only the hunt's workload driver can
@@ -71,11 +72,26 @@ class Config:
         check_count(len(self.faults))
         for rule in self.rules:
             rule.check_nodes(self.nodes, self.nics)
-        _ = self.by_node, self.trace_bytes  # computing them checks the remaining options
+        _ = self.by_node, self.trace_bytes, self.switch_range  # computing them checks the remaining options
 
     @property
     def virtual_clock(self) -> bool:
         return self.deterministic or self.joins_scheduler
+
+    @cached_property
+    def switch_range(self) -> tuple[int, int] | None:
+        """The first and the last switch that the supervisor carries out, counting from 1; None for all."""
+        if self.switches is None:
+            return None
+        if not self.deterministic:
+            raise UsageError("--switches needs --deterministic")
+        if self.switches == "none":
+            return 1, 0
+        first, dots, last = str(self.switches).partition("..")
+        with located("--switches"):
+            if not dots:
+                raise UsageError(f"'{self.switches}' is neither FIRST..LAST nor none")
+            return values.integer(first, low=1), values.integer(last, low=values.integer(first))
 
     @cached_property
     def topology(self) -> instances.Instance | None:

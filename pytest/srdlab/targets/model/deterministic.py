@@ -44,6 +44,8 @@ class DeterministicRun(Run):
             raise
         self.supervisor = self._cleanup.enter_context(closing(supervisor))
         self._cleanup.callback(self.stop)
+        if config.switch_range:
+            supervisor.request("switches", *config.switch_range)
         self.on_stop: Callable[[], None] | None = None  # called at a breakpoint, or when the run is stuck
         self.more_warnings: list[str] = []
 

@@ -1,0 +1,1 @@
+"""Hunting in a user's program, by deterministic runs of it."""
