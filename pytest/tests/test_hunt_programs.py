@@ -118,11 +118,11 @@ def planted_bug(name, variant, folder):
     return *options, "--pair", "--", build("planted", folder, *WITH_ENDPOINT), name, variant, "{port}", "{server}"
 
 
-def find_and_replay(tmp_path, words, signature):
+def find_and_replay(tmp_path, words, evidence):
     done, record = hunt(tmp_path, "--seeds", 500, "--fail-fast", *words, timeout=1500)
     print(len(record["seeds"]), "seeds", done.stdout, done.stderr)
     assert done.returncode == 1
-    assert re.search(signature, *signatures(done))
+    assert re.search(evidence, done.stdout)
     assert "do not repeat" not in done.stderr
     for _ in range(REPLAYS):
         replay = srdlab(*printed(done, "replay"), cwd=tmp_path, timeout=300)
@@ -133,8 +133,8 @@ PLANTED = {
     "write-order": "the record has not arrived",
     "eagain": "fi_tsend: Resource temporarily unavailable",
     "reuse": "another block's data|buffer-changed",
-    "race": "a hang",
-    "death": "a hang",
+    "race": r"(?s)FINDING  a hang.*pthread_cond_wait",
+    "death": r"(?s)FINDING  a hang.* receive  planted.c",
     "any-source": "the reports are out of order",
 }
 EACH_PLANTED = [pytest.param(name, marks=[pytest.mark.versions] * (name == "any-source")) for name in PLANTED]
@@ -153,6 +153,14 @@ def test_planted_bug_is_found_and_replays(tmp_path, name):
 def test_fixed_program_passes(tmp_path, name):
     done, _ = hunt(tmp_path, "--seeds", 16, "--strict", *planted_bug(name, "fixed", tmp_path), timeout=500)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.slow
+def test_poller_does_not_keep_a_sibling_from_its_lock(tmp_path):
+    options = "--seed", 0, "--switches", "none", "--report", "report.json"
+    done, _ = hunt(tmp_path, *options, *planted_bug("race", "fixed", tmp_path))
+    assert done.returncode == 0, done.stdout
+    assert json.loads((tmp_path / "report.json").read_text())["virtual_seconds"] < 1
 
 
 @pytest.mark.slow

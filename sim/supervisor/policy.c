@@ -23,6 +23,12 @@
 #define MAX_DOUBLINGS 12
 /* A thread that spends this much without any progress counts as polling. */
 #define IDLE_SPENDING 2048
+/*
+ * A poller mostly yields with its lock held, and would keep a sibling from that lock for ever. So after this many idle
+ * rounds, some slices of threads with siblings end at the first scheduling point, and any thread may follow.
+ */
+#define ROUNDS_TO_FAIRNESS 8
+#define FAIR_SLICES 16
 #define ROUNDS_TO_MEMORY_CHECK 1024
 #define ROUNDS_TO_LIVELOCK 3584
 #define LIVELOCK_NS (60 * NS_PER_S)
@@ -35,7 +41,8 @@ static struct {
 	uint64_t draws, round, idle_rounds, idle_since_ns;
 	uint64_t progress_seen, stirrings_seen, signals_seen, memory_hash;
 	struct thread *last;
-	bool last_was_preempted;
+	uint64_t fair_slices; /* that are left */
+	bool last_was_preempted, last_was_fair;
 } policy = { .round = 1 };
 
 static uint64_t draw(void)
@@ -81,6 +88,7 @@ static struct thread *choose(void)
 {
 	struct thread *thread;
 	uint64_t count = 0;
+	bool is_sticky;
 
 	TAILQ_FOREACH(thread, &sim_threads, link)
 	{
@@ -91,14 +99,14 @@ static struct thread *choose(void)
 	}
 	if (!count)
 		return NULL;
-	if (policy.last && is_candidate(policy.last) && draw() % (1 << 2 * trait(TRAIT_STICKINESS, 3)))
+	is_sticky = policy.last && !policy.last_was_fair && is_candidate(policy.last);
+	if (is_sticky && draw() % (1 << 2 * trait(TRAIT_STICKINESS, 3)))
 		return policy.last;
 	count = draw() % count;
 	TAILQ_FOREACH(thread, &sim_threads, link)
 	if (is_candidate(thread) && !count--)
 		break;
-	if (policy.last && policy.last_was_preempted && thread != policy.last && is_candidate(policy.last) &&
-	    !may_switch())
+	if (is_sticky && policy.last_was_preempted && thread != policy.last && !may_switch())
 		return policy.last;
 	return thread;
 }
@@ -122,7 +130,7 @@ static void note_progress(void)
 	if (policy.progress_seen == sim_world.progress)
 		return;
 	policy.progress_seen = sim_world.progress;
-	policy.idle_rounds = 0;
+	policy.idle_rounds = policy.fair_slices = 0;
 	policy.idle_since_ns = sim_world_now_ns();
 }
 
@@ -153,9 +161,13 @@ static enum ending run_slice(struct thread *thread)
 	struct schedule *schedule = &sim_world.fabric->schedule;
 	struct thread_group *group = thread->group;
 	const bool was_waiting = thread->wait != WAIT_NOTHING;
+	const bool is_fair = policy.fair_slices && group->thread_count > 1 + (group->card_thread != NULL);
 	enum ending ending;
 
-	store_relaxed(&schedule->budget, doublings ? MAX(budget, (int64_t)COST_EMPTY_POLL << doublings) : budget);
+	policy.fair_slices -= is_fair;
+	store_relaxed(&schedule->budget, is_fair   ? COST_LOCK :
+					 doublings ? MAX(budget, (int64_t)COST_EMPTY_POLL << doublings) :
+						     budget);
 	store_relaxed(&schedule->card_is_alone, group->leader->wait == WAIT_SIBLINGS && group->thread_count == 2);
 	ending = sim_slice_run(thread);
 	add_relaxed(&sim_world.fabric->virtual_ns, SLICE_NS);
@@ -169,12 +181,13 @@ static enum ending run_slice(struct thread *thread)
 	if (ending != ENDING_CARD_IDLE)
 		group->card_due_ns = NEVER;
 	if (ending == ENDING_IDLE || ending == ENDING_CARD_IDLE ||
-	    has_spent_in_vain(thread, ending == ENDING_BLOCKED ? COST_CALL : budget, doublings))
+	    has_spent_in_vain(thread, ending == ENDING_BLOCKED || is_fair ? COST_CALL : budget, doublings))
 		thread->idle_in_round = policy.round;
 	else if (ending == ENDING_PREEMPTED)
 		maybe_starve(thread);
 	policy.last = thread->has_ended ? NULL : thread;
 	policy.last_was_preempted = ending == ENDING_PREEMPTED;
+	policy.last_was_fair = is_fair;
 	sim_threads_free_ended();
 	return ending;
 }
@@ -313,7 +326,8 @@ enum verdict sim_policy_run(uint64_t until_ns)
 			continue;
 		}
 		policy.round++;
-		policy.idle_rounds++;
+		if (++policy.idle_rounds % ROUNDS_TO_FAIRNESS == 0)
+			policy.fair_slices = FAIR_SLICES;
 		if (until_ns == NEVER && is_livelock(&outlook))
 			return VERDICT_LIVELOCK;
 		store_relaxed(&sim_world.fabric->virtual_ns, MIN(leap_target_ns(&outlook), until_ns));

@@ -72,7 +72,10 @@ def _account(run: DeterministicRun, outputs: list[Output]) -> str:
     ]
     rows = ladder.rows(run.events(), ladder.Filter(commands=False))
     earlier = f"{'':12}after {len(rows) - LADDER_ROWS} earlier rows\n" * (len(rows) > LADDER_ROWS)
-    parts += ["\n".join(report.circumstances(run)), earlier + ladder.as_text(rows[-LADDER_ROWS:], 0, numbered=True)]
+    parts += [
+        "\n".join(report.circumstances(run)),
+        earlier + ladder.as_text(rows[-LADDER_ROWS:], 0, numbered=True) if rows else "",
+    ]
     return "\n\n".join(filter(None, parts))
 
 
@@ -111,6 +114,7 @@ class Program:
                 for _ in range(1 + self.is_pair)
             ]
             run = stack.enter_context(DeterministicRun(self.config(choices)))
+            run.ends_at_diagnosis = True
             if breaks:
                 run.supervisor.request("break", BREAK_AT_FAILURE)
             yield run, streams

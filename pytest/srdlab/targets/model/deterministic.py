@@ -47,6 +47,7 @@ class DeterministicRun(Run):
         if config.switch_range:
             supervisor.request("switches", *config.switch_range)
         self.on_stop: Callable[[], None] | None = None  # called at a breakpoint, or when the run is stuck
+        self.ends_at_diagnosis = False  # no command is to follow, so backtraces may end the run
         self.more_warnings: list[str] = []
 
     def _spawn(self, command: Sequence[str], env: Mapping[str, str], **streams: Any) -> Process:
@@ -82,7 +83,7 @@ class DeterministicRun(Run):
 
     def diagnose(self, known_cause: str | None = None) -> HangReport:
         # A debugger can look at a process only once the supervisor has let go of it.
-        if not self.supervisor.can_run:
+        if self.ends_at_diagnosis or not self.supervisor.can_run:
             self.supervisor.request("detach")
         if self.on_stop and self.supervisor.verdict in (*STUCK, "break"):
             self.on_stop()
