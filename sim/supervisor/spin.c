@@ -52,8 +52,13 @@ int sim_spin_examine(struct thread *thread, size_t longest)
 	static struct state loop[LONGEST_LOOP];
 	struct state state = state_of(thread);
 	size_t length = 0, first = 0;
+	struct registers registers;
 	int result;
 
+	/* A thread on its way out of a system call may be about to restart it, which a single step would hide. */
+	sim_registers_get(thread->tid, &registers);
+	if (sim_call_number(&registers) >= 0)
+		return SPIN_NOT_FOUND;
 	do {
 		if (length == MIN(longest, LONGEST_LOOP))
 			return SPIN_NOT_FOUND;
