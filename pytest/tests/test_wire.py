@@ -58,6 +58,17 @@ def test_pieces_add_up_to_the_transfer(operation, fault):
 
 @pytest.mark.inside
 @NEVER_ARRIVES
+def test_packets_that_have_left_arrive_although_their_qp_is_destroyed():
+    link = Link.open()
+    link.post_receives(3)
+    link.send_numbered([1, 2, 3])
+    assert not fabric().total("rx_pkts")
+    link.sender.destroy()
+    assert link.arrivals(3) == [1, 2, 3]
+
+
+@pytest.mark.inside
+@NEVER_ARRIVES
 @pytest.mark.srdlab(allow="mr-destroyed")
 def test_closing_an_mr_aborts_only_its_requests():
     link = Link.open()

@@ -136,6 +136,7 @@ static void enter_error(struct engine *engine, struct qp *qp)
 /* libefa starts both queues again from 0, and keeps its send queue's phase. */
 static void enter_reset(struct engine *engine, struct qp *qp)
 {
+	sim_wait_queue_land_packets(engine, qp);
 	stop_receiving(engine, qp, IBV_QPS_RESET);
 	for_each_waiting(engine, wr, next)
 		if (wr->qp == qp)

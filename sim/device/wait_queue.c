@@ -3,6 +3,8 @@
 #include "device/engine.h"
 #include "device/faults.h"
 
+#define COMMAND_NS (100 * NS_PER_US)
+
 static void note_due(struct wait_queue *queue, uint64_t due_ns)
 {
 	if (due_ns < load_relaxed(&queue->next_due_ns))
@@ -194,6 +196,26 @@ static bool resume_timed(struct engine *engine, uint64_t now_ns)
 	}
 	queue->resumed_at_ns = 0;
 	return moved;
+}
+
+static bool is_packet_under_way(const struct work_request *wr)
+{
+	return wr->is_timed && wr->wait.reason == SRDLAB_WAIT_WIRE && wr->leg != LEG_BACK && wr->op != SRDLAB_OP_READ &&
+	       wr->length <= wr->qp->card->profile.mtu;
+}
+
+void sim_wait_queue_land_packets(struct engine *engine, const struct qp *qp)
+{
+	const uint64_t last_turn_ns = sim_fabric_now_ns(engine->fabric) + COMMAND_NS;
+
+	for_each_waiting(engine, wr, next) {
+		if ((qp && wr->qp != qp) || (wr->leg == LEG_TURN && wr->wait.due_ns > last_turn_ns))
+			continue;
+		while (is_packet_under_way(wr)) {
+			leave_heap(wr);
+			sim_engine_advance(engine, wr);
+		}
+	}
 }
 
 static bool pass_is_due(const struct engine *engine, uint64_t now_ns)

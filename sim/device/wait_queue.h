@@ -38,6 +38,11 @@ void sim_wait_queue_remove(struct wait_queue *queue, struct work_request *wr);
 void sim_wait_queue_note_overtaking(struct engine *engine, const struct work_request *wr);
 /* Clears the reason of a wait that is over. A work request that has waited out a partition fails here. */
 void sim_wait_queue_end_wait(struct engine *engine, struct work_request *wr);
+/*
+ * Before a QP, or with NULL the process, stops sending: delivers at once the single packets that have left the card, or
+ * would have in the time that a control command takes.
+ */
+void sim_wait_queue_land_packets(struct engine *engine, const struct qp *qp);
 /* Advances every work request whose wait is over. True if any got further than a full inbox or a pending copy. */
 bool sim_wait_queue_resume(struct engine *engine);
 

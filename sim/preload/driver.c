@@ -197,6 +197,7 @@ __attribute__((destructor)) static void driver_finish(void)
 	if (!load_acquire(&sim_driver.attached) || !enter_kernel())
 		return;
 	sim_engine_process_all_sqs(&sim_driver.engine);
+	sim_wait_queue_land_packets(&sim_driver.engine, NULL);
 	LIST_FOREACH(cq, &sim_driver.engine.cqs, link)
 		sim_cq_review_suspicion(&sim_driver.engine, cq, true);
 	leave_kernel();
