@@ -69,17 +69,21 @@ struct endpoint endpoint_open_sharing_cq(const struct endpoint *first)
 	check("fi_endpoint", fi_endpoint(endpoint.domain, endpoint.info, &endpoint.ep, NULL));
 	check("fi_ep_bind", fi_ep_bind(endpoint.ep, &endpoint.av->fid, 0));
 	check("fi_ep_bind", fi_ep_bind(endpoint.ep, &endpoint.cq->fid, FI_SEND | FI_RECV));
+	if (endpoint.eq)
+		check("fi_ep_bind", fi_ep_bind(endpoint.ep, &endpoint.eq->fid, 0));
 	check("fi_enable", fi_enable(endpoint.ep));
 	/* The efa provider posts its receives at first progress; until then the peer would meet RNR. */
 	endpoint_progress(&endpoint);
 	return endpoint;
 }
 
-struct endpoint endpoint_open(struct fi_info *info)
+static struct endpoint open_all(struct fi_info *info, bool has_eq)
 {
 	struct endpoint endpoint = { .info = info };
 
 	check("fi_fabric", library.fi_fabric(info->fabric_attr, &endpoint.fabric, NULL));
+	if (has_eq)
+		check("fi_eq_open", fi_eq_open(endpoint.fabric, &(struct fi_eq_attr){ 0 }, &endpoint.eq, NULL));
 	check("fi_domain", fi_domain(endpoint.fabric, info, &endpoint.domain, NULL));
 	/* libfabric 2.1 reports success here when it cannot register memory for the domain. */
 	if (!endpoint.domain)
@@ -89,13 +93,28 @@ struct endpoint endpoint_open(struct fi_info *info)
 	return endpoint_open_sharing_cq(&endpoint);
 }
 
+struct endpoint endpoint_open(struct fi_info *info)
+{
+	return open_all(info, false);
+}
+
+struct endpoint endpoint_open_with_eq(struct fi_info *info)
+{
+	return open_all(info, true);
+}
+
 void endpoint_close(const struct endpoint *endpoint)
 {
-	struct fid *const fids[] = { &endpoint->ep->fid, &endpoint->cq->fid, &endpoint->av->fid, &endpoint->domain->fid,
+	struct fid *const fids[] = { &endpoint->ep->fid,
+				     &endpoint->cq->fid,
+				     &endpoint->av->fid,
+				     &endpoint->domain->fid,
+				     endpoint->eq ? &endpoint->eq->fid : NULL,
 				     &endpoint->fabric->fid };
 
 	for (size_t i = 0; i < sizeof(fids) / sizeof(fids[0]); i++)
-		check("fi_close", fi_close(fids[i]));
+		if (fids[i])
+			check("fi_close", fi_close(fids[i]));
 }
 
 struct endpoint_name endpoint_getname(const struct endpoint *endpoint)

@@ -24,6 +24,7 @@ struct endpoint {
 	struct fi_info *info;
 	struct fid_fabric *fabric;
 	struct fid_domain *domain;
+	struct fid_eq *eq; /* or NULL */
 	struct fid_cq *cq;
 	struct fid_av *av;
 	struct fid_ep *ep;
@@ -41,6 +42,8 @@ void check(const char *what, ssize_t result);
 uint32_t load_libfabric(void);
 struct fi_info *endpoint_getinfo(const struct endpoint_options *options);
 struct endpoint endpoint_open(struct fi_info *info);
+/* Without an EQ, the efa provider aborts if a packet of its own fails, such as one to a peer that has closed. */
+struct endpoint endpoint_open_with_eq(struct fi_info *info);
 /* Another endpoint on the same domain and CQ. It lasts as long as the process. */
 struct endpoint endpoint_open_sharing_cq(const struct endpoint *first);
 void endpoint_close(const struct endpoint *endpoint);

@@ -95,7 +95,7 @@ int main(int argc, char **argv)
 	if (argc < 2 + is_fixed)
 		fail("usage", "srdlab-write-flag [--fixed] PORT [SERVER]");
 	load_libfabric();
-	endpoint = endpoint_open(endpoint_getinfo(&options));
+	endpoint = endpoint_open_with_eq(endpoint_getinfo(&options));
 	check("fi_mr_reg", fi_mr_reg(endpoint.domain, (void *)&mailbox, sizeof(mailbox), FI_WRITE | FI_REMOTE_WRITE, 0,
 				     0, 0, &mr, NULL));
 	window = (struct window){ (uintptr_t)&mailbox, fi_mr_key(mr) };
