@@ -107,12 +107,13 @@ def test_signature_names_the_failure(tmp_path, supervised, script, signature):
     assert re.fullmatch(signature, *signatures(done)), done.stdout
 
 
-def planted_bug(name, variant, folder):
+def planted_bug(name, variant, folder, mpi_provider="srd"):
     """The options and the command."""
     if name == "write-order":
         return "--pair", "--", "srdlab-write-flag", *["--fixed"] * (variant == "fixed"), "{port}", "{server}"
     if name == "any-source":
-        settings = (f"--env={key}={value}" for key, value in MPI_SETTINGS["mpich"].items())
+        env = MPI_SETTINGS["mpich"] | {"FI_PROVIDER": mpi_provider}
+        settings = (f"--env={key}={value}" for key, value in env.items())
         return "--nodes", 4, *settings, "--", *mpi_command("mpich", "planted_any_source", folder), variant
     options = {"eagain": ("--set", "max_sq_wr=64"), "death": ("--fault", "kill:node=1,after=4,p=0.03")}.get(name, ())
     return *options, "--pair", "--", build("planted", folder, *WITH_ENDPOINT), name, variant, "{port}", "{server}"
@@ -161,6 +162,14 @@ def test_poller_does_not_keep_a_sibling_from_its_lock(tmp_path):
     done, _ = hunt(tmp_path, *options, *planted_bug("race", "fixed", tmp_path))
     assert done.returncode == 0, done.stdout
     assert json.loads((tmp_path / "report.json").read_text())["virtual_seconds"] < 1
+
+
+@pytest.mark.slow
+@pytest.mark.versions
+def test_last_sends_of_a_rank_leave_before_its_qp_is_destroyed(tmp_path):
+    words = planted_bug("any-source", "fixed", tmp_path, mpi_provider="efa")
+    done, _ = hunt(tmp_path, "--seed", 0, "--no-faults", "--no-shrink", "--strict", *words)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 @pytest.mark.slow
