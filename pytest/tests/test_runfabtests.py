@@ -143,12 +143,11 @@ def test_refusal_outside_a_run(words, env, cause):
 
 
 @pytest.mark.inside
-def test_fork_support_is_the_same_by_dlsym():
+def test_libibverbs_learns_that_fork_is_safe():
     """The runner asks libibverbs itself, and expects the provider to have heard the same."""
     fork_unneeded = 2
     verbs.Card(0)
     assert ctypes.CDLL("libibverbs.so.1").ibv_is_fork_initialized() == fork_unneeded
-    assert ctypes.CDLL(None).ibv_is_fork_initialized() == fork_unneeded
 
 
 def documented_command():

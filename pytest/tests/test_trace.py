@@ -158,7 +158,7 @@ def test_not_a_trace(tmp_path, content, message):
 def test_reader_knows_all_that_the_model_writes():
     for enum, tag in (reader.Kind, "enum trace_kind"), (reader.Flag, "enum trace_flag"):
         assert {f"TRACE_{member.name}": member.value for member in enum} == ffi.typeof(tag).relements
-    assert [field.name for field in fields(reader.Event)][2:] == [name for name, _ in reader.HEADER_FIELDS]
+    assert [field.name for field in fields(reader.Event)][2:-1] == [name for name, _ in reader.HEADER_FIELDS]
     assert reader.HEADER.size == ffi.sizeof("struct trace_header")
 
 

@@ -20,7 +20,7 @@
 #define LONG_LEAP_SHARE 256
 /* Budgets double after so many idle rounds, so that a long computation between polls is not taken for a hang. */
 #define ROUNDS_PER_DOUBLING 256
-#define MAX_DOUBLINGS 12
+#define MAX_DOUBLINGS 7
 /* A thread that spends this much without any progress counts as polling. */
 #define IDLE_SPENDING 2048
 /*

@@ -80,6 +80,8 @@ def leave_signals_to_parent() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    if (parent := multiprocessing.parent_process()) and os.getppid() != parent.pid:
+        os._exit(1)  # the hunt was killed before that call
 
 
 def _start_worker(started: Any) -> None:
