@@ -152,6 +152,7 @@ def test_other_side_of_a_pair_gets_its_grace_in_virtual_time(tmp_path):
     done, report = run(tmp_path, *server, ":::", "sh", "-c", "sleep 2; exit 3", subcommand="pair")
     assert done.returncode == 3
     assert report["virtual_seconds"] == pytest.approx(7, abs=0.5)
+    assert "sleep" in report["hang"]["cause"]
 
 
 @pytest.mark.srdlab(deterministic=True, allow="no-traffic")

@@ -11,6 +11,7 @@ from srdlab.cli.output import output_path, refuse_overlap, write_json, write_out
 from srdlab.cli.targets import lab_options
 from srdlab.conform import compare, results
 from srdlab.conform.derive import Derived, derive
+from srdlab.spec import profile
 from srdlab.targets import factory
 from srdlab.util import values
 from srdlab.util.errors import SrdlabError, UsageError, located, say
@@ -28,7 +29,10 @@ def _probe_model(derived: Derived, disruptive: bool) -> results.Results:
     with tempfile.TemporaryDirectory(prefix="srdlab-conform-") as folder:
         path = Path(folder, "card.toml")
         write_output("profile", path, derived.text)
-        return results.collect({"target": "model", "device": path}, disruptive=disruptive)
+        # A busy host measures too low a packet rate, at which the model's packets would never pass each other.
+        wire = {key: profile.load(derived.base).values[key] for key in ("latency", "packet_rate")}
+        wire["latency"] = f"{wire['latency']}ns"
+        return results.collect({"target": "model", "device": path, "set": wire}, disruptive=disruptive)
 
 
 def _report(derived: Derived, rows: list[compare.Row], disruptive: bool, cut_short: str | None) -> dict[str, Any]:

@@ -97,6 +97,7 @@ def _execute(
 ) -> Outcome:
     signal.pthread_sigmask(signal.SIG_BLOCK, watched)
     run.on_tick = lambda: _watch_signals(run, watched)
+    run.ends_at_diagnosis = True
     streams |= {"inherit": _inherited_descriptors()} if run.is_local else {}
     try:
         if arguments.subcommand == "run":

@@ -91,6 +91,7 @@ class Testbed(ABC):
     def __init__(self, nodes: int, seed: int, tapped: bool) -> None:
         self.nodes, self.seed, self.tapped = nodes, seed, tapped
         self.on_tick: Callable[[], None] = lambda: None  # called often during waits; it may raise to end them
+        self.ends_at_diagnosis = False  # no command is to follow, so backtraces may end the run
         self._processes: list[Process] = []
 
     @classmethod

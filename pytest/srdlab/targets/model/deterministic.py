@@ -47,7 +47,6 @@ class DeterministicRun(Run):
         if config.switch_range:
             supervisor.request("switches", *config.switch_range)
         self.on_stop: Callable[[], None] | None = None  # called at a breakpoint, or when the run is stuck
-        self.ends_at_diagnosis = False  # no command is to follow, so backtraces may end the run
         self.more_warnings: list[str] = []
 
     def _spawn(self, command: Sequence[str], env: Mapping[str, str], **streams: Any) -> Process:
