@@ -51,7 +51,7 @@ MPI_HEADERS := .deps/mpi-headers
 tidy: $(addprefix tidy/,$(filter-out pytest/ffi/%,$(call below,sim prov pytest,*.c)))
 tidy/%: FORCE | $(MPI_HEADERS)
 	@echo "  TIDY     $*"
-	@clang-tidy --quiet $* -- $(FLAGS) $(call includes,$*) -isystem $(MPI_HEADERS) 2>/dev/null
+	@clang-tidy --quiet $* -- $(FLAGS) $(call includes,$*) -Ipytest/programs -isystem $(MPI_HEADERS) 2>/dev/null
 
 # One test program includes mpi.h, which is no reason to install a whole MPI.
 $(MPI_HEADERS):
