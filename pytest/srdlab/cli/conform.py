@@ -30,8 +30,8 @@ def _probe_model(derived: Derived, disruptive: bool) -> results.Results:
         path = Path(folder, "card.toml")
         write_output("profile", path, derived.text)
         # A busy host measures too low a packet rate, at which the model's packets would never pass each other.
-        wire = {key: profile.load(derived.base).values[key] for key in ("latency", "packet_rate")}
-        wire["latency"] = f"{wire['latency']}ns"
+        base = profile.load(derived.base).values
+        wire = {"latency": f"{base['latency']}ns", "packet_rate": base["packet_rate"]}
         return results.collect({"target": "model", "device": path, "set": wire}, disruptive=disruptive)
 
 
