@@ -218,7 +218,8 @@ def test_mpi4py_job_repeats(tmp_path):
     prefix, package = runtime("mpich"), ROOT / ".deps/mpi4py"
     if not package.exists():
         pytest.skip("needs .deps/mpi4py, which `make test-all` installs")
-    options = mpi_options("mpich", "efa", PYTHONPATH=package, MPI4PY_LIBMPI=prefix / "lib/libmpi.so")
+    # On efa this job loses its last send under chaos; see MPI_Finalize in docs/upstream-bugs.md.
+    options = mpi_options("mpich", "srd", PYTHONPATH=package, MPI4PY_LIBMPI=prefix / "lib/libmpi.so")
     repeats(
         tmp_path, prefix / "bin/mpiexec", "-n", 4, sys.executable, TESTS / "programs/mpi_steps.py", 4, options=options
     )
