@@ -9,7 +9,7 @@ import atheris
 import harness
 
 with atheris.instrument_imports(include=["srdlab.control.trace", "srdlab.spec.protocol"]):
-    from srdlab.control.trace import ladder, reader, svg
+    from srdlab.control.trace import capture, ladder, reader, svg
     from srdlab.spec import protocol
 
 from srdlab.util.errors import UsageError
@@ -22,7 +22,7 @@ def try_input(data: bytes) -> None:
         trace = reader.read(harness.as_file(data))
     except UsageError:
         return
-    assert trace.cut_at is None or 0 <= trace.cut_at <= len(data)
+    assert trace.cut_at is None or 0 <= trace.cut_at <= len(data) or data.startswith(capture.GZIP_START)
     assert len(ladder.rows(trace.events, fold=False)) == len(trace.events)
     for diagram in ladder.rows(trace.events), ladder.rows(trace.events, SOME):
         lines = ladder.as_text(diagram).split("\n")
@@ -40,13 +40,13 @@ def block(kind: int, body: bytes) -> bytes:
 def frame(data: bytes, **fields: int) -> bytes:
     fields = {"version": reader.FORMAT_VERSION, "length": len(data), **fields}
     content = reader.HEADER.pack(*(fields.get(name, 0) for name, _ in reader.HEADER_FIELDS)) + data
-    return block(reader.BLOCK_PACKET, struct.pack("<5I", 0, 0, 1000, len(content), len(content)) + content)
+    return block(capture.BLOCK_PACKET, struct.pack("<5I", 0, 0, 1000, len(content), len(content)) + content)
 
 
 def seeds() -> Iterator[bytes]:
-    start = block(0x0A0D0D0A, reader.LITTLE_ENDIAN + bytes(12))
-    start += block(reader.BLOCK_INTERFACE, struct.pack("<II", reader.LINKTYPE_USER0, 0))
-    end = block(reader.BLOCK_STATISTICS, bytes(12) + struct.pack("<HHQ", reader.OPTION_DROPPED, 8, 3))
+    start = block(capture.BLOCK_SECTION, capture.LITTLE_ENDIAN + bytes(12))
+    start += block(capture.BLOCK_INTERFACE, struct.pack("<II", capture.LINKTYPE_USER0, 0))
+    end = block(capture.BLOCK_STATISTICS, bytes(12) + struct.pack("<HHQ", capture.OPTION_DROPPED, 8, 3))
     headers = {
         each.name: bytes([each.id, protocol.VERSION]).ljust(each.header_size, b"\0")
         for each in protocol.packet_types().values()

@@ -9,7 +9,6 @@ import pytest
 from srdlab._control import lib
 
 from srdlab.control import tap
-from srdlab.control.trace import reader
 from srdlab.hunt import plan
 from srdlab.lab import Lab
 from srdlab.scenarios.steps import check_delivery
@@ -37,7 +36,6 @@ def test_the_table_has_the_limits_that_are_enforced():
         "A fault file, profile or plan": f"{tomlfile.MAX_BYTES >> 20} MiB",
         "Steps in a plan or reproducer": plan.MAX_STEPS,
         "Nodes in a plan or reproducer": lib.HUNT_MAX_NODES,
-        "A trace that `srdlab trace` reads": f"{reader.MAX_BYTES >> 30} GiB",
     }
     assert {what: stated[what] for what in enforced} == {what: str(limit) for what, limit in enforced.items()}
 
@@ -62,12 +60,11 @@ def test_option_past_its_limit(words, message):
     assert message in done.stderr
 
 
-@pytest.mark.parametrize(("load", "limit"), [(plan.load, tomlfile.MAX_BYTES), (reader.read, reader.MAX_BYTES)])
-def test_file_past_its_limit(tmp_path, load, limit):
+def test_file_past_its_limit(tmp_path):
     with (tmp_path / "huge").open("wb") as file:
-        file.truncate(limit + 1)
+        file.truncate(tomlfile.MAX_BYTES + 1)
     with pytest.raises(UsageError, match=r"huge is over \d .iB, the limit for a "):
-        load(tmp_path / "huge")
+        plan.load(tmp_path / "huge")
 
 
 def test_fault_file_at_both_of_its_limits_and_past_them(lab, tmp_path):

@@ -132,11 +132,16 @@ def test_size_is_bounded_and_keeps_both_ends(tmp_path):
 
 def test_cut_off_trace_is_read_up_to_the_cut(nack, tmp_path):
     data, whole, path = nack[0].read_bytes(), reader.read(nack[0]).events, tmp_path / "cut"
-    lengths = []
+    lengths, ends = [], [int.from_bytes(data[4:8], "little")]
+    while ends[-1] < len(data):
+        ends.append(ends[-1] + int.from_bytes(data[ends[-1] + 4 : ends[-1] + 8], "little"))
     for size in [*range(4, 400), *range(400, len(data), 4099), len(data) - 1]:
         path.write_bytes(data[:size])
         trace = reader.read(path)
-        assert size - 600 < trace.cut_at <= size
+        # A file that ends with a whole frame is, byte for byte, what editcap writes.
+        assert (
+            trace.cut_at is None if size in ends[1:] else trace.cut_at == max(end for end in [0, *ends] if end <= size)
+        )
         assert trace.events == whole[: len(trace.events)]
         lengths.append(len(trace.events))
     assert lengths[-1] == len(whole)

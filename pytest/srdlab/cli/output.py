@@ -30,9 +30,10 @@ def refuse_overlap(outputs: Iterable[Path | None], inputs: Iterable[str]) -> Non
         taken.add(path.resolve())
 
 
-def write_output(what: str, path: Path, text: str) -> None:
+def write_output(what: str, path: Path, text: str | Iterable[str]) -> None:
     try:
-        path.write_text(text, encoding="utf-8")
+        with path.open("w", encoding="utf-8") as file:
+            file.writelines([text] if isinstance(text, str) else text)
     except OSError as error:
         raise SrdlabError(f"cannot write the {what} to {path}: {error.strerror}") from None
 

@@ -1,14 +1,21 @@
 """srdlab trace."""
 
+import os
 from argparse import Namespace
 from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Never
+
+from tqdm import tqdm
 
 from srdlab.cli.output import output_path, write_output
-from srdlab.control.trace import dissector, ladder, reader, svg
+from srdlab.control.trace import dissector, ladder, reader, spool, svg
 from srdlab.spec import protocol
 from srdlab.util import values
 from srdlab.util.errors import UsageError, located, say
+
+PROGRESS_DELAY_S = 0.5
 
 
 def _each(lists: Iterable[str]) -> list[str]:
@@ -36,6 +43,14 @@ def _filter(arguments: Namespace) -> ladder.Filter:
     return ladder.Filter(nodes, qps, names, commands=not arguments.no_commands)
 
 
+def _progress_bar(path: str) -> "tqdm[Never]":
+    """It shows on a terminal, once reading has taken a while."""
+    size = os.path.getsize(path) if os.path.isfile(path) else 0
+    return tqdm(
+        desc="reading", total=size, unit="B", unit_scale=True, leave=False, delay=PROGRESS_DELAY_S, disable=None
+    )
+
+
 def main(arguments: Namespace) -> int:
     if arguments.dissector:
         print(dissector.source(), end="")
@@ -47,14 +62,18 @@ def main(arguments: Namespace) -> int:
         raise UsageError("--svg would overwrite the trace")
     with located("--last"):
         last = values.integer(arguments.last, low=1) if arguments.last is not None else 0
-    only, trace = _filter(arguments), reader.read(arguments.file)
+    only = _filter(arguments)
 
-    diagram = ladder.rows(trace.events, only, fold=not arguments.no_fold)[-last:]
-    origin_ns = trace.events[0].time_ns if trace.events else 0
-    if svg_path:
-        write_output("diagram", svg_path, svg.as_svg(diagram, origin_ns))
-    else:
-        print(ladder.as_text(diagram, origin_ns, arguments.numbers), flush=True)
+    with ExitStack() as stack:
+        with _progress_bar(arguments.file) as bar:
+            trace = reader.Reader(arguments.file, lambda done: bar.update(done - bar.n))
+            diagram = stack.enter_context(spool.spooled(ladder.stream_rows(trace, only, not arguments.no_fold, last)))
+        if svg_path:
+            write_output("diagram", svg_path, svg.svg_parts(diagram, trace.origin_ns))
+        else:
+            for line in ladder.text_lines(diagram, trace.origin_ns, arguments.numbers):
+                print(line)
+            print(end="", flush=True)
     if trace.dropped:
         say(f"warning: the trace dropped {values.plural(trace.dropped, 'record')} to keep within its size")
     if trace.cut_at is not None:

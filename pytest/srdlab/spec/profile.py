@@ -139,18 +139,32 @@ def shipped_names() -> list[str]:
     return sorted(path.stem for path in SHIPPED.glob("*.toml"))
 
 
+def _by_instance_type(name: object) -> Profile | None:
+    """The shipped profile of an instance type, such as p5.48xlarge."""
+    if not isinstance(name, str) or not name.lower().endswith("xlarge") or Path(name).exists():
+        return None
+    known = {each.instance_type: each for each in map(_shipped, shipped_names()) if "." in each.instance_type}
+    return values.choice("instance type", name, known)
+
+
 def _base_of(file: tomlfile.TomlFile) -> Profile:
     if "base" not in file.top and file.path.parent == SHIPPED:
         return Profile("", "", "", {}, frozenset())
     with file.at("base"):
-        return load(
-            values.choice("base profile", file.top.pop("base", DEFAULT), {name: name for name in shipped_names()})
+        name = file.top.pop("base", DEFAULT)
+        return _by_instance_type(name) or load(
+            values.choice("base profile", name, {each: each for each in shipped_names()})
         )
 
 
 def load(name: str | Path) -> Profile:
-    """A shipped profile by its name, or a file. What a file leaves out comes from its base, and counts as assumed."""
-    return _shipped(name) if isinstance(name, str) and name in shipped_names() else _read(name)
+    """A shipped profile by its name or instance type, or a file.
+
+    What a file leaves out comes from its base, and counts as assumed.
+    """
+    if isinstance(name, str) and name in shipped_names():
+        return _shipped(name)
+    return _by_instance_type(name) or _read(name)
 
 
 @cache

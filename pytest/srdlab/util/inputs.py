@@ -9,7 +9,7 @@ from srdlab.util.values import show_size
 CHUNK = 2**20
 
 
-def read(path: Path, what: str, limit: int, advice: str = "") -> bytes:
+def read(path: Path, what: str, limit: int) -> bytes:
     chunks: list[bytes] = []
     try:
         with path.open("rb") as file:
@@ -20,5 +20,5 @@ def read(path: Path, what: str, limit: int, advice: str = "") -> bytes:
     except OSError as error:
         raise UsageError(f"cannot read the {what} {path}: {error.strerror}") from None
     if max(size, seen) > limit:
-        raise UsageError(f"{path} is over {show_size(limit)}, the limit for a {what}{advice}")
+        raise UsageError(f"{path} is over {show_size(limit)}, the limit for a {what}")
     return b"".join(chunks)
