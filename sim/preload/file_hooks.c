@@ -32,7 +32,7 @@ static int open_at(int directory, const char *path, int flags, mode_t mode)
 
 	if (nic >= 0 && !(flags & (O_PATH | O_DIRECTORY)))
 		return sim_driver_open(nic, flags);
-	fd = NEXT(openat)(directory, REDIRECT(path), flags, mode);
+	fd = NEXT(openat)(directory, LOCATE(directory, path), flags, mode);
 	sim_path_fill_counter(path, fd);
 	return fd;
 }
@@ -64,7 +64,7 @@ ALIAS(__openat64_2, openat);
 
 EXPORT FILE *fopen(const char *path, const char *mode)
 {
-	FILE *stream = NEXT(fopen)(REDIRECT(path), mode);
+	FILE *stream = NEXT(fopen)(LOCATE(AT_FDCWD, path), mode);
 
 	if (stream) {
 		sim_path_fill_counter(path, fileno(stream));
@@ -119,7 +119,8 @@ ALIAS(fstat64, fstat);
 
 EXPORT int fstatat(int directory, const char *path, struct stat *status, int flags)
 {
-	return as_device(NEXT(fstatat)(directory, REDIRECT(path), status, flags), sim_path_uverbs_number(path), status);
+	return as_device(NEXT(fstatat)(directory, LOCATE(directory, path), status, flags), sim_path_uverbs_number(path),
+			 status);
 }
 ALIAS(fstatat64, fstatat);
 
@@ -137,7 +138,7 @@ ALIAS(lstat64, lstat);
 
 EXPORT int statx(int directory, const char *path, int flags, unsigned int mask, struct statx *status)
 {
-	const int result = NEXT(statx)(directory, REDIRECT(path), flags, mask, status),
+	const int result = NEXT(statx)(directory, LOCATE(directory, path), flags, mask, status),
 		  nic = sim_path_uverbs_number(path);
 
 	if (!result && nic >= 0) {

@@ -10,6 +10,7 @@
 
 #include "preload/numa.h"
 #include "preload/run.h"
+#include "util/hook.h"
 
 /* A card's name is rdmap followed by its PCI bus number. */
 #define CARD_FOLDER "/infiniband/rdmap"
@@ -34,6 +35,9 @@ static const char *const instance_prefixes[] = {
 	"/sys/bus/node/devices",
 	"/sys/bus/cpu/devices",
 };
+
+/* The names of the files in which nodes differ. The launcher writes their overrides (targets/model/sysfs.py). */
+static const char *const overridden_names[] = { "node_guid", "0" /* a GID */, "board_asset_tag" };
 
 /* What follows the prefix, or NULL. Programs that join paths often double a slash. */
 static const char *after_prefix(const char *path, const char *prefix)
@@ -65,9 +69,18 @@ const char *sim_path_redirect(const char *path, char buffer[PATH_MAX])
 	return snprintf(buffer, PATH_MAX, "%s%s", sim_run_get()->root, path) < PATH_MAX ? buffer : path;
 }
 
+/* What follows the folder of any of the run's nodes, or NULL. A node's links may lead into another's sysfs. */
+static const char *after_node_folder(const char *path)
+{
+	const char *root = sim_run_get()->root;
+	const size_t length = strrchr(root, '/') - root + strlen("/node");
+
+	return strncmp(path, root, length) ? NULL : path + length + strspn(path + length, "0123456789");
+}
+
 void sim_path_restore(char *path)
 {
-	const char *rest = path && sim_run_get() ? after_prefix(path, sim_run_get()->root) : NULL;
+	const char *rest = path && sim_run_get() ? after_node_folder(path) : NULL;
 
 	if (rest && (after_prefix(rest, "/sys/") || after_prefix(rest, "/dev/")))
 		memmove(path, rest, strlen(rest) + 1);
@@ -100,17 +113,28 @@ static int counter_named(const char *name)
 	return -1;
 }
 
-/* The PCI bus of the card that fd's file belongs to, or -1. Asks /proc, since the program may have used any path. */
-static int bus_behind(int fd)
+/* The path by which programs know fd's file. Asks /proc, since the program may have used any path. */
+static bool path_behind(int fd, char path[PATH_MAX])
 {
-	char link[32], target[PATH_MAX] = "";
-	const char *rest;
+	char link[32];
+	ssize_t length;
 
 	snprintf(link, sizeof(link), "/proc/self/fd/%d", fd);
-	if (readlink(link, target, sizeof(target) - 1) < 0)
-		return -1;
-	sim_path_restore(target);
-	rest = after_prefix(target, "/sys/devices/pci" PCI_DOMAIN_TEXT ":") ? strstr(target, CARD_FOLDER) : NULL;
+	length = readlink(link, path, PATH_MAX - 1);
+	if (length < 0)
+		return false;
+	path[length] = '\0';
+	sim_path_restore(path);
+	return true;
+}
+
+/* The PCI bus of the card that fd's file belongs to, or -1. */
+static int bus_behind(int fd)
+{
+	char path[PATH_MAX];
+	const bool on_pci = path_behind(fd, path) && after_prefix(path, "/sys/devices/pci" PCI_DOMAIN_TEXT ":");
+	const char *rest = on_pci ? strstr(path, CARD_FOLDER) : NULL;
+
 	return rest ? (int)strtoul(rest + strlen(CARD_FOLDER), NULL, 10) : -1;
 }
 
@@ -145,4 +169,46 @@ void sim_path_fill_counter(const char *path, int fd)
 		sim_path_replace_file(fd, value_fd);
 	}
 	errno = saved_errno;
+}
+
+static bool may_be_overridden(const char *path)
+{
+	for (size_t i = 0; i < ARRAY_SIZE(overridden_names); i++)
+		if (!strcmp(last_part(path), overridden_names[i]))
+			return true;
+	return false;
+}
+
+/* An override's name is the file's path, with each slash made a '!'. */
+static bool find_override(int fd, char override[PATH_MAX])
+{
+	char path[PATH_MAX];
+
+	if (!path_behind(fd, path) || !after_prefix(path, "/sys/"))
+		return false;
+	for (char *slash = path; (slash = strchr(slash, '/'));)
+		*slash = '!';
+	return snprintf(override, PATH_MAX, "%s/%s", sim_run_get()->root, path) < PATH_MAX && !access(override, F_OK);
+}
+
+/* Not inlined, so that other files' calls do not take this much of a small stack. */
+static __attribute__((noinline)) const char *overridden(int directory, const char *path, char buffer[PATH_MAX])
+{
+	const int saved_errno = errno;
+	const int fd = NEXT(openat)(directory, path, O_PATH | O_NOFOLLOW | O_CLOEXEC);
+	char override[PATH_MAX];
+
+	if (fd >= 0) {
+		if (find_override(fd, override))
+			path = memcpy(buffer, override, strlen(override) + 1);
+		close(fd);
+	}
+	errno = saved_errno;
+	return path;
+}
+
+const char *sim_path_locate(int directory, const char *path, char buffer[PATH_MAX])
+{
+	path = sim_path_redirect(path, buffer);
+	return path && sim_run_get() && may_be_overridden(path) ? overridden(directory, path, buffer) : path;
 }

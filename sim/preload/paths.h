@@ -6,7 +6,9 @@
 
 /* The path to hand to the system: the given one, or its counterpart for this node, written into buffer. */
 const char *sim_path_redirect(const char *path, char buffer[PATH_MAX]);
-/* The reverse, in place. */
+/* The same, for a call that opens a file or asks its status. It finds the node's override of a shared file. */
+const char *sim_path_locate(int directory, const char *path, char buffer[PATH_MAX]);
+/* The reverse of sim_path_redirect(), in place. */
 void sim_path_restore(char *path);
 /* N for /dev/infiniband/uverbsN, and otherwise -1. */
 int sim_path_uverbs_number(const char *path);
@@ -16,5 +18,6 @@ void sim_path_replace_file(int fd, int replacement);
 void sim_path_fill_counter(const char *path, int fd);
 
 #define REDIRECT(path) sim_path_redirect(path, __builtin_alloca(PATH_MAX))
+#define LOCATE(directory, path) sim_path_locate(directory, path, __builtin_alloca(PATH_MAX))
 
 #endif

@@ -1,4 +1,4 @@
-"""The run folder of the model: a sysfs tree for each node, and the link to the fabric."""
+"""The run folder of the model: a folder for each node, with its sysfs, and the link to the fabric."""
 
 import atexit
 import os
@@ -25,8 +25,11 @@ def _cards_by_node(fabric: Fabric) -> list[list[CardInfo]]:
 
 
 def _write_sysfs(path: Path, fabric: Fabric, config: Config) -> None:
-    for number, (cards, node) in enumerate(zip(_cards_by_node(fabric), config.by_node, strict=True)):
-        sysfs.build(path / f"node{number}", cards, node.profile, config.accel > 0, config.topology)
+    profiles, cards = [node.profile for node in config.by_node], _cards_by_node(fabric)
+    for first, profile in enumerate(profiles):
+        if profiles.index(profile) == first:
+            alike = {path / f"node{node}": cards[node] for node, each in enumerate(profiles) if each == profile}
+            sysfs.build(alike, profile, config.accel > 0, config.topology)
 
 
 @contextmanager

@@ -1,4 +1,8 @@
-"""Lays out a node's part of /sys and /dev. The preloaded library sends programs here, and fills in the counters."""
+"""Lays out a node's part of /sys and /dev. The preloaded library sends programs here, and fills in the counters.
+
+A whole instance has thousands of files, so nodes with the same profile share the first one's. For each of the few files
+in which they differ, a later node has an override in its own folder, which the preloaded library opens instead.
+"""
 
 import ipaddress
 import os
@@ -16,7 +20,7 @@ MEMORY_AND_BUS_MASTER, BRIDGE_HEADER = 0x0006, 1
 UVERBS_MAJOR, UVERBS_FIRST_MINOR = 231, 192
 DRIVER_VERSION, PEERMEM_VERSION = "3.1.0g", "1.1.1"
 COUNTER_LIFESPAN_MS = 10
-CPUS, NODES = "sys/devices/system/cpu", "sys/devices/system/node"
+CPUS, NODES, DMI = "sys/devices/system/cpu", "sys/devices/system/node", "sys/devices/virtual/dmi/id"
 # The driver reports a link as the fastest of these InfiniBand links that it reaches, by Gb/s.
 LINKS = {
     1600: "8X XDR",
@@ -47,7 +51,7 @@ class _Tree:
 
     def files(self, folder: str, contents: dict[str, object]) -> None:
         for name, content in contents.items():
-            with open(self._prepare(f"{folder}/{name}"), "wb", buffering=0) as file:
+            with open(self._prepare(f"{folder}/{name}".lstrip("/")), "wb", buffering=0) as file:
                 file.write(content if isinstance(content, bytes) else f"{content}\n".encode())
 
     def link(self, path: str, target: str) -> None:
@@ -131,13 +135,13 @@ def _bind_driver(tree: _Tree, pci: str, accel: bool) -> None:
     tree.link(f"{pci}/driver", "sys/bus/pci/drivers/efa")
 
 
-def _rdma_device(tree: _Tree, pci: str, nic: int, card: CardInfo, profile: Profile) -> None:
+def _rdma_device(tree: _Tree, pci: str, nic: int, card: CardInfo, profile: Profile) -> str:
+    """Returns the device's folder."""
     device, uverbs = f"{pci}/infiniband/{card.name}", f"{pci}/infiniband_verbs/uverbs{nic}"
     tree.files(
         device,
         {
             "node_type": "7: unspecified",
-            "node_guid": _in_groups(f"{card.guid:016x}"),
             "sys_image_guid": _in_groups("0" * 16),
             "node_desc": "",
             "fw_ver": "",
@@ -154,7 +158,6 @@ def _rdma_device(tree: _Tree, pci: str, nic: int, card: CardInfo, profile: Profi
             "rate": _rate(profile.values["link_gbps"]),
             "lid": "0x0",
             "lid_mask_count": 1,
-            "gids/0": ipaddress.IPv6Address(card.gid).exploded,
             "pkeys/0": "0xffff",
             "hw_counters/lifespan": COUNTER_LIFESPAN_MS,
         },
@@ -165,6 +168,17 @@ def _rdma_device(tree: _Tree, pci: str, nic: int, card: CardInfo, profile: Profi
         tree.link(f"{folder}/device", pci)
     tree.link(f"sys/class/infiniband/{card.name}", device)
     tree.link(f"sys/class/infiniband_verbs/uverbs{nic}", uverbs)
+    return device
+
+
+def _identity(devices: Sequence[str], cards: Sequence[CardInfo]) -> dict[str, object]:
+    """The files in which nodes of one profile differ. sim/preload/paths.c lists their names."""
+    # libfabric takes peers with one instance id to be on one host.
+    files: dict[str, object] = {f"{DMI}/board_asset_tag": "i-0" + ipaddress.IPv6Address(cards[0].gid).packed[8:].hex()}
+    for device, card in zip(devices, cards, strict=True):
+        files[f"{device}/node_guid"] = _in_groups(f"{card.guid:016x}")
+        files[f"{device}/ports/1/gids/0"] = ipaddress.IPv6Address(card.gid).exploded
+    return files
 
 
 def _link_hosts(tree: _Tree, folder: str, is_wanted: Callable[[str], object]) -> None:
@@ -212,7 +226,10 @@ def _numa_nodes(tree: _Tree, cpus_by_node: list[list[int]]) -> None:
     _link_hosts(tree, CPUS, lambda name: not name.removeprefix("cpu").isdigit())
 
 
-def build(root: Path, cards: list[CardInfo], profile: Profile, accel: bool, instance: Instance | None = None) -> None:
+def _build_first(
+    root: Path, cards: list[CardInfo], profile: Profile, accel: bool, instance: Instance | None
+) -> list[str]:
+    """Returns the folder of each RDMA device."""
     tree, card_id = _Tree(root), profile.values["device_id"]
     if instance:
         roots, cpus = instance.root_ports(card_id), numa.cpus_by_node()
@@ -222,9 +239,9 @@ def build(root: Path, cards: list[CardInfo], profile: Profile, accel: bool, inst
     folders: dict[int, str] = {}
     for function in roots:
         folders |= _pci_bus(tree, f"sys/devices/pci{function.bus_name}", [function], cpus)
-    for nic, card in enumerate(cards):
+    for card in cards:
         _bind_driver(tree, folders[card.bus], accel)
-        _rdma_device(tree, folders[card.bus], nic, card, profile)
+    devices = [_rdma_device(tree, folders[card.bus], nic, card, profile) for nic, card in enumerate(cards)]
     if instance:
         _numa_nodes(tree, cpus)
         hwloc.write(root, roots, {card.bus: card.name for card in cards}, profile.instance_type)
@@ -233,12 +250,24 @@ def build(root: Path, cards: list[CardInfo], profile: Profile, accel: bool, inst
     if accel:
         tree.files("sys/module/efa_nv_peermem", {"version": PEERMEM_VERSION})  # UCX detects P2P by this module
 
-    # libfabric takes peers with one instance id to be on one host.
-    instance_id = "i-0" + ipaddress.IPv6Address(cards[0].gid).packed[8:].hex()
-    tree.files("sys/devices/virtual/dmi/id", {"product_name": profile.instance_type, "board_asset_tag": instance_id})
-    tree.link("sys/class/dmi/id", "sys/devices/virtual/dmi/id")
+    tree.files(DMI, {"product_name": profile.instance_type})
+    tree.link("sys/class/dmi/id", DMI)
+    tree.files("", _identity(devices, cards))
 
     # This folder stands in for the host's, so it lists the host's devices too; but not those of an enclosing run.
     for name, target in _host_pci_devices().items():
         if not name.startswith(f"{DOMAIN:04x}:"):
             tree.link(f"sys/bus/pci/devices/{name}", target)
+    return devices
+
+
+def build(nodes: dict[Path, list[CardInfo]], profile: Profile, accel: bool, instance: Instance | None) -> None:
+    """Fills the folders of nodes that have the same profile. The folders are side by side."""
+    first, *others = nodes
+    devices = _build_first(first, nodes[first], profile, accel, instance)
+    shared = os.listdir(first)
+    for root in others:
+        identity = _identity(devices, nodes[root])
+        _Tree(root).files("", {f"/{path}".replace("/", "!"): content for path, content in identity.items()})
+        for name in shared:
+            (root / name).symlink_to(f"../{first.name}/{name}")
