@@ -198,9 +198,18 @@ static bool resume_timed(struct engine *engine, uint64_t now_ns)
 	return moved;
 }
 
-static bool is_packet_under_way(const struct work_request *wr)
+/* chaos's short delays stand for a slow path. Its long tail stands for a lost packet, which only a live QP resends. */
+static bool is_on_slow_path(struct engine *engine, const struct work_request *wr)
 {
-	return wr->is_timed && wr->wait.reason == SRDLAB_WAIT_WIRE && wr->leg != LEG_BACK && wr->op != SRDLAB_OP_READ &&
+	return wr->is_blocked && wr->state == WR_ON_WIRE && wr->wait.rule_id && !wr->wait.tail_ns &&
+	       sim_rule_by_id(&engine->model->rules, wr->wait.rule_id)->fault.kind == SRDLAB_FAULT_CHAOS;
+}
+
+static bool is_packet_under_way(struct engine *engine, const struct work_request *wr)
+{
+	const bool is_in_flight = wr->is_timed && wr->wait.reason == SRDLAB_WAIT_WIRE && wr->leg != LEG_BACK;
+
+	return (is_in_flight || is_on_slow_path(engine, wr)) && wr->op != SRDLAB_OP_READ &&
 	       wr->length <= wr->qp->card->profile.mtu;
 }
 
@@ -211,7 +220,7 @@ void sim_wait_queue_land_packets(struct engine *engine, const struct qp *qp)
 	for_each_waiting(engine, wr, next) {
 		if ((qp && wr->qp != qp) || (wr->leg == LEG_TURN && wr->wait.due_ns > last_turn_ns))
 			continue;
-		while (is_packet_under_way(wr)) {
+		while (is_packet_under_way(engine, wr)) {
 			leave_heap(wr);
 			sim_engine_advance(engine, wr);
 		}

@@ -40,7 +40,7 @@ void sim_wait_queue_note_overtaking(struct engine *engine, const struct work_req
 void sim_wait_queue_end_wait(struct engine *engine, struct work_request *wr);
 /*
  * Before a QP, or with NULL the process, stops sending: delivers at once the single packets that have left the card, or
- * would have in the time that a control command takes.
+ * would have in the time that a control command takes. Those that chaos only delays have left it.
  */
 void sim_wait_queue_land_packets(struct engine *engine, const struct qp *qp);
 /* Advances every work request whose wait is over. True if any got further than a full inbox or a pending copy. */
