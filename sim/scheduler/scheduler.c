@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "device/dma.h"
+#include "fabric/policy.h"
 #include "preload/run.h"
 
 #define LONGEST_SLICE_NS (8 * NS_PER_US)
@@ -73,7 +74,6 @@ static void schedule_next(struct fabric *fabric)
 {
 	struct schedule *schedule = &fabric->schedule;
 	const uint64_t draw = mix(fabric->seed, schedule->slices++), delivered = srdlab_sched_bytes_delivered();
-	const uint64_t switch_odds = 1 << mix(fabric->seed, UINT64_MAX - 1) % 4;
 	uint64_t next = load_relaxed(&schedule->running), time_ns = NS_PER_US + (draw >> 32) % LONGEST_SLICE_NS;
 
 	schedule->idle_slices = delivered == schedule->delivered ? schedule->idle_slices + 1 : 0;
@@ -83,8 +83,8 @@ static void schedule_next(struct fabric *fabric)
 
 		time_ns = MIN(time_ns << MIN(doublings, 32), LONGEST_LEAP_NS / ranks);
 		next++;
-	} else if (draw % switch_odds == 0) {
-		next = (uint16_t)(draw >> 16);
+	} else if (sim_policy_switches(fabric, draw)) {
+		next = sim_policy_pick(draw, ranks);
 	}
 	add_relaxed(&fabric->virtual_ns, time_ns);
 	next = first_alive_from(next);

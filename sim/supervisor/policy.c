@@ -6,6 +6,7 @@
 #include <signal.h>
 #include <unistd.h>
 
+#include "fabric/policy.h"
 #include "supervisor/timers.h"
 #include "supervisor/tracee.h"
 #include "supervisor/world.h"
@@ -56,7 +57,7 @@ static uint64_t trait(uint64_t which, uint64_t limit)
 	return mix(mix(sim_world.fabric->seed, POLICY_STREAM + 1), which) % limit;
 }
 
-enum trait { TRAIT_BUDGET, TRAIT_STICKINESS, TRAIT_STARVES, TRAIT_STARVATION_ODDS };
+enum trait { TRAIT_BUDGET, TRAIT_STARVES, TRAIT_STARVATION_ODDS };
 
 static bool is_ready(const struct thread *thread)
 {
@@ -87,7 +88,8 @@ static bool may_switch(void)
 static struct thread *choose(void)
 {
 	struct thread *thread;
-	uint64_t count = 0;
+	uint32_t count = 0;
+	uint64_t choice;
 	bool is_sticky;
 
 	TAILQ_FOREACH(thread, &sim_threads, link)
@@ -100,9 +102,10 @@ static struct thread *choose(void)
 	if (!count)
 		return NULL;
 	is_sticky = policy.last && !policy.last_was_fair && is_candidate(policy.last);
-	if (is_sticky && draw() % (1 << 2 * trait(TRAIT_STICKINESS, 3)))
+	choice = draw();
+	if (is_sticky && !sim_policy_switches(sim_world.fabric, choice))
 		return policy.last;
-	count = draw() % count;
+	count = sim_policy_pick(choice, count);
 	TAILQ_FOREACH(thread, &sim_threads, link)
 	if (is_candidate(thread) && !count--)
 		break;
