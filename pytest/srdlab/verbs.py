@@ -10,7 +10,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from srdlab._verbs import ffi, lib
+from srdlab.util import rdma_core
+
+rdma_core.load_newer_than_bundled()  # before the bindings, which would bring in srdlab's own
+
+from srdlab._verbs import ffi, lib  # noqa: E402
 
 __all__ = [
     "DEFAULT_QKEY",

@@ -122,6 +122,17 @@ int srdlab_get_node(struct srdlab_fabric *fabric, uint32_t node, struct srdlab_n
 	return 0;
 }
 
+const char *srdlab_get_libefa(const struct srdlab_fabric *fabric, uint32_t node, uint32_t index)
+{
+	for (size_t i = 0; node < fabric->model->fabric.node_count && i < MAX_LIBEFAS; i++) {
+		const struct library_record *record = &fabric->model->nodes[node].libefas[i];
+
+		if (load_acquire(&record->is_written) && !index--)
+			return record->path;
+	}
+	return NULL;
+}
+
 int srdlab_get_card(const struct srdlab_fabric *fabric, uint32_t node, uint32_t nic, struct srdlab_card_info *info)
 {
 	const struct card *card = sim_card_at(fabric->model, node, nic);

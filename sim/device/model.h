@@ -13,6 +13,7 @@
 
 #define MAX_MISUSES 1024
 #define MAX_FAILURES 1024
+#define MAX_LIBEFAS 4
 #define DEAD_PEER_NODE_BITS 16
 #define INBOX_ALIGNMENT (2 * CACHE_LINE) /* processors fetch lines in pairs */
 
@@ -21,6 +22,11 @@ struct node {
 	_Atomic uint32_t processes, lost_processes, last_error;
 	_Atomic bool libfabric_known, uses_efa_provider;
 	char libfabric[256];
+	struct library_record {
+		_Atomic uint64_t hash; /* of the path; 0 while the record is free */
+		_Atomic bool is_written;
+		char path[512];
+	} libefas[MAX_LIBEFAS];
 };
 
 /* The lock and positions of a process's inbox (inbox.h), which stay when its memory is cleared. */

@@ -80,6 +80,8 @@ int srdlab_fd(const struct srdlab_fabric *fabric);
 /* Leaves its pointers NULL. */
 void srdlab_get_config(const struct srdlab_fabric *fabric, struct srdlab_config *config);
 int srdlab_get_node(struct srdlab_fabric *fabric, uint32_t node, struct srdlab_node_info *info);
+/* The path of each libefa that the node's processes have loaded, by an index from 0. NULL past the last. */
+const char *srdlab_get_libefa(const struct srdlab_fabric *fabric, uint32_t node, uint32_t index);
 int srdlab_get_card(const struct srdlab_fabric *fabric, uint32_t node, uint32_t nic, struct srdlab_card_info *info);
 int srdlab_advance_clock(struct srdlab_fabric *fabric, uint64_t delta_ns);
 

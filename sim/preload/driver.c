@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <link.h>
 #include <stdio.h>
 #include <string.h>
@@ -52,15 +53,35 @@ static void leave_kernel(void)
 	pthread_setcancelstate(cancel_state, NULL);
 }
 
-static int note_libfabric(struct dl_phdr_info *library, size_t size, void *argument)
+static void note_libefa(struct node *node, const char *path)
 {
+	uint64_t hash = 1;
+
+	for (const char *next = path; *next; next++)
+		hash = mix(hash, *next) | 1;
+	for (struct library_record *record = node->libefas; record < node->libefas + MAX_LIBEFAS; record++) {
+		uint64_t found = 0;
+
+		if (atomic_compare_exchange_strong(&record->hash, &found, hash)) {
+			snprintf(record->path, sizeof(record->path), "%s", path);
+			store_release(&record->is_written, true);
+		}
+		if (!found || found == hash)
+			return;
+	}
+}
+
+static int note_library(struct dl_phdr_info *library, size_t size, void *argument)
+{
+	const char *name = strrchr(library->dlpi_name, '/') ?: "";
 	struct node *node = argument;
 
-	if (!strstr(library->dlpi_name, "/libfabric.so"))
-		return 0;
-	if (!atomic_exchange(&node->libfabric_known, true))
+	if (!fnmatch("/libfabric.so*", name, 0) && !atomic_exchange(&node->libfabric_known, true))
 		snprintf(node->libfabric, sizeof(node->libfabric), "%s", library->dlpi_name);
-	return 1;
+	/* libibverbs loads it as libefa-rdmavN.so, and a wheel's copy has a hash in its name. */
+	if (!fnmatch("/libefa[.-]*", name, 0) && fnmatch("*-fi.so", name, 0))
+		note_libefa(node, library->dlpi_name);
+	return 0;
 }
 
 void sim_driver_start_engine(struct model *model, struct process *self, uint32_t node)
@@ -91,7 +112,7 @@ int sim_driver_open(uint32_t nic, int flags)
 		return -1;
 	/* The file cannot grow, so from here a stray write() fails and harms nothing. */
 	lseek(fd, 0, SEEK_END);
-	dl_iterate_phdr(note_libfabric, &model->nodes[card->node]);
+	dl_iterate_phdr(note_library, &model->nodes[card->node]);
 
 	if (enter_kernel()) {
 		error = attach() ?: sim_uverbs_file_add(&sim_driver.engine, fd, card, -1);

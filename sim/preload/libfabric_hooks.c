@@ -8,6 +8,7 @@
  * The hooks only add speed. If a program bypasses them, by looking fi_fabric() up in libfabric's own handle, the
  * progress thread does their work.
  */
+#include <dlfcn.h>
 #include <rdma/fabric.h>
 #include <rdma/fi_domain.h>
 #include <rdma/fi_errno.h>
@@ -121,15 +122,27 @@ static int domain_open(struct fid_fabric *fabric, struct fi_info *info, struct f
 	return error;
 }
 
+/* A plug-in may register under the name efa too. libfabric's own provider is in that library, or in libefa-fi.so. */
+static bool is_libfabrics_efa(const struct fi_fabric_attr *attributes, const struct fid_fabric *fabric)
+{
+	Dl_info found;
+
+	if (strcmp(attributes->prov_name, "efa") != 0 || !dladdr(fabric->ops, &found))
+		return false;
+	return strstr(basename(found.dli_fname), "libfabric") || !strcmp(basename(found.dli_fname), "libefa-fi.so");
+}
+
 EXPORT int fi_fabric(struct fi_fabric_attr *attributes, struct fid_fabric **fabric, void *context)
 {
 	const __typeof__(&fi_fabric) open_fabric = HIDDEN_DEFINITION(fi_fabric, "libfabric.so.1");
 	const __typeof__(&fi_version) version = sim_symbol_near(open_fabric, "fi_version");
 	const int error = open_fabric ? open_fabric(attributes, fabric, context) : -FI_ENOSYS;
 
-	if (!error && !strcmp(attributes->prov_name, "efa") && sim_run_model())
+	if (error || !is_libfabrics_efa(attributes, *fabric))
+		return error;
+	if (sim_run_model())
 		store_relaxed(&sim_run_model()->nodes[sim_run_get()->node].uses_efa_provider, true);
-	if (!error && version && version() >= FIRST_TO_DRIVE_RINGS && !strcmp(attributes->prov_name, "efa"))
+	if (version && version() >= FIRST_TO_DRIVE_RINGS)
 		PATCH((*fabric)->ops, domain, domain_open);
-	return error;
+	return 0;
 }

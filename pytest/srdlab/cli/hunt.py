@@ -57,8 +57,8 @@ def _job(arguments: Namespace) -> Job:
     if arguments.against:
         try:
             base = replace(choice, libfabric=_absolute(arguments.against))
-        except UsageError as error:
-            raise UsageError(str(error).replace("--libfabric", "--against", 1)) from None
+        except SrdlabError as error:
+            raise type(error)(str(error).replace("--libfabric", "--against", 1)) from None
     return Job(choice, base, without, arguments.one_node)
 
 

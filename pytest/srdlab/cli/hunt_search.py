@@ -31,6 +31,7 @@ WORKLOAD_OPTIONS = (
 PROGRAM_OPTIONS = (
     *("pair", "no_faults", "nodes", "nics", "device", "instance", "set", "accel", "wire", "fault", "faults"),
     *("deterministic", "switches", "timeout", "trace_size", "report", "ssh_stand_in", "strict", "allow"),
+    "srd_as_efa",
 )
 Outcome = TypeVar("Outcome")
 

@@ -35,6 +35,7 @@ CONFIG_OPTIONS = (
     "deterministic",
     "switches",
     "wire",
+    "srd_as_efa",
 )
 ENDING_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 SENT_BY_TERMINAL = 0x80  # si_code SI_KERNEL

@@ -41,7 +41,7 @@ fabtests, fi_pingpong and perftest are given the port and the server's address. 
   srdlab trace --dissector > srdlab.lua && tshark -X lua_script:srdlab.lua -r nack.pcapng""",
     "test": """
   srdlab test
-  srdlab test read-nack av-paths --libfabric /opt/libfabric-2.6 --fault chaos
+  srdlab test read-nack av-paths --libfabric 2.6 --fault chaos
   srdlab test --target rxe read-nack
   srdlab test --target hw --hosts gpu-1,gpu-2 --junit results.xml
   srdlab test messages -- -x -v -k long
@@ -50,7 +50,7 @@ What follows -- goes to pytest.
 exit status: 1 if a scenario fails; 125 if srdlab or a host fails, or all were skipped; 2 for bad usage""",
     "hunt": """
   srdlab hunt --provider srd --seeds 1000
-  srdlab hunt --provider efa --libfabric /opt/libfabric-2.6 --time 600 --without truncation
+  srdlab hunt --provider efa --libfabric 2.6 --time 600 --without truncation
   srdlab hunt --provider srd,efa --seed 17 --trace 17.pcapng
   srdlab hunt --provider efa --plan srdlab-findings/hang-17.toml
   srdlab hunt --libfabric pull-request/ --against main/ --time 600 --json seeds.json
@@ -72,7 +72,7 @@ exit status: 125 if there is a problem; 2 for bad usage""",
     "bench": """
   srdlab bench --list
   srdlab bench latency rate --rounds 11
-  srdlab bench --newer-libfabric /opt/libfabric-2.6 --json bench.json --plot bench.svg
+  srdlab bench --newer-libfabric 2.6 --json bench.json --plot bench.svg
   srdlab bench --hosts gpu-1,gpu-2 --libfabric /opt/amazon/efa
 
 exit status: 0 even if goals are missed; 125 if a contender or a host fails, or all was skipped; 2 for bad usage""",
@@ -84,8 +84,8 @@ exit status: 0 even if goals are missed; 125 if a contender or a host fails, or 
 
 
 def _add_libfabric(parser: Parser) -> None:
-    summary = "prefix of the libfabric to load; a comma list gives one for each node"
-    parser.add_argument("--libfabric", metavar="DIR", help=summary)
+    summary = "the libfabric to load: a prefix, or a release such as 2.6; a comma list gives one for each node"
+    parser.add_argument("--libfabric", metavar="DIR|N.N", help=summary)
 
 
 def _add_provider(parser: Parser) -> None:
@@ -118,6 +118,7 @@ def _add_program_options(parser: Parser) -> None:
     add("--accel", metavar="N", help="model accelerators on each node (0)")
     _add_wire(parser)
     _add_libfabric(parser)
+    add("--srd-as-efa", action="store_true", help="a program that asks for the provider efa gets srd")
     _add_env(parser)
     add("--fault", action="append", default=[], metavar="SPEC", help="KIND[:key=value,...]; see 'srdlab list faults'")
     add("--faults", action="append", default=[], metavar="FILE", help="a TOML file of faults, or a ready one's name")
@@ -189,7 +190,7 @@ def _add_hunt(hunt: Parser) -> None:
     add("--time", metavar="SECONDS", help="start no more seeds after that long")
     add("--without", action="append", default=[], metavar="FEATURE[,...]", help="see 'srdlab list features'")
     add("--one-node", action="store_true", help="put all endpoints on one node, to test srd's local transport")
-    add("--against", metavar="DIR", help="fail only for what passes with the libfabric of that prefix, the base")
+    add("--against", metavar="DIR|N.N", help="fail only for what passes with that libfabric, the base")
     add("--fail-fast", action="store_true", help="stop at the first finding")
     add("--signature", metavar="TEXT", help="look only for a finding with that text in its signature, to bisect")
     add("--jobs", metavar="N", help="seeds at a time on each host (one for each core)")
@@ -223,8 +224,8 @@ def _add_bench(bench: Parser) -> None:
     add("--list", action="store_true", help="list the measures")
     add("--rounds", metavar="N", help="how often each timing is taken (7; in a sweep, 5)")
     add("--contenders", metavar="A,B", help="only these of srd, efa, newer, newer-libefa, tcp and shm")
-    add("--libfabric", metavar="DIR", help="prefix of the libfabric to load")
-    add("--newer-libfabric", metavar="DIR", help="prefix of a second one, whose efa provider is the contender 'newer'")
+    add("--libfabric", metavar="DIR|N.N", help="the libfabric to load: a prefix, or a release such as 2.6")
+    add("--newer-libfabric", metavar="DIR|N.N", help="a second one, whose efa provider is the contender 'newer'")
     _add_target_options(bench, ("model", "hw"))
     add("--device", metavar="PROFILE|FILE", help="the model's card (p5en)")
     _add_env(bench, by_node=False)

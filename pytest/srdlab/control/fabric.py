@@ -144,6 +144,13 @@ class Fabric:
             info.processes, info.lost_processes, info.last_error, libfabric, missed_by, info.uses_efa_provider
         )
 
+    def libefas(self, node: int) -> list[str]:
+        """The path of each libefa that the node's processes have loaded."""
+        paths: list[str] = []
+        while path := lib.srdlab_get_libefa(self._handle, node, len(paths)):
+            paths.append(text_of(path))
+        return paths
+
     def counters(self, node: int, nic: int | None = None) -> dict[str, int]:
         """By the real card's names; summed over the node's cards unless one is given."""
         self.card(check_node(node, self.nodes), nic or 0)

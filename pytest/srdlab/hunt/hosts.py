@@ -19,11 +19,14 @@ from execnet.gateway_io import popen_bootstrapline
 
 from srdlab.hunt import remote_seeds, search
 from srdlab.hunt.job import Job, Outcome
+from srdlab.spec import releases
 from srdlab.targets.hardware.host import REPLY_SECONDS, shell_command
 from srdlab.util.errors import SrdlabError, last_line
 
 SEEDS_FOR_EACH_WORKER = 2000  # in one pytest session, which must collect all its tests before it starts
 PYTEST_OPTIONS = ("--dist=load", "--maxschedchunk=1", "--max-worker-restart=0", "-p", "no:cacheprovider")
+
+FETCH_SECONDS = 600  # for a host that has yet to fetch a release
 
 
 @dataclass(frozen=True)
@@ -39,9 +42,10 @@ class Hosts:
         """Also checks that the host would give each seed the outcome that it has here."""
         prefixes = remote_seeds.prefixes(job)
         command = self.command(name, "-m", remote_seeds.__name__, *prefixes)
+        seconds = FETCH_SECONDS if any(map(releases.is_release, prefixes)) else REPLY_SECONDS
         try:
             done = subprocess.run(
-                command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=REPLY_SECONDS, check=False
+                command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=seconds, check=False
             )
         except (OSError, subprocess.TimeoutExpired) as error:
             raise SrdlabError(f"cannot reach {name}: {error}") from None

@@ -11,6 +11,7 @@ import pytest
 
 from srdlab.hunt import search
 from srdlab.hunt.job import Job
+from srdlab.spec import releases
 from srdlab.spec.config import libfabric_in
 from srdlab.util import installation
 from srdlab.util.errors import SrdlabError
@@ -25,9 +26,14 @@ def prefixes(job: Job) -> list[str]:
 
 def builds(prefixes: Sequence[str]) -> dict[str, str]:
     """Digests of all that decides a seed's outcome."""
-    libraries = {f"the libfabric in {each}": libfabric_in(each) / "libfabric.so.1" for each in prefixes}
-    digests = {what: hashlib.sha256(path.read_bytes()).hexdigest() for what, path in libraries.items()}
-    return {"srdlab": installation.build_id(), **digests}
+    digests = {"srdlab": installation.build_id()}
+    for each in prefixes:
+        if releases.is_release(each):
+            digests[f"libfabric {each}"] = releases.builds_in(each)
+        else:
+            library = libfabric_in(each) / "libfabric.so.1"
+            digests[f"the libfabric in {each}"] = hashlib.sha256(library.read_bytes()).hexdigest()
+    return digests
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

@@ -20,7 +20,7 @@ OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "provider": ("provider", {"metavar": "P[,P]", "help": "the libfabric provider of each node (efa)"}),
     "device": ("device", {"help": "the model's device profile, by name or file (p5en)"}),
     "wire": ("wire", {"action": "store_const", "const": True, "help": "requests take the card's latency and rates"}),
-    "libfabric": ("libfabric", {"metavar": "DIR", "help": "prefix of the libfabric that nodes load"}),
+    "libfabric": ("libfabric", {"metavar": "DIR|N.N", "help": "the libfabric to load: a prefix, or a release"}),
     "seed": ("seed", {"help": "seed for random faults and data (a new one for each test)"}),
     "common_env": ("env", {"action": "append", "metavar": "[NODE:]NAME=VALUE", "help": "a variable for every test"}),
     "common_faults": ("fault", {"action": "append", "metavar": "SPEC", "help": "a fault for every test"}),

@@ -1,11 +1,13 @@
 """The variables that give a process srdlab's tools, its provider, a chosen libfabric and the tap."""
 
+import contextlib
 import os
+import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from srdlab.process import tools
-from srdlab.util import installation, sanitizer
+from srdlab.util import installation, rdma_core, sanitizer
 
 
 def joined(*parts: object) -> str:
@@ -35,17 +37,29 @@ def preload(env: dict[str, str], library: Path, directory: Path) -> None:
 
 def _with_srd(provider_path: str, env: Mapping[str, str]) -> str:
     """Intel's libfabric reads only the first folder, so srd's goes first if srd is asked for and no other has it."""
-    is_asked_for = "srd" in (env.get("FI_PROVIDER"), env.get("I_MPI_OFI_PROVIDER"))
+    as_efa = "FI_SRD_AS_EFA" in env
+    is_asked_for = as_efa or "srd" in (env.get("FI_PROVIDER"), env.get("I_MPI_OFI_PROVIDER"))
     is_plain = not {"@", "+"} & set(provider_path)  # libfabric's marks for an order of preference
     if is_asked_for and is_plain and not any(Path(each, "libsrd-fi.so").exists() for each in provider_path.split(":")):
-        return joined(installation.PROVIDERS, provider_path)
+        # The first load of srd takes efa's name, and the second its own.
+        return joined(installation.PROVIDERS, provider_path, installation.PROVIDERS if as_efa else "")
     return joined(provider_path, installation.PROVIDERS)
+
+
+def _put_newer_rdma_core_first(env: dict[str, str], directory: Path) -> None:
+    """By links: its own folder may be the system's, and would then override every program's RUNPATH."""
+    if libraries := rdma_core.newer_than_bundled(env.get("LD_LIBRARY_PATH", "")):
+        links = directory / f"rdma-core-{zlib.crc32(repr(libraries).encode()):08x}"
+        with contextlib.suppress(FileExistsError):
+            links.mkdir()
+            for name, path in libraries.items():
+                (links / name).symlink_to(path)
+        env["LD_LIBRARY_PATH"] = joined(env["LD_LIBRARY_PATH"], links)
 
 
 def _suit_sanitized_libfabric(env: dict[str, str]) -> None:
     """sim/sanitizer restarts each process with the run-time that is named here."""
-    candidates = (Path(folder, "libfabric.so.1") for folder in filter(None, env.get("LD_LIBRARY_PATH", "").split(":")))
-    library = next((path for path in candidates if os.path.isfile(path) and os.access(path, os.R_OK)), None)
+    library = rdma_core.libfabric_on(env.get("LD_LIBRARY_PATH", ""))
     env.pop("SRDLAB_SANITIZER", None)
     if build := library and sanitizer.build_of(library):
         env |= {name: joined(options, env.get(name)) for name, options in sanitizer.HALTING.items()}
@@ -68,6 +82,7 @@ def for_any_node(
     env["FI_PROVIDER_PATH"] = _with_srd(env.get("FI_PROVIDER_PATH") or joined(*defaults[:1]), env)
     if libfabric:
         env["LD_LIBRARY_PATH"] = joined(libfabric, env.get("LD_LIBRARY_PATH"))
+    _put_newer_rdma_core_first(env, directory)
     _suit_sanitized_libfabric(env)
     if tap:
         preload(env, installation.TAP, tap.parent)

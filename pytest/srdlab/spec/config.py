@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from srdlab._control import lib
-from srdlab.spec import instances, profile
+from srdlab.spec import instances, profile, releases
 from srdlab.spec.faults import Fault, check_count
 from srdlab.util import values
 from srdlab.util.errors import UsageError, located, unknown
@@ -47,6 +47,7 @@ class Config:
     deterministic: bool = False
     switches: str | None = None
     wire: bool = False
+    srd_as_efa: bool = False
 
     joins_scheduler = False  # not an option: only the hunt's workload driver can
 
@@ -60,6 +61,8 @@ class Config:
         for option, (low, high) in limits.items():
             with located(f"--{option}"):
                 object.__setattr__(self, option, values.integer(getattr(self, option), low, high))
+        with located("--srd-as-efa"):
+            object.__setattr__(self, "srd_as_efa", values.boolean(self.srd_as_efa))
         with located("--wire"):
             object.__setattr__(self, "wire", values.boolean(self.wire) or self.deterministic)
         for option in ("nics", "accel") if self.topology else ():
@@ -118,7 +121,7 @@ class Config:
                 for node in nodes:
                     profiles[node] = profiles[node].with_value(key, value)
 
-        envs: list[dict[str, str]] = [{} for _ in range(self.nodes)]
+        envs: list[dict[str, str]] = [{"FI_SRD_AS_EFA": "1"} if self.srd_as_efa else {} for _ in range(self.nodes)]
         for nodes, key, value in self._assignments("--env", self.env):
             for node in nodes:
                 envs[node][key] = value
@@ -187,7 +190,8 @@ def check_name(name: str) -> None:
 
 
 def libfabric_in(prefix: str | Path) -> Path:
-    root = Path(prefix).absolute()
+    """The folder with libfabric.so.1, of a prefix, a build tree, or a release, which this fetches if need be."""
+    root = releases.prefix_of(str(prefix)) if releases.is_release(prefix) else Path(prefix).absolute()
     for folder in (root / "lib", root / "lib64", *root.glob("lib/*-linux-gnu"), root / "src/.libs", root):
         if (folder / "libfabric.so.1").exists():
             return folder

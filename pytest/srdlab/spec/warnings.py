@@ -9,8 +9,9 @@ from srdlab.util import values
 
 NO_TRAFFIC, UNFIRED_FAULT, OTHER_LIBFABRIC = "no-traffic", "unfired-fault", "other-libfabric"
 NONDETERMINISM = "nondeterminism"
+OTHER_PROVIDER, OLD_RDMA_CORE = "other-provider", "old-rdma-core"
 MISUSES = protocol.names_from(lib.srdlab_misuse_name)
-KINDS = (NO_TRAFFIC, UNFIRED_FAULT, OTHER_LIBFABRIC, NONDETERMINISM, *MISUSES)
+KINDS = (NO_TRAFFIC, UNFIRED_FAULT, OTHER_LIBFABRIC, OTHER_PROVIDER, OLD_RDMA_CORE, NONDETERMINISM, *MISUSES)
 
 
 @dataclass(frozen=True)

@@ -117,7 +117,7 @@ class Testbed(ABC):
 
     @abstractmethod
     def identity(self, node: int) -> dict[str, str | None]:
-        """The node's hostname, its device, and the libfabric that it has loaded if that is known."""
+        """The node's hostname, its device, and the libfabric and rdma-core that it has loaded if those are known."""
 
     @abstractmethod
     def cards(self, node: int) -> list[CardFacts]: ...

@@ -1,5 +1,6 @@
 """Where the package's native parts, and the stack that it was built with, are."""
 
+import os
 import sysconfig
 from functools import cache
 from pathlib import Path
@@ -18,6 +19,11 @@ REAPER = LIB / "bin/srdlab-reaper"
 ACCEL_LIBRARIES = LIB / "accel"
 PROVIDERS = LIB / "provider"
 STAND_INS = PACKAGE / "stand_ins"
+COMPLETE = ".complete"  # the file that marks a fetched prefix as whole
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "srdlab").absolute()
 
 
 def link_server_command(python: str) -> list[str]:

@@ -13,6 +13,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from srdlab.control.tap import Post, Tap
 from srdlab.process import environment, fork_client
 from srdlab.process.channel import Channel, Disconnected, TimedOut
 from srdlab.process.spawn import LocalProcess
+from srdlab.spec import releases
 from srdlab.spec.config import libfabric_in
 from srdlab.targets.testbed import CardFacts
 from srdlab.util.errors import SrdlabError
@@ -32,9 +34,11 @@ HEARTBEAT_SECONDS = 5
 CHUNK_SIZE = 1 << 16
 COUNTER_FOLDERS = ("hw_counters", "ports/1/hw_counters")
 LONGEST_JIFFY_MS = 10
+FETCH_POLL_SECONDS = 1
 
 _host_nodes: set["HostNode"] = set()
 _processes: dict[int, LocalProcess] = {}
+_fetches: dict[str, Future[Path]] = {}
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,27 @@ def read_counters(cards: Sequence[str]) -> list[dict[str, int]]:
     return [
         _numbers_in(file for folder in pair for file in folder.glob("*") if file.name != "lifespan") for pair in folders
     ]
+
+
+def _fetch(release: str, fetch: Future[Path]) -> None:
+    try:
+        fetch.set_result(releases.prefix_of(release))
+    except (SrdlabError, OSError) as error:
+        fetch.set_exception(error)
+
+
+def await_prefix(libfabric: str) -> str | None:
+    """The prefix that --libfabric means on this host; None while it is still being fetched."""
+    if not releases.is_release(libfabric):
+        return libfabric
+    if libfabric not in _fetches:
+        _fetches[libfabric] = Future()
+        threading.Thread(target=_fetch, args=(libfabric, _fetches[libfabric]), daemon=True).start()
+    try:
+        _fetches[libfabric].exception(FETCH_POLL_SECONDS)
+    except TimeoutError:
+        return None
+    return str(_fetches.pop(libfabric).result())
 
 
 class HostNode:

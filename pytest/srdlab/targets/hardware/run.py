@@ -18,7 +18,7 @@ from srdlab.process.spawn import Process
 from srdlab.spec import protocol
 from srdlab.spec.config import Config, check_node, spread
 from srdlab.spec.faults import Fault
-from srdlab.targets.hardware import host
+from srdlab.targets.hardware import agent, host
 from srdlab.targets.hardware.agent import HostNode
 from srdlab.targets.hardware.process import RemoteProcess
 from srdlab.targets.options import CARD_OPTIONS, HOST_OPTIONS, Options, host_names
@@ -66,7 +66,7 @@ class HardwareRun(Testbed):
         try:
             for node, each in enumerate(self.hosts):
                 env = {**each.inventory.env, **config.by_node[node].env}
-                settings = node, self.seed, self.tapped, str(prefixes[node] or ""), env
+                settings = node, self.seed, self.tapped, self._prefix_on(each, prefixes[node]), env
                 self._host_nodes.append(link.Handle(each.call(link.keep, HostNode, each.inventory.cards, *settings)))
             self._lock_cards()
             if self.tapped:
@@ -88,6 +88,15 @@ class HardwareRun(Testbed):
 
     def _connect(self, options: Options) -> list[host.Host]:
         return connect(options)
+
+    def _prefix_on(self, where: host.Host, given: object) -> str:
+        """A host fetches a release into its own cache, which may take longer than it has to answer a call."""
+        prefix: str | None = where.call(agent.await_prefix, str(given or ""))
+        if prefix is None:
+            say(f"{where.name} is fetching libfabric {given}")
+        while prefix is None:
+            prefix = where.call(agent.await_prefix, str(given))
+        return prefix
 
     def _on(self, node: int, method: Callable[..., object], *arguments: object) -> Any:
         return self.hosts[check_node(node, self.nodes)].call(method, self._host_nodes[node], *arguments)
@@ -120,7 +129,8 @@ class HardwareRun(Testbed):
         return self.hosts[0].inventory.address, self.hosts[0].call(pairing.free_port)
 
     def identity(self, node: int) -> dict[str, str | None]:
-        return {"hostname": self.hosts[node].name, "device": hex(self.cards(node)[0].device_id), "libfabric": None}
+        unknown = dict.fromkeys(("libfabric", "rdma_core", "libefa"))
+        return {"hostname": self.hosts[node].name, "device": hex(self.cards(node)[0].device_id), **unknown}
 
     def cards(self, node: int) -> list[CardFacts]:
         return self.hosts[check_node(node, self.nodes)].inventory.cards

@@ -7,7 +7,8 @@ from srdlab.control.fabric import Fabric
 from srdlab.control.state import Misuse
 from srdlab.spec.config import Config
 from srdlab.spec.protocol import status_text
-from srdlab.spec.warnings import OTHER_LIBFABRIC, RunWarning
+from srdlab.spec.warnings import RunWarning
+from srdlab.targets.model import loaded
 from srdlab.targets.model.no_card import NoCardWatch
 from srdlab.util import elf
 from srdlab.util.values import plural
@@ -68,11 +69,7 @@ def _known_bug(fabric: Fabric, misuse: Misuse) -> str | None:
 
 
 def warnings(fabric: Fabric, config: Config) -> Iterator[RunWarning]:
-    for number, node in enumerate(config.by_node):
-        loaded = fabric.node(number).libfabric
-        if node.libfabric and loaded and Path(loaded).resolve() != (node.libfabric / "libfabric.so.1").resolve():
-            text = f"node {number} used {loaded}, not the libfabric in {node.libfabric}"
-            yield RunWarning(OTHER_LIBFABRIC, f"{text}; the program's RPATH comes first")
+    yield from loaded.warnings(fabric, config)
     for misuse in fabric.misuse():
         bug = _known_bug(fabric, misuse)
         cause = f"; the likely cause is the efa provider's known bug '{bug}' (see 'srdlab list bugs')" if bug else ""

@@ -16,7 +16,7 @@ from srdlab.process import fork_client, pairing
 from srdlab.process.spawn import Process
 from srdlab.spec.config import Config, instance_options
 from srdlab.spec.warnings import RunWarning
-from srdlab.targets.model import aslr, environment, explain, folder
+from srdlab.targets.model import aslr, environment, explain, folder, loaded
 from srdlab.targets.model.no_card import NoCardWatch
 from srdlab.targets.options import HOST_OPTIONS, Options
 from srdlab.targets.testbed import CardFacts, Testbed
@@ -80,7 +80,7 @@ class Run(Testbed):
 
     def identity(self, node: int) -> dict[str, str | None]:
         device = self.config.by_node[node].profile.name
-        return {"hostname": hostname(node), "device": device, "libfabric": self.fabric.node(node).libfabric}
+        return {"hostname": hostname(node), "device": device, **loaded.identity(self.fabric, node)}
 
     def cards(self, node: int) -> list[CardFacts]:
         cards = [self.fabric.card(node, nic) for nic in range(self.config.nics)]

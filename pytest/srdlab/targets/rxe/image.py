@@ -9,6 +9,7 @@ import tempfile
 import zlib
 from pathlib import Path
 
+from srdlab.util import installation
 from srdlab.util.errors import SrdlabError, say
 
 INIT = Path(__file__).with_name("init")
@@ -85,7 +86,7 @@ def _make(work: Path) -> Path:
 
 def folder() -> Path:
     """The cache folder with KERNEL and INITRAMFS, which the first call builds."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "srdlab")
+    cache = installation.cache_folder()
     wanted = cache / f"rxe-{zlib.crc32(INIT.read_bytes() + repr(MODULES).encode()):08x}"
     if wanted.is_dir():
         return wanted

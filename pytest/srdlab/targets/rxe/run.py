@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import ClassVar
 
+from srdlab.spec import releases
 from srdlab.targets.hardware import host
 from srdlab.targets.hardware.agent import HostNode
 from srdlab.targets.hardware.run import HardwareRun
@@ -46,6 +47,10 @@ class RxeRun(HardwareRun):
         if self.nodes > NODES:
             raise Unavailable(f"needs {self.nodes} nodes, and the rxe target has {NODES}")
         return [_node(node) for node in range(self.nodes)]
+
+    def _prefix_on(self, where: host.Host, given: object) -> str:
+        """The guest has this machine's files, and no network."""
+        return str(releases.prefix_of(str(given)) if releases.is_release(given) else given or "")
 
     def _lock_cards(self) -> None:
         """Needs no lock: the taps count only this run's traffic."""
