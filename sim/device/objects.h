@@ -124,6 +124,7 @@ struct cq {
 	const void *exposed_ring;		     /* the program's mapping of the rings */
 	uint32_t produced_when_seen[MAX_SUB_CQS];    /* when the program was last found to have looked there */
 	uint32_t doorbell_when_seen;
+	bool read_by_provider;	/* of libfabric's, whose QPs split their batches */
 	bool doorbell_is_stale; /* always, as libfabric's is */
 	struct cq_suspicion suspicion;
 };
