@@ -35,7 +35,7 @@ build/prov/test/%_test: build/prov/test/%_test.o $(PROVIDER)
 # These run the provider on the mock NIC.
 MOCKED := $(filter-out %/nic/card.o,$(PROVIDER)) build/prov/test/fixture.o build/prov/test/mock_nic.o
 MOCKED_LIBRARIES := -Wl,--wrap=clock_gettime,--wrap=getrandom $(PROVIDER_LIBRARIES)
-$(patsubst %,build/prov/test/%_test,calls cq cuda errors identity matching ordering): %: %.o $(MOCKED)
+$(patsubst %,build/prov/test/%_test,calls cq cuda errors identity matching ordering pacing): %: %.o $(MOCKED)
 	$(call say,LD)
 	@$(LINK) -o $@ $^ -lcmocka $(MOCKED_LIBRARIES)
 build/prov/test/cuda_test: private MOCKED_LIBRARIES += -Wl,--wrap=dlopen,--wrap=dlsym

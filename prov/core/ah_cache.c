@@ -7,7 +7,7 @@
 
 void srd_ah_cache_init(struct srd_ah_cache *ah_cache, struct srd_nic *nic)
 {
-	*ah_cache = (struct srd_ah_cache){ .nic = nic };
+	*ah_cache = (struct srd_ah_cache){ .nic = nic, .max_pinned = SIZE_MAX };
 	list_init(&ah_cache->holders);
 }
 
@@ -185,16 +185,19 @@ int srd_ah_cache_pin(struct srd_ah_cache *ah_cache, const union ibv_gid *gid, st
 
 	if (error)
 		return error;
-	error = (*result)->has_ah ? 0 : create_or_evict(*result);
+	if (!(*result)->av_count && ah_cache->pinned_count == ah_cache->max_pinned)
+		error = -FI_ENOMEM;
+	else if (!(*result)->has_ah)
+		error = create_or_evict(*result);
 	if (error)
 		srd_ah_entry_put(*result);
 	else
-		(*result)->av_count++;
+		ah_cache->pinned_count += !(*result)->av_count++;
 	return error;
 }
 
 void srd_ah_entry_unpin(struct srd_ah_entry *ah_entry)
 {
-	ah_entry->av_count--;
+	ah_entry->cache->pinned_count -= !--ah_entry->av_count;
 	srd_ah_entry_put(ah_entry);
 }

@@ -29,6 +29,7 @@ struct srd_ah_cache {
 	struct list holders; /* the entries with an AH, in the order in which they got it */
 	uint32_t *ids;	     /* by AH number; 0 for none */
 	uint32_t ids_size, last_id;
+	size_t pinned_count, max_pinned; /* of entries that an AV uses */
 };
 
 void srd_ah_cache_init(struct srd_ah_cache *ah_cache, struct srd_nic *nic);

@@ -4,6 +4,7 @@
 #include <rdma/fi_cm.h>
 #include <rdma/fi_tagged.h>
 #include <sched.h>
+#include <stdio.h>
 #include <sys/random.h>
 #include <unistd.h>
 
@@ -79,7 +80,7 @@ void srd_ep_complete_for(struct srd_cq_reader *reader, struct srd_ep *ep, struct
 		if (completion->source != FI_ADDR_NOTAVAIL)
 			completion->source = srd_av_user_id(ep->av, completion->source);
 		srd_cq_write(cq, completion, peer);
-	} else if (unlikely(completion->prov_errno) && !ep->is_closing) {
+	} else if (unlikely(completion->prov_errno) && !ep->closing) {
 		report_without_cq(ep, completion->entry.op_context, flags, completion->prov_errno, peer);
 	}
 	if (ep->has_cntrs)
@@ -94,9 +95,37 @@ void srd_ep_complete(struct srd_ep *ep, struct srd_completion *completion, bool 
 COLD void srd_ep_report_error(struct srd_ep *ep, int prov_errno)
 {
 	/* The entry must not point to an endpoint that is being freed. */
-	struct fid *about = ep->is_closing ? &ep->domain->fid.fid : &ep->fid.fid;
+	struct fid *about = ep->closing ? &ep->domain->fid.fid : &ep->fid.fid;
 
 	write_to_eq(ep, about, about->context, prov_errno);
+}
+
+/* A closing endpoint is unbound, so that cancelled operations complete nowhere. Its injects still report errors. */
+struct srd_closing {
+	struct srd_cq *tx_cq;
+	struct srd_cntr *cntrs[SRD_CNTR_TYPES];
+	size_t timed_out_injects;
+};
+
+COLD void srd_ep_note_failure(struct srd_ep *ep, uint64_t flags, int prov_errno)
+{
+	const bool has_timed_out = prov_errno == SRD_WC_FLUSHED || prov_errno == FI_SRD_ERR_CANCELED ||
+				   prov_errno == FI_SRD_ERR_ADDRESS_REMOVED;
+	const struct srd_completion completion = { .entry.flags = flags & SRD_REPORTED_FLAGS,
+						   .source = FI_ADDR_NOTAVAIL,
+						   .prov_errno =
+							   has_timed_out ? FI_SRD_ERR_INJECT_DROPPED : prov_errno };
+	struct srd_closing *closing = ep->closing;
+
+	if (!closing || !srd_is_inject(flags))
+		return;
+	closing->timed_out_injects += has_timed_out;
+	if (closing->tx_cq)
+		srd_cq_write(closing->tx_cq, &completion, NULL);
+	else
+		srd_ep_report_error(ep, completion.prov_errno);
+	if (closing->cntrs[cntr_type_of(flags)])
+		srd_cntr_inc(closing->cntrs[cntr_type_of(flags)], true);
 }
 
 uint64_t srd_ep_linger_ns(void)
@@ -334,20 +363,24 @@ static int control(struct fid *fid, int command, void *argument)
 static int close_ep(struct fid *fid)
 {
 	struct srd_ep *ep = srd_to_ep(fid);
+	struct srd_closing closing = { .tx_cq = ep->tx.cq };
 	struct srd_wait *waits[SRD_MAX_WAITS];
 	SRD_LOCK(ep->domain);
 
 	for (size_t count = srd_ep_waits(ep, waits); count--;)
 		srd_wait_detach(waits[count], ep);
+	memcpy(closing.cntrs, ep->cntrs, sizeof(ep->cntrs));
 	ep->tx.cq = ep->rx.cq = NULL;
 	memset(ep->cntrs, 0, sizeof(ep->cntrs));
-	ep->is_closing = true;
+	ep->closing = &closing;
 	if (ep->enabled) {
 		ep->path->disable(ep);
 		srd_timer_queue_close(&ep->timers);
 	}
-	if (ep->has_dropped_inject)
-		srd_ep_report_error(ep, FI_SRD_ERR_INJECT_DROPPED);
+	/* Few programs read a CQ after closing its endpoint, and libfabric's log is off by default. */
+	if (closing.timed_out_injects)
+		fprintf(stderr, "libfabric: srd: %s (%zu in all)\n",
+			srd_strerror(FI_SRD_ERR_INJECT_DROPPED, NULL, NULL, 0), closing.timed_out_injects);
 	srd_ep_hold_cuda_permit(ep, false);
 	list_remove(&ep->in_av);
 	if (ep->path->unbind_srx)

@@ -86,8 +86,8 @@ struct srd_ep {
 	struct srd_address address;
 	struct srd_ep_options options;
 	bool enabled, has_cntrs, manages_resources, low_latency, keeps_order, has_mr_local;
-	bool is_closing, has_dropped_inject;
-	bool has_foreign_descs; /* an owner provider may pass us the descriptors of its other peers */
+	struct srd_closing *closing; /* NULL except during fi_close() */
+	bool has_foreign_descs;	     /* an owner provider may pass us the descriptors of its other peers */
 };
 
 static inline struct srd_ep *srd_to_ep(struct fid *fid)
@@ -115,6 +115,8 @@ void srd_ep_complete_for(struct srd_cq_reader *reader, struct srd_ep *ep, struct
 			 bool wanted, const struct srd_av_entry *peer);
 /* Logs an error that ends no operation of the application's, and writes it to the EQ. */
 void srd_ep_report_error(struct srd_ep *ep, int prov_errno);
+/* An operation with these flags has failed. A closing endpoint reports that only of an inject. */
+void srd_ep_note_failure(struct srd_ep *ep, uint64_t flags, int prov_errno);
 /* For a path's disable(): how long it may wait for a peer that is alive, and a pause for its loop. */
 uint64_t srd_ep_linger_ns(void);
 void srd_ep_linger_pause(uint64_t waited_ns);
@@ -125,12 +127,6 @@ void srd_ep_complete_remote_write(struct srd_ep *ep, const struct srd_wc *wc, st
 static inline bool srd_is_inject(uint64_t flags)
 {
 	return (flags & (FI_INJECT | FI_COMPLETION)) == FI_INJECT;
-}
-
-/* An operation with these flags has failed. Closing reports no failure, except once for all injects. */
-static inline void srd_ep_note_failure(struct srd_ep *ep, uint64_t flags)
-{
-	ep->has_dropped_inject |= ep->is_closing && srd_is_inject(flags);
 }
 
 static inline bool srd_ep_has_lost_card(const struct srd_ep *ep)

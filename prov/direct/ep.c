@@ -49,7 +49,7 @@ static void finish(struct direct_ep *direct, struct direct_send *send, int prov_
 	};
 
 	if (unlikely(prov_errno))
-		srd_ep_note_failure(&direct->ep, send->flags);
+		srd_ep_note_failure(&direct->ep, send->flags, prov_errno);
 	srd_ep_complete_for(reader, &direct->ep, &completion, send->flags & FI_COMPLETION, &send->to);
 	send->to.ah_entry->wr_count--;
 	srd_ah_entry_put(send->to.ah_entry);

@@ -8,12 +8,17 @@
 #define MIN_FIRST_BACK_OFF_NS (40 * NS_PER_US)
 #define RETRY_WITHOUT_MEMORY_NS NS_PER_MS
 
+void srd_backlog_mark_busy(struct srd_peer *peer)
+{
+	if (list_empty(&peer->in_busy))
+		list_append(&peer->rdm->busy_peers, &peer->in_busy);
+}
+
 static void enqueue(struct srd_peer *peer, struct srd_job *job, struct list *after)
 {
 	list_prepend(after, &job->link);
 	peer->backlog_size++;
-	if (list_empty(&peer->in_busy))
-		list_append(&peer->rdm->busy_peers, &peer->in_busy);
+	srd_backlog_mark_busy(peer);
 }
 
 NOINLINE void srd_backlog_submit(struct srd_peer *peer, struct srd_job *job, bool urgent)
@@ -39,26 +44,23 @@ COLD void srd_backlog_wait_for_memory(struct srd_rdm_ep *rdm)
 }
 
 /* The back-off doubles with each round of RNR, and starts afresh once a refused packet gets through. */
-static void back_off(struct srd_peer *peer)
+COLD void srd_backlog_back_off(struct srd_peer *peer)
 {
 	const uint64_t longest_ns = MIN(srd_tunables.max_timeout, UINT32_MAX) * NS_PER_US;
 	/* Senders that were refused together should not come back together. */
 	const uint64_t first_ns = MIN(srd_tunables.timeout_interval, UINT32_MAX) * NS_PER_US ?:
 					  MIN_FIRST_BACK_OFF_NS + srd_hash(now_ns()) % (2 * MIN_FIRST_BACK_OFF_NS);
 
+	if (srd_backlog_is_backing_off(peer))
+		return;
+	peer->last_refused = &peer->backlog;
 	peer->back_off_ns = MIN(2 * peer->back_off_ns ?: first_ns, longest_ns);
 	srd_timer_start(&peer->rdm->ep.timers, &peer->back_off_timer, peer->back_off_ns, resume);
 }
 
-/*
- * Refused packets go first: the peer can deliver nothing until it has the oldest, and must buffer all that overtake it.
- */
 COLD void srd_backlog_retry(struct srd_peer *peer, struct srd_job *job)
 {
-	if (!srd_backlog_is_backing_off(peer)) {
-		back_off(peer);
-		peer->last_refused = &peer->backlog;
-	}
+	srd_backlog_back_off(peer);
 	enqueue(peer, job, peer->last_refused);
 	peer->last_refused = &job->link;
 }
@@ -67,6 +69,8 @@ static void run_backlog(struct srd_peer *peer)
 {
 	if (srd_backlog_is_backing_off(peer) && peer->rdm->ep.qp)
 		return;
+	if (unlikely(peer->pacing.held_count))
+		srd_pacing_progress(peer);
 	while (peer->backlog_size) {
 		struct srd_job *job = list_pop(&peer->backlog, struct srd_job, link);
 		const size_t others = --peer->backlog_size;
@@ -92,7 +96,7 @@ NOINLINE void srd_backlog_progress(struct srd_rdm_ep *rdm)
 	list_move(&waiting, &rdm->busy_peers);
 	while (rdm->posted_count < rdm->ep.tx.size && (peer = list_pop(&waiting, struct srd_peer, in_busy))) {
 		run_backlog(srd_peer_hold(peer));
-		if (!peer->backlog_size) {
+		if (!srd_peer_waiting_count(peer)) {
 			srd_timer_stop(&peer->back_off_timer);
 			list_remove(&peer->in_busy);
 		} else if (list_empty(&peer->in_busy)) {
@@ -100,10 +104,5 @@ NOINLINE void srd_backlog_progress(struct srd_rdm_ep *rdm)
 		}
 		srd_peer_put(peer);
 	}
-	while (!list_empty(&waiting)) {
-		struct list *last = waiting.prev;
-
-		list_remove(last);
-		list_prepend(&rdm->busy_peers, last);
-	}
+	list_prepend_all(&rdm->busy_peers, &waiting);
 }

@@ -30,6 +30,11 @@ void srd_rdm_describe(struct srd_prov_info *prov_info)
 
 void srd_rdm_domain_init(struct srd_domain *domain, const struct fi_info *info)
 {
+	const int max_ah = domain->nic.card->dev_attr.max_ah;
+
+	/* A sender that is not in the AV must be answered too, so the AV leaves one AH. */
+	if (max_ah > 1)
+		domain->ah_cache.max_pinned = max_ah - 1;
 	srd_to_rdm_domain(domain)->shm = srd_shm_domain_open(info);
 	list_init(&srd_to_rdm_domain(domain)->grants);
 }

@@ -82,7 +82,7 @@ static HOT NOINLINE int transmit(struct srd_ep *ep, const struct srd_request *re
 	peer = srd_peer_get_or_create(rdm, to, request->peer);
 	if (!peer)
 		return -FI_ENOMEM;
-	if (!srd_peer_may_post(peer) || peer->backlog_size >= ep->tx.size)
+	if (!srd_peer_may_post(peer) || srd_peer_waiting_count(peer) >= ep->tx.size)
 		return -FI_EAGAIN;
 	/* An inject has no completion to wait for before closing, so it must not wait for a ring in the backlog. */
 	if (peer->is_local && request->flags & FI_INJECT && !srd_peer_reserve(peer, request->length, &(char *){ NULL }))

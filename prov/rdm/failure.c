@@ -246,12 +246,23 @@ static void probe_local_peers(struct srd_rdm_ep *rdm)
 	}
 }
 
+/* The card has refused the peer's AH for a whole round, so the answers that its operations need cannot be sent. */
+static void fail_if_unanswerable(struct srd_peer *peer)
+{
+	const bool lacks_ah = peer->av_entry.ah_entry->retry_ns;
+
+	if (lacks_ah && peer->lacked_ah)
+		srd_peer_fail_ops(peer, FI_SRD_ERR_NO_AH);
+	peer->lacked_ah = lacks_ah;
+}
+
 static void probe(struct srd_timer *timer)
 {
 	struct srd_rdm_ep *rdm = container_of(timer, struct srd_rdm_ep, probe_timer);
 	bool goes_on = rdm->op_count;
 
 	list_for_each(struct srd_peer, peer, &rdm->peers, link) {
+		fail_if_unanswerable(srd_peer_hold(peer));
 		srd_failure_post_pending(peer);
 		/* Not as soon as a probe fails, since the missing message's completion may be behind the probe's. */
 		if (peer->is_gone && !peer->was_active && !srd_peer_is_removed(peer))
@@ -263,6 +274,7 @@ static void probe(struct srd_timer *timer)
 		}
 		peer->was_active = false;
 		goes_on |= has_gap(peer);
+		srd_peer_put(peer);
 	}
 	if (rdm->shm)
 		probe_local_peers(rdm);
@@ -294,7 +306,7 @@ static void sweep(struct srd_timer *timer)
 {
 	struct srd_rdm_ep *rdm = container_of(timer, struct srd_rdm_ep, sweep_timer);
 
-	if (!rdm->dormant_to_probe || list_empty(&rdm->dormant_peers) || rdm->ep.is_closing) {
+	if (!rdm->dormant_to_probe || list_empty(&rdm->dormant_peers) || rdm->ep.closing) {
 		rdm->dormant_kept = rdm->dormant_by_key.count;
 		return;
 	}

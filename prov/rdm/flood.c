@@ -121,7 +121,8 @@ static void report_stall(struct srd_rdm_ep *rdm)
 static void watch_refusing_peers(struct srd_rdm_ep *rdm, bool is_stalled)
 {
 	list_for_each(struct srd_peer, peer, &rdm->peers, link) {
-		const bool refuses = is_stalled && peer->back_off_ns && (peer->backlog_size || peer->posted_count);
+		const bool refuses =
+			is_stalled && peer->back_off_ns && (srd_peer_waiting_count(peer) || peer->posted_count);
 
 		peer->refusing_rounds = refuses ? peer->refusing_rounds + 1 : 0;
 		if (peer->refusing_rounds == ROUNDS_OF_A_STALL) {

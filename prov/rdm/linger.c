@@ -42,7 +42,7 @@ static void add_debt(struct debt *debt, const struct srd_peer *peer)
 	const bool error_awaits_handshake =
 		!list_empty(&peer->pending_errors) && !srd_handshake_received(peer) && peer->was_active;
 
-	debt->count += peer->posted_count + peer->backlog_size + error_awaits_handshake;
+	debt->count += peer->posted_count + srd_peer_waiting_count(peer) + error_awaits_handshake;
 	debt->deserves_patience |= srd_backlog_is_backing_off(peer) || has_injects(peer);
 }
 

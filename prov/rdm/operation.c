@@ -120,7 +120,7 @@ static COLD void report_failure(struct srd_rdm_op *op)
 	struct srd_ep *ep = &op->peer->rdm->ep;
 
 	srd_failure_report(op);
-	srd_ep_note_failure(ep, op->base.flags);
+	srd_ep_note_failure(ep, op->base.flags, op->prov_errno);
 	if (op->base.flags & FI_REMOTE_WRITE &&
 	    (op->prov_errno == FI_SRD_ERR_MR_CLOSED || op->prov_errno == FI_SRD_ERR_ACCELERATOR))
 		srd_ep_report_error(ep, op->prov_errno);

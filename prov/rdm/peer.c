@@ -44,6 +44,7 @@ static struct srd_peer *new_peer(struct srd_rdm_ep *rdm)
 		list_init(&peer->link);
 		list_init(&peer->in_busy);
 		list_init(&peer->backlog);
+		list_init(&peer->pacing.held);
 		list_init(&peer->op_list);
 		list_init(&peer->pending_errors);
 	}

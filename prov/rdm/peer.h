@@ -53,6 +53,16 @@ struct srd_job {
 	bool (*run)(struct srd_job *job);
 };
 
+/* pacing.c */
+struct srd_pacing {
+	size_t window;	  /* how many packets may be in flight; 0 unless the peer is paced */
+	size_t in_flight; /* of those that were posted under a window */
+	size_t successes;
+	struct list held; /* the jobs of packets that wait for room in the window */
+	size_t held_count;
+	struct list *last_refused; /* the latest of them that met RNR, during a back-off; or NULL */
+};
+
 struct srd_peer {
 	struct srd_rdm_ep *rdm;
 	struct srd_av_entry av_entry;
@@ -92,9 +102,12 @@ struct srd_peer {
 	uint64_t back_off_ns;
 	unsigned int refusing_rounds; /* of flood.c's, in which the peer has taken no refused packet */
 
+	struct srd_pacing pacing;
+
 	/* failure.c */
 	struct list pending_errors; /* PEER_ERROR packets that are yet to be sent */
 	bool is_gone;		    /* its QP was gone at the last probe */
+	bool lacked_ah;		    /* the card had refused its AH at the last round of probes */
 	bool was_active;	    /* a packet has arrived or been acknowledged since the last round of probes */
 
 	/* op_id.c */
@@ -159,6 +172,10 @@ void srd_backlog_submit(struct srd_peer *peer, struct srd_job *job, bool urgent)
 void srd_backlog_withdraw(struct srd_peer *peer, struct srd_job *job);
 /* After RNR. Starts a back-off, after which the refused jobs go first, in the order of their refusal. */
 void srd_backlog_retry(struct srd_peer *peer, struct srd_job *job);
+/* Starts a back-off, unless one is running. */
+void srd_backlog_back_off(struct srd_peer *peer);
+/* Makes srd_backlog_progress() look at the peer. */
+void srd_backlog_mark_busy(struct srd_peer *peer);
 void srd_backlog_progress(struct srd_rdm_ep *rdm);
 /* A job waits for memory, and no completion will announce that. */
 void srd_backlog_wait_for_memory(struct srd_rdm_ep *rdm);
@@ -171,6 +188,27 @@ static inline bool srd_backlog_is_backing_off(const struct srd_peer *peer)
 static inline bool srd_backlog_is_clear(const struct srd_peer *peer)
 {
 	return !peer->backlog_size && !srd_backlog_is_backing_off(peer);
+}
+
+/* How many jobs wait to be posted, in the backlog or for the pacing window. */
+static inline size_t srd_peer_waiting_count(const struct srd_peer *peer)
+{
+	return peer->backlog_size + peer->pacing.held_count;
+}
+
+/* pacing.c */
+
+/* Keeps a packet's job until the window has room. An urgent job goes ahead of the others. */
+void srd_pacing_hold(struct srd_peer *peer, struct srd_job *job, bool urgent);
+/* After RNR. Starts a back-off and pacing, and holds the job. */
+void srd_pacing_refused(struct srd_peer *peer, struct srd_job *job);
+/* For a packet that counts in in_flight. */
+void srd_pacing_completed(struct srd_peer *peer, int status);
+void srd_pacing_progress(struct srd_peer *peer);
+
+static inline bool srd_pacing_has_room(const struct srd_pacing *pacing)
+{
+	return !pacing->window || pacing->in_flight < pacing->window;
 }
 
 /* sequence.c */

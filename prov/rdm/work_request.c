@@ -6,14 +6,15 @@
 
 struct rdm_wr {
 	struct srd_wr base;
-	struct srd_job job; /* for the repost after RNR */
+	struct srd_job job; /* for the repost after RNR, and while pacing holds it */
 	struct srd_peer *peer;
 	struct srd_rdm_op *op; /* held; or NULL */
 	struct srd_pkt *pkt;   /* or NULL, for RDMA on registered memory */
 	uint64_t offset;       /* in the operation's buffer */
 	uint8_t type;	       /* of the packet; 0 for RDMA and for headerless sends */
 	bool is_posted, was_refused;
-	bool is_in_link; /* posted to a local link, and not to the card */
+	bool is_in_window; /* it counts in its peer's pacing */
+	bool is_in_link;   /* posted to a local link, and not to the card */
 };
 
 void srd_rdm_wr_init(struct srd_rdm_ep *rdm)
@@ -102,7 +103,8 @@ static struct rdm_wr *alloc_wr(struct srd_peer *peer, struct srd_rdm_op *op, enu
 	struct srd_pkt *pkt = NULL;
 	struct rdm_wr *wr;
 
-	if (!srd_peer_may_post(peer) || (unlikely(!ah_entry->has_ah) && !restore_ah(peer)))
+	if (!srd_peer_may_post(peer) || unlikely(peer->pacing.held_count >= rdm->ep.tx.size) ||
+	    (unlikely(!ah_entry->has_ah) && !restore_ah(peer)))
 		return NULL;
 	if (unlikely(needs_packet && !(pkt = alloc_pkt(rdm))) || !(wr = srd_pool_alloc(&rdm->wr_pool))) {
 		if (pkt)
@@ -158,10 +160,47 @@ static void describe_packet(struct rdm_wr *wr, const struct srd_header *header, 
 	wr->base.is_inline = is_whole && size <= wr->peer->rdm->ep.domain->nic.card->max_inline;
 }
 
+/*
+ * Pacing is for the QP that takes the peer's messages. A zero-copy receiver's other QP must stay within reach, and with
+ * FI_RM_DISABLED a packet that was held would not meet the RNR that is to fail it.
+ */
+static bool can_be_paced(const struct rdm_wr *wr)
+{
+	const bool is_zero_copy = wr->peer->features & SRD_FEATURE_USER_RECV_QP;
+
+	return wr->base.opcode == SRD_OPCODE_SEND && !wr->type == is_zero_copy && wr->peer->rdm->ep.manages_resources;
+}
+
+static bool try_to_stage(struct rdm_wr *wr)
+{
+	struct srd_pacing *pacing = &wr->peer->pacing;
+	const bool is_paced = pacing->window && can_be_paced(wr);
+
+	if (!srd_peer_may_post(wr->peer) || (is_paced && !srd_pacing_has_room(pacing)))
+		return false;
+	wr->is_in_window = is_paced;
+	pacing->in_flight += is_paced;
+	stage(wr);
+	return true;
+}
+
+static bool post_again(struct srd_job *job);
+
+static COLD void stage_or_hold(struct rdm_wr *wr)
+{
+	if ((wr->peer->pacing.held_count && can_be_paced(wr)) || !try_to_stage(wr)) {
+		wr->job.run = post_again;
+		srd_pacing_hold(wr->peer, &wr->job, !wr->op);
+	}
+}
+
 static void stage_packet(struct rdm_wr *wr, const struct srd_header *header, size_t size, bool is_whole)
 {
 	describe_packet(wr, header, size, is_whole);
-	stage(wr);
+	if (unlikely(wr->peer->pacing.window))
+		stage_or_hold(wr);
+	else
+		stage(wr);
 }
 
 /* The packet has been written to its place in the link's ring. */
@@ -315,12 +354,9 @@ static bool post_again(struct srd_job *job)
 		return give_up(wr, FI_SRD_ERR_MR_CLOSED);
 	if (op && (srd_peer_is_removed(wr->peer) || !wr->peer->rdm->ep.qp))
 		srd_rdm_op_fail(op, FI_SRD_ERR_ADDRESS_REMOVED);
-	if ((op && op->prov_errno) || !wr->peer->rdm->ep.qp)
-		release(wr);
-	else if (srd_peer_may_post(wr->peer))
-		stage(wr);
-	else
-		return false;
+	if (!(op && op->prov_errno) && wr->peer->rdm->ep.qp)
+		return try_to_stage(wr);
+	release(wr);
 	return true;
 }
 
@@ -340,7 +376,7 @@ static void succeeded(struct rdm_wr *wr)
 	struct srd_rdm_op *op = wr->op;
 
 	wr->peer->was_active = true;
-	if (unlikely(wr->was_refused)) {
+	if (unlikely(wr->was_refused || wr->is_in_window)) {
 		wr->peer->back_off_ns = 0;
 		wr->peer->refusing_rounds = 0;
 	}
@@ -363,7 +399,7 @@ static COLD void failed(struct rdm_wr *wr, int status)
 	struct srd_rdm_op *op = wr->op;
 
 	wr->peer->rdm->counts.device_errors++;
-	if (wr->peer->is_local && !wr->peer->rdm->ep.is_closing && status != FI_SRD_ERR_POST)
+	if (wr->peer->is_local && !wr->peer->rdm->ep.closing && status != FI_SRD_ERR_POST)
 		srd_peer_drain_links(wr->peer);
 	if (!op) {
 		srd_failure_of_control(wr->peer, srd_pkt_bytes(wr->pkt), wr->base.sg_list[0].length, status);
@@ -386,11 +422,13 @@ void srd_rdm_wr_complete(struct srd_wr *nic_wr, int status)
 	wr->is_posted = false;
 	peer->rdm->posted_count--;
 	peer->posted_count--;
+	if (unlikely(wr->is_in_window))
+		srd_pacing_completed(peer, status);
 	if (unlikely(status == SRD_WC_RNR) && is_worth_retrying(wr)) {
 		peer->rdm->counts.rnr_retries++;
 		wr->was_refused = true;
 		wr->job.run = post_again;
-		srd_backlog_retry(peer, &wr->job);
+		(can_be_paced(wr) ? srd_pacing_refused : srd_backlog_retry)(peer, &wr->job);
 		return;
 	}
 	if (unlikely(status))

@@ -359,6 +359,12 @@ void srd_srx_cancel_from(struct srd_srx *srx, fi_addr_t source)
 
 void srd_srx_fail_receives(struct srd_srx *srx, uint64_t count, int prov_errno)
 {
+	/* An owner keeps its receives for its other peers, but whoever waits for one must learn of the failure. */
+	if (srx->imported)
+		srd_ep_complete(srx->ep,
+				&(struct srd_completion){
+					.entry.flags = FI_RECV, .source = FI_ADDR_NOTAVAIL, .prov_errno = prov_errno },
+				true, NULL);
 	for (size_t i = 0; i <= ARRAY_SIZE(srx->posted); i++)
 		list_for_each(struct srd_recv, receive, posted_list(srx, i), link)
 			if (receive->number < count)

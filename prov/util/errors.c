@@ -40,8 +40,7 @@ static const struct meaning {
 	{ FI_SRD_ERR_NO_REGISTRATION, FI_ENOMR, "the buffer cannot be registered, and the peer knows no other way" },
 	{ FI_SRD_ERR_NO_AH, FI_ENOSPC,
 	  "a sender that is not in the address vector gets no answer: the card's table of address handles is full, or "
-	  "the "
-	  "card refuses that sender's GID" },
+	  "the card refuses that sender's GID" },
 	{ FI_SRD_ERR_CARD_LOST, FI_ENODEV, "the card has been reset or removed; close the domain and open a new one" },
 	{ FI_SRD_ERR_SHM, FI_EIO, "the shm provider failed it; FI_LOG_LEVEL=info tells why" },
 	{ FI_SRD_ERR_OWNER, FI_EIO, "the provider that owns the receive queue refused a message" },
@@ -49,7 +48,7 @@ static const struct meaning {
 	  "no message can arrive: unexpected messages have reached their limit (FI_SRD_MAX_UNEXPECTED_SIZE, by default "
 	  "the memory that is left), and none is being received" },
 	{ FI_SRD_ERR_INJECT_DROPPED, FI_ECANCELED,
-	  "an endpoint was closed with injected data that its peer did not take within FI_SRD_LINGER_TIMEOUT" },
+	  "an inject has failed: its endpoint was closed, and the peer did not take it within FI_SRD_LINGER_TIMEOUT" },
 	{ FI_SRD_ERR_ACCELERATOR, FI_EIO, "a copy to or from the accelerator failed" },
 	{ FI_SRD_ERR_NOT_BARE, FI_EOPNOTSUPP,
 	  "a zero-copy receiver takes only untagged messages of one packet, with no header" },

@@ -45,6 +45,18 @@ static inline void list_move(struct list *to, struct list *from)
 	list_remove(from);
 }
 
+/* Moves all elements of another list to the front, in their order. */
+static inline void list_prepend_all(struct list *list, struct list *from)
+{
+	if (list_empty(from))
+		return;
+	from->prev->next = list->next;
+	list->next->prev = from->prev;
+	from->next->prev = list;
+	list->next = from->next;
+	list_init(from);
+}
+
 /* Removes the first element and returns it, or NULL. */
 #define list_pop(list, type, field) ((type *)list_pop_at(list, offsetof(type, field)))
 

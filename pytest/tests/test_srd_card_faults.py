@@ -5,6 +5,7 @@ import pytest
 from srd_support import DEVICE_TUNABLES, KINDS, TUNABLES, Cause, Exchange, K, case, endpoints_on, wait_until_idle
 from srdlab.libfabric.terms import FabricError, Flag
 from srdlab.scenarios.steps import check_delivery
+from srdlab.scenarios.test_lnx_peer import linked
 from srdlab.scenarios.test_zcpy_fi_more import ZERO_COPY
 from support import build
 
@@ -97,7 +98,10 @@ def test_source_is_found_without_its_ah(lab, wishes):
 
 @pytest.mark.srdlab(nodes=3)
 def test_peer_whose_ah_is_refused_harms_no_other_and_is_still_heard(lab):
-    server, refused, other = (lab.endpoint(node, tunables=TUNABLES) for node in range(3))
+    """The refusal ends long before the first round of probes."""
+    server, refused, other = (
+        lab.endpoint(node, tunables=TUNABLES | {"PEER_PROBE_INTERVAL": 5000}) for node in range(3)
+    )
     with lab.fault("fail", verb="create_ah", node=server, to=refused):
         with pytest.raises(FabricError):
             server.insert(refused)
@@ -109,6 +113,16 @@ def test_peer_whose_ah_is_refused_harms_no_other_and_is_still_heard(lab):
         Exchange("long-cts", other, server).start().succeeds(lab)
         assert not waiting.started.done
     waiting.succeeds(lab)
+
+
+def test_message_that_cannot_be_answered_fails_at_both_ends(lab):
+    server, refused = (lab.endpoint(node, tunables=TUNABLES) for node in range(2))
+    refused.insert(server)
+    with lab.fault("fail", verb="create_ah", node=server, to=refused):
+        exchange = Exchange("long-cts", refused, server).start()
+        assert lab.wait(exchange.received, check=False)[0].provider_errno == Cause.NO_AH
+    assert lab.wait(exchange.started, check=False)[0].provider_errno == Cause.PEER_GAVE_UP
+    Exchange("long-cts", refused, server).start().succeeds(lab)
 
 
 def await_loss(lab, endpoint):
@@ -173,6 +187,17 @@ def test_messages_that_came_before_the_loss_can_be_received(lab, kind):
     with pytest.raises(FabricError, match="ENODEV"):
         receiver.send(sender, inbox)
     check_delivery(lab, *lab.endpoints(2))
+
+
+@each_loss
+@pytest.mark.srdlab(env={"FI_SRD_PEER_PROBE_INTERVAL": 50})
+def test_loss_reaches_the_cq_of_an_owner_that_keeps_the_receives(lab, kind):
+    receiver, sender = linked(lab, 0), linked(lab, 1)
+    lab.connect(sender, receiver)
+    with lab.fault(kind, node=sender, count=1, victim="target"):
+        lab.wait(sender.send(receiver, sender.buffer(8), tag=1), check=False)
+        lab.until(lambda: receiver.notices, "an entry on the receiver's CQ")
+    assert [(each.error, each.has_context) for each in receiver.notices] == [("ENODEV", False)]
 
 
 @each_loss

@@ -46,6 +46,21 @@ def test_clients_take_turns_with_the_last_ah(lab, old_driver, tmp_path, driver):
     assert refused.exists() == (driver == "old")
 
 
+def test_av_leaves_an_ah_for_the_senders_that_it_lacks(lab):
+    server, (client, known, late) = server_and_clients(lab, 3, max_ah=2)
+    send_from_each(lab, server, [client, late], 8)
+    server.insert(known)
+    with pytest.raises(FabricError, match="fi_av_insert"):
+        server.insert(late)
+    for size in (100 * K, 2 * M):
+        send_from_each(lab, server, [client, late], size)
+    target, source = server.buffer(8, register=True), known.buffer(8, fill="random")
+    lab.wait(known.write(server, source, target))
+    assert (target == source, known.stats["rdma_writes"], server.take_eq_errors()) == (True, 1, [])
+    server.remove(known)
+    server.insert(late)
+
+
 def test_inserted_address_takes_a_clients_ah_and_keeps_it(lab):
     server, (client, known, late) = server_and_clients(lab, 3, max_ah=1)
     with server.paused():

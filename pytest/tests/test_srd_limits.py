@@ -179,7 +179,7 @@ def test_closing_waits_for_an_inject_on_the_direct_path(lab):
 
 @pytest.mark.parametrize("path", ["rdm", "direct"])
 def test_inject_that_closing_gives_up_is_reported(lab, path):
-    sender, receiver = lab.endpoints(2, path=path, tunables={"LINGER_TIMEOUT": 20}, env={"FI_LOG_LEVEL": "warn"})
+    sender, receiver = lab.endpoints(2, path=path, tunables={"LINGER_TIMEOUT": 20})
     with lab.fault("rnr", to=receiver):
         sender.inject(receiver, sender.buffer(8))
         sender.close()
