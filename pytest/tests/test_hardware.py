@@ -67,13 +67,13 @@ def test_hardware_lane(hosts, tmp_path):
 @pytest.mark.versions
 @pytest.mark.timeout(900)
 @pytest.mark.srdlab(accel=1)
-@pytest.mark.parametrize("build_name", ["cuda", "libfabric-2.6"])
+@pytest.mark.parametrize("build_name", ["stack", "libfabric-2.6"])
 def test_whole_suite(hosts, tmp_path, build_name):
     done = hosts.srdlab("test", "--libfabric", runtime(build_name), "--junit", tmp_path / "junit.xml", timeout=880)
     assert done.returncode == 0, done.stdout[-6000:]
     results = outcomes(tmp_path / "junit.xml")
     assert list(results.values()).count("passed") > 200
-    assert (results["test_delivery_complete_survives_the_switch[no-p2p]"] == "passed") == (build_name == "cuda")
+    assert (results["test_delivery_complete_survives_the_switch[no-p2p]"] == "passed") == (build_name == "stack")
     hosts.assert_nothing_is_left()
 
 
