@@ -10,22 +10,30 @@ static bool ah_matches(const struct ah *ah, uint32_t from_pd, const struct card 
 	return ah->obj.pd == from_pd && ah->card == destination->index;
 }
 
-static struct ah *find_ah(struct model *model, const struct card *card, uint32_t id, const struct card *destination)
+static __attribute__((cold)) struct ah *find_duplicate(struct model *model, const struct card *card, uint32_t id,
+						       const struct card *destination)
+{
+	struct ah *ah;
+
+	for (uint32_t index = 0; (ah = sim_object_next(model, card, OBJECT_AH, &index));)
+		if (ah_matches(ah, id, destination))
+			return ah;
+	return NULL;
+}
+
+static ALWAYS_INLINE struct ah *find_ah(struct model *model, const struct card *card, uint32_t id,
+					const struct card *destination)
 {
 	const struct pd *pd = sim_object_at(model, card, OBJECT_PD, id & UINT16_MAX);
 	struct ah *ah = sim_object_find(model, card, OBJECT_AH, load_relaxed(&pd->ahn_by_card[destination->index]));
 
 	if (ah && ah_matches(ah, id, destination))
 		return ah;
-	for (uint32_t index = 0;
-	     load_relaxed(&pd->has_duplicate_ahs) && (ah = sim_object_next(model, card, OBJECT_AH, &index));)
-		if (ah_matches(ah, id, destination))
-			return ah;
-	return NULL;
+	return load_relaxed(&pd->has_duplicate_ahs) ? find_duplicate(model, card, id, destination) : NULL;
 }
 
-uint16_t sim_ah_reverse_lookup(struct model *model, const struct card *card, const struct qp *qp,
-			       const struct card *source)
+ALWAYS_INLINE uint16_t sim_ah_reverse_lookup(struct model *model, const struct card *card, const struct qp *qp,
+					     const struct card *source)
 {
 	const struct ah *ah = find_ah(model, card, qp->obj.pd, source);
 

@@ -189,7 +189,7 @@ static __attribute__((noinline)) void write_in_full(struct engine *engine, struc
 	sim_cq_notify(engine->model, cq);
 }
 
-void sim_cq_write(struct engine *engine, struct qp *qp, const struct cqe *cqe, uint32_t sequence)
+ALWAYS_INLINE void sim_cq_write(struct engine *engine, struct qp *qp, const struct cqe *cqe, uint32_t sequence)
 {
 	uint32_t sub;
 	struct cq *cq = cq_for(qp, cqe, &sub);

@@ -7,6 +7,9 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#define STREAM_PARTS 4
+#define STREAM_STEP ((size_t)STREAM_PARTS * CACHE_LINE)
+
 int sim_dma_copy_remote(uint32_t tid, uint64_t remote, void *local, size_t length, bool write)
 {
 	const struct iovec local_iov = { local, length }, remote_iov = { as_pointer(remote), length };
@@ -42,21 +45,45 @@ void sim_dma_recover(const siginfo_t *info, const ucontext_t *context)
 	siglongjmp(*recovery, 1);
 }
 
+/* Runs the statement, and returns whether it got to its end. Saving the signal mask would cost a system call. */
+#define RETURN_GUARDED(statement) \
+	do { \
+		sigjmp_buf landing; \
+\
+		if (sigsetjmp(landing, 0)) { \
+			recovery = NULL; \
+			return false; \
+		} \
+		recovery = &landing; \
+		atomic_signal_fence(memory_order_seq_cst); \
+		statement; \
+		atomic_signal_fence(memory_order_seq_cst); \
+		recovery = NULL; \
+		return true; \
+	} while (0)
+
 bool sim_dma_copy_guarded(void *to, const void *from, size_t length)
 {
-	sigjmp_buf landing;
+	RETURN_GUARDED(memcpy(to, from, length));
+}
 
-	/* Saving the signal mask would cost a system call. */
-	if (!sigsetjmp(landing, 0)) {
-		recovery = &landing;
-		atomic_signal_fence(memory_order_seq_cst);
-		memcpy(to, from, length);
-		atomic_signal_fence(memory_order_seq_cst);
-		recovery = NULL;
-		return true;
+/* A receive buffer is in no cache, and memory serves one core faster at several places than in sequence. */
+static __attribute__((noinline)) void copy_and_prefetch(char *to, const char *from, size_t length, uint64_t next)
+{
+	const size_t whole = length - length % STREAM_STEP, part = whole / STREAM_PARTS;
+
+	for (size_t done = 0; done < whole; done += STREAM_STEP, next += CACHE_LINE) {
+#pragma GCC unroll 4
+		for (size_t i = 0; i < STREAM_PARTS; i++)
+			__builtin_prefetch(as_pointer(next + i * part), 0, 2);
+		memcpy(to + done, from + done, STREAM_STEP);
 	}
-	recovery = NULL;
-	return false;
+	memcpy(to + whole, from + whole, length - whole);
+}
+
+bool sim_dma_stream(void *to, const void *from, size_t length, uint64_t next)
+{
+	RETURN_GUARDED(copy_and_prefetch(to, from, length, next));
 }
 
 bool sim_dma_force_write(uint64_t address, const void *from, size_t length)

@@ -10,12 +10,17 @@
 
 #include "util/util.h"
 
+/* The least length for which sim_dma_stream() pays. */
+#define DMA_STREAM_MIN 2048
+
 /* Copies to or from another process. Returns 0, EFAULT for unmapped memory, ESRCH, or EPERM where that is denied. */
 int sim_dma_copy_remote(uint32_t tid, uint64_t remote, void *local, size_t length, bool write);
 /* These two copy within this process, and return false if either side faults. */
 bool sim_dma_copy_by_syscall(void *to, const void *from, size_t length);
 bool sim_dma_copy_guarded(void *to, const void *from, size_t length);
-/* For the handler of SIGSEGV and SIGBUS. Does not return if the fault is sim_dma_copy_guarded()'s. */
+/* As sim_dma_copy_guarded(), and meanwhile fetches as many bytes at `next`, where the next copy is likely to go. */
+bool sim_dma_stream(void *to, const void *from, size_t length, uint64_t next);
+/* For the handler of SIGSEGV and SIGBUS. Does not return if the fault is in a guarded copy. */
 void sim_dma_recover(const siginfo_t *info, const ucontext_t *context);
 /* Writes to private memory whatever its protection. */
 __attribute__((cold)) bool sim_dma_force_write(uint64_t address, const void *from, size_t length);

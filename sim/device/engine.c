@@ -21,6 +21,7 @@ void sim_engine_init(struct engine *engine, struct model *model, struct process 
 	engine->number = sim_process_number(&model->fabric, self);
 	engine->node = node;
 	engine->inbox = sim_inbox_by_number(model, engine->number);
+	engine->inbox_memory = sim_inbox_memory_of(model, engine->inbox);
 	engine->round = 1;
 	sim_wait_queue_init(&engine->waiting);
 	sim_trace_populate(&model->fabric, &model->trace);
@@ -56,8 +57,7 @@ void sim_engine_retire(struct engine *engine, struct work_request *wr)
 }
 
 /* Inlined for both values of with_faults, so that the healthy path looks at no rule. */
-static inline __attribute__((always_inline)) void advance(struct engine *engine, struct work_request *wr,
-							  bool with_faults)
+static ALWAYS_INLINE void advance(struct engine *engine, struct work_request *wr, bool with_faults)
 {
 	while (wr->state != WR_COMPLETED) {
 		if ((with_faults && !sim_faults_admit(engine, wr)) || !run_state(engine, wr)) {
@@ -71,6 +71,22 @@ static inline __attribute__((always_inline)) void advance(struct engine *engine,
 void sim_engine_advance(struct engine *engine, struct work_request *wr)
 {
 	advance(engine, wr, true);
+}
+
+static __attribute__((noinline)) void advance_without_faults(struct engine *engine, struct work_request *wr)
+{
+	advance(engine, wr, false);
+}
+
+/* Takes a new work request that no rule concerns. For a good send, this is advance() with its states in a row. */
+static ALWAYS_INLINE void start(struct engine *engine, struct work_request *wr)
+{
+	if (unlikely(wr->op != SRDLAB_OP_SEND || wr->status != STATUS_OK))
+		advance_without_faults(engine, wr);
+	else if (sim_sq_transmit(engine, wr) && sim_rq_deliver(engine, wr) && sim_sq_complete(engine, wr))
+		sim_wr_free(wr);
+	else
+		sim_wait_queue_add(&engine->waiting, wr);
 }
 
 void sim_engine_abort(struct engine *engine, struct work_request *wr, enum status status)
@@ -135,7 +151,7 @@ bool sim_engine_process_sq(struct engine *engine, struct qp *qp)
 			if (engine->waiting.rescan)
 				sim_wait_queue_resume(engine);
 		} else {
-			advance(engine, wr, false);
+			start(engine, wr);
 		}
 	}
 	if (engine->prefetch_qp)
@@ -182,12 +198,13 @@ bool sim_engine_scan_sqs(struct engine *engine)
 
 bool sim_engine_drain_inbox(struct engine *engine)
 {
-	const uint64_t start = load_relaxed(&engine->inbox->head);
+	const uint64_t first = load_relaxed(&engine->inbox->head);
 	const struct inbox_entry *entry;
-	uint64_t taken = 0;
+	uint64_t head = first;
 
 	/* Stops after one lap of the ring, so that a fast sender cannot keep the caller here. */
-	while (taken < INBOX_SIZE && (entry = sim_inbox_peek(engine->model, engine->inbox))) {
+	while (head - first < INBOX_SIZE &&
+	       (entry = sim_inbox_committed_at(engine->model, engine->inbox_memory, head))) {
 		if (entry->kind == INBOX_RECV)
 			sim_rq_place(engine, entry);
 		else if (entry->kind == INBOX_WRITE_PLACED)
@@ -195,9 +212,9 @@ bool sim_engine_drain_inbox(struct engine *engine)
 		else
 			sim_rdma_serve_copy(engine, entry);
 		sim_inbox_consume(engine->inbox, entry);
-		taken = load_relaxed(&engine->inbox->head) - start;
+		head = load_relaxed(&engine->inbox->head);
 	}
-	return taken;
+	return head != first;
 }
 
 bool sim_engine_progress(struct engine *engine)

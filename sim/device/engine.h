@@ -10,11 +10,14 @@
 #include "device/resends.h"
 #include "device/wait_queue.h"
 
+#define TARGET_CACHE_BITS 7
+
 struct engine {
 	struct model *model;
 	struct fabric *fabric; /* the model's */
 	struct process *self;
 	struct inbox *inbox; /* this process's */
+	struct inbox_memory *inbox_memory;
 	uint32_t number, node;
 
 	/* Copy the program's memory by system call: slower, but safe from unmapped memory under any signal handler. */
@@ -45,6 +48,7 @@ struct engine {
 	struct rule_list rules;
 	struct pins pins;
 	struct refused_table refused;
+	struct target targets[1 << TARGET_CACHE_BITS]; /* the latest of each hash (wire.c) */
 };
 
 void sim_engine_init(struct engine *engine, struct model *model, struct process *self, uint32_t node);
@@ -67,7 +71,7 @@ static inline bool sim_engine_has_work(const struct engine *engine)
 {
 	struct model *model = engine->model;
 
-	if (sim_inbox_peek(model, engine->inbox))
+	if (sim_inbox_committed_at(model, engine->inbox_memory, load_relaxed(&engine->inbox->head)))
 		return true;
 	return load_relaxed(&engine->waiting.occupied) &&
 	       (load_relaxed(&engine->waiting.rules_epoch) != load_relaxed(&model->rules.epoch) ||

@@ -6,11 +6,9 @@
 
 #define LOCK_ATTEMPTS 64
 
-static void account(struct model *model, struct inbox *inbox, const struct inbox_entry *entry)
+static ALWAYS_INLINE void account(struct inbox *inbox, struct qp *qp, const struct inbox_entry *entry)
 {
 	if (entry->kind == INBOX_RECV) {
-		struct qp *qp = sim_object_at(model, &model->cards[entry->card], OBJECT_QP, entry->qpn);
-
 		qp->rq_consumed = entry->rq_consumed;
 		qp->recvs_consumed = entry->recvs_consumed;
 	}
@@ -19,17 +17,20 @@ static void account(struct model *model, struct inbox *inbox, const struct inbox
 	inbox->tail += entry->size;
 }
 
+static __attribute__((cold)) void repair(struct model *model, struct inbox *inbox)
+{
+	const struct inbox_entry *entry = sim_inbox_committed_at(model, sim_inbox_memory_of(model, inbox), inbox->tail);
+
+	if (entry)
+		account(inbox, sim_object_at(model, &model->cards[entry->card], OBJECT_QP, entry->qpn), entry);
+	pthread_mutex_consistent(&inbox->lock);
+}
+
 static bool acquired(struct model *model, struct inbox *inbox, int result)
 {
-	if (unlikely(result == EOWNERDEAD)) {
-		const struct inbox_entry *entry = sim_inbox_committed_at(model, inbox, inbox->tail);
-
-		if (entry)
-			account(model, inbox, entry);
-		pthread_mutex_consistent(&inbox->lock);
-		return true;
-	}
-	return result == 0;
+	if (result == EOWNERDEAD)
+		repair(model, inbox);
+	return !result || result == EOWNERDEAD;
 }
 
 void sim_inbox_lock(struct model *model, struct inbox *inbox)
@@ -37,12 +38,18 @@ void sim_inbox_lock(struct model *model, struct inbox *inbox)
 	acquired(model, inbox, pthread_mutex_lock(&inbox->lock));
 }
 
-bool sim_inbox_try_lock(struct model *model, struct inbox *inbox)
+static __attribute__((noinline)) bool try_again(struct model *model, struct inbox *inbox, int result)
 {
-	for (int attempt = 0; attempt < LOCK_ATTEMPTS; attempt++)
-		if (acquired(model, inbox, pthread_mutex_trylock(&inbox->lock)))
-			return true;
-	return false;
+	for (int attempt = 1; attempt < LOCK_ATTEMPTS && result == EBUSY; attempt++)
+		result = pthread_mutex_trylock(&inbox->lock);
+	return acquired(model, inbox, result);
+}
+
+ALWAYS_INLINE bool sim_inbox_try_lock(struct model *model, struct inbox *inbox)
+{
+	const int result = pthread_mutex_trylock(&inbox->lock);
+
+	return !unlikely(result) || try_again(model, inbox, result);
 }
 
 void sim_inbox_unlock(struct inbox *inbox)
@@ -50,7 +57,8 @@ void sim_inbox_unlock(struct inbox *inbox)
 	pthread_mutex_unlock(&inbox->lock);
 }
 
-struct inbox_entry *sim_inbox_reserve(struct model *model, struct inbox *inbox, uint32_t payload_length)
+ALWAYS_INLINE struct inbox_entry *sim_inbox_reserve(struct inbox *inbox, struct inbox_memory *memory,
+						    uint32_t payload_length)
 {
 	const uint64_t size = align_up(sizeof(struct inbox_entry) + payload_length, INBOX_ALIGNMENT);
 	const uint64_t end = inbox->tail + size;
@@ -64,16 +72,17 @@ struct inbox_entry *sim_inbox_reserve(struct model *model, struct inbox *inbox, 
 		if (end - inbox->head_seen > INBOX_SIZE)
 			return NULL;
 	}
-	entry = sim_inbox_entry_at(sim_inbox_memory_of(model, inbox), inbox->tail);
+	entry = sim_inbox_entry_at(memory, inbox->tail);
 	entry->size = size;
 	return entry;
 }
 
-void sim_inbox_commit(struct model *model, struct inbox *inbox, struct inbox_entry *entry)
+ALWAYS_INLINE void sim_inbox_commit(const struct model *model, struct inbox *inbox, struct qp *qp,
+				    struct inbox_entry *entry)
 {
 	store_release(&entry->stamp, sim_inbox_stamp(model, inbox->tail));
 	atomic_signal_fence(memory_order_seq_cst);
-	account(model, inbox, entry);
+	account(inbox, qp, entry);
 }
 
 static bool scatters_into(const struct inbox_entry *entry, uint64_t address, uint64_t length)
@@ -95,7 +104,8 @@ bool sim_inbox_overlaps(struct model *model, const struct inbox *inbox, uint64_t
 	uint64_t position = load_acquire(&inbox->head);
 
 	for (const uint64_t end = position + INBOX_SIZE; position < end;) {
-		const struct inbox_entry *entry = sim_inbox_committed_at(model, inbox, position);
+		const struct inbox_entry *entry =
+			sim_inbox_committed_at(model, sim_inbox_memory_of(model, inbox), position);
 		const bool overlaps = entry && scatters_into(entry, address, length);
 		const uint32_t size = entry ? entry->size : 0;
 		uint64_t head;

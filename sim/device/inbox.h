@@ -2,7 +2,7 @@
  * A process's inbox: the ring in which senders stage what the card has accepted for it, until the process places it.
  *
  *     sender:    sim_inbox_try_lock, sim_inbox_reserve, fill, sim_inbox_commit, sim_inbox_unlock
- *     receiver:  sim_inbox_peek, place, sim_inbox_consume
+ *     receiver:  sim_inbox_committed_at, place, sim_inbox_consume
  *
  * The lock also guards the consuming end of the process's receive queues. Writing an entry's stamp is the one step that
  * commits it; if the sender dies after that, the next holder of the lock finishes its bookkeeping.
@@ -15,6 +15,8 @@
 
 #define INBOX_SIZE (1 << 20)
 #define BOUNCE_SIZE (1 << 18)
+
+struct qp;
 
 /* An SGE whose key has been resolved: bytes in the address space of the MR's owner. */
 struct __attribute__((packed, aligned(4))) sge {
@@ -74,19 +76,14 @@ static inline uint64_t sim_inbox_stamp(const struct model *model, uint64_t posit
 	return (position ^ model->inbox_salt) | 1;
 }
 
-static inline struct inbox_entry *sim_inbox_committed_at(struct model *model, const struct inbox *inbox,
+static inline struct inbox_entry *sim_inbox_committed_at(const struct model *model, struct inbox_memory *memory,
 							 uint64_t position)
 {
-	struct inbox_entry *entry = sim_inbox_entry_at(sim_inbox_memory_of(model, inbox), position);
+	struct inbox_entry *entry = sim_inbox_entry_at(memory, position);
 
 	/* Every entry has a second cache line, which should not cost a second trip to the sender's cache. */
 	__builtin_prefetch((const char *)entry + CACHE_LINE);
 	return load_acquire(&entry->stamp) == sim_inbox_stamp(model, position) ? entry : NULL;
-}
-
-static inline struct inbox_entry *sim_inbox_peek(struct model *model, const struct inbox *inbox)
-{
-	return sim_inbox_committed_at(model, inbox, load_relaxed(&inbox->head));
 }
 
 static inline void sim_inbox_consume(struct inbox *inbox, const struct inbox_entry *entry)
@@ -102,7 +99,8 @@ void sim_inbox_lock(struct model *model, struct inbox *inbox);
 bool sim_inbox_try_lock(struct model *model, struct inbox *inbox);
 void sim_inbox_unlock(struct inbox *inbox);
 /* NULL when the ring is full, or frozen. */
-struct inbox_entry *sim_inbox_reserve(struct model *model, struct inbox *inbox, uint32_t payload_length);
-void sim_inbox_commit(struct model *model, struct inbox *inbox, struct inbox_entry *entry);
+struct inbox_entry *sim_inbox_reserve(struct inbox *inbox, struct inbox_memory *memory, uint32_t payload_length);
+/* qp is the one that the entry names. */
+void sim_inbox_commit(const struct model *model, struct inbox *inbox, struct qp *qp, struct inbox_entry *entry);
 
 #endif

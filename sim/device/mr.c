@@ -156,8 +156,8 @@ void sim_mr_revoke_range(struct engine *engine, uint64_t address, uint64_t lengt
 				invalidate(engine, card, mr);
 }
 
-enum key_status sim_mr_resolve(struct model *model, const struct card *card, const struct qp *qp,
-			       const struct wqe_sge *sge, uint32_t access, uint64_t *address)
+ALWAYS_INLINE enum key_status sim_mr_resolve(struct model *model, const struct card *card, const struct qp *qp,
+					     const struct wqe_sge *sge, uint32_t access, uint64_t *address)
 {
 	const uint32_t lkey = access & REMOTE_ACCESS ? sge->key ^ RKEY_TAG : sge->key & KEY_MASK;
 	const struct mr *mr = sim_mr_slot(model, card, lkey);

@@ -15,13 +15,8 @@ bool sim_payload_check_pages(struct engine *engine, const struct work_request *w
 	return true;
 }
 
-bool sim_payload_read(struct engine *engine, const struct work_request *wr, uint32_t offset, void *into,
-		      uint32_t length)
+static bool gather(struct engine *engine, const struct work_request *wr, uint32_t offset, void *into, uint32_t length)
 {
-	if (length && sim_wr_is_inline(wr)) {
-		memcpy(into, as_pointer(wr->sgl[0].address + offset), length);
-		return true;
-	}
 	if (unlikely(wr->wait.queued) && !sim_payload_check_pages(engine, wr))
 		return false;
 	for (const struct sge *sge = wr->sgl; length; sge++) {
@@ -36,6 +31,15 @@ bool sim_payload_read(struct engine *engine, const struct work_request *wr, uint
 		offset -= skipped;
 		length -= size;
 	}
+	return true;
+}
+
+ALWAYS_INLINE bool sim_payload_read(struct engine *engine, const struct work_request *wr, uint32_t offset, void *into,
+				    uint32_t length)
+{
+	if (!length || !sim_wr_is_inline(wr))
+		return gather(engine, wr, offset, into, length);
+	memcpy(into, as_pointer(wr->sgl[0].address + offset), length);
 	return true;
 }
 

@@ -136,7 +136,7 @@ void sim_rdma_abandon_copy(struct engine *engine, const struct work_request *wr)
 static bool ask_target_to_copy(struct engine *engine, struct work_request *wr, const struct target *target)
 {
 	const struct wqe_sge chunk = next_chunk(wr, BOUNCE_SIZE);
-	uint8_t *bounce = sim_inbox_memory_of(engine->model, engine->inbox)->bounce;
+	uint8_t *bounce = engine->inbox_memory->bounce;
 	const bool write = wr->op != SRDLAB_OP_READ;
 	struct inbox_entry *entry;
 
@@ -213,7 +213,7 @@ static enum status collect_copy(struct engine *engine, struct work_request *wr)
 {
 	const enum status status = (uint8_t)load_relaxed(&engine->inbox->copy_result);
 	const uint32_t length = next_chunk(wr, BOUNCE_SIZE).length;
-	uint8_t *bounce = sim_inbox_memory_of(engine->model, engine->inbox)->bounce;
+	uint8_t *bounce = engine->inbox_memory->bounce;
 
 	engine->bounce_owner = NULL;
 	if (status == STATUS_BAD_ADDRESS)

@@ -25,54 +25,63 @@ struct recv_wqe {
 	struct wqe_sge sgl[MAX_RECV_SGE];
 };
 
-static uint16_t rq_doorbell(struct model *model, const struct card *card, const struct qp *qp)
+/* memory is the QP's. */
+static uint16_t rq_doorbell(const char *memory)
 {
-	return load_acquire(&((const struct qp_doorbells *)sim_qp_memory(model, card, qp))->rq);
+	return load_acquire(&((const struct qp_doorbells *)memory)->rq);
 }
 
-static const struct rx_desc *rq_at(struct model *model, const struct card *card, const struct qp *qp, uint16_t position)
+static const struct rx_desc *rq_ring(const struct card *card, const char *memory)
 {
-	return (const struct rx_desc *)(sim_qp_memory(model, card, qp) + card->rq_offset) +
-	       (position & (qp->rq_depth - 1));
+	return (const struct rx_desc *)(memory + card->rq_offset);
+}
+
+/* Returns whether the descriptor is the last of its receive. */
+static ALWAYS_INLINE bool read_desc(const struct rx_desc *desc, struct wqe_sge *sge)
+{
+	*sge = (struct wqe_sge){ desc->length, desc->key_and_flags & KEY_MASK, desc->address };
+	return desc->key_and_flags & RX_DESC_LAST;
 }
 
 /* Gathers the descriptors of the receive at position. end is the doorbell's value, which must be beyond position. */
-static void read_recv_wqe(struct model *model, const struct card *card, const struct qp *qp, uint16_t position,
-			  uint16_t end, struct recv_wqe *recv)
+static ALWAYS_INLINE void read_recv_wqe(const struct rx_desc *ring, uint32_t depth, uint16_t position, uint16_t end,
+					struct recv_wqe *recv)
 {
-	const struct rx_desc *desc;
+	const struct rx_desc *first = &ring[position & (depth - 1)];
+	bool last = read_desc(first, &recv->sgl[0]);
 
-	recv->id = rq_at(model, card, qp, position)->id;
-	recv->count = 0;
-	do {
-		desc = rq_at(model, card, qp, position++);
-		recv->sgl[recv->count++] =
-			(struct wqe_sge){ desc->length, desc->key_and_flags & KEY_MASK, desc->address };
-	} while (!(desc->key_and_flags & RX_DESC_LAST) && position != end && recv->count < MAX_RECV_SGE);
+	recv->id = first->id;
+	recv->count = 1;
+	while (unlikely(!last) && ++position != end && recv->count < MAX_RECV_SGE)
+		last = read_desc(&ring[position & (depth - 1)], &recv->sgl[recv->count++]);
 }
 
 bool sim_rq_has_recv(struct model *model, const struct target *target)
 {
-	return target->qp->rq_depth && rq_doorbell(model, target->card, target->qp) != target->qp->rq_consumed;
+	return target->qp->rq_depth && rq_doorbell(target->qp_memory) != target->qp->rq_consumed;
 }
 
 /* Under the inbox lock. The doorbell is on the receiver's cache line, so it is read only when it has to be. */
-static bool peek_recv_wqe(struct model *model, const struct target *target, struct recv_wqe *recv)
+static ALWAYS_INLINE bool peek_recv_wqe(const struct card *card, struct qp *qp, const char *memory,
+					struct recv_wqe *recv)
 {
-	struct qp *qp = target->qp;
+	const struct rx_desc *ring = rq_ring(card, memory);
+	const uint16_t position = qp->rq_consumed;
+	const uint32_t depth = qp->rq_depth;
 
-	if (qp->rq_doorbell_seen == qp->rq_consumed)
-		qp->rq_doorbell_seen = rq_doorbell(model, target->card, qp);
-	if (qp->rq_doorbell_seen == qp->rq_consumed || !qp->rq_depth)
+	if (qp->rq_doorbell_seen == position)
+		qp->rq_doorbell_seen = rq_doorbell(memory);
+	if (qp->rq_doorbell_seen == position || !depth)
 		return false;
-	read_recv_wqe(model, target->card, qp, qp->rq_consumed, qp->rq_doorbell_seen, recv);
-	__builtin_prefetch(rq_at(model, target->card, qp, qp->rq_consumed + CACHE_LINE / sizeof(struct rx_desc)));
+	read_recv_wqe(ring, depth, position, qp->rq_doorbell_seen, recv);
+	__builtin_prefetch(&ring[(position + CACHE_LINE / sizeof(*ring)) & (depth - 1)]);
 	return true;
 }
 
 /* Works out where the payload goes, and returns the receive's status. */
-static enum status resolve_recv_sgl(struct engine *engine, const struct target *target, const struct recv_wqe *recv,
-				    uint32_t length, struct sge *sgl)
+static __attribute__((noinline)) enum status resolve_recv_sgl(struct engine *engine, const struct target *target,
+							      const struct recv_wqe *recv, uint32_t length,
+							      struct sge *sgl)
 {
 	uint32_t prefix = target->qp->datagram ? UD_PREFIX : 0;
 
@@ -101,6 +110,19 @@ static enum status resolve_recv_sgl(struct engine *engine, const struct target *
 		length -= sgl[i].length;
 	}
 	return length || prefix ? STATUS_TOO_LONG : STATUS_OK;
+}
+
+/* The usual case of resolve_recv_sgl(): the payload fits the first buffer, whose key is good. */
+static ALWAYS_INLINE bool resolve_first_sge(struct engine *engine, const struct target *target,
+					    const struct wqe_sge *sge, uint32_t length, struct sge *resolved)
+{
+	uint64_t address;
+
+	if (target->qp->datagram || !length || length > sge->length ||
+	    sim_mr_resolve(engine->model, target->card, target->qp, sge, IBV_ACCESS_LOCAL_WRITE, &address) != KEY_OK)
+		return false;
+	*resolved = (struct sge){ address, length };
+	return true;
 }
 
 static void build_recv_cqe(struct engine *engine, const struct work_request *wr, const struct target *target,
@@ -132,8 +154,6 @@ static void build_recv_cqe(struct engine *engine, const struct work_request *wr,
 static void account_for_send(struct engine *engine, struct work_request *wr, const struct target *target,
 			     const struct inbox_entry *entry)
 {
-	struct qp_counters *counters =
-		sim_fabric_element(engine->fabric, &target->card->qp_counters, target->qp->obj.index);
 	/* Reading back from the inbox entry would wait until its line has come from the receiver's cache. */
 	const bool same_in_wqe = sim_wr_is_inline(wr) && !wr->faults.corrupt_bytes;
 	const uint8_t *payload = same_in_wqe ? wr->wqe.bytes : entry->payload;
@@ -141,7 +161,7 @@ static void account_for_send(struct engine *engine, struct work_request *wr, con
 	wr->packet_type = sim_wr_packet_type(wr, payload);
 	if (wr->packet_type)
 		sim_counter_add_exclusive(&wr->qp->counters->delivered_by_type[wr->packet_type], 1);
-	sim_count_packet(&counters->received, wr->length);
+	sim_count_packet(&target->counters->received, wr->length);
 	sim_trace_outcome(engine, wr, STATUS_OK, payload);
 }
 
@@ -172,7 +192,7 @@ static enum status stage_recv(struct engine *engine, struct work_request *wr, co
 		return status_for_sender(cqe->status);
 	}
 
-	if (wr->faults.force_rnr || !peek_recv_wqe(engine->model, target, &recv))
+	if (wr->faults.force_rnr || !peek_recv_wqe(target->card, target->qp, target->qp_memory, &recv))
 		return STATUS_RNR;
 	cqe->id = recv.id;
 	entry->rq_consumed += recv.count;
@@ -180,9 +200,11 @@ static enum status stage_recv(struct engine *engine, struct work_request *wr, co
 	if (wr->op != SRDLAB_OP_SEND || unlikely(wr->faults.recv_status))
 		return status_for_sender(cqe->status);
 
-	cqe->status = resolve_recv_sgl(engine, target, &recv, wr->length, entry->recv.sgl);
-	if (cqe->status != STATUS_OK)
-		return status_for_sender(cqe->status);
+	if (unlikely(!resolve_first_sge(engine, target, recv.sgl, wr->length, entry->recv.sgl))) {
+		cqe->status = resolve_recv_sgl(engine, target, &recv, wr->length, entry->recv.sgl);
+		if (cqe->status != STATUS_OK)
+			return status_for_sender(cqe->status);
+	}
 	if (!sim_payload_read(engine, wr, 0, entry->payload, wr->length))
 		return STATUS_INVALID_LKEY;
 	if (unlikely(wr->faults.corrupt_bytes))
@@ -195,26 +217,23 @@ static enum status stage_recv(struct engine *engine, struct work_request *wr, co
 
 bool sim_rq_deliver(struct engine *engine, struct work_request *wr)
 {
-	struct target target, locked;
+	const struct target *target = sim_wire_look_up(engine, wr);
 	struct inbox_entry *entry;
 	enum status status;
 
-	if (!sim_wire_find_target(engine, wr, &target))
+	if (unlikely(!target))
 		return sim_wire_nak(engine, wr, STATUS_BAD_DEST_QP);
-	entry = sim_wire_reserve(engine, &target, wr->op == SRDLAB_OP_SEND ? wr->length : 0);
-	if (!entry)
+	entry = sim_wire_reserve(engine, target, wr->op == SRDLAB_OP_SEND ? wr->length : 0);
+	if (unlikely(!entry))
 		return sim_wr_wait(wr, SRDLAB_WAIT_ROOM, 0);
 
 	/* The QP may have gone meanwhile. Only the inbox lock keeps it in place. */
-	if (sim_wire_find_target(engine, wr, &locked) && locked.process == target.process)
-		status = stage_recv(engine, wr, &target, entry);
-	else
-		status = STATUS_BAD_DEST_QP;
+	status = sim_wire_target_remains(wr, target) ? stage_recv(engine, wr, target, entry) : STATUS_BAD_DEST_QP;
 
 	if (status == STATUS_OK || status == STATUS_SHORT_RECEIVE || status == STATUS_BAD_RESPONSE)
-		sim_wire_commit(engine, &target, entry);
+		sim_wire_commit(engine, target, entry);
 	else
-		sim_inbox_unlock(target.inbox);
+		sim_inbox_unlock(target->inbox);
 
 	if (status == STATUS_OK)
 		return sim_wr_finish(wr, STATUS_OK);
@@ -226,19 +245,44 @@ bool sim_rq_deliver(struct engine *engine, struct work_request *wr)
 	return status == STATUS_RNR ? sim_wire_rnr_nak(engine, wr) : sim_wire_nak(engine, wr, status);
 }
 
-static bool scatter(struct engine *engine, const struct qp *qp, const struct inbox_entry *entry)
+static __attribute__((cold)) bool report_unwritable(struct engine *engine, const struct qp *qp,
+						    const struct inbox_entry *entry, uint64_t address)
+{
+	sim_report_misuse(engine, &(struct misuse_site){ qp->card, qp, entry->recvs_consumed, true },
+			  MISUSE_BUFFER_UNMAPPED, "its buffer at %#lx can no longer be written", address);
+	return false;
+}
+
+/* In the QP's own process. Only for prefetching: the program may not have posted that descriptor yet. */
+static uint64_t buffer_at(const struct qp *qp, uint16_t position)
+{
+	return rq_ring(qp->card, (const char *)qp->doorbells)[position & (qp->rq_depth - 1)].address;
+}
+
+static __attribute__((noinline)) bool scatter(struct engine *engine, const struct qp *qp,
+					      const struct inbox_entry *entry)
 {
 	const uint8_t *from = entry->payload, *end = from + entry->recv.payload_length;
 
 	for (const struct sge *sge = entry->recv.sgl; from < end; from += sge->length, sge++) {
-		if (sge->length && unlikely(!sim_dma_write(sge->address, from, sge->length, engine->copy_by_syscall))) {
-			sim_report_misuse(engine, &(struct misuse_site){ qp->card, qp, entry->recvs_consumed, true },
-					  MISUSE_BUFFER_UNMAPPED, "its buffer at %#lx can no longer be written",
-					  (uint64_t)sge->address);
-			return false;
-		}
+		if (sge->length >= DMA_STREAM_MIN && !engine->copy_by_syscall &&
+		    sim_dma_stream(as_pointer(sge->address), from, sge->length, buffer_at(qp, entry->rq_consumed)))
+			continue;
+		if (sge->length && !sim_dma_write(sge->address, from, sge->length, engine->copy_by_syscall))
+			return report_unwritable(engine, qp, entry, sge->address);
 	}
 	return true;
+}
+
+static bool place_payload(struct engine *engine, const struct qp *qp, const struct inbox_entry *entry)
+{
+	const uint32_t length = entry->recv.payload_length;
+	const struct sge *first = entry->recv.sgl;
+
+	if (unlikely(!length || length >= DMA_STREAM_MIN || length != first->length))
+		return scatter(engine, qp, entry);
+	return sim_dma_write(first->address, entry->payload, length, engine->copy_by_syscall) ||
+	       report_unwritable(engine, qp, entry, first->address);
 }
 
 /*
@@ -247,22 +291,22 @@ static bool scatter(struct engine *engine, const struct qp *qp, const struct inb
  */
 void sim_rq_prefetch(struct engine *engine)
 {
-	const struct qp *qp = engine->prefetch_qp;
-	const uint64_t start = rq_at(engine->model, qp->card, qp, engine->prefetch_position)->address;
+	const uint64_t start = buffer_at(engine->prefetch_qp, engine->prefetch_position);
 
 	engine->prefetch_qp = NULL;
+#pragma GCC unroll 8
 	for (int offset = -PREFETCH_BYTES_BEFORE; offset < PREFETCH_BYTES_AFTER; offset += CACHE_LINE)
 		prefetch_to_write(as_pointer(start + offset));
 }
 
 void sim_rq_place(struct engine *engine, const struct inbox_entry *entry)
 {
-	const struct card *source = &engine->model->cards[entry->source_card];
 	struct qp *qp = sim_object_at(engine->model, &engine->model->cards[entry->card], OBJECT_QP, entry->qpn);
+	const bool placed = place_payload(engine, qp, entry);
 	struct cqe cqe = entry->recv.cqe;
 	const bool write = cqe.flags & WIRE_WRITE << CQE_OP_SHIFT;
 
-	if (!scatter(engine, qp, entry))
+	if (unlikely(!placed))
 		cqe.status = STATUS_INVALID_LKEY;
 	sim_qp_log_packet(
 		qp, (struct recent_packet){
@@ -275,7 +319,7 @@ void sim_rq_place(struct engine *engine, const struct inbox_entry *entry)
 			    .received = true,
 		    });
 	if (cqe.source_ahn == UNKNOWN_AH && qp->recv_cq->with_sgid && !write)
-		memcpy(cqe.source_gid, source->gid, sizeof(cqe.source_gid));
+		memcpy(cqe.source_gid, engine->model->cards[entry->source_card].gid, sizeof(cqe.source_gid));
 	sim_cq_write(engine, qp, &cqe, entry->recvs_consumed);
 	if (engine->prefetch_qp)
 		sim_rq_prefetch(engine);
@@ -285,10 +329,9 @@ void sim_rq_place(struct engine *engine, const struct inbox_entry *entry)
 
 void sim_rq_flush(struct engine *engine, struct qp *qp)
 {
-	const struct target self = { qp->card, qp, engine->self, engine->inbox };
 	struct recv_wqe recv;
 
-	while (peek_recv_wqe(engine->model, &self, &recv)) {
+	while (peek_recv_wqe(qp->card, qp, sim_qp_memory(engine->model, qp->card, qp), &recv)) {
 		const struct cqe cqe = {
 			.id = recv.id, .status = STATUS_FLUSHED, .flags = CQE_RECV_QUEUE, .qpn = qp->obj.index
 		};
@@ -300,12 +343,13 @@ void sim_rq_flush(struct engine *engine, struct qp *qp)
 
 uint32_t sim_rq_count_posted(struct model *model, const struct card *card, const struct qp *qp)
 {
+	const char *memory = sim_qp_memory(model, card, qp);
 	uint16_t position = qp->rq_consumed;
-	const uint16_t end = rq_doorbell(model, card, qp);
+	const uint16_t end = rq_doorbell(memory);
 	struct recv_wqe recv;
 	uint32_t posted = 0;
 
 	for (; qp->rq_depth && position != end; position += recv.count, posted++)
-		read_recv_wqe(model, card, qp, position, end, &recv);
+		read_recv_wqe(rq_ring(card, memory), qp->rq_depth, position, end, &recv);
 	return posted;
 }

@@ -146,11 +146,14 @@ struct work_request *sim_sq_fetch(struct engine *engine, struct qp *qp)
 {
 	struct work_request *wr = wr_alloc(qp);
 	const uint32_t index = qp->sq_fetched & (qp->sq_depth - 1);
+	const char *slot = qp->sq_ring + (size_t)index * qp->wqe_size;
 
 	if (!wr)
 		return NULL;
 	memset(wr, 0, offsetof(struct work_request, wqe));
-	memcpy(&wr->wqe, qp->sq_ring + (size_t)index * qp->wqe_size, qp->wqe_size);
+	memcpy(&wr->wqe, slot, WQE_SIZE);
+	if (unlikely(qp->wqe_size > WQE_SIZE))
+		memcpy((char *)&wr->wqe + WQE_SIZE, slot + WQE_SIZE, sizeof(wr->wqe) - WQE_SIZE);
 	wr->qp = qp;
 	wr->sequence = ++qp->sequence;
 	wr->to_card = qp->card->index;
@@ -163,7 +166,7 @@ struct work_request *sim_sq_fetch(struct engine *engine, struct qp *qp)
 	return wr;
 }
 
-bool sim_sq_transmit(struct engine *engine, struct work_request *wr)
+ALWAYS_INLINE bool sim_sq_transmit(struct engine *engine, struct work_request *wr)
 {
 	struct card *card = wr->qp->card;
 
@@ -183,7 +186,7 @@ bool sim_sq_transmit(struct engine *engine, struct work_request *wr)
 	return true;
 }
 
-bool sim_sq_complete(struct engine *engine, struct work_request *wr)
+ALWAYS_INLINE bool sim_sq_complete(struct engine *engine, struct work_request *wr)
 {
 	struct qp *qp = wr->qp;
 	struct cqe cqe = {

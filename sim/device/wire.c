@@ -14,34 +14,87 @@
 #include "device/tracepoints.h"
 
 #define MAX_BACKOFF_SHIFT 4
+#define GOLDEN_RATIO 0x9e3779b1U /* spreads neighbouring keys over the top bits */
 
 static bool takes_packets(uint32_t state)
 {
 	return state >= IBV_QPS_RTR && state <= IBV_QPS_SQE;
 }
 
-bool sim_wire_find_target(struct engine *engine, const struct work_request *wr, struct target *target)
+static __attribute__((noinline)) bool locate_qp(struct engine *engine, struct target *target, uint32_t key)
 {
-	struct card *source = wr->qp->card;
-	struct qp *qp;
-	uint32_t owner;
+	struct card *card = &engine->model->cards[(key >> 16) - 1];
+	const uint16_t qpn = key;
 
-	target->card = &engine->model->cards[wr->to_card];
-	if (unlikely(!load_relaxed(&source->answered_by[wr->to_card])))
-		store_relaxed(&source->answered_by[wr->to_card], true);
-
-	qp = sim_object_find(engine->model, target->card, OBJECT_QP, wr->wqe.qpn);
-	owner = qp ? load_acquire(&qp->obj.owner) : 0;
-	if (!owner)
+	if (qpn >= card->tables[OBJECT_QP].capacity)
 		return false;
-	target->qp = qp;
+	*target = (struct target){
+		.key = key,
+		.card = card,
+		.qp = sim_object_at(engine->model, card, OBJECT_QP, qpn),
+		.qp_memory = sim_fabric_element(engine->fabric, &card->qp_memory, qpn),
+		.counters = sim_fabric_element(engine->fabric, &card->qp_counters, qpn),
+	};
+	return true;
+}
+
+static __attribute__((noinline)) void locate_owner(struct engine *engine, struct target *target, uint32_t owner)
+{
+	target->owner = owner;
 	target->process = sim_process_by_number(engine->fabric, owner);
 	target->inbox = sim_inbox_by_number(engine->model, owner);
+	target->inbox_memory = sim_inbox_memory_of(engine->model, target->inbox);
+}
+
+/* 0 unless the QP exists. */
+static ALWAYS_INLINE uint32_t owner_of(const struct qp *qp)
+{
+	return unlikely(!load_acquire(&qp->obj.live)) ? 0 : load_acquire(&qp->obj.owner);
+}
+
+static ALWAYS_INLINE bool would_take(const struct work_request *wr, const struct qp *qp, const struct process *owner)
+{
 	/* RDMA that was accepted by one QP does not carry on with a successor of the same number. */
 	if (wr->state != WR_ON_WIRE && qp->obj.generation != wr->target_generation)
 		return false;
 	return takes_packets(load_acquire(&qp->state)) && load_relaxed(&qp->qkey) == wr->wqe.qkey &&
-	       qp->datagram == wr->qp->datagram && sim_process_alive(target->process);
+	       qp->datagram == wr->qp->datagram && sim_process_alive(owner);
+}
+
+/* If this is inlined, gcc works the entry's address out again at each use. */
+__attribute__((noinline)) const struct target *sim_wire_look_up(struct engine *engine, const struct work_request *wr)
+{
+	const uint32_t key = (wr->to_card + 1U) << 16 | wr->wqe.qpn;
+	struct target *target = &engine->targets[key * GOLDEN_RATIO >> (32 - TARGET_CACHE_BITS)];
+	_Atomic bool *answered = &wr->qp->card->answered_by[wr->to_card];
+	uint32_t owner;
+
+	if (unlikely(!load_relaxed(answered)))
+		store_relaxed(answered, true);
+	if (unlikely(target->key != key) && !locate_qp(engine, target, key))
+		return NULL;
+	owner = owner_of(target->qp);
+	if (unlikely(!owner))
+		return NULL;
+	if (unlikely(owner != target->owner))
+		locate_owner(engine, target, owner);
+	return would_take(wr, target->qp, target->process) ? target : NULL;
+}
+
+bool sim_wire_find_target(struct engine *engine, const struct work_request *wr, struct target *target)
+{
+	const struct target *found = sim_wire_look_up(engine, wr);
+
+	if (found)
+		*target = *found;
+	return found;
+}
+
+ALWAYS_INLINE bool sim_wire_target_remains(const struct work_request *wr, const struct target *target)
+{
+	const struct qp *qp = target->qp;
+
+	return owner_of(qp) == target->owner && would_take(wr, qp, target->process);
 }
 
 /* One death in a job causes many more. The first that a work request runs into is the one to report to the user. */
@@ -107,15 +160,16 @@ void sim_wire_time_out(struct engine *engine, struct work_request *wr)
 	sim_wr_finish(wr, status);
 }
 
-struct inbox_entry *sim_wire_reserve(struct engine *engine, const struct target *target, uint32_t payload_length)
+ALWAYS_INLINE struct inbox_entry *sim_wire_reserve(struct engine *engine, const struct target *target,
+						   uint32_t payload_length)
 {
-	uint32_t *full_in_round = &engine->full_in_round[target->inbox - engine->model->inboxes];
+	uint32_t *full_in_round = &engine->full_in_round[target->owner - 1];
 	struct inbox_entry *entry;
 
 	if (unlikely(*full_in_round == engine->round))
 		return NULL;
 	if (sim_inbox_try_lock(engine->model, target->inbox)) {
-		entry = sim_inbox_reserve(engine->model, target->inbox, payload_length);
+		entry = sim_inbox_reserve(target->inbox, target->inbox_memory, payload_length);
 		if (entry)
 			return entry;
 		sim_inbox_unlock(target->inbox);
@@ -125,11 +179,11 @@ struct inbox_entry *sim_wire_reserve(struct engine *engine, const struct target 
 	return NULL;
 }
 
-void sim_wire_commit(struct engine *engine, const struct target *target, struct inbox_entry *entry)
+ALWAYS_INLINE void sim_wire_commit(struct engine *engine, const struct target *target, struct inbox_entry *entry)
 {
 	entry->card = target->card->index;
 	entry->qpn = target->qp->obj.index;
-	sim_inbox_commit(engine->model, target->inbox, entry);
+	sim_inbox_commit(engine->model, target->inbox, target->qp, entry);
 	sim_inbox_unlock(target->inbox);
 	sim_process_wake_if_asked(target->process);
 }

@@ -146,15 +146,25 @@ void sim_payload_corrupt(const struct work_request *wr, uint32_t offset, uint8_t
 void sim_payload_check_unchanged(struct engine *engine, struct work_request *wr);
 
 /* wire.c */
+/* Where the parts of a work request's target lie in this process. It holds none of their state, so it can be cached. */
 struct target {
+	uint32_t key;	/* of its card and QPN; 0 for none */
+	uint32_t owner; /* the process whose parts the last three are */
 	struct card *card;
 	struct qp *qp;
+	const char *qp_memory;
+	struct qp_counters *counters;
 	struct process *process;
 	struct inbox *inbox;
+	struct inbox_memory *inbox_memory;
 };
 
-/* False if no live process has a QP that would take this work request. */
+/* NULL if no live process has a QP that would take this work request. The result lasts until the next look-up. */
+const struct target *sim_wire_look_up(struct engine *engine, const struct work_request *wr);
+/* The same, for a caller that keeps the target. */
 bool sim_wire_find_target(struct engine *engine, const struct work_request *wr, struct target *target);
+/* Whether the same process still has such a QP there. */
+bool sim_wire_target_remains(const struct work_request *wr, const struct target *target);
 /* The target refuses the work request for good. */
 bool sim_wire_nak(struct engine *engine, struct work_request *wr, enum status status);
 /* The target has no receive posted. The work request backs off, or fails if it has used up rnr_retry. */

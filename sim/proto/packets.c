@@ -60,13 +60,15 @@ static const struct srdlab_packet_type types[256] = {
 /* Optional headers move the connid, and releases add more of them, so every aligned word is tried. */
 static bool has_connid(const uint8_t *payload, uint32_t length, uint32_t qkey)
 {
-	for (uint32_t at = BASE_HEADER_SIZE; at + sizeof(qkey) <= MIN(length, PACKET_CONNID_REACH); at += sizeof(qkey))
-		if (!memcmp(payload + at, &qkey, sizeof(qkey)))
+	const uint8_t *last = payload + MIN(length, PACKET_CONNID_REACH) - sizeof(qkey);
+
+	for (const uint8_t *word = payload + BASE_HEADER_SIZE; word <= last; word += sizeof(qkey))
+		if (!memcmp(word, &qkey, sizeof(qkey)))
 			return qkey;
 	return qkey == PACKET_ANY_CONNID;
 }
 
-uint8_t sim_packet_type_of(const uint8_t *payload, uint32_t length, uint32_t qkey)
+ALWAYS_INLINE uint8_t sim_packet_type_of(const uint8_t *payload, uint32_t length, uint32_t qkey)
 {
 	uint16_t flags;
 

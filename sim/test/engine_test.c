@@ -185,7 +185,7 @@ static void lock_and_reserve(struct bench *bench)
 	struct inbox *target = bench->sides[1].engine.inbox;
 
 	sim_inbox_lock(bench->fabric->model, target);
-	memset(sim_inbox_reserve(bench->fabric->model, target, 64)->payload, 0xff, 64);
+	memset(sim_inbox_reserve(target, bench->sides[1].engine.inbox_memory, 64)->payload, 0xff, 64);
 }
 
 /* Leaves things as they are between writing the stamp and the bookkeeping after it. */

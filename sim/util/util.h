@@ -10,6 +10,8 @@
 #define CACHE_LINE 64
 #define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
 #define EXPORT __attribute__((visibility("default")))
+/* For the few steps of a healthy send. With LTO, this inlines a function in other files too. */
+#define ALWAYS_INLINE inline __attribute__((always_inline))
 #define unlikely(condition) __builtin_expect(!!(condition), 0)
 #define container_of(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
 
