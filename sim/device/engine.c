@@ -106,10 +106,10 @@ static uint32_t max_batch(const struct qp *qp)
 	return profile->max_tx_batch ? MIN(profile->max_tx_batch * WQE_SIZE / qp->wqe_size, by_ring) : by_ring;
 }
 
-/* libefa and libfabric's efa provider split a batch with doorbells in quick succession, and the model sees the last. */
+/* libefa and libfabric's providers split a batch with doorbells in quick succession, and the model sees the last. */
 static bool splits_its_batches(const struct engine *engine, const struct qp *qp)
 {
-	return !sim_ring_is_direct(&qp->sq_access) ||
+	return !sim_ring_is_direct(&qp->sq_access) || qp->send_cq->read_by_provider ||
 	       load_relaxed(&engine->model->nodes[engine->node].uses_efa_provider);
 }
 
