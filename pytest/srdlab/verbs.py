@@ -90,6 +90,8 @@ class Peer(NamedTuple):
 
 @dataclass(frozen=True)
 class Completion:
+    """What a CQE says."""
+
     id: int
     status: int  # vendor_err, and not an ibv_wc_status
     op: str
@@ -149,6 +151,8 @@ class Card:
 
 
 class AddressHandle:
+    """An AH for the card with that GID."""
+
     def __init__(self, card: Card, gid: bytes) -> None:
         attributes = ffi.new("struct ibv_ah_attr *", {"is_global": 1, "port_num": 1})
         ffi.memmove(attributes.grh.dgid.raw, gid, len(gid))
@@ -200,6 +204,8 @@ class Buffer(MemoryRegion):
 
 
 class CompletionQueue:
+    """A CQ of a card, with a completion channel if `events` is true."""
+
     def __init__(self, card: Card, entries: int = 1024, events: bool = False, source_gid: bool = True) -> None:
         self._channel = _check_pointer(lib.ibv_create_comp_channel(card.context)) if events else ffi.NULL
         self._source_gid, self._unsolicited = source_gid, card.can_write_unsolicited
@@ -247,6 +253,7 @@ class CompletionQueue:
         return found
 
     def wait(self, number: int = 1, timeout: float = 10) -> list[Completion]:
+        """Polls until there are that many completions."""
         found: list[Completion] = []
         deadline = time.monotonic() + timeout
         while len(found) < number:
@@ -326,9 +333,11 @@ class QueuePair:
         return next((name for name in STATES if getattr(lib, f"IBV_QPS_{name}") == number), str(number))
 
     def peer(self, other: "QueuePair") -> Peer:
+        """The destination for work requests to another QP."""
         return Peer(AddressHandle(self.card, other.card.gid), other.number)
 
     def recv(self, *sges: Sge, id: int = 0) -> None:
+        """Posts a receive."""
         sg_list = ffi.new("struct ibv_sge[]", sges)
         wr = ffi.new("struct ibv_recv_wr *", {"wr_id": id, "sg_list": sg_list, "num_sge": len(sges)})
         _check(lib.ibv_post_recv(self.raw, wr, ffi.new("struct ibv_recv_wr **")))
@@ -361,13 +370,16 @@ class QueuePair:
     def send(
         self, peer: Peer, *sges: Sge, inline: bytes | None = None, immediate: int | None = None, id: int = 0
     ) -> None:
+        """Posts a send."""
         operation = (lib.ibv_wr_send,) if immediate is None else (lib.ibv_wr_send_imm, socket.htonl(immediate))
         self._post(peer, sges if inline is None else inline, id, *operation)
 
     def read(self, peer: Peer, local: Sge, remote: Sge, id: int = 0) -> None:
+        """Posts an RDMA read."""
         self._post(peer, (local,), id, lib.ibv_wr_rdma_read, remote.key, remote.address)
 
     def write(self, peer: Peer, local: Sge, remote: Sge, immediate: int | None = None, id: int = 0) -> None:
+        """Posts an RDMA write."""
         if immediate is None:
             self._post(peer, (local,), id, lib.ibv_wr_rdma_write, remote.key, remote.address)
         else:

@@ -45,6 +45,8 @@ Variables = Mapping[str, object] | None
 
 @dataclass(frozen=True)
 class Result:
+    """How the commands of `run` or `pair` ended."""
+
     status: int  # as `srdlab run` would exit
     statuses: list[int | None]  # for each command; the server's is first
     outputs: list[str]  # likewise: standard output and error together
@@ -52,6 +54,7 @@ class Result:
 
     @property
     def output(self) -> str:
+        """The output of all commands, one after another."""
         return "".join(self.outputs)
 
 
@@ -63,9 +66,11 @@ class ActiveFault:
 
     @property
     def fired(self) -> int:
+        """How often it has fired."""
         return self._controls.faults()[self.id - 1].fired
 
     def remove(self) -> None:
+        """Ends the fault; a second call does nothing."""
         if self._controls.faults()[self.id - 1].active:
             self._controls.remove_fault(self.id)
 
@@ -111,6 +116,7 @@ class Lab:
         self.configure(**options)
 
     def configure(self, **options: object) -> None:
+        """Sets options, as the `srdlab` marker does. It must come before the first use of the nodes."""
         if self._testbed:
             raise UsageError("the lab's fabric has already started; configure it first")
         for name in options.keys() - OPTIONS:
@@ -209,11 +215,13 @@ class Lab:
         return self.testbed.python
 
     def provider(self, node: int = 0) -> str:
+        """The name of the libfabric provider that this node's endpoints use."""
         nodes = self.testbed.nodes
         given = spread("--provider", self._options.get("provider"), nodes)[self._node(node)]
         return str(given or self.testbed.default_provider)
 
     def card(self, node: int = 0, nic: int = 0) -> CardFacts:
+        """A card's `mtu`, `device_id`, `gid` and RDMA abilities."""
         cards = self.testbed.cards(self._node(node))
         with located("nic"):
             return cards[values.integer(nic, high=len(cards) - 1)]
@@ -222,12 +230,15 @@ class Lab:
 
     @property
     def packets(self) -> Counter[str]:
+        """How many packets of protocol v4 have arrived, by the name of their type."""
         return self.evidence.packets()
 
     def counters(self, node: int, nic: int | None = None) -> dict[str, int]:
+        """The hardware counters of one card, or the sums over the node's cards."""
         return self.evidence.counters(self._node(node), nic)
 
     def reset_counts(self) -> None:
+        """Starts `packets`, `counters` and `posts` from zero."""
         self.pool.reset_counts()
 
     @property
@@ -236,6 +247,7 @@ class Lab:
 
     @property
     def misuse(self) -> list[Misuse]:
+        """The model's findings of misuse so far."""
         return self.fabric.misuse()
 
     @property
@@ -261,6 +273,7 @@ class Lab:
         return ActiveFault(self.testbed.controls, fault)
 
     def release(self) -> None:
+        """Lets go of the work requests that faults hold."""
         self.fabric.release()
 
     # Endpoints
@@ -340,6 +353,7 @@ class Lab:
         return [operation.completions[-1] for operation in operations]
 
     def until(self, condition: Callable[[], object], what: str = "a condition", timeout: float | None = None) -> None:
+        """Waits until the condition is true. `what` names it in the failure."""
         __tracebackhide__ = True
         if not callable(condition):
             raise UsageError(f"lab.until() takes a function, such as a lambda, and not {condition!r}")
@@ -363,6 +377,7 @@ class Lab:
         check: bool = True,
         env: Variables = None,
     ) -> Result:
+        """Runs a command to its end. Unless check is false, a status other than 0 fails the test."""
         __tracebackhide__ = True
         with tempfile.TemporaryFile() as log:
             outcome = self.testbed.run(

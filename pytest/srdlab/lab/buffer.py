@@ -47,6 +47,7 @@ class Buffer:
 
     @property
     def address(self) -> int:
+        """Where it starts in its worker's memory."""
         return self._allocation.address + self._offset
 
     @property
@@ -69,12 +70,14 @@ class Buffer:
         return self
 
     def deregister(self) -> None:
+        """Closes its MR. A peer that names the buffer afterwards uses the stale key."""
         if not self._allocation.registered:
             raise UsageError(f"{self} is not registered")
         self.worker.call(Memory.deregister, self._allocation.handle)
         self._allocation.registered = False
 
     def write(self, data: bytes) -> None:
+        """Copies the bytes to its start."""
         if len(data) > self._length:
             raise UsageError(f"{len(data)} bytes do not fit into {self}")
         self.worker.call(Iov.write, self.iov, bytes(data))

@@ -123,16 +123,19 @@ class Endpoint:
         return peer.name in self._addresses
 
     def address_of(self, peer: "Endpoint | bytes") -> int:
+        """The peer's `fi_addr_t` in this endpoint's AV."""
         name = peer if isinstance(peer, bytes) else peer.name
         if name not in self._addresses:
             raise UsageError(f"{self} does not know {peer!r}; insert it first")
         return self._addresses[name]
 
     def remove(self, peer: "Endpoint | bytes") -> None:
+        """Removes the peer from its AV."""
         self.worker.call(AddressVector.remove, self._av, self.address_of(peer))
         del self._addresses[peer if isinstance(peer, bytes) else peer.name]
 
     def lookup(self, address: int) -> bytes:
+        """The raw address behind an `fi_addr_t`."""
         return bytes(self.worker.call(AddressVector.lookup, self._av, address))
 
     # Operations. With retry, the worker makes progress and tries again after -FI_EAGAIN.
@@ -177,6 +180,7 @@ class Endpoint:
         flags: Flag = Flag.NONE,
         retry: bool = True,
     ) -> Operation:
+        """Sends a message, which is tagged if there is a tag. `data` is remote CQ data."""
         __tracebackhide__ = True
         return self._post("send", WorkerEndpoint.send, to, buffers, tag, flags=flags, data=data, retry=retry)
 
@@ -195,6 +199,7 @@ class Endpoint:
         flags: Flag = Flag.NONE,
         retry: bool = True,
     ) -> Operation:
+        """Posts a receive, which is tagged if there is a tag, and directed if there is a source."""
         __tracebackhide__ = True
         return self._post("receive", WorkerEndpoint.recv, source, buffers, tag, ignore, flags=flags, retry=retry)
 
@@ -203,12 +208,14 @@ class Endpoint:
         return self._post("peek", WorkerEndpoint.recv, source, [], tag, ignore, flags=flags | Flag.PEEK, retry=True)
 
     def claim(self, peeked: Operation, buffers: Buffers = (), flags: Flag = Flag.NONE) -> Operation:
+        """Receives the message that a peek has claimed, or with Flag.DISCARD drops it."""
         more = peeked.completion.tag, 0, peeked.number
         return self._post("claim", WorkerEndpoint.recv, None, buffers, *more, flags=flags | Flag.CLAIM, retry=True)
 
     def read(
         self, peer: "Endpoint", into: Buffers, source: Buffers, flags: Flag = Flag.NONE, retry: bool = True
     ) -> Operation:
+        """Reads the peer's registered `source` into our own buffers."""
         __tracebackhide__ = True
         rma_iovs = [each.rma_iov for each in _listed(source)]
         return self._post("read", WorkerEndpoint.rma, peer, into, False, rma_iovs, flags=flags, retry=retry)
@@ -222,6 +229,7 @@ class Endpoint:
         flags: Flag = Flag.NONE,
         retry: bool = True,
     ) -> Operation:
+        """Writes our own `source` into the peer's registered buffers. `data` is remote CQ data."""
         __tracebackhide__ = True
         rma_iovs = [each.rma_iov for each in _listed(into)]
         return self._post(
@@ -264,12 +272,15 @@ class Endpoint:
     # Options and evidence
 
     def get_option(self, option: Option) -> int:
+        """Calls `fi_getopt`."""
         return int(self._call(WorkerEndpoint.get_option, option))
 
     def set_option(self, option: Option, value: int) -> None:
+        """Calls `fi_setopt`."""
         self._call(WorkerEndpoint.set_option, option, value)
 
     def take_eq_errors(self) -> list[Completion]:
+        """The error entries that its EQ has had since the last call."""
         return list(self._call(WorkerEndpoint.take_eq_errors))
 
     @property
@@ -330,6 +341,7 @@ class Endpoint:
         return other
 
     def close(self) -> None:
+        """Closes the endpoint, with its CQ, EQ and counters. Its worker and buffers stay."""
         __tracebackhide__ = True
         self._pool.evidence.sample(self)
         self._call(WorkerEndpoint.close)

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
 
 class Operation:
+    """A send, receive, RMA or atomic that an endpoint has posted."""
+
     def __init__(self, endpoint: "Endpoint", number: int, description: str, repeats: bool) -> None:
         self.endpoint, self.number, self._description, self._repeats = endpoint, number, description, repeats
         self.completions: list[Completion] = []  # one at most, unless it is a multi-receive
@@ -26,19 +28,23 @@ class Operation:
 
     @property
     def done(self) -> bool:
+        """Whether it has completed, or failed. It does not wait."""
         if not self.has_ended:
             self.endpoint.collect()
         return self.has_ended
 
     @property
     def completion(self) -> Completion:
+        """Its last completion or error entry, once it is done."""
         if not self.done:
             raise UsageError(f"{self} has not completed; wait for it first")
         return self.completions[-1]
 
     @property
     def error(self) -> str | None:
+        """The name of its error, such as "ETRUNC", or None if it has succeeded."""
         return self.completion.error
 
     def cancel(self) -> None:
+        """Calls `fi_cancel`."""
         self.endpoint.cancel(self)
