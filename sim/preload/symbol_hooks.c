@@ -7,6 +7,7 @@
 #include <infiniband/verbs.h>
 
 #include "preload/polling.h"
+#include "preload/ring_hooks.h"
 #include "preload/symbols.h"
 
 struct cq_ring_attr {
@@ -24,12 +25,16 @@ int efadv_query_cq(struct ibv_cq *verbs_cq, struct cq_ring_attr *attributes, uin
 	const __typeof__(&efadv_query_cq) query = HIDDEN_DEFINITION(efadv_query_cq, "libefa.so.1");
 	const int error = query ? query(verbs_cq, attributes, size) : EOPNOTSUPP;
 	struct cq *cq = error ? NULL : sim_own_object(OBJECT_CQ, verbs_cq->handle);
+	const void *caller = __builtin_return_address(0);
+	const bool by_provider = sim_symbol_near(caller, "fi_getinfo");
 	/* libfabric's efa provider does not ring the doorbell after a poll that has emptied the CQ. */
-	const bool by_libfabric = sim_symbol_near(__builtin_return_address(0), "fi_getinfo");
+	const bool is_stale = sim_is_in_libfabric(caller);
 
 	if (cq && cq->user_handle == (uintptr_t)verbs_cq && sim_driver_lock()) {
-		sim_cq_expose(cq, attributes->ring, by_libfabric);
+		sim_cq_expose(cq, attributes->ring, is_stale);
+		cq->read_by_provider = by_provider;
 		sim_driver_unlock();
+		sim_ring_hooks_enable();
 	}
 	return error;
 }

@@ -1,7 +1,7 @@
 #include "preload/symbols.h"
 
 #include <dlfcn.h>
-#include <stddef.h>
+#include <string.h>
 
 void *sim_symbol_near(const void *address, const char *name)
 {
@@ -12,6 +12,14 @@ void *sim_symbol_near(const void *address, const char *name)
 	if (library)
 		dlclose(library);
 	return symbol;
+}
+
+bool sim_is_in_libfabric(const void *address)
+{
+	Dl_info found;
+
+	return dladdr(address, &found) &&
+	       (strstr(basename(found.dli_fname), "libfabric") || !strcmp(basename(found.dli_fname), "libefa-fi.so"));
 }
 
 /* RTLD_NEXT misses a library that came in with a plug-in, as MPI's and NCCL's do; a tail call hides the plug-in. */

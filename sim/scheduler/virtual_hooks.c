@@ -1,5 +1,6 @@
 /* The clocks, sleeps, remote copies and random bytes of the thread that has joined the scheduler. */
 #include <errno.h>
+#include <sched.h>
 #include <string.h>
 #include <sys/random.h>
 #include <sys/uio.h>
@@ -36,6 +37,24 @@ EXPORT int usleep(useconds_t length_us)
 	const uint64_t length_ns = length_us * NS_PER_US;
 
 	return nanosleep(&(struct timespec){ (time_t)(length_ns / NS_PER_S), (long)(length_ns % NS_PER_S) }, NULL);
+}
+
+/* The model's own waits are for other processes' kernels, and so must not depend on the schedule. */
+static bool is_in_model(const void *address)
+{
+	Dl_info own, found;
+
+	return dladdr(&sim_driver, &own) && dladdr(address, &found) && own.dli_fbase == found.dli_fbase;
+}
+
+/* A provider may wait for the card in a loop of its own. If it polls through verbs, the poll's hook has yielded. */
+EXPORT int sched_yield(void)
+{
+	if (!sim_sched_joined || !sim_ring_is_direct(&sim_driver.polling.access) ||
+	    is_in_model(__builtin_return_address(0)))
+		return NEXT(sched_yield)();
+	sim_sched_yield_if_joined();
+	return 0;
 }
 
 static bool remote_copies_are_forbidden;
