@@ -1,5 +1,6 @@
 #include "core/av.h"
 
+#include <sched.h>
 #include <stdio.h>
 
 #include "core/path.h"
@@ -83,6 +84,7 @@ static int pin_ah(struct srd_av *av, const union ibv_gid *gid, struct srd_ah_ent
 		list_for_each(struct srd_ep, ep, &av->eps, in_av)
 			if (ep->enabled)
 				ep->path->progress(ep);
+		sched_yield();
 	}
 	return error;
 }

@@ -372,6 +372,7 @@ int srd_cq_open(struct fid_domain *domain, struct fi_cq_attr *attr, struct fid_c
 	}
 	cq->fid = (struct fid_cq){ { FI_CLASS_CQ, context, &fid_ops }, &cq->ops };
 	cq->ops = ops_for(srd_to_domain(domain), attr->flags & FI_PEER);
+	list_init(&cq->group.cqs);
 	cq->wait.yields_to_interrupts = true;
 	cq->owner = attr->flags & FI_PEER ? ((struct fi_peer_cq_context *)context)->cq : NULL;
 	cq->entry_size = entry_sizes[attr->format];

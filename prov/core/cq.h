@@ -17,6 +17,7 @@ struct srd_cq {
 	struct fid_cq fid;
 	struct fi_ops_cq ops;
 	struct srd_wait wait;
+	struct srd_cq_group group; /* of the endpoints' QPs */
 	struct fid_peer_cq *owner; /* with FI_PEER, the owner's CQ, which takes all entries; or NULL */
 	size_t entry_size;
 	struct srd_cq_slot {

@@ -203,9 +203,20 @@ static uint32_t new_connection_id(void)
 	return bits & ~PRIVILEGED_QKEY ?: 1;
 }
 
+static void has_completions(void *owner)
+{
+	struct srd_ep *ep = owner;
+
+	if (ep->closing)
+		return;
+	srd_wait_activate(ep);
+	srd_ep_wake_sleepers(ep);
+}
+
 int srd_ep_create_qp(struct srd_ep *ep, struct srd_qp_init_attr attr, struct srd_qp **qp)
 {
 	struct srd_nic *nic = &ep->domain->nic;
+	struct srd_cq *cq = ep->rx.cq ?: ep->tx.cq;
 	int error;
 
 	attr.datagram = ep->domain->prov_info.type == FI_EP_DGRAM;
@@ -216,6 +227,9 @@ int srd_ep_create_qp(struct srd_ep *ep, struct srd_qp_init_attr attr, struct srd
 	attr.extra_cqe = attr.unsolicited_write_recv ? MIN(srd_tunables.cq_size, UINT32_MAX) : 0;
 	attr.low_latency = ep->low_latency;
 	attr.notifies = srd_ep_may_have_sleepers(ep);
+	attr.cq_group = cq && qp == &ep->qp ? &cq->group : NULL;
+	attr.has_completions = has_completions;
+	attr.owner = ep;
 
 	error = nic->card->ops->create_qp(nic, &attr, qp);
 	if (error) {
@@ -406,8 +420,10 @@ static size_t query_stats(struct fid_ep *fid, struct fi_srd_stat *entries, size_
 	srd_stats_add(&stats, "mr_cache.uncached", cache->uncached);
 	srd_stats_add(&stats, "mr_cache.invalidations", cache->invalidations);
 	srd_stats_add(&stats, "mr_cache.evictions", cache->evictions);
-	if (ep->enabled)
+	if (ep->enabled) {
+		srd_stats_add(&stats, "data_path_direct", ep->qp->drives_rings);
 		ep->path->add_stats(ep, &stats);
+	}
 	return stats.count;
 }
 

@@ -82,6 +82,8 @@ struct srd_ep {
 	struct srd_timer poll_timer; /* wakes a sleeper to poll what raises no event */
 	uint64_t poll_interval_ns;   /* grows while nothing happens; 0 after any activity */
 	struct srd_watchdog watchdog;
+	unsigned int quiet_polls; /* in a row, by the wait objects that have many endpoints */
+	bool is_idle;		  /* see wait.h */
 	uint64_t caps;
 	struct srd_address address;
 	struct srd_ep_options options;

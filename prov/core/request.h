@@ -30,6 +30,8 @@ static inline ssize_t srd_request_transmit(const struct srd_path_ops *path, stru
 
 	if (unlikely(!ep->enabled))
 		return -FI_EOPBADSTATE;
+	if (unlikely(ep->is_idle))
+		srd_wait_activate(ep);
 	request.local.descs = descs;
 	error = srd_request_check_transmit(ep, &request) ?:
 			path->transmit(ep, &request, srd_av_entry_at(ep->av, request.peer));

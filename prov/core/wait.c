@@ -13,6 +13,11 @@
 /* The interval between a sleeper's polls of whatever raises no event. It grows by a quarter with each poll. */
 #define FIRST_POLL_NS (100 * NS_PER_US)
 #define LONGEST_QP_POLL_NS (5 * NS_PER_MS)
+/* A progress list of up to this length is taken whole by each read. */
+#define FEW_EPS 4
+#define POLLS_UNTIL_IDLE 64
+#define POLLS_PER_IDLE_TURN 4
+#define PAUSE_NS (50 * NS_PER_US)
 
 int srd_wait_open(struct srd_wait *wait, struct srd_domain *domain, enum fi_wait_obj wait_obj)
 {
@@ -70,6 +75,35 @@ static size_t position_of(const struct srd_wait *wait, const struct srd_ep *ep)
 	return index;
 }
 
+/* Moves the endpoint to its part of the progress list. */
+static void place(struct srd_wait *wait, struct srd_ep *ep, bool is_idle)
+{
+	const size_t index = position_of(wait, ep);
+	size_t boundary;
+
+	if (index == wait->ep_count || is_idle == (index >= wait->active_count))
+		return;
+	boundary = is_idle ? --wait->active_count : wait->active_count++;
+	wait->eps[index] = wait->eps[boundary];
+	wait->eps[boundary] = ep;
+}
+
+static NOINLINE void set_idle(struct srd_ep *ep, bool is_idle)
+{
+	struct srd_wait *waits[SRD_MAX_WAITS];
+
+	ep->is_idle = is_idle;
+	for (size_t count = srd_ep_waits(ep, waits); count--;)
+		place(waits[count], ep, is_idle);
+}
+
+NOINLINE void srd_wait_activate(struct srd_ep *ep)
+{
+	ep->quiet_polls = 0;
+	if (ep->is_idle)
+		set_idle(ep, false);
+}
+
 static void note_only_ep(struct srd_wait *wait)
 {
 	wait->only_ep = wait->ep_count == 1 ? wait->eps[0] : NULL;
@@ -86,15 +120,18 @@ int srd_wait_attach(struct srd_wait *wait, struct srd_ep *ep)
 		return -FI_ENOMEM;
 	eps[wait->ep_count++] = ep;
 	wait->eps = eps;
+	place(wait, ep, ep->is_idle);
 	note_only_ep(wait);
 	return 0;
 }
 
 void srd_wait_detach(struct srd_wait *wait, struct srd_ep *ep)
 {
-	const size_t index = position_of(wait, ep);
 	const struct srd_qp *qp;
+	size_t index;
 
+	place(wait, ep, true);
+	index = position_of(wait, ep);
 	if (index == wait->ep_count)
 		return;
 	wait->eps[index] = wait->eps[--wait->ep_count];
@@ -112,10 +149,74 @@ void srd_wait_add_fd(struct srd_wait *wait, int fd)
 		epoll_ctl(wait->epoll_fd, EPOLL_CTL_ADD, fd, &(struct epoll_event){ .events = EPOLLIN });
 }
 
-static void progress_ep(struct srd_ep *ep)
+static bool progress_ep(struct srd_ep *ep)
 {
-	if (likely(ep->enabled) && ep->path->progress(ep))
+	const bool has_news = likely(ep->enabled) && ep->path->progress(ep);
+
+	if (has_news)
 		ep->poll_interval_ns = 0;
+	return has_news;
+}
+
+/* As many as are active, so that a busy list still comes round. */
+static size_t idle_eps_due(struct srd_wait *wait)
+{
+	const uint64_t time_ns = now_ns();
+	const bool has_paused = time_ns - wait->last_poll_ns > PAUSE_NS;
+
+	wait->last_poll_ns = time_ns;
+	if (has_paused) {
+		wait->next_idle = 0;
+		return wait->ep_count;
+	}
+	return ++wait->polls % POLLS_PER_IDLE_TURN ? 0 : MAX(wait->active_count, 1);
+}
+
+/* The time that a turn of all endpoints takes is no pause. */
+static void progress_idle(struct srd_wait *wait)
+{
+	const size_t due = idle_eps_due(wait);
+
+	for (size_t left = due; left; left--) {
+		struct srd_ep *ep;
+
+		wait->next_idle = MAX(wait->next_idle, wait->active_count);
+		if (wait->next_idle >= wait->ep_count) {
+			wait->next_idle = 0;
+			break;
+		}
+		ep = wait->eps[wait->next_idle++];
+		if (progress_ep(ep))
+			srd_wait_activate(ep);
+	}
+	if (due > 1)
+		wait->last_poll_ns = now_ns();
+}
+
+/* The last active endpoint stays so, since it is the likeliest to have the next completion. */
+static void progress_active(struct srd_wait *wait)
+{
+	for (size_t i = 0; i < wait->active_count;) {
+		struct srd_ep *ep = wait->eps[i];
+
+		ep->quiet_polls = progress_ep(ep) ? 0 : ep->quiet_polls + 1;
+		if (unlikely(ep->quiet_polls >= POLLS_UNTIL_IDLE) && wait->active_count > 1)
+			set_idle(ep, true);
+		else
+			i++;
+	}
+}
+
+static HOT NOINLINE void progress_several(struct srd_wait *wait)
+{
+	if (wait->ep_count <= FEW_EPS) {
+		for (size_t i = 0; i < wait->ep_count; i++)
+			progress_ep(wait->eps[i]);
+		return;
+	}
+	if (wait->active_count < wait->ep_count)
+		progress_idle(wait);
+	progress_active(wait);
 }
 
 void srd_wait_progress(struct srd_wait *wait)
@@ -123,8 +224,7 @@ void srd_wait_progress(struct srd_wait *wait)
 	if (likely(wait->only_ep))
 		progress_ep(wait->only_ep);
 	else
-		for (size_t i = 0; i < wait->ep_count; i++)
-			progress_ep(wait->eps[i]);
+		progress_several(wait);
 }
 
 COLD void srd_wait_wake_now(struct srd_wait *wait)
@@ -188,6 +288,7 @@ static void arm_ep(struct srd_ep *ep)
 	 */
 	if (ep->path->progress(ep)) {
 		ep->poll_interval_ns = 0;
+		srd_wait_activate(ep);
 		srd_ep_wake_sleepers(ep);
 	}
 	start_polling(ep);
@@ -211,6 +312,7 @@ bool srd_wait_prepare_to_sleep(struct srd_wait *wait)
 		poll_eagerly(wait);
 	}
 	wait->wants_waking = true;
+	wait->last_poll_ns = 0;
 	for (size_t i = 0; i < wait->ep_count; i++)
 		if (wait->eps[i]->enabled)
 			arm_ep(wait->eps[i]);

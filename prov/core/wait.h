@@ -1,5 +1,9 @@
 /*
  * The wait object of a CQ or a counter, with its progress list: the endpoints that a read or a wait makes progress on.
+ *
+ * A read must not cost more for each endpoint that has nothing to do. So in a long list, an endpoint that has been
+ * quiet for a while is idle, and reads that come in quick succession take the idle endpoints in turn. A read after a
+ * pause, and one before a sleep, still take them all.
  */
 #ifndef PROV_CORE_WAIT_H
 #define PROV_CORE_WAIT_H
@@ -12,8 +16,9 @@ struct srd_ep;
 
 struct srd_wait {
 	struct srd_domain *domain;
-	struct srd_ep **eps;
-	size_t ep_count;
+	struct srd_ep **eps; /* the active ones first */
+	size_t ep_count, active_count, next_idle, polls;
+	uint64_t last_poll_ns;
 	struct srd_ep *only_ep; /* NULL unless ep_count is 1 */
 	enum fi_wait_obj wait_obj;
 	int epoll_fd; /* of wake_fd, and the endpoints' timers and QPs; -1 without FI_WAIT_FD */
@@ -35,6 +40,8 @@ void srd_wait_detach(struct srd_wait *wait, struct srd_ep *ep);
 void srd_wait_add_fd(struct srd_wait *wait, int fd);
 
 void srd_wait_progress(struct srd_wait *wait);
+/* The endpoint has work, so it is idle no longer. */
+void srd_wait_activate(struct srd_ep *ep);
 void srd_wait_wake_now(struct srd_wait *wait);
 
 /* After any change that a sleeper may be waiting for. */

@@ -201,18 +201,18 @@ static HOT bool progress(struct srd_ep *ep)
 /* Stops when the reader has count entries, or when one has had to go to the CQ's ring, as an error does. */
 static void poll_into_reader(struct direct_ep *direct, struct srd_cq_reader *reader, size_t count)
 {
-	struct srd_qp *qp = direct->ep.qp;
-	const bool found_any = likely(qp->ops == &srd_efa_ops) && srd_efa_poll_first(qp);
-	struct srd_wc wc;
+	struct srd_wc wcs[COMPLETIONS_PER_POLL];
+	size_t wanted, found;
+	bool found_any = false;
 
-	srd_watchdog_note_poll(&direct->ep.watchdog, found_any);
-	if (!found_any)
-		return;
 	do {
-		srd_efa_poll_read(qp, &wc);
-		complete(direct, &wc, reader);
-	} while (reader->taken < count && srd_cq_is_empty(reader->cq) && srd_efa_poll_next(qp));
-	srd_efa_poll_end(qp);
+		wanted = MIN(count - reader->taken, ARRAY_SIZE(wcs));
+		found = SRD_QP_CALL(direct->ep.qp, poll, wcs, wanted);
+		found_any |= found;
+		for (size_t i = 0; i < found; i++)
+			complete(direct, &wcs[i], srd_cq_is_empty(reader->cq) ? reader : NULL);
+	} while (found == wanted && reader->taken < count && srd_cq_is_empty(reader->cq));
+	srd_watchdog_note_poll(&direct->ep.watchdog, found_any);
 }
 
 /* The usual case is a CQ with one endpoint and no sleeper. Entries can then go from the card straight to the caller. */

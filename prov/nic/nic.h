@@ -9,6 +9,7 @@
 #include <infiniband/verbs.h>
 
 #include "util/errors.h"
+#include "util/list.h"
 
 #define SRD_MAX_SEND_SGE 2
 #define SRD_MAX_RECV_SGE 3
@@ -50,6 +51,11 @@ struct srd_ah {
 	union ibv_gid gid;
 };
 
+/* The QPs of a group may share CQs on the card. Their callers serialise, and the group outlasts them. */
+struct srd_cq_group {
+	struct list cqs;
+};
+
 struct srd_qp_init_attr {
 	uint32_t max_send_wr, max_recv_wr, max_recv_sge;
 	uint32_t extra_cqe; /* room in the CQ for unsolicited writes */
@@ -57,13 +63,18 @@ struct srd_qp_init_attr {
 	uint8_t rnr_retries;
 	bool omits_source; /* work completions need not say who sent */
 	bool datagram, rdma, unsolicited_write_recv, notifies, low_latency;
+	struct srd_cq_group *cq_group; /* or NULL */
+	/* In a group, a call for another QP has found that this one needs a poll. Must not call the back end. */
+	void (*has_completions)(void *owner);
+	void *owner;
 };
 
 /* A queue pair (QP) with its CQ. A back end embeds this in its own. */
 struct srd_qp {
 	const struct srd_nic_ops *ops;
 	uint32_t qpn;
-	int event_fd; /* once armed, readable after a completion; -1 without completion events */
+	int event_fd;	   /* once armed, readable after a completion; -1 without completion events */
+	bool drives_rings; /* it writes WQEs and reads CQEs itself, and not through verbs */
 };
 
 enum srd_opcode {
@@ -120,11 +131,6 @@ extern const struct srd_nic_ops srd_efa_ops, srd_rc_ops;
 int srd_efa_post_send(struct srd_qp *qp, struct srd_wr *first);
 int srd_efa_post_recv(struct srd_qp *qp, struct ibv_recv_wr *first, struct ibv_recv_wr **bad_wr);
 size_t srd_efa_poll(struct srd_qp *qp, struct srd_wc *wcs, size_t capacity);
-/* Polling, one completion at a time. If srd_efa_poll_first() is true, post nothing until srd_efa_poll_end(). */
-bool srd_efa_poll_first(struct srd_qp *qp);
-void srd_efa_poll_read(struct srd_qp *qp, struct srd_wc *wc);
-bool srd_efa_poll_next(struct srd_qp *qp);
-void srd_efa_poll_end(struct srd_qp *qp);
 
 #define SRD_QP_CALL(qp, function, ...) \
 	(likely((qp)->ops == &srd_efa_ops) ? srd_efa_##function(qp, __VA_ARGS__) : (qp)->ops->function(qp, __VA_ARGS__))

@@ -11,6 +11,7 @@
 #define SRD_TUNABLES(X) \
 	X(use_device_rdma, BOOL, SRD_UNSET, "Whether the rdm path uses the card's RDMA read and write") \
 	X(use_unsolicited_write_recv, BOOL, 1, "Whether a write with CQ data may arrive without a posted receive") \
+	X(use_data_path_direct, BOOL, 1, "Whether to write WQEs and read CQEs without libefa, where rdma-core offers the rings") \
 	X(inter_max_medium_message_size, SIZE_T, 65536, "Largest message that is sent without waiting for its receive") \
 	X(inter_min_read_message_size, SIZE_T, 1048576, "Smallest message that its receiver fetches by RDMA read") \
 	X(inter_min_read_write_size, SIZE_T, 65536, "Smallest emulated write that its target fetches by RDMA read") \

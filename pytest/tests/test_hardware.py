@@ -57,10 +57,11 @@ def test_hardware_lane(hosts, tmp_path):
     results = tmp_path / "results"
     # conform's second half is the model's, so the controller has no guard here.
     env = {**os.environ, "HOSTS": "one,two", "SSH_COMMAND": hosts.ssh_command, "RESULTS": str(results)}
-    lane = [ROOT / "ci/lanes/hardware", "-k", "test_sender_that_cannot_register"]
+    lane = [ROOT / "ci/lanes/hardware", "-k", "test_sender_that_cannot_register or (test_bare_paths_carry and direct)"]
     done = subprocess.run(lane, env=env, capture_output=True, text=True, timeout=580)
     assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
-    assert {path.name for path in results.iterdir()} == {"card.toml", "card.json", "efa.xml", "srd.xml", "srd-efa.xml"}
+    reports = {f"{name}.xml" for name in ("efa", "srd", "srd-efa", "srd-rings")}
+    assert {path.name for path in results.iterdir()} == {"card.toml", "card.json", *reports}
 
 
 @pytest.mark.slow

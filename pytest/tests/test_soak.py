@@ -35,7 +35,8 @@ PATIENCE_SECONDS = 60
 MESSAGES_THAT_SHOW_PROGRESS = 3
 K, M = 1 << 10, 1 << 20
 PROTOCOLS = [f"{kind}_TAGRTM" for kind in ("EAGER", "MEDIUM", "LONGCTS", "LONGREAD", "DC_EAGER")]
-STATS = ("local.sent", "local.copies", *(f"received.{name}" for name in PROTOCOLS))
+NEWER = ROOT / ".deps/libfabric-2.6/lib"
+STATS = ("data_path_direct", "local.sent", "local.copies", *(f"received.{name}" for name in PROTOCOLS))
 # How far a median may rise from the second quarter of the soak to the last.
 ALLOWED_GROWTH = {"heap": 3 * M, "descriptors": 4, "mappings": 12, "fabric": 8 * M, "shm files": 2}
 
@@ -75,7 +76,9 @@ class Soak:
 
     def start(self, seat):
         words = seat, self.random.getrandbits(31), 0 if seat == STEADY else LIFE_MS
-        return self.lab.start([self.program, self.path, *words, *STATS], node=NODES[seat])
+        # Every other seat has the rdma-core with which srd drives the rings, if that is installed.
+        env = {"LD_LIBRARY_PATH": NEWER} if seat % 2 == 0 and NEWER.exists() else {}
+        return self.lab.start([self.program, self.path, *words, *STATS], node=NODES[seat], env=env)
 
     def wait_until_none(self, what, lacking, victim=None):
         """Waits until lacking() gives no more, while every member but the victim stays alive."""
@@ -225,3 +228,5 @@ def test_soak(lab, tmp_path):
     assert {name for name in PROTOCOLS if counts[f"received.{name}"] <= by_card[name]} <= {"LONGCTS_TAGRTM"}
     assert all(seat.stats[STATS.index("local.sent")] for seat in soak.board)
     assert counts["local.copies"]
+    on_rings = [bool(seat.stats[STATS.index("data_path_direct")]) for seat in soak.board]
+    assert on_rings == [NEWER.exists(), False] * (SEATS // 2)

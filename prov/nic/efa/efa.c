@@ -1,28 +1,15 @@
-/* The back end for EFA cards: SRD and UD QPs, through libefa. Each QP has a CQ of its own. */
+/* The back end for EFA cards: their limits, AHs, and SRD and UD QPs. */
+#include "nic/efa/efa.h"
+
 #include <arpa/inet.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <infiniband/efadv.h>
 
-#include "nic/nic.h"
 #include "util/log.h"
+#include "util/tunables.h"
 
-#define UNKNOWN_AHN 0xffff
 #define DEFAULT_RECV_WR 2048
 #define SERVICE_LEVEL_LOW_LATENCY 8
-
-struct efa_qp {
-	struct srd_qp qp;
-	struct ibv_comp_channel *channel;
-	struct ibv_cq_ex *cq;
-	struct ibv_qp_ex *ibv_qp;
-	bool unsolicited_write_recv, omits_source, reports_gids;
-};
-
-static struct efa_qp *to_efa_qp(struct srd_qp *qp)
-{
-	return container_of(qp, struct efa_qp, qp);
-}
 
 static bool describe(struct ibv_context *context, struct srd_card *card)
 {
@@ -75,51 +62,19 @@ static void destroy_ah(struct srd_ah *ah)
 	ibv_destroy_ah(ah->ibv_ah);
 }
 
-/* Drivers before 2.1 cannot report the GID of a source that has no AH. Such a source's first packets name it anyway. */
-static struct ibv_cq_ex *create_cq(struct srd_nic *nic, struct ibv_cq_init_attr_ex *common, struct efa_qp *efa)
+static struct ibv_qp_cap cap_of(const struct srd_card *card, const struct srd_qp_init_attr *attr)
 {
-	const uint64_t flags = efa->unsolicited_write_recv ? EFADV_WC_EX_WITH_IS_UNSOLICITED : 0;
-	struct efadv_cq_init_attr efa_attr = { .wc_flags = flags | EFADV_WC_EX_WITH_SGID };
-	struct ibv_cq_ex *cq = efadv_create_cq(nic->context, common, &efa_attr, sizeof(efa_attr));
-
-	efa->reports_gids = cq;
-	if (cq || (errno != EOPNOTSUPP && errno != EINVAL))
-		return cq;
-	efa_attr.wc_flags = flags;
-	return efadv_create_cq(nic->context, common, &efa_attr, sizeof(efa_attr));
-}
-
-static int open_cq(struct srd_nic *nic, const struct srd_qp_init_attr *attr, struct efa_qp *efa)
-{
-	const uint64_t entries = (uint64_t)attr->max_send_wr + attr->max_recv_wr + attr->extra_cqe;
-	struct ibv_cq_init_attr_ex common = { .cqe = MIN(entries, (uint64_t)nic->card->dev_attr.max_cqe),
-					      .wc_flags = IBV_WC_EX_WITH_BYTE_LEN | IBV_WC_EX_WITH_IMM |
-							  IBV_WC_EX_WITH_SRC_QP | IBV_WC_EX_WITH_SLID };
-
-	/* Older cards have no completion events, and say so only by failing here. Their waiters poll. */
-	common.channel = attr->notifies ? ibv_create_comp_channel(nic->context) : NULL;
-	if (common.channel) {
-		efa->cq = create_cq(nic, &common, efa);
-		if (efa->cq) {
-			efa->channel = common.channel;
-			efa->qp.event_fd = efa->channel->fd;
-			return fcntl(efa->channel->fd, F_SETFL, O_NONBLOCK) ? -errno : 0;
-		}
-		ibv_destroy_comp_channel(common.channel);
-		common.channel = NULL;
-	}
-	efa->cq = create_cq(nic, &common, efa);
-	return efa->cq ? 0 : -errno;
+	return (struct ibv_qp_cap){ attr->max_send_wr, attr->max_recv_wr, card->max_send_sge, attr->max_recv_sge,
+				    card->max_inline };
 }
 
 static struct ibv_qp *create_ibv_qp(struct srd_nic *nic, const struct srd_qp_init_attr *attr, const struct efa_qp *efa)
 {
 	const struct srd_card *card = nic->card;
 	struct ibv_qp_init_attr_ex common = {
-		.send_cq = ibv_cq_ex_to_cq(efa->cq),
-		.recv_cq = ibv_cq_ex_to_cq(efa->cq),
-		.cap = { attr->max_send_wr, attr->max_recv_wr, card->max_send_sge, attr->max_recv_sge,
-			 card->max_inline },
+		.send_cq = ibv_cq_ex_to_cq(efa->cq->ibv_cq),
+		.recv_cq = ibv_cq_ex_to_cq(efa->cq->ibv_cq),
+		.cap = cap_of(card, attr),
 		.qp_type = attr->datagram ? IBV_QPT_UD : IBV_QPT_DRIVER,
 		.sq_sig_all = 1,
 		.comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
@@ -128,7 +83,7 @@ static struct ibv_qp *create_ibv_qp(struct srd_nic *nic, const struct srd_qp_ini
 	};
 	struct efadv_qp_init_attr efa_attr = {
 		.driver_qp_type = EFADV_QP_DRIVER_TYPE_SRD,
-		.flags = efa->unsolicited_write_recv ? EFADV_QP_FLAGS_UNSOLICITED_WRITE_RECV : 0,
+		.flags = attr->unsolicited_write_recv ? EFADV_QP_FLAGS_UNSOLICITED_WRITE_RECV : 0,
 		.sl = attr->low_latency ? SERVICE_LEVEL_LOW_LATENCY : 0,
 	};
 	struct ibv_qp *ibv_qp;
@@ -158,163 +113,86 @@ static int move_to_rts(struct ibv_qp *ibv_qp, const struct srd_card *card, const
 			 ibv_modify_qp(ibv_qp, &rts, IBV_QP_STATE | IBV_QP_SQ_PSN | retries));
 }
 
+static void take_off_card(struct efa_qp *efa)
+{
+	const bool is_destroyed = efa->ibv_qp && !ibv_destroy_qp(&efa->ibv_qp->qp_base);
+
+	srd_efa_cq_remove_qp(efa, is_destroyed || !efa->ibv_qp);
+	if (is_destroyed)
+		efa->ibv_qp = NULL;
+}
+
 static void destroy_qp(struct srd_qp *qp)
 {
-	struct efa_qp *efa = to_efa_qp(qp);
+	struct efa_qp *efa = srd_to_efa_qp(qp);
 
-	if (efa->ibv_qp)
-		ibv_destroy_qp(&efa->ibv_qp->qp_base);
-	if (efa->cq)
-		ibv_destroy_cq(ibv_cq_ex_to_cq(efa->cq));
-	if (efa->channel)
-		ibv_destroy_comp_channel(efa->channel);
+	if (efa->cq) {
+		take_off_card(efa);
+		srd_efa_cq_leave(efa);
+	}
+	srd_efa_rings_close_qp(efa);
 	free(efa);
 }
 
-static int create_qp(struct srd_nic *nic, const struct srd_qp_init_attr *attr, struct srd_qp **qp)
+static int open_qp(struct srd_nic *nic, const struct srd_qp_init_attr *attr, struct efa_qp *efa)
 {
-	struct efa_qp *efa = calloc(1, sizeof(*efa));
-	struct ibv_qp *ibv_qp;
+	const struct ibv_qp_cap cap = cap_of(nic->card, attr);
+	struct ibv_qp *ibv_qp = create_ibv_qp(nic, attr, efa);
+
+	if (!ibv_qp)
+		return -errno;
+	efa->ibv_qp = ibv_qp_to_qp_ex(ibv_qp);
+	efa->qp.qpn = ibv_qp->qp_num;
+	efa->qp.drives_rings = efa->cq->ring.entries;
+	return (efa->qp.drives_rings ? srd_efa_rings_open_qp(efa, &cap) : 0) ?:
+		       srd_efa_cq_add_qp(efa)				     ?:
+									       move_to_rts(ibv_qp, nic->card, attr);
+}
+
+static int create_qp_on_path(struct srd_nic *nic, const struct srd_qp_init_attr *attr, bool wants_rings,
+			     struct srd_qp **qp)
+{
+	struct efa_qp *efa = malloc(sizeof(*efa));
 	int error;
 
 	if (!efa)
 		return -ENOMEM;
-	efa->qp = (struct srd_qp){ .ops = &srd_efa_ops, .event_fd = -1 };
-	efa->unsolicited_write_recv = attr->unsolicited_write_recv;
-	efa->omits_source = attr->omits_source;
-	error = open_cq(nic, attr, efa);
+	*efa = (struct efa_qp){ .qp = { .ops = &srd_efa_ops, .event_fd = -1 },
+				.omits_source = attr->omits_source,
+				.parked_end = &efa->first_parked,
+				.has_completions = attr->has_completions,
+				.owner = attr->owner };
+	error = srd_efa_cq_join(nic, attr, wants_rings, efa) ?: open_qp(nic, attr, efa);
 	if (error)
-		goto close;
-	ibv_qp = create_ibv_qp(nic, attr, efa);
-	if (!ibv_qp) {
-		error = -errno;
-		goto close;
-	}
-	efa->ibv_qp = ibv_qp_to_qp_ex(ibv_qp);
-	efa->qp.qpn = ibv_qp->qp_num;
-	error = move_to_rts(ibv_qp, nic->card, attr);
-	if (error)
-		goto close;
-	*qp = &efa->qp;
-	return 0;
-
-close:
-	destroy_qp(&efa->qp);
+		destroy_qp(&efa->qp);
+	else
+		*qp = &efa->qp;
 	return error;
 }
 
-/* libfabric's efa provider hands immediates to verbs as they are, with no byte swap, and so must we. */
-static void build_wr(struct ibv_qp_ex *ibv_qp, struct srd_wr *wr)
+static int create_qp(struct srd_nic *nic, const struct srd_qp_init_attr *attr, struct srd_qp **qp)
 {
-	ibv_qp->wr_id = (uintptr_t)wr;
-	ibv_qp->wr_flags = IBV_SEND_SIGNALED;
-	if (wr->opcode == SRD_OPCODE_RDMA_READ)
-		ibv_wr_rdma_read(ibv_qp, wr->rkey, wr->remote_addr);
-	else if (wr->opcode == SRD_OPCODE_RDMA_WRITE && wr->has_imm)
-		ibv_wr_rdma_write_imm(ibv_qp, wr->rkey, wr->remote_addr, wr->imm_data);
-	else if (wr->opcode == SRD_OPCODE_RDMA_WRITE)
-		ibv_wr_rdma_write(ibv_qp, wr->rkey, wr->remote_addr);
-	else if (wr->has_imm)
-		ibv_wr_send_imm(ibv_qp, wr->imm_data);
-	else
-		ibv_wr_send(ibv_qp);
+	const int error = create_qp_on_path(nic, attr, srd_tunables.use_data_path_direct, qp);
 
-	if (wr->is_inline)
-		ibv_wr_set_inline_data(ibv_qp, as_pointer(wr->sg_list[0].addr), wr->sg_list[0].length);
-	else
-		ibv_wr_set_sge_list(ibv_qp, wr->num_sge, wr->sg_list);
-	ibv_wr_set_ud_addr(ibv_qp, wr->ah->ibv_ah, wr->qpn, wr->qkey);
+	return error == -EPROTO ? create_qp_on_path(nic, attr, false, qp) : error;
 }
 
 int srd_efa_post_send(struct srd_qp *qp, struct srd_wr *first)
 {
-	struct ibv_qp_ex *ibv_qp = to_efa_qp(qp)->ibv_qp;
-
-	ibv_wr_start(ibv_qp);
-	for (struct srd_wr *wr = first; wr; wr = wr->next)
-		build_wr(ibv_qp, wr);
-	return -ibv_wr_complete(ibv_qp);
+	return qp->drives_rings ? srd_efa_rings_post_send(srd_to_efa_qp(qp), first) :
+				  srd_efa_libefa_post_send(srd_to_efa_qp(qp), first);
 }
 
 int srd_efa_post_recv(struct srd_qp *qp, struct ibv_recv_wr *first, struct ibv_recv_wr **bad_wr)
 {
-	return -ibv_post_recv(&to_efa_qp(qp)->ibv_qp->qp_base, first, bad_wr);
-}
-
-void srd_efa_poll_read(struct srd_qp *qp, struct srd_wc *wc)
-{
-	const struct efa_qp *efa = to_efa_qp(qp);
-	struct ibv_cq_ex *cq = efa->cq;
-	const enum ibv_wc_opcode opcode = ibv_wc_read_opcode(cq);
-
-	wc->wr = as_pointer(cq->wr_id);
-	wc->status = unlikely(cq->status) ? ibv_wc_read_vendor_err(cq) : SRD_WC_SUCCESS;
-	wc->opcode = SRD_OPCODE_SEND;
-	if (!(opcode & IBV_WC_RECV))
-		return;
-
-	wc->opcode = opcode == IBV_WC_RECV_RDMA_WITH_IMM ? SRD_OPCODE_RECV_RDMA_IMM : SRD_OPCODE_RECV;
-	if (wc->opcode == SRD_OPCODE_RECV_RDMA_IMM && efa->unsolicited_write_recv &&
-	    efadv_wc_is_unsolicited(efadv_cq_from_ibv_cq_ex(cq)))
-		wc->wr = NULL;
-	wc->length = ibv_wc_read_byte_len(cq);
-	wc->has_imm = ibv_wc_read_wc_flags(cq) & IBV_WC_WITH_IMM;
-	wc->imm_data = wc->has_imm ? ibv_wc_read_imm_data(cq) : 0;
-	if (efa->omits_source)
-		return;
-	wc->qpn = ibv_wc_read_src_qp(cq);
-	wc->ahn = ibv_wc_read_slid(cq);
-	wc->has_ah = wc->ahn != UNKNOWN_AHN;
-	wc->has_gid = !wc->has_ah && efa->reports_gids && !efadv_wc_read_sgid(efadv_cq_from_ibv_cq_ex(cq), &wc->gid);
-}
-
-bool srd_efa_poll_first(struct srd_qp *qp)
-{
-	return !ibv_start_poll(to_efa_qp(qp)->cq, &(struct ibv_poll_cq_attr){ 0 });
-}
-
-bool srd_efa_poll_next(struct srd_qp *qp)
-{
-	return !ibv_next_poll(to_efa_qp(qp)->cq);
-}
-
-void srd_efa_poll_end(struct srd_qp *qp)
-{
-	ibv_end_poll(to_efa_qp(qp)->cq);
-}
-
-size_t srd_efa_poll(struct srd_qp *qp, struct srd_wc *wcs, size_t capacity)
-{
-	size_t count = 0;
-
-	if (!srd_efa_poll_first(qp))
-		return 0;
-	do
-		srd_efa_poll_read(qp, &wcs[count++]);
-	while (count < capacity && srd_efa_poll_next(qp));
-	srd_efa_poll_end(qp);
-	return count;
-}
-
-static void take_events(struct srd_qp *qp)
-{
-	struct ibv_cq *cq;
-	void *context;
-
-	while (!ibv_get_cq_event(to_efa_qp(qp)->channel, &cq, &context))
-		ibv_ack_cq_events(cq, 1);
-}
-
-static void arm(struct srd_qp *qp)
-{
-	take_events(qp);
-	ibv_req_notify_cq(ibv_cq_ex_to_cq(to_efa_qp(qp)->cq), 0);
+	return qp->drives_rings ? srd_efa_rings_post_recv(srd_to_efa_qp(qp), first, bad_wr) :
+				  -ibv_post_recv(&srd_to_efa_qp(qp)->ibv_qp->qp_base, first, bad_wr);
 }
 
 /* The driver gives up on a card that does not answer, and from then on fails every command that needs the card. */
 static bool is_lost(struct srd_qp *qp)
 {
-	struct ibv_qp *ibv_qp = &to_efa_qp(qp)->ibv_qp->qp_base;
+	struct ibv_qp *ibv_qp = &srd_to_efa_qp(qp)->ibv_qp->qp_base;
 	struct ibv_qp_attr attr;
 	const int error = ibv_query_qp(ibv_qp, &attr, IBV_QP_STATE, &(struct ibv_qp_init_attr){ 0 });
 
@@ -345,11 +223,9 @@ static void stop(struct srd_qp *qp)
 							.post_send = refuse_send,
 							.post_recv = refuse_recv,
 							.poll = poll_nothing,
-							.arm = take_events };
-	struct efa_qp *efa = to_efa_qp(qp);
+							.arm = srd_efa_cq_arm };
 
-	if (!ibv_destroy_qp(&efa->ibv_qp->qp_base))
-		efa->ibv_qp = NULL;
+	take_off_card(srd_to_efa_qp(qp));
 	qp->ops = &stopped_ops;
 }
 
@@ -362,7 +238,7 @@ const struct srd_nic_ops srd_efa_ops = {
 	.post_send = srd_efa_post_send,
 	.post_recv = srd_efa_post_recv,
 	.poll = srd_efa_poll,
-	.arm = arm,
+	.arm = srd_efa_cq_arm,
 	.is_lost = is_lost,
 	.stop = stop,
 };

@@ -86,8 +86,8 @@ def for_any_node(
     _suit_sanitized_libfabric(env)
     if tap:
         preload(env, installation.TAP, tap.parent)
-        # Otherwise newer releases of libfabric drive the rings directly, and bypass the tap.
-        env |= {"SRDLAB_TAP": str(tap), "FI_EFA_USE_DATA_PATH_DIRECT": "0"}
+        # Otherwise srd and newer releases of libfabric drive the rings directly, and bypass the tap.
+        env |= {"SRDLAB_TAP": str(tap), "FI_EFA_USE_DATA_PATH_DIRECT": "0", "FI_SRD_USE_DATA_PATH_DIRECT": "0"}
     return env
 
 
