@@ -2,18 +2,21 @@
 # Each part has its rules in a build.mk of its own.
 
 OUT := pytest/srdlab/lib
-PREFIXES := $(CURDIR)/.deps/stack $(STACK)
+# $(call for_prefixes,BEFORE,AFTER): a shell word for each prefix, whose path may hold spaces.
+for_prefixes = $(1)"$(CURDIR)/.deps/stack$(2)" $(if $(STACK),$(1)"$(STACK)$(2)")
+PREFIXES := $(call for_prefixes)
 
 CFLAGS ?= -O2 -g
 WERROR ?= -Werror
 # The model and the provider cannot see each other's headers.
 includes = $(if $(filter prov/%,$(1)),-Iprov -Iprov/include,-Isim -Isim/include -Iprov/include)
-FLAGS := -std=gnu11 -D_GNU_SOURCE $(PREFIXES:%=-isystem %/include) \
+FLAGS := -std=gnu11 -D_GNU_SOURCE $(call for_prefixes,-isystem ,/include) \
 	-Wall -Wextra -Wshadow -Wmissing-prototypes -Wno-unused-parameter $(WERROR)
 COMPILE = $(CC) $(FLAGS) -fPIC -fvisibility=hidden $(CPPFLAGS) $(CFLAGS)
-LINK = $(COMPILE) -pthread $(LDFLAGS)
-STACK_FOLDERS := $(foreach prefix,$(PREFIXES),$(wildcard $(prefix)/lib $(prefix)/lib64))
-STACK_LIBRARIES := $(foreach folder,$(STACK_FOLDERS),-Wl,-rpath,$(folder))
+# Before glibc 2.34 these are libraries of their own, and a hook may be the only thing that needs one.
+LINK = $(COMPILE) -Wl,--push-state,--no-as-needed -lpthread -ldl -lrt -Wl,--pop-state $(LDFLAGS)
+RUN_PATH := -Wl,-rpath,
+STACK_LIBRARIES := $(foreach option,-L $(RUN_PATH),$(call for_prefixes,$(option),/lib) $(if $(STACK),$(option)"$(STACK)/lib64"))
 
 # The data paths reach across files. GCC's generic tuning clears small structs by the slow `rep stos`.
 LTO ?= $(if $(findstring Free Software,$(shell $(CC) --version)),-flto=auto)
@@ -44,7 +47,7 @@ $(OUT)/sources: FORCE
 	@mkdir -p $(@D) && cat $(call below,sim prov pytest/ffi pytest/programs pytest/hunt_driver,*.[ch]) | sha256sum >$@
 
 unit: $(patsubst %.c,build/%,$(wildcard sim/test/*_test.c prov/test/*_test.c))
-	@set -e; for test in $^; do timeout 120 $$test; done
+	@set -e; for test in $^; do timeout 120 $(EMULATOR) $$test; done
 
 MPI_HEADERS := .deps/mpi-headers
 # The sources in pytest/ffi are parts of one file that cffi writes, and do not compile alone.

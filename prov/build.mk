@@ -13,7 +13,7 @@ $(PROVIDER) $(PROVIDER:build/%=build/fuzz/%): private FLAGS += $(STACK_LIMIT)
 $(OUT)/provider/% build/sanitized/%: private FLAGS += $(STACK_LIMIT)
 
 # Its run path gives way to libraries that are loaded already, so it serves whichever libfabric opens it.
-PROVIDER_LIBRARIES := $(STACK_FOLDERS:%=-L%) $(STACK_LIBRARIES) -Wl,--enable-new-dtags -lfabric -libverbs -lefa
+PROVIDER_LIBRARIES := $(STACK_LIBRARIES) -Wl,--enable-new-dtags -lfabric -libverbs -lefa
 $(OUT)/provider/libsrd-fi.so: $(PROVIDER)
 	$(call say,LD)
 	@$(LINK) -shared -Wl,-z,defs,-z,nodelete -o $@ $^ $(PROVIDER_LIBRARIES)

@@ -149,12 +149,17 @@ static long locate_pages(unsigned long count, const void *const *pages, int *nod
 
 /* The hooks */
 
+#if !__GLIBC_PREREQ(2, 29)
+/* The program may still run with a glibc that has it. */
+EXPORT int getcpu(unsigned int *cpu, unsigned int *node);
+#endif
+
 EXPORT int getcpu(unsigned int *cpu, unsigned int *node)
 {
 	const int current = sim_numa_node_count() && node ? sched_getcpu() : -1;
 
 	if (current < 0)
-		return NEXT(getcpu)(cpu, node);
+		return (int)NEXT(syscall)(SYS_getcpu, cpu, node, NULL);
 	if (cpu)
 		*cpu = current;
 	*node = node_of_cpu(current);

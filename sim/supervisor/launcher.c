@@ -23,6 +23,7 @@
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/time.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -108,7 +109,7 @@ static void detach(void)
 		if (thread->has_ended || is_detached)
 			continue;
 		/* Every thread gets its own signal, so that none runs an instruction first. */
-		tgkill(thread->group->pid, thread->tid, SIGSTOP);
+		syscall(SYS_tgkill, thread->group->pid, thread->tid, SIGSTOP);
 		ptrace(PTRACE_DETACH, thread->tid, NULL, NULL);
 	}
 	is_detached = true;

@@ -8,6 +8,7 @@
 
 #include "device/failures.h"
 #include "device/tracepoints.h"
+#include "uverbs/errno_names.h"
 
 #define NO_COUNTER COUNTER_COUNT
 
@@ -133,6 +134,6 @@ int sim_call_execute(struct call *call, enum verb verb)
 	if (call->engine->model->trace.capacity)
 		sim_trace_note(call->engine, TRACE_COMMAND, call->card, TRACE_NO_QP, "%s%s%s%s%s",
 			       srdlab_verb_name(verb), call->detail[0] ? " " : "", call->detail,
-			       error ? " failed: " : "", error ? strerrorname_np(error) ?: "unknown errno" : "");
+			       error ? " failed: " : "", error ? sim_errno_name(error) : "");
 	return error;
 }

@@ -15,7 +15,10 @@ EXPORT int clock_gettime(clockid_t clock, struct timespec *now)
 	return 0;
 }
 
-EXPORT int gettimeofday(struct timeval *now, void *zone)
+/* Under another name in C, since glibc changed the second parameter's type in 2.31. */
+EXPORT int hooked_gettimeofday(struct timeval *now, void *zone) __asm__("gettimeofday");
+
+int hooked_gettimeofday(struct timeval *now, void *zone)
 {
 	struct timespec precise;
 
