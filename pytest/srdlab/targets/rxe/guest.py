@@ -57,9 +57,8 @@ class Guest:
     """The guest boots when this is constructed, and ends with this process."""
 
     def __init__(self) -> None:
-        qemu = image.tool("qemu-system-x86_64", "qemu-system-x86")
-        image.tool("rdma", "iproute2")
-        boot = image.folder()
+        image.check_tools()
+        qemu, boot = image.tool(image.QEMU), image.folder()
         self._folder = Path(tempfile.mkdtemp(prefix="srdlab-guest-"))
         atexit.register(shutil.rmtree, self._folder, ignore_errors=True)
         (self._folder / "start").write_text(_start_script(sys.executable, NODES))

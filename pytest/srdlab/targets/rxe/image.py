@@ -17,14 +17,33 @@ KERNEL, INITRAMFS = "vmlinuz", "initramfs.cpio"
 # rdma_rxe needs crc32_generic, but does not declare the dependency.
 MODULES = ("virtio_pci", "virtio_console", "9pnet_virtio", "9p", "dummy", "crc32_generic", "rdma_rxe")
 STEP_SECONDS = 600
+FOREIGN_KERNEL = "Debian's kernel, which only Debian's apt can fetch: copy {} from a Debian machine"
 SEARCH_PATH = os.pathsep.join((os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"))
+QEMU = "qemu-system-x86_64"
+# The package that has each program.
+PACKAGES = {
+    "apt-get": {QEMU: "qemu-system-x86", "rdma": "iproute2", "depmod": "kmod", "modprobe": "kmod"},
+    "dnf": {QEMU: "qemu-system-x86", "rdma": "iproute"},
+}
 
 
-def tool(name: str, package: str) -> str:
-    path = shutil.which(name, path=SEARCH_PATH)
-    if not path:
-        raise SrdlabError(f"this host has no rxe device, and a guest needs {name}, of Debian's package {package}")
-    return path
+def _is_installed(name: str) -> bool:
+    return shutil.which(name, path=SEARCH_PATH) is not None
+
+
+def tool(name: str) -> str:
+    return shutil.which(name, path=SEARCH_PATH) or name
+
+
+def check_tools() -> None:
+    """Names all that a guest lacks at once."""
+    manager = "apt-get" if _is_installed("apt-get") else "dnf"
+    missing = dict.fromkeys(package for name, package in PACKAGES[manager].items() if not _is_installed(name))
+    needs = [f"some packages: sudo {manager} install {' '.join(missing)}"] if missing else []
+    if manager != "apt-get" and not _cached().is_dir():
+        needs.insert(0, FOREIGN_KERNEL.format(_cached()))
+    if needs:
+        raise SrdlabError(f"this host has no rxe device, and a guest needs {'; and '.join(needs)}")
 
 
 def _run(folder: Path, *command: object, stdin: bytes = b"") -> bytes:
@@ -47,11 +66,14 @@ def _run(folder: Path, *command: object, stdin: bytes = b"") -> bytes:
 
 
 def _unpack_packages(work: Path) -> Path:
-    described = _run(work, tool("apt-cache", "apt"), "depends", "linux-image-amd64").decode()
+    described = _run(work, tool("apt-cache"), "depends", "linux-image-amd64").decode()
     kernel = re.search(r"Depends: (linux-image-\S+)", described)
     if not kernel:
-        raise SrdlabError("cannot make the guest: apt knows no linux-image-amd64; run apt-get update")
-    _run(work, tool("apt-get", "apt"), "download", kernel[1], "busybox-static")
+        raise SrdlabError(
+            "cannot make the guest: apt knows no linux-image-amd64. On Debian, run apt-get update; "
+            f"another system needs {FOREIGN_KERNEL.format(_cached())}"
+        )
+    _run(work, tool("apt-get"), "download", kernel[1], "busybox-static")
     root = work / "packages"
     (root / "usr/lib").mkdir(parents=True)
     for package in work.glob("*.deb"):
@@ -62,8 +84,8 @@ def _unpack_packages(work: Path) -> Path:
 
 
 def _modules_in_order(root: Path, version: str) -> list[Path]:
-    _run(root, tool("depmod", "kmod"), "-b", root, version)
-    listing = _run(root, tool("modprobe", "kmod"), "-d", root, "-S", version, "-a", "--show-depends", *MODULES)
+    _run(root, tool("depmod"), "-b", root, version)
+    listing = _run(root, tool("modprobe"), "-d", root, "-S", version, "-a", "--show-depends", *MODULES)
     return [Path(path) for path in dict.fromkeys(re.findall(r"^insmod (.*\.ko\S*)", listing.decode(), re.MULTILINE))]
 
 
@@ -84,10 +106,13 @@ def _make(work: Path) -> Path:
     return made
 
 
+def _cached() -> Path:
+    return installation.cache_folder() / f"rxe-{zlib.crc32(INIT.read_bytes() + repr(MODULES).encode()):08x}"
+
+
 def folder() -> Path:
     """The cache folder with KERNEL and INITRAMFS, which the first call builds."""
-    cache = installation.cache_folder()
-    wanted = cache / f"rxe-{zlib.crc32(INIT.read_bytes() + repr(MODULES).encode()):08x}"
+    cache, wanted = installation.cache_folder(), _cached()
     if wanted.is_dir():
         return wanted
     say(f"fetching Debian's kernel for the guest, into {wanted}")
