@@ -7,19 +7,18 @@
 # make coverage  line coverage of sim/ and prov/ under the unit tests and the quick suite
 # make lint      formatters and linters; `make format` applies what they can fix
 # make bench     the model and srd against their goals, with the results in build/; BENCH_FLAGS='latency rate' chooses
+# make wheel     a self-contained manylinux_2_28 wheel, in dist/
 # make install   the provider and the model's libraries, without Python, under DESTDIR and PREFIX
 # make container-test   the scenarios in a container; DEBIAN=12 or 13, BASE=IMAGE, ENGINE=podman or docker
 #
 # STACK=/opt/amazon/efa uses that prefix's libfabric and rdma-core, if they are new enough.
+# PYTHON= names the Python to use, and DEBIAN_MIRROR= where a system other than Debian gets the stack's sources.
 
-PYTHON ?= python3
 PREFIX ?= /usr/local
 VENV := .venv/bin
 NEWER := .deps/libfabric-2.6
 PYTEST := $(VENV)/pytest -n 2 $(PYTEST_FLAGS)
 
-BUILD_PACKAGES := build-essential cmake ninja-build pkg-config autoconf automake libtool patchelf xz-utils \
-	libnl-3-dev libnl-route-3-dev libpci-dev python3-dev python3-venv ca-certificates debian-archive-keyring
 TEST_PACKAGES := libcmocka-dev elfutils gdb hwloc-nox iproute2 tshark openssh-client openssh-server valgrind
 CLANG_PACKAGES := clang libclang-rt-dev llvm
 LINT_PACKAGES := clang-format clang-tidy libclang-rt-dev libcmocka-dev shellcheck
@@ -33,7 +32,7 @@ all: native $(VENV)/srdlab
 
 # Each target checks for all of its packages at once, so that a user is given one command to run.
 packages:
-	@ci/packages $(BUILD_PACKAGES) $(if $(filter test% fuzz coverage,$(MAKECMDGOALS)),$(TEST_PACKAGES) $(CLANG_PACKAGES)) \
+	@ci/packages build $(if $(filter test% fuzz coverage,$(MAKECMDGOALS)),$(TEST_PACKAGES) $(CLANG_PACKAGES)) \
 		$(if $(filter lint format,$(MAKECMDGOALS)),$(LINT_PACKAGES)) $(if $(filter bench,$(MAKECMDGOALS)),valgrind)
 
 stack: packages
@@ -45,12 +44,15 @@ native: stack
 $(VENV)/srdlab: pyproject.toml setup.py pytest/build_ffi.py sim/include/srdlab.h sim/trace/format.h \
 		pytest/hunt_driver/shared_state.h $(wildcard pytest/ffi/*) | native
 	@echo "  PIP      srdlab and its tools, into .venv"
-	@test -x $(VENV)/pip || $(PYTHON) -m venv .venv
+	@test -x $(VENV)/pip || "$$(ci/python)" -m venv .venv
 	@$(VENV)/pip install --quiet --editable '.[dev]'
 	@touch $@
 
 install: native
 	@ci/install "$(DESTDIR)$(PREFIX)"
+
+wheel: packages
+	@ci/wheel
 
 demo: all
 	@$(VENV)/srdlab demo
@@ -104,6 +106,6 @@ format: all
 	$(VENV)/ruff check --fix .
 
 clean:
-	rm -rf build .venv pytest/srdlab/lib pytest/srdlab/*.so pytest/*.egg-info
+	rm -rf build dist .venv pytest/srdlab/lib pytest/srdlab/*.so pytest/*.egg-info
 
-.PHONY: all packages stack native install demo unit test test-tools sanitized test-all container-test test-long fuzz coverage bench lint format clean
+.PHONY: all packages stack native install wheel demo unit test test-tools sanitized test-all container-test test-long fuzz coverage bench lint format clean

@@ -1,7 +1,9 @@
 """Builds the C parts and the cffi bindings. Everything else is in pyproject.toml."""
 
+import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 from setuptools import setup
@@ -9,9 +11,17 @@ from setuptools.command.build import build
 from setuptools.command.build_py import build_py
 
 
+def run(*words: str | Path) -> None:
+    """pip's user has not asked for changes to the system. A failure has said why, and a traceback would bury that."""
+    env = {**os.environ, "INSTALL_PACKAGES": "no", "PYTHON": sys.executable}
+    if status := subprocess.run(words, env=env, check=False).returncode:
+        sys.exit(status)
+
+
 class BuildWithNativeParts(build_py):
     def run(self) -> None:
-        subprocess.run(["make", "--no-print-directory", "native"], check=True)
+        run("ci/packages", "build")  # which names make too, if that is missing
+        run("make", "--no-print-directory", "native", "WERROR=")
         super().run()
 
 
@@ -23,7 +33,7 @@ class BuildSelfContained(build):
         # What an earlier build left may be out of date, or gone from the sources.
         shutil.rmtree(package, ignore_errors=True)
         super().run()
-        subprocess.run(["ci/bundle", package / "lib", *package.glob("*.so")], check=True)
+        run("ci/bundle", package / "lib", *package.glob("*.so"))
 
 
 setup(

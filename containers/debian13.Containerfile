@@ -10,10 +10,11 @@ RUN packages ca-certificates gcc libc6-dev python3-venv \
 FROM system AS build
 WORKDIR /src
 COPY Makefile ./
-COPY ci/debian-mirror ci/packages ci/set-run-path ci/stack ci/
-RUN ci/packages make && make stack
-COPY . .
+COPY ci/debian-mirror ci/packages ci/python ci/set-run-path ci/stack ci/tools ci/
 # Both secrets are optional. They carry a site's own package index and its certificates.
+RUN --mount=type=secret,id=pip.conf,target=/etc/pip.conf --mount=type=secret,id=certificates \
+    ci/packages make && make stack
+COPY . .
 RUN --mount=type=secret,id=pip.conf,target=/etc/pip.conf --mount=type=secret,id=certificates \
     python3 -m venv /opt/venv && /opt/venv/bin/pip install --no-cache-dir . pytest-xdist
 

@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 
 from srdlab.verbs import MemoryRegion
-from support import Link, fabric, fails_with, runtime
+from support import Link, fabric, fails_with
 
 pytestmark = pytest.mark.srdlab(nics=2, accel=2)
 inside = pytest.mark.inside
@@ -216,14 +216,12 @@ def test_gdrcopy_opens_a_window_for_the_cpu():
 
 
 def cuda_pair(lab, line, **options):
-    prefix = runtime("cuda")
-    lab.configure(nics=1, accel=1, libfabric=prefix, **options)
+    lab.configure(nics=1, accel=1, **options)
     program, arguments = line.split(" ", 1)
-    return lab.pair(f"{prefix}/bin/{program} -p efa -D cuda -v {arguments}", timeout=150)
+    return lab.pair(f"{program} -p efa -D cuda -v {arguments}", timeout=150)
 
 
 @pytest.mark.slow
-@pytest.mark.versions
 @pytest.mark.parametrize("faults", [[], ["no-p2p:node=0"]], ids=["p2p", "no-p2p"])
 def test_upstream_reads_into_it_or_else_nacks(lab, faults):
     cuda_pair(lab, "fi_rdm_tagged_bw -f efa -I 1 -w 0 -S 4194304", faults=faults)
@@ -233,7 +231,6 @@ def test_upstream_reads_into_it_or_else_nacks(lab, faults):
 
 
 @pytest.mark.slow
-@pytest.mark.versions
 @pytest.mark.parametrize(
     "line",
     [
@@ -252,7 +249,6 @@ def test_fabtests_on_cuda_memory(lab, line):
 
 
 @pytest.mark.slow
-@pytest.mark.versions
 def test_shm_shares_it_by_ipc_handle(lab):
     cuda_pair(lab, "fi_rdm_pingpong -f efa -I 5 -S 1048576", nodes=1)
     assert lab.counters(0)["rx_bytes"] < 2**20

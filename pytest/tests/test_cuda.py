@@ -12,7 +12,7 @@ from cuda_support import Driver
 from srdlab.conform.cuda import CONTEXT_SYNC_MEMOPS, Library
 from srdlab.util import installation
 from srdlab.verbs import MemoryRegion
-from support import TESTS, Link, build, eventually, runtime
+from support import ROOT, TESTS, Link, build, eventually
 
 pytestmark = pytest.mark.srdlab(nics=2, accel=2)
 inside = pytest.mark.inside
@@ -130,7 +130,7 @@ def test_nvidia_smi_lists_and_queries(lab):
 
 
 def headers(major):
-    folder = runtime("cuda") / "include" if major == 12 else Path("/usr/local/cuda/include")
+    folder = ROOT / ".deps/cuda-headers/include" if major == 12 else Path("/usr/local/cuda/include")
     if not (folder / "cuda.h").exists() or f"#define CUDA_VERSION {major}" not in (folder / "cuda.h").read_text():
         pytest.skip(f"needs the headers of CUDA {major} in {folder}")
     return folder

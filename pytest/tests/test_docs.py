@@ -7,12 +7,11 @@ import subprocess
 import pytest
 
 from srdlab.spec import faults, profile
-from support import ROOT, reported, runtime
+from support import ROOT, reported
 
 PAGE = (ROOT / "docs/faults.md").read_text()
 # Under each kind's heading: a command, and a comment with its exit status.
 EXAMPLES = re.findall(r"^### `([\w-]+)`\n.*?```sh\n(.*?)\n# exits with (\d+)", PAGE, re.DOTALL | re.MULTILINE)
-ON_CUDA = [pytest.mark.slow, pytest.mark.versions]
 
 
 def test_every_kind_and_profile_key_is_documented():
@@ -21,13 +20,8 @@ def test_every_kind_and_profile_key_is_documented():
     assert all(f"`{key}`" in (ROOT / "docs/devices.md").read_text() for key in profile.KEYS)
 
 
-@pytest.mark.parametrize(
-    ("kind", "command", "status"),
-    [pytest.param(*each, id=each[0], marks=ON_CUDA * (".deps/cuda" in each[1])) for each in EXAMPLES],
-)
+@pytest.mark.parametrize(("kind", "command", "status"), [pytest.param(*each, id=each[0]) for each in EXAMPLES])
 def test_example(kind, command, status):
-    if ".deps/cuda" in command:
-        runtime("cuda")
     done = subprocess.run(command, shell=True, cwd=ROOT, capture_output=True, text=True, timeout=120)
     assert f"--fault {kind}" in command
     assert done.returncode == int(status), done.stderr

@@ -125,7 +125,7 @@ def test_driver_sees_wrong_data_in_accelerator_memory():
 
 
 def test_provider_without_hmem_gets_host_memory():
-    record = play(Plan(steps=(ACCEL,)), ProviderChoice("efa"))
+    record = play(Plan(steps=(ACCEL,)), ProviderChoice("efa", env=["FI_HMEM=system"]))
     assert (verdict(record), Coverage.of(record).workloads) == (None, {})
 
 

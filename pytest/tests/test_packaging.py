@@ -1,113 +1,75 @@
-"""Each way to install srdlab gives something that works with the checkout gone. These need pip's package index."""
+"""Each way to install srdlab from source works with the checkout gone. These need PyPI and conda-forge."""
 
-import os
-import re
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from installing import files_naming_a_build, fixed_run_paths, parts_of, run
 from support import ROOT, TESTS
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 STACK = ROOT / ".deps/stack"
-# A file that shows each part of the stack to be there.
-PARTS = {
-    "rdma-core": "lib/libibverbs.so.1",
-    "libfabric": "lib/libfabric.so.1",
-    "fabtests": "bin/fi_rdm_pingpong",
-    "perftest": "bin/ib_read_bw",
-}
-BUILT_PARTS = {name for name, sign in PARTS.items() if (STACK / sign).exists()}
+# The wheel's tests have the optimised build.
+QUICK_BUILD = {"CFLAGS": "-Og -g", "LTO": ""}
 
 
-def run(*words, cwd="/", **variables):
-    """With none of this checkout's tools on PATH."""
-    env = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST_", "PYTHON", "MAKE"))}
-    env |= {"PATH": "/usr/local/bin:/usr/bin:/usr/sbin:/bin:/sbin", **variables}
-    done = subprocess.run(words, cwd=cwd, env=env, capture_output=True, text=True, timeout=1500)
-    assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
-    return done.stdout
-
-
-@pytest.fixture
-def checkout(tmp_path):
-    """A copy of the working tree, in a folder that also takes the builds' temporary files. It borrows our stack."""
+def copy_of_checkout(parent):
     if not (ROOT / ".git").exists():
         pytest.skip("needs a git checkout")
-    copy = tmp_path / "gone/checkout"
+    copy = parent / "check out"
     for name in run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT).split("\0"):
         if (ROOT / name).is_file():
             (copy / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, copy / name)
-    shutil.copytree(STACK, copy / ".deps/stack", symlinks=True)
     return copy
 
 
-def pip(venv, checkout, *words):
-    if not venv.exists():
-        run(sys.executable, "-m", "venv", venv)
-    run(venv / "bin/pip", *words, cwd=checkout, TMPDIR=checkout.parent)
+def pip_install(venv, what, gone, **variables):
+    run(sys.executable, "-m", "venv", venv)
+    run(venv / "bin/pip", "install", "--no-compile", what, TMPDIR=gone, **QUICK_BUILD, **variables)
 
 
-def from_folder(venv, checkout):
-    pip(venv, checkout, "install", ".")
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """Has venv/ and stage/, both from one build of a checkout in gone/, which borrowed our stack."""
+    folder = tmp_path_factory.mktemp("installed")
+    checkout = copy_of_checkout(folder / "gone")
+    shutil.copytree(STACK, checkout / ".deps/stack", symlinks=True)
+    # As a newer compiler may, this one warns.
+    pip_install(folder / "my venv", checkout, folder / "gone", CPPFLAGS="-DTWICE=1 -DTWICE=2")
+    places = "PREFIX=/opt/some where", f"DESTDIR={folder}/stage"
+    run("make", "install", *places, cwd=checkout, PYTHON=sys.executable, **QUICK_BUILD)
+    assert not (checkout / ".venv").exists()
+    shutil.rmtree(folder / "gone")
+    return folder
 
 
-def from_wheel(venv, checkout):
-    pip(checkout.parent / "builder", checkout, "wheel", "--no-deps", "--wheel-dir", "dist", ".")
-    (wheel,) = checkout.glob("dist/srdlab-*-abi3-*.whl")
-    pip(venv, checkout, "install", wheel)
-
-
-def from_git(venv, checkout):
-    """pip's own clone has no stack, so this builds one."""
-    run("git", "init", cwd=checkout)
-    run("git", "add", ".", cwd=checkout)
-    run("git", "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "test", cwd=checkout)
-    pip(venv, checkout, "install", f"git+{checkout.as_uri()}")
-
-
-def files_naming_a_checkout(folder, checkout):
-    paths = [os.fsencode(f"{path}/") for path in (ROOT / ".deps", ROOT / "pytest", checkout.parent)]
-    contents = {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
-    assert contents
-    return [file for file, content in contents.items() if any(path in content for path in paths)]
-
-
-def fixed_run_paths(folder):
-    """Those that would not move with the folder, apart from the prefix that the user named."""
-    sections = run("sh", "-c", 'find "$0" -type f -exec readelf --dynamic {} + || true', folder)
-    entries = {entry for path in re.findall(r"Library r\w*path: \[(.*)]", sections) for entry in path.split(":")}
-    assert entries
-    return [entry for entry in entries if not entry.startswith(("$ORIGIN/", os.environ.get("STACK") or "$ORIGIN/"))]
-
-
-def check_stack(stack):
-    assert {name for name, sign in PARTS.items() if (stack / sign).exists()} == BUILT_PARTS
-    assert {path.parent.name for path in stack.glob("share/licenses/*/COPYING*")} == BUILT_PARTS
-    if "rdma-core" in BUILT_PARTS:
+def check_stack(stack, parts):
+    assert parts_of(stack) == parts
+    assert all(any(stack.glob(f"share/licenses/{part}*/COPYING*")) for part in parts)
+    if "rdma-core" in parts:
         loaded = run("ldd", stack / "bin/ibv_devinfo")
-        assert all(f"{driver} => {stack}/" in loaded for driver in ("libefa.so.1", "librxe-rdmav34.so"))
+        assert f"libefa.so.1 => {stack}/" in loaded
+        assert f"{next(stack.glob('lib/librxe-*')).name} => {stack}/" in loaded
 
 
-@pytest.mark.parametrize("install", [from_folder, from_wheel, from_git])
-def test_package(tmp_path, checkout, install):
-    venv = tmp_path / "venv"
-    install(venv, checkout)
-    shutil.rmtree(checkout.parent)
-
+def check_package(venv, gone, parts):
     (package,) = venv.glob("lib/python*/site-packages/srdlab")
-    assert files_naming_a_checkout(package, checkout) == []
+    assert files_naming_a_build(package, gone) == []
     assert fixed_run_paths(package) == []
-    check_stack(package / "lib/stack")
+    check_stack(package / "lib/stack", parts)
     srdlab = venv / "bin/srdlab"
     assert "READ_NACK" in run(srdlab, "demo")
-    for provider in ("efa", "srd"):
-        assert " passed" in run(srdlab, "test", "read-nack", "--provider", provider)
+    assert " passed" in run(srdlab, "test", "native-read", "--provider", "srd,efa")
     assert "PORT_ACTIVE" in run(srdlab, "run", "--", "ibv_devinfo")
+    return package
+
+
+def test_pip_in_a_checkout(installed, tmp_path):
+    package = check_package(installed / "my venv", installed / "gone", parts_of(STACK))
+    srdlab = installed / "my venv/bin/srdlab"
     for line in ("fi_rdm_pingpong -p srd -v -I 5 -S 64", "ib_read_bw -c SRD -x 0 -F -n 100"):
         run(srdlab, "pair", "--strict", "--", *line.split())
 
@@ -118,23 +80,32 @@ def test_package(tmp_path, checkout, install):
     assert "160 messages" in run(srdlab, "run", "--", program, "safe")
 
 
-def test_make_install(lab, tmp_path, checkout):
-    run("make", "install", "PREFIX=/opt/somewhere", f"DESTDIR={tmp_path}/stage", cwd=checkout)
-    assert not (checkout / ".venv").exists()
-    shutil.rmtree(checkout.parent)
-    prefix = Path(shutil.move(tmp_path / "stage/opt/somewhere", tmp_path / "moved"))
+def test_pip_from_git_without_a_debian_mirror(tmp_path):
+    """pip's own clone has no stack, and so gets conda-forge's libraries."""
+    gone = tmp_path / "gone"
+    checkout = copy_of_checkout(gone)
+    run("git", "init", cwd=checkout)
+    run("git", "add", ".", cwd=checkout)
+    run("git", "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "test", cwd=checkout)
+    (tmp_path / "apt.conf").write_text('Dir::Etc::SourceList "/dev/null"; Dir::Etc::SourceParts "/dev/null";\n')
+    bare = {"APT_CONFIG": tmp_path / "apt.conf", "DEBIAN_MIRROR": "", "PKG_CONFIG_LIBDIR": tmp_path, "STACK": ""}
+    pip_install(tmp_path / "venv", f"git+{checkout.as_uri()}", gone, **bare)
+    shutil.rmtree(gone)
+    check_package(tmp_path / "venv", gone, {"rdma-core", "libfabric"})
 
-    assert files_naming_a_checkout(prefix, checkout) == []
+
+def test_make_install(lab, tmp_path, installed):
+    prefix = Path(shutil.move(installed / "stage/opt/some where", tmp_path / "moved"))
+    assert files_naming_a_build(prefix, installed / "gone") == []
     assert fixed_run_paths(prefix) == []
-    stack = prefix / "lib/srdlab/stack"
-    check_stack(stack)
+    check_stack(prefix / "lib/srdlab/stack", parts_of(STACK))
     assert sorted(path.name for path in prefix.glob("include/*")) == ["fi_ext_srd.h", "srdlab.h"]
     provider = prefix / "lib/libfabric/libsrd-fi.so"
-    assert (f"libfabric.so.1 => {prefix}/" in run("ldd", provider)) == ("libfabric" in BUILT_PARTS)
+    assert (f"libfabric.so.1 => {prefix}/" in run("ldd", provider)) == ("libfabric" in parts_of(STACK))
 
     # The run lends only its fabric: the card, the provider and the program are the installed ones.
-    installed = f"LD_PRELOAD={prefix}/lib/srdlab/libsrdlab-preload.so FI_PROVIDER_PATH={provider.parent}"
-    assert "intact" in lab.pair(f"env {installed} {prefix}/lib/srdlab/bin/srdlab-transfer -p srd").output
+    variables = f"LD_PRELOAD={prefix}/lib/srdlab/libsrdlab-preload.so FI_PROVIDER_PATH={provider.parent}"
+    assert "intact" in lab.pair(f"env {variables} {prefix}/lib/srdlab/bin/srdlab-transfer -p srd").output
     assert lab.counters(0)["rdma_read_wrs"] == 1
 
     client = tmp_path / "client"

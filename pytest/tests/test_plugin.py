@@ -219,7 +219,7 @@ def test_unmet_needs_skip_with_their_reason(pytester):
             pass
 
         def test_library(lab):
-            lab.endpoint(accelerator=True)
+            lab.endpoint(accelerator=True, env={"FI_HMEM": "system"})
 
         @pytest.mark.srdlab_needs("rdma-raed")
         def test_typo(lab):

@@ -24,12 +24,7 @@ PAIRS = {
     "srd-2.6": ("srd,efa", (None, "libfabric-2.6")),
     "2.6-srd": ("efa,srd", ("libfabric-2.6", None)),
 }
-OTHER_PAIRS = {
-    "srd-in-2.6": ("srd,srd", ("libfabric-2.6", "libfabric-2.6")),
-    "srd-in-cuda": ("srd,srd", ("cuda", "cuda")),
-    "srd-cuda": ("srd,efa", (None, "cuda")),
-    "cuda-srd": ("efa,srd", ("cuda", None)),
-}
+OTHER_PAIRS = {"srd-in-2.6": ("srd,srd", ("libfabric-2.6", "libfabric-2.6"))}
 UPSTREAM_ALONE = {"2.1-2.1": ("efa,efa", (None, None))}
 # Upstream spends most of a scenario's time on touching its packet pools.
 SMALL_POOLS = ("--env", "FI_EFA_RX_SIZE=512", "--env", "FI_EFA_TX_SIZE=512")
@@ -90,9 +85,11 @@ def test_scenarios(tmp_path, pair, groups):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("pair", ["srd-srd", *(pytest.param(pair, marks=[slow, versions]) for pair in OTHER_PAIRS)])
+@pytest.mark.parametrize(
+    "pair", ["srd-srd", *(pytest.param(pair, marks=[slow, versions]) for pair in (*OTHER_PAIRS, "srd-2.1", "2.1-srd"))]
+)
 def test_signature_groups(tmp_path, pair):
-    skips = run_suite(tmp_path, pair, *SIGNATURE_GROUPS, *(["accelerator"] if pair in OTHER_PAIRS else []))
+    skips = run_suite(tmp_path, pair, *SIGNATURE_GROUPS, *([] if pair == "srd-srd" else ["accelerator"]))
     assert not skips or "efa" in (PAIRS | OTHER_PAIRS)[pair][0]
 
 

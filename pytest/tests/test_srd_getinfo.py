@@ -280,11 +280,16 @@ def test_answers_are_upstreams_on_older_cards(lab, program, tmp_path, device):
 
 @pytest.mark.slow
 @pytest.mark.versions
-@pytest.mark.parametrize(("name", "newest"), [("libfabric-2.6", (2, 6)), ("cuda", (2, 1))])
-def test_answers_are_those_of_other_builds(lab, program, tmp_path, name, newest):
-    lab.configure(libfabric=runtime(name), accel=int(name == "cuda"))
-    compare(lab, program, tmp_path, 10000, newest)
-    assert lab.fabric.node(0).libfabric.startswith(str(runtime(name)))
+def test_answers_are_those_of_a_newer_release(lab, program, tmp_path):
+    lab.configure(libfabric=runtime("libfabric-2.6"))
+    compare(lab, program, tmp_path, 10000, (2, 6))
+    assert lab.fabric.node(0).libfabric.startswith(str(runtime("libfabric-2.6")))
+
+
+@pytest.mark.slow
+def test_answers_are_upstreams_with_an_accelerator(lab, program, tmp_path):
+    lab.configure(accel=1)
+    compare(lab, program, tmp_path, 10000, (2, 1))
 
 
 @pytest.mark.parametrize("level", ["warn", "info"])

@@ -86,12 +86,11 @@ def test_scenarios_can_fail(name, sabotage, complaint):
         (["libfabric-2.6"], []),
         (["libfabric-2.6", None], ["--", "-k", "not test_program"]),
         ([None, "libfabric-2.6"], ["--", "-k", "not test_program"]),
-        (["cuda"], ["--", "-k", "cuda or no-p2p or write_falls_back"]),
         ([None], ["--fault", "chaos", "--", "-k", "not test_program"]),
         ([None], ["--device", "c5n", "--", "-k", "not test_program"]),
         (["libfabric-2.6"], ["--env", "FI_EFA_MR_CACHE_ENABLE=0", "--", "-k", "not test_program"]),
     ],
-    ids=["2.6", "2.6-with-2.1", "2.1-with-2.6", "cuda", "chaos", "c5n", "no-mr-cache"],
+    ids=["2.6", "2.6-with-2.1", "2.1-with-2.6", "chaos", "c5n", "no-mr-cache"],
 )
 def test_suite(builds, words):
     prefixes = ",".join(str(runtime(name)) if name else "" for name in builds)

@@ -81,7 +81,9 @@ def test_dmabuf_serves_where_a_pointer_cannot_be_registered(lab, upstream):
 
 
 @pytest.mark.srdlab(allow="no-traffic")
-def test_p2p_can_be_required(lab):
+def test_p2p_can_be_required(lab, upstream):
+    if not lab.card(0).rdma_read:
+        upstream.lacks("p2p-without-read", lab.endpoint(0, accelerator=True))
     with lab.fault("no-p2p", node=1):
         assert (
             lab.endpoint(0, accelerator=True, options={Option.HMEM_P2P: P2P_REQUIRED}).get_option(Option.HMEM_P2P)
