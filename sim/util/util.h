@@ -5,7 +5,17 @@
 #include <stdatomic.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <sys/mman.h>
 #include <sys/param.h>
+
+/* The kernel's, which older releases of glibc do not name. */
+#ifndef MREMAP_DONTUNMAP
+#define MREMAP_DONTUNMAP 4
+#endif
+#ifndef MADV_POPULATE_READ
+#define MADV_POPULATE_READ 22
+#define MADV_POPULATE_WRITE 23
+#endif
 
 #define CACHE_LINE 64
 #define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
