@@ -53,7 +53,10 @@ static uint8_t *scratch(int which, size_t size)
 	return areas[which];
 }
 
-/* A step's payload. The first byte names the step, no byte is zero, and each word depends on its offset. */
+/*
+ * A step's payload. The first byte names the step, no byte is zero, and each word depends on its offset.
+ * hunt/delivery.py makes the same bytes.
+ */
 static const uint8_t *payload(uint16_t step, size_t size)
 {
 	uint8_t *bytes = scratch(0, size);

@@ -141,6 +141,12 @@ static uint64_t flags_of(const struct hunt_step *step)
 	       (step->multi ? FI_MULTI_RECV : 0);
 }
 
+static bool is_gone(uint16_t peer)
+{
+	return peer != HUNT_NONE && (!srdlab_sched_rank_alive(peer) ||
+				     hunt_res.av_entries[peer].ep_generation != hunt_shared->nodes[peer].ep_generation);
+}
+
 void hunt_op_post(uint16_t index, bool more)
 {
 	const struct hunt_step *step = &hunt_shared->steps[index];
@@ -152,7 +158,8 @@ void hunt_op_post(uint16_t index, bool more)
 					 .step = index,
 					 .flags = flags | (local->start == local->backing ? 0 : FI_HMEM),
 					 .length = local->size,
-					 .data = expected });
+					 .data = expected,
+					 .peer_is_gone = is_gone(step->peer) });
 	set_outstanding(index, true);
 	if (step->action == HUNT_ACTION_SEND)
 		hunt_shared->nodes[step->peer].unreceived++;

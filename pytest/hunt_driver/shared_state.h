@@ -114,6 +114,7 @@ struct hunt_event {
 	uint64_t flags, length, tag, data;
 	uint64_t buffer_offset; /* of a message in its multi-receive */
 	uint32_t since;		/* the position in the log before a counter was read */
+	bool peer_is_gone;	/* at an operation's start: its peer has died, or has closed the endpoint addressed */
 	struct hunt_data_check check;
 	/* By node: the ep_generation of the address that this node has inserted, or 0; for itself, its own. */
 	uint8_t generations[HUNT_MAX_NODES];

@@ -42,6 +42,7 @@ class _Target:
             for number, step in enumerate(self._sharers)
             if total & 4**number and step not in self._refuted and step not in history.refused
             if step in history.started and history.started[step].position < sight.position
+            if not history.is_for_nobody(step)
         }
         # A sight's value is that of the first word, to which the rules apply in any case.
         is_whole = sight.content == Content.INTACT or self.may_be_torn

@@ -51,10 +51,6 @@ def _fault(step: Step) -> str:
     return step.spec and Fault(step.spec).kind
 
 
-def _fails_packets(step: Step) -> bool:
-    return step.do in ("die", "reopen", "forget") or _fault(step) in ("error", "partition", "kill")
-
-
 def _no_directed_behind_wildcard(tagged: bool) -> Edit:
     def avoid(plan: Plan) -> Plan:
         receives = [step for step in plan.steps if step.do == "recv" and (step.tag is not None) == tagged]
@@ -132,7 +128,7 @@ def _rdm_path(plan: Plan) -> Plan:
     return replace(plan, path="rdm")
 
 
-_no_failing_packets = _drop(_fails_packets)
+_no_failing_packets = _drop(lambda step: step.fails_packets)
 _no_closing_at_source = _no_closing(lambda step, operation: step.node == operation.node)
 
 # By the names in known.py. The bugs that can look like anything come last.
@@ -145,7 +141,9 @@ CAUSES = {
     ),
     "handshake-to-the-dead": Cause(NO_EQ, _no_failing_packets),
     "answer-to-the-dead": Cause(NO_EQ, _no_failing_packets),
-    "receipt-to-the-dead": Cause("^a receive ends twice", _where(_fails_packets, _no_answer_after_receiving)),
+    "receipt-to-the-dead": Cause(
+        "^a receive ends twice", _where(lambda step: step.fails_packets, _no_answer_after_receiving)
+    ),
     "cts-after-failure": Cause(f"^a (send|write|receive) ends twice|{CRASH}", _no_arrival_of_failed),
     "errors-of-one-send": Cause("ends twice", _no_failing_packets),
     "writedata-mismatch": Cause("^a write .* with EOPNOTSUPP", _drop_tunable("USE_UNSOLICITED_WRITE_RECV")),

@@ -128,6 +128,9 @@ def _successes_are_true(history: History) -> Iterator[Finding]:
     for step, event in history.completed.items():
         if event.error or step.multi:
             continue
+        if history.must_fail(step):
+            why = "its peer is gone" if history.is_for_nobody(step) else "the card has failed it"
+            yield history.blame(step, f"{NOUNS[step.do]} succeeds although {why}")
         flags = FLAGS[step.do] | (0 if step.do in RMA else Flag.MSG if step.tag is None else Flag.TAGGED)
         if event.flags & (flags | DIRECTIONS) != flags:
             yield history.blame(step, f"{NOUNS[step.do]} ends with the wrong flags", f"{Flag(event.flags)!r}")
@@ -152,6 +155,8 @@ def _may_get_an_error_entry(history: History, node: int) -> bool:
 
 
 def _is_right_in_target(history: History, step: Step, event: Event) -> bool:
+    if history.is_for_nobody(step) and step.do != "read":
+        return event.content == Content.ZEROS
     if _holds_payload(event, step):
         return True
     has_succeeded = history.has_succeeded(step)

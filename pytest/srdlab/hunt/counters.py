@@ -20,11 +20,11 @@ def _shares(step: Step, reading: Event, history: History) -> tuple[list[str], li
     """The totals that must include an operation at that reading, and those that may."""
     is_resilient = history.is_resilient(step.node)
     if history.is_inject(step):
-        totals = [SUCCESSES, BOTH] if history.has_succeeded(step) else [BOTH]
+        totals = [SUCCESSES] * history.has_succeeded(step) + [ERRORS] * history.must_fail(step) + [BOTH]
         counted = history.counted.get(step)
         has_ended = counted.position < reading.since if counted else reading.phase == Phase.CLOSING
         is_due = has_ended and (counted or history.has_succeeded(step) or not history.need_not_end(step))
-        return totals if is_due else [], totals if SUCCESSES in totals else [SUCCESSES, ERRORS, BOTH]
+        return totals if is_due else [], [SUCCESSES, ERRORS, BOTH] if totals == [BOTH] else totals
     end = history.completed.get(step)
     if not end or end.position > reading.position or (step.multi and not end.error):
         return [], []

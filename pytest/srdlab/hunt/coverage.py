@@ -100,11 +100,12 @@ class Coverage:
 
     def _share_checked(self) -> str:
         checked, excused, broken_off, undefined = (self.operations[name] for name in thoroughness.CLASSES)
-        ended, share = checked + excused, checked * 1000 // max(checked + excused, 1) / 10
+        total = checked + excused + broken_off
+        share = checked * 1000 // max(total, 1) / 10
         return (
-            f"fully checked: {share}% of the {values.plural(ended, 'operation')} that ran to the end; a disruption "
-            f"could have excused a loss or disorder of {excused}. {broken_off} more failed or were cut off, and "
-            f"{undefined} were in plans with undefined use."
+            f"fully checked: {share}% of {values.plural(total, 'operation')}. A disruption could have excused a loss "
+            f"or disorder of the others: {excused} that succeeded, and {broken_off} that failed or were cut off. "
+            f"{undefined} more were in plans with undefined use."
         )
 
     def _on_one_node(self) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 
+from srdlab.hunt.delivery import Delivery, delivery
 from srdlab.hunt.enums import Kind, Phase
 from srdlab.hunt.plan import ATOMICS, RMA, Step
 from srdlab.hunt.record import ETRUNC, Event, Record
@@ -71,6 +72,7 @@ class History:
         self.is_reckless = any(step.is_reckless for step in self.started)
         self.fired = {fault.kind for fault in record.fired}
         self._disruptions = [*self._by_steps(), *self._kills(), *self._device_errors()]
+        self._deliveries: dict[Step, Delivery] = {}
 
     def events(self, kind: int) -> list[Event]:
         return self._by_kind[kind]
@@ -135,8 +137,8 @@ class History:
         pairs, start = disruption.pairs(step.node, step.peer), self.started[step]
         if not all(self.is_resilient(*pair) for pair in pairs):
             return True  # libfabric does not say that traffic resumes
-        if not pairs or step.peer is None:
-            return False  # only the message that a receive from any source gets can make it fail
+        if not pairs or step.do == "recv":
+            return False  # only the message that a receive gets can make it fail
         if disruption.kind == NEW_ENDPOINT:
             return start.generations[disruption.node] == disruption.generation
         # A card refuses RDMA from a host that it has no address handle for.
@@ -175,6 +177,24 @@ class History:
         end = self.end_of(step)
         lacks_mr = step.do in RMA and "mr-exhausted" in self.fired
         return lacks_mr or bool(self.overlapping(step, end.position if end else math.inf))
+
+    def is_for_nobody(self, step: Step) -> bool:
+        """Whether a transmit is for an endpoint that was gone when it was posted, so that it can have no effect."""
+        if step.do == "recv" or step.peer is None or step not in self.started:
+            return False
+        return self.started[step].peer_is_gone and self.is_resilient(step.node, step.peer)
+
+    def delivery(self, step: Step) -> Delivery:
+        """Only the resilient rules go by it."""
+        if step.do not in ("send", "write") or step.peer is None or not self.is_resilient(step.node, step.peer):
+            return Delivery()
+        if step not in self._deliveries:
+            self._deliveries[step] = delivery(step, self.record.steps.index(step), self.record.traced)
+        return self._deliveries[step]
+
+    def must_fail(self, step: Step) -> bool:
+        """Whether a resilient provider's transmit is for nobody, or the card has failed a packet of its data."""
+        return self.is_for_nobody(step) or (self.may_fail(step) and self.delivery(step).has_failed)
 
     def has_succeeded(self, step: Step) -> bool:
         if step in self.completed:

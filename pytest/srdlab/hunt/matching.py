@@ -210,15 +210,32 @@ class Matching:
 
     def _untaken_for(self, receive: Step) -> list[Step]:
         untaken = (each for each in self.sends if each not in self.taken_by or each in self.ambiguous)
-        return [each for each in untaken if self.reaches(each, receive)]
+        return [each for each in untaken if self.reaches(each, receive) and not self._history.is_for_nobody(each)]
+
+    def may_have_met(self, receive: Step) -> list[Step]:
+        """For a receive that got no message: those that it may have been matched with all the same."""
+        end = self._history.end_of(receive)
+        return [each for each in self._untaken_for(receive) if not end or self.posted_at(each) < end.position]
 
     def may_fail(self, step: Step) -> bool:
         """As History.may_fail(). A receive may also fail along with a message that it may have been matched with."""
         history, end = self._history, self._history.end_of(step)
-        return history.may_fail(step) or (
-            step.do == "recv"
-            and any(history.overlapping(each, end.position if end else math.inf) for each in self._untaken_for(step))
-        )
+        if history.may_fail(step) or step.do != "recv":
+            return history.may_fail(step)
+        messages = self.may_have_met(step)
+        is_disrupted = any(history.overlapping(each, end.position if end else math.inf) for each in messages)
+        return is_disrupted and len(self._failed_for(messages)) <= len(messages)
+
+    def _failed_for(self, messages: list[Step]) -> list[Step]:
+        """The failed receives that only those messages can explain. Each message explains one."""
+        history = self._history
+        failed = (each for each in self._receives if each in history.completed and history.completed[each].error)
+        return [
+            each
+            for each in failed
+            if not (each.multi or history.ends_as_asked(each) or history.may_fail(each))
+            and set(self.may_have_met(each)) <= set(messages)
+        ]
 
     def _due_in_a_receive(self, message: Step) -> float:
         """The position by which a receive that never ended, and had no other message to take, should have had it."""
@@ -245,11 +262,16 @@ class Matching:
             for step, end in history.completed.items()
             if step.do == "recv"
         )
+        failed_instead = failed_instead and not history.delivery(message).is_one_packet
         return message in self.ambiguous or failed_instead or history.may_be_lost(message, until)
+
+    def is_owed(self, message: Step) -> bool:
+        """Whether the sender's CQ or the card says that the message has left."""
+        return self._history.has_succeeded(message) or self._history.delivery(message).is_whole
 
     def lost_messages(self) -> Iterator[Finding]:
         for message in self.sends:
-            is_missing = message not in self.taken_by and self._history.has_succeeded(message)
+            is_missing = message not in self.taken_by and self.is_owed(message)
             if is_missing and not self.may_be_lost(message) and not self.lacks_a_receive(message):
                 yield self._history.blame(message, "a message is sent and never received")
 

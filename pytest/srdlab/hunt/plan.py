@@ -101,6 +101,11 @@ class Step:
         return self.reckless or self.do == "close-mr"
 
     @property
+    def fails_packets(self) -> bool:
+        kind = self.spec and Fault(self.spec).kind
+        return self.do in ("die", "reopen", "forget") or kind in ("error", "partition", "kill")
+
+    @property
     def is_peek(self) -> bool:
         return self.peek or self.claim or self.discard
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from srdlab._fabric import lib as libfabric
 from srdlab.control.state import Misuse
+from srdlab.control.trace import reader
 from srdlab.hunt.plan import Plan, Step
 from srdlab.spec.faults import Fault
 
@@ -29,6 +30,7 @@ class Event(NamedTuple):
     data: int
     buffer_offset: int  # of a message in its multi-receive
     since: int  # the position before a counter was read
+    peer_is_gone: bool  # at an operation's start: the peer has died, or has closed the endpoint that is addressed
     generations: bytes  # by node: which of its endpoints this node has inserted, or has open; 0 for none
     polled_by: list[int]  # by node: the position by which it had polled what had been delivered now; 0 for never
     content: int
@@ -64,4 +66,5 @@ class Record:
     statuses: Counter[str]
     retries: int  # posts that were repeated after -FI_EAGAIN
     stats: Counter[str]  # srd's, if the plan has one_node
+    traced: list[reader.Event]  # the packets between nodes, if the plan can fail any
     resilient: bool = False  # every provider is held to the rules that srd always is

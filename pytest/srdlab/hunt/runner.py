@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
+from srdlab.control.trace import reader
 from srdlab.hunt.deadlock import DeadlockWatch
 from srdlab.hunt.enums import Kind
 from srdlab.hunt.plan import Plan
@@ -83,7 +84,15 @@ def _own_variables(config: Config, run: Run, node: int) -> dict[str, str]:
     return {name: value for name, value in config.by_node[node].env.items() if name not in run.config.by_node[0].env}
 
 
+def _traced_packets(run: Run) -> list[reader.Event]:
+    with _memory_file() as file:
+        path = Path(f"/proc/self/fd/{file.fileno()}")
+        run.fabric.write_trace(path)
+        return [each for each in reader.read(path).events if each.kind == reader.Kind.PACKET]
+
+
 def play(plan: Plan, choice: ProviderChoice, trace: Path | None = None) -> Record:
+    needs_deliveries = not plan.one_node and any(step.fails_packets for step in plan.steps)
     config = _ScheduledConfig(
         nodes=plan.nodes,
         device=plan.device,
@@ -92,7 +101,7 @@ def play(plan: Plan, choice: ProviderChoice, trace: Path | None = None) -> Recor
         accel=int(plan.has_accel),
         libfabric=choice.prefixes(plan.nodes),
         env=choice.variables(plan),
-        trace_size=TRACE_SIZE if trace else 0,
+        trace_size=TRACE_SIZE if trace or needs_deliveries else 0,
     )
     with ExitStack() as stack:
         file = stack.enter_context(_memory_file())
@@ -132,5 +141,6 @@ def play(plan: Plan, choice: ProviderChoice, trace: Path | None = None) -> Recor
             statuses=run.fabric.statuses(),
             retries=state.retries,
             stats=state.stats(),
+            traced=_traced_packets(run) if needs_deliveries else [],
             resilient=choice.resilient,
         )

@@ -121,6 +121,7 @@ class SharedState:
                 data=event.data,
                 buffer_offset=event.buffer_offset,
                 since=event.since,
+                peer_is_gone=event.peer_is_gone,
                 generations=bytes(event.generations),
                 polled_by=list(event.polled_by),
                 content=event.check.content,

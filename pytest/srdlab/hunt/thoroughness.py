@@ -28,11 +28,20 @@ def _is_checked(step: Step, history: History, matching: Matching) -> bool:
     return is_seen and not history.may_be_lost(step)
 
 
+def _is_checked_though_broken_off(step: Step, history: History, matching: Matching) -> bool:
+    """For an operation that has failed or was cut off: whether the rules still say what becomes of its data."""
+    if step.do == "recv":
+        return not history.may_fail(step) and all(map(history.must_fail, matching.may_have_met(step)))
+    return history.must_fail(step) or (
+        step.do == "send" and history.delivery(step).is_whole and _is_checked(step, history, matching)
+    )
+
+
 def _class_of(step: Step, history: History, matching: Matching) -> str:
     if history.is_reckless:
         return UNDEFINED
     if not history.has_succeeded(step) and not history.ends_as_asked(step):
-        return BROKEN_OFF
+        return CHECKED if _is_checked_though_broken_off(step, history, matching) else BROKEN_OFF
     return CHECKED if _is_checked(step, history, matching) else EXCUSED
 
 
