@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from srdlab.targets.model.no_card import NoCardWatch
-from srdlab.util import installation
+from srdlab.util import elf, installation
 from support import srdlab
 
 TOLD = "no process opened a card, probably because "
@@ -97,3 +97,8 @@ def test_build_for_the_unit_tests_is_named(tmp_path):
     assert hunted.returncode == 2
     for done in (paired, hunted):
         assert "was built for efa's unit tests, with stubs for the data path" in done.stderr
+
+
+def test_build_that_has_the_real_data_path_too_is_not_named(tmp_path):
+    (library := tmp_path / "libfabric.so.1").write_bytes(b"\0efa_unit_test_data_path_ops.c\0efa_ibv_post_send\0")
+    assert not elf.has_stub_data_path(library)

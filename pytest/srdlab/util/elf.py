@@ -31,5 +31,8 @@ def is_static(path: Path) -> bool:
 
 
 def has_stub_data_path(libfabric: Path) -> bool:
-    """libfabric's --enable-efa-unit-test builds an efa provider that posts nothing, and polls nothing."""
-    return has_name(libfabric, "efa_unit_test_data_path_ops.c")
+    """libfabric's --enable-efa-unit-test builds an efa provider that posts nothing, and polls nothing.
+
+    The stubs' file may be linked with nothing in it, and the real data path beside it.
+    """
+    return has_name(libfabric, "efa_unit_test_data_path_ops.c") and not has_name(libfabric, "efa_ibv_post_send")
