@@ -4,6 +4,7 @@ import ctypes
 import multiprocessing
 import os
 import signal
+import tempfile
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
@@ -94,6 +95,8 @@ def _start_worker(started: Any) -> None:
 
 def in_parallel(function: Callable[[Given], Result], items: Iterable[Given], jobs: int) -> Iterator[Result]:
     """Like map(), on several cores. items is consumed lazily, so it may be endless."""
+    # The first call writes a file there and removes it. A worker that is killed in between would leave the file.
+    tempfile.gettempdir()
     context = multiprocessing.get_context("fork")
     pending: deque[Future[Result]] = deque()
     pool = ProcessPoolExecutor(jobs, context, _start_worker, (context.Value("i", os.getpid()),))
