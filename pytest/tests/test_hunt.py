@@ -48,6 +48,8 @@ def test_srd_passes(tmp_path, seeds):
     done = srdlab("hunt", "--provider", "srd", "--seeds", seeds, cwd=tmp_path, timeout=1100)
     assert (done.returncode, f"{seeds} passed" in done.stdout) == (0, True), done.stdout[-6000:]
     assert re.findall(r"never: (\S+)", done.stdout)[:2] == ["none", "none"]
+    # The share of a few hundred seeds varies by a point or so.
+    assert float(re.search(r"fully checked: ([\d.]+)%", done.stdout)[1]) >= (95 if seeds >= 10000 else 93)
     assert not list(tmp_path.iterdir())
 
 
@@ -202,8 +204,11 @@ def test_nothing_outlives_an_ended_hunt(tmp_path, number):
         "150",
     ]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as hunt:
-        eventually(lambda: list(tmp_path.glob("*/1")))
-        hunt.send_signal(number)
+        try:
+            eventually(lambda: list(tmp_path.glob("*/1")), timeout=60)
+        finally:
+            hunt.send_signal(number)
         output = hunt.communicate(timeout=30)[0]
     assert (hunt.returncode, "seed" in output) == ((130, True) if number == signal.SIGINT else (-number, False))
-    eventually(lambda: not family() and not list(tmp_path.iterdir()))
+    eventually(lambda: not family())
+    eventually(lambda: not list(tmp_path.iterdir()))

@@ -120,4 +120,6 @@ def test_any_provider_can_be_held_to_the_resilient_rules(tmp_path):
     command = reproducer.command(strict, "--plan", plan_file)
     done = srdlab(*command[1:], cwd=tmp_path)
     assert (done.returncode, finding.signature in done.stdout) == (1, True), shlex.join(command) + done.stderr
-    assert re.search(r"fully checked: .* 1 more failed or were cut off", " ".join(done.stdout.split()))
+    assert re.search(
+        r"fully checked: 0.0% of 1 operation\. .* 1 that failed or were cut off", " ".join(done.stdout.split())
+    )
