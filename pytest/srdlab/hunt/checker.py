@@ -156,7 +156,7 @@ def _may_get_an_error_entry(history: History, node: int) -> bool:
 
 def _is_right_in_target(history: History, step: Step, event: Event) -> bool:
     if history.is_for_nobody(step) and step.do != "read":
-        return event.content == Content.ZEROS
+        return bool(event.content == Content.ZEROS)
     if _holds_payload(event, step):
         return True
     has_succeeded = history.has_succeeded(step)
