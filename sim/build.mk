@@ -22,8 +22,9 @@ sim/%.h: ;
 
 # libc declares paths as never NULL, and yet programs pass NULL and expect EFAULT.
 build/sim/preload/%.o: CFLAGS += -fno-delete-null-pointer-checks
-# Not sim/preload: LTO would merge its constructors, and drop their arguments.
-$(MODEL) $(OUT)/libsrdlab%: private FLAGS += $(TUNING)
+# Of sim/preload, only the data path: LTO would merge the others' constructors, and drop their arguments.
+$(MODEL) $(call objects,sim/preload/poll_hooks.c sim/preload/verbs_hooks.c sim/preload/ring_hooks.c) \
+	$(OUT)/libsrdlab%: private FLAGS += $(TUNING)
 
 $(OUT)/libsrdlab.so: $(MODEL)
 	$(call say,LD)
@@ -57,6 +58,7 @@ $(OUT)/include/srdlab.h: sim/include/srdlab.h
 build/sim/test/%_test: build/sim/test/%_test.o build/sim/test/bench.o $(MODEL)
 	$(call say,LD)
 	@$(LINK) -o $@ $^ -lcmocka
+build/sim/test/lock_test: build/sim/preload/lock.o
 
 wqe_FUZZER := build/sim/test/wqe_fuzzer.o build/sim/test/fuzzing.o $(MODEL)
 uverbs_FUZZER := build/sim/test/uverbs_fuzzer.o build/sim/test/fuzzing.o $(MODEL) $(call objects,sim/uverbs/*.c)

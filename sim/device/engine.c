@@ -27,6 +27,12 @@ void sim_engine_init(struct engine *engine, struct model *model, struct process 
 	sim_trace_populate(&model->fabric, &model->trace);
 }
 
+/* Only start() is worth an inlined copy. */
+static __attribute__((noinline)) bool deliver(struct engine *engine, struct work_request *wr)
+{
+	return sim_rq_deliver(engine, wr);
+}
+
 /* Runs the handler of the work request's state. False if the work request has to wait. */
 static inline bool run_state(struct engine *engine, struct work_request *wr)
 {
@@ -34,14 +40,13 @@ static inline bool run_state(struct engine *engine, struct work_request *wr)
 	case WR_FETCHED:
 		return sim_sq_transmit(engine, wr);
 	case WR_ON_WIRE:
-		return wr->op == SRDLAB_OP_SEND ? sim_rq_deliver(engine, wr) : sim_rdma_accept(engine, wr);
+		return wr->op == SRDLAB_OP_SEND ? deliver(engine, wr) : sim_rdma_accept(engine, wr);
 	case WR_RNR_BACKOFF:
 		return sim_wire_retransmit(wr);
 	case WR_ACCEPTED:
 		return sim_rdma_copy(engine, wr);
 	case WR_PLACED:
-		return wr->op == SRDLAB_OP_WRITE_IMM ? sim_rq_deliver(engine, wr) :
-						       sim_comp_cntr_finish_rdma(engine, wr);
+		return wr->op == SRDLAB_OP_WRITE_IMM ? deliver(engine, wr) : sim_comp_cntr_finish_rdma(engine, wr);
 	default:
 		return sim_sq_complete(engine, wr);
 	}
@@ -211,13 +216,19 @@ bool sim_engine_drain_inbox(struct engine *engine)
 			sim_comp_cntr_count_write(engine, entry);
 		else
 			sim_rdma_serve_copy(engine, entry);
-		sim_inbox_consume(engine->inbox, entry);
-		head = load_relaxed(&engine->inbox->head);
+		head += entry->size;
+		sim_inbox_consume(engine->inbox, head);
 	}
 	return head != first;
 }
 
-bool sim_engine_progress(struct engine *engine)
+__attribute__((noinline)) bool sim_engine_has_due_wrs(const struct engine *engine)
+{
+	return load_relaxed(&engine->waiting.rules_epoch) != load_relaxed(&engine->model->rules.epoch) ||
+	       load_relaxed(&engine->waiting.next_due_ns) <= sim_fabric_now_ns(engine->fabric);
+}
+
+ALWAYS_INLINE bool sim_engine_progress(struct engine *engine)
 {
 	bool found = sim_engine_drain_inbox(engine);
 

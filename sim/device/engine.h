@@ -66,16 +66,14 @@ bool sim_engine_progress(struct engine *engine);
 /* All of the above, and the CQs' doorbells. */
 bool sim_engine_step(struct engine *engine);
 
+/* For an engine that has waiting work requests: whether any may go on. */
+bool sim_engine_has_due_wrs(const struct engine *engine);
+
 /* Whether sim_engine_progress() has anything to do. Safe while another thread is in the engine. */
 static inline bool sim_engine_has_work(const struct engine *engine)
 {
-	struct model *model = engine->model;
-
-	if (sim_inbox_committed_at(model, engine->inbox_memory, load_relaxed(&engine->inbox->head)))
-		return true;
-	return load_relaxed(&engine->waiting.occupied) &&
-	       (load_relaxed(&engine->waiting.rules_epoch) != load_relaxed(&model->rules.epoch) ||
-		load_relaxed(&engine->waiting.next_due_ns) <= sim_fabric_now_ns(engine->fabric));
+	return sim_inbox_committed_at(engine->model, engine->inbox_memory, load_relaxed(&engine->inbox->head)) ||
+	       (unlikely(load_relaxed(&engine->waiting.occupied)) && sim_engine_has_due_wrs(engine));
 }
 
 /* Takes a work request through its states, with the fault rules, until it completes or has to wait. */

@@ -86,9 +86,10 @@ static inline struct inbox_entry *sim_inbox_committed_at(const struct model *mod
 	return load_acquire(&entry->stamp) == sim_inbox_stamp(model, position) ? entry : NULL;
 }
 
-static inline void sim_inbox_consume(struct inbox *inbox, const struct inbox_entry *entry)
+/* Gives the ring up to that position back to the senders. */
+static inline void sim_inbox_consume(struct inbox *inbox, uint64_t position)
 {
-	store_release(&inbox->head, load_relaxed(&inbox->head) + entry->size);
+	store_release(&inbox->head, position);
 }
 
 /* Whether a payload that is staged, and not yet placed, is bound for any of these bytes. Takes no lock. */

@@ -194,18 +194,38 @@ static bool is_transparently_huge(uint64_t start, uint64_t end)
 	return is_huge;
 }
 
+static bool populate(uint64_t start, uint64_t end, bool writable)
+{
+	return !madvise(as_pointer(start), end - start, writable ? MADV_POPULATE_WRITE : MADV_POPULATE_READ);
+}
+
+/*
+ * Checks a range without the list, and without faulting all of it in. False if that cannot be done.
+ *
+ * Asked to grow a range in place, mremap() fails with ENOMEM only if the range is within one mapping of small pages,
+ * and what follows is taken. Here the range's last page follows. A mapping's first page has the protection of all.
+ */
+static bool probe_mapping(uint64_t start, uint64_t end, bool writable, uint64_t small_page)
+{
+	const uint64_t last = align_up(end, small_page) - small_page;
+
+	return populate(last, end, writable) &&
+	       syscall(SYS_mremap, start, last - start, last - start + small_page, 0L) < 0 && errno == ENOMEM &&
+	       populate(start, start + small_page, writable);
+}
+
 uint64_t sim_mappings_pin_size(uint64_t address, uint64_t length, bool writable)
 {
 	const uint64_t small_page = sysconf(_SC_PAGESIZE);
 	const uint64_t start = address - address % small_page, end = address + length;
-	const bool populated =
-		length <= POPULATE_LIMIT &&
-		!madvise(as_pointer(start), end - start, writable ? MADV_POPULATE_WRITE : MADV_POPULATE_READ);
-	uint64_t page_size;
+	const bool populated = length <= POPULATE_LIMIT && populate(start, end, writable);
+	const bool list_is_slow = load_relaxed(&kernel_lacks_query);
+	uint64_t page_size = small_page;
 
-	if (populated && (end - start <= small_page || load_relaxed(&kernel_lacks_query)))
+	if (populated && (end - start <= small_page || list_is_slow))
 		return small_page;
-	page_size = check_mappings(start, end, writable, false);
+	if (!list_is_slow || length <= POPULATE_LIMIT || !probe_mapping(start, end, writable, small_page))
+		page_size = check_mappings(start, end, writable, false);
 	if (page_size == small_page && length >= HUGE_PAGE_SIZE && is_transparently_huge(start, end))
 		return HUGE_PAGE_SIZE;
 	return page_size;

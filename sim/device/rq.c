@@ -125,8 +125,8 @@ static ALWAYS_INLINE bool resolve_first_sge(struct engine *engine, const struct 
 	return true;
 }
 
-static void build_recv_cqe(struct engine *engine, const struct work_request *wr, const struct target *target,
-			   struct cqe *cqe)
+static ALWAYS_INLINE void build_recv_cqe(struct engine *engine, const struct work_request *wr,
+					 const struct target *target, struct cqe *cqe)
 {
 	const struct card *source = wr->qp->card;
 
@@ -151,8 +151,8 @@ static void build_recv_cqe(struct engine *engine, const struct work_request *wr,
 }
 
 /* Before the commit, so that counters and trace never lag behind what the receiver can see. */
-static void account_for_send(struct engine *engine, struct work_request *wr, const struct target *target,
-			     const struct inbox_entry *entry)
+static ALWAYS_INLINE void account_for_send(struct engine *engine, struct work_request *wr, const struct target *target,
+					   const struct inbox_entry *entry)
 {
 	/* Reading back from the inbox entry would wait until its line has come from the receiver's cache. */
 	const bool same_in_wqe = sim_wr_is_inline(wr) && !wr->faults.corrupt_bytes;
@@ -174,8 +174,8 @@ static enum status status_for_sender(enum status recv_status)
 }
 
 /* Fills the inbox entry, under the inbox lock. Returns the status of the sender's completion. */
-static enum status stage_recv(struct engine *engine, struct work_request *wr, const struct target *target,
-			      struct inbox_entry *entry)
+static ALWAYS_INLINE enum status stage_recv(struct engine *engine, struct work_request *wr, const struct target *target,
+					    struct inbox_entry *entry)
 {
 	struct cqe *cqe = &entry->recv.cqe;
 	struct recv_wqe recv;
@@ -215,7 +215,7 @@ static enum status stage_recv(struct engine *engine, struct work_request *wr, co
 	return STATUS_OK;
 }
 
-bool sim_rq_deliver(struct engine *engine, struct work_request *wr)
+ALWAYS_INLINE bool sim_rq_deliver(struct engine *engine, struct work_request *wr)
 {
 	const struct target *target = sim_wire_look_up(engine, wr);
 	struct inbox_entry *entry;

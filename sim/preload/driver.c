@@ -17,7 +17,7 @@
 /* Not NULL under ThreadSanitizer, which would take the card's memcpy() for a race with the buffer's owner. */
 EXPORT __attribute__((weak)) void __tsan_init(void);
 
-struct driver sim_driver = { .lock = PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP, .progress = &sim_progress_thread_ops };
+struct driver sim_driver = { .lock = ENGINE_LOCK_INITIALIZER, .progress = &sim_progress_thread_ops };
 
 /* Tells a vfork child, which shares this memory but not these descriptors, from its parent. */
 static pid_t own_pid;
@@ -169,7 +169,7 @@ void sim_driver_drain_inbox(void)
 
 	clock_gettime(CLOCK_REALTIME, &deadline);
 	deadline.tv_sec += DRAIN_PATIENCE_S;
-	if (pthread_mutex_timedlock(&sim_driver.lock, &deadline))
+	if (!sim_lock_acquire_by(&sim_driver.lock, &deadline))
 		return;
 	begin_command();
 	sim_engine_drain_inbox(&sim_driver.engine);
@@ -198,7 +198,7 @@ static void after_fork_in_child(void)
 	own_pid = getpid();
 	if (locked_for_fork)
 		pthread_setcancelstate(cancel_state, NULL);
-	sim_driver.lock = (pthread_mutex_t)PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP;
+	sim_lock_reset(&sim_driver.lock);
 	store_relaxed(&sim_driver.attached, false);
 	sim_uverbs_forget_contexts();
 }

@@ -2,6 +2,7 @@
 #ifndef SIM_PRELOAD_DRIVER_H
 #define SIM_PRELOAD_DRIVER_H
 
+#include "preload/lock.h"
 #include "uverbs/uverbs.h"
 
 #define UVERBS_MAJOR 231
@@ -24,7 +25,7 @@ struct polling {
 };
 
 struct driver {
-	pthread_mutex_t lock;
+	struct engine_lock lock;
 	const struct progress_ops *progress;
 	_Atomic bool attached;	     /* the engine is running */
 	_Atomic bool oversubscribed; /* the run has more processes than cores */
@@ -33,13 +34,13 @@ struct driver {
 	struct engine engine;
 };
 
-extern struct driver sim_driver;
+extern struct driver sim_driver __attribute__((visibility("hidden")));
 extern const struct progress_ops sim_progress_thread_ops;
 
 /* For the data path. False if this thread has the lock already, as when a signal handler calls exit(). */
 static inline bool sim_driver_lock(void)
 {
-	if (pthread_mutex_lock(&sim_driver.lock))
+	if (!sim_lock_acquire(&sim_driver.lock))
 		return false;
 	sim_driver.engine.copy_by_syscall = load_relaxed(&sim_driver.avoids_faults);
 	return true;
@@ -47,7 +48,7 @@ static inline bool sim_driver_lock(void)
 
 static inline void sim_driver_unlock(void)
 {
-	pthread_mutex_unlock(&sim_driver.lock);
+	sim_lock_release(&sim_driver.lock);
 }
 
 /* Sets the engine up for a process that has just been given its slot. */

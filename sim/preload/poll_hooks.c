@@ -20,18 +20,24 @@ static struct {
 	struct poll_ops variants[4];
 } libefa;
 
-static void before_poll(void)
+static __attribute__((noinline)) void make_progress(void)
 {
-	if (!load_acquire(&sim_driver.attached))
-		return;
-	if (!load_relaxed(&sim_driver.polling.recent)) {
-		store_relaxed(&sim_driver.polling.recent, true);
-		store_relaxed(&sim_driver.polling.access, RING_VERBS);
-	}
-	if (sim_engine_has_work(&sim_driver.engine) && sim_driver_lock()) {
+	if (sim_driver_lock()) {
 		sim_engine_progress(&sim_driver.engine);
 		sim_driver_unlock();
 	}
+}
+
+static ALWAYS_INLINE void before_poll(void)
+{
+	if (!load_acquire(&sim_driver.attached))
+		return;
+	if (unlikely(!load_relaxed(&sim_driver.polling.recent))) {
+		store_relaxed(&sim_driver.polling.recent, true);
+		store_relaxed(&sim_driver.polling.access, RING_VERBS);
+	}
+	if (sim_engine_has_work(&sim_driver.engine))
+		make_progress();
 }
 
 /* After an overflow, the CQ may look empty from the first poll on. Only that poll shows that nobody else reads it. */
@@ -64,7 +70,7 @@ static __attribute__((cold)) void note_sub_cq(struct cq *cq, uint32_t cq_handle,
 		add_relaxed(&cq->polled_by_sub[receive ? qp->recv_sub_cq : qp->send_sub_cq], 1);
 }
 
-static struct cq *after_fruitful_poll(uint32_t cq_handle)
+static ALWAYS_INLINE struct cq *after_fruitful_poll(uint32_t cq_handle)
 {
 	struct cq *cq = sim_own_object(OBJECT_CQ, cq_handle);
 
@@ -109,7 +115,7 @@ static __attribute__((cold, noinline)) void note_current_sub_cq(struct cq *cq, s
 }
 
 /* A poll is open, so no other thread reads this CQ. */
-static void note_cqe_read(struct ibv_cq_ex *verbs_cq, int error)
+static ALWAYS_INLINE void note_cqe_read(struct ibv_cq_ex *verbs_cq, int error)
 {
 	struct cq *cq = after_fruitful_poll(verbs_cq->handle);
 
@@ -120,7 +126,8 @@ static void note_cqe_read(struct ibv_cq_ex *verbs_cq, int error)
 		note_current_sub_cq(cq, verbs_cq);
 }
 
-static inline int start_poll(const struct poll_ops *original, struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *attributes)
+static ALWAYS_INLINE int start_poll(const struct poll_ops *original, struct ibv_cq_ex *cq,
+				    struct ibv_poll_cq_attr *attributes)
 {
 	int error;
 

@@ -134,7 +134,7 @@ __attribute__((noreturn)) static void progress_loop(struct engine *engine)
 				exit(0);
 			check_due_ns = now_ns + check_oversubscription(engine);
 		}
-		if (pthread_mutex_trylock(&sim_driver.lock)) {
+		if (!sim_lock_try(&sim_driver.lock)) {
 			sleep_ns = MIN(sleep_ns, LONGEST_SLEEP_NS / 4);
 		} else {
 			if (progress_once(engine, program_polls))

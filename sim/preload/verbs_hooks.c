@@ -24,7 +24,7 @@ static void presume_verbs(struct cq *cq)
 		atomic_compare_exchange_strong(&cq->access, &(enum ring_access){ RING_DIRECT }, RING_VERBS);
 }
 
-static struct qp *before_post(const struct ibv_qp *verbs_qp)
+static ALWAYS_INLINE struct qp *before_post(const struct ibv_qp *verbs_qp)
 {
 	struct qp *qp = sim_own_object(OBJECT_QP, verbs_qp->handle);
 
@@ -38,7 +38,7 @@ static struct qp *before_post(const struct ibv_qp *verbs_qp)
 	return qp;
 }
 
-static int after_post(struct qp *qp, int result)
+static ALWAYS_INLINE int after_post(struct qp *qp, int result)
 {
 	if (qp && sim_driver_lock()) {
 		sim_engine_process_sq(&sim_driver.engine, qp);

@@ -55,13 +55,18 @@ static void leave_engine(void)
 		sim_supervisor_request(REQUEST_BREAK, NEVER);
 }
 
+bool sim_lock_is_followed(void)
+{
+	return true;
+}
+
 EXPORT int pthread_mutex_lock(pthread_mutex_t *mutex)
 {
 	int error;
 
 	at_lock();
 	error = NEXT(pthread_mutex_lock)(mutex);
-	is_in_engine |= !error && mutex == &sim_driver.lock;
+	is_in_engine |= !error && mutex == &sim_driver.lock.mutex;
 	return error;
 }
 
@@ -69,7 +74,7 @@ EXPORT int pthread_mutex_unlock(pthread_mutex_t *mutex)
 {
 	const int error = NEXT(pthread_mutex_unlock)(mutex);
 
-	if (mutex == &sim_driver.lock)
+	if (mutex == &sim_driver.lock.mutex)
 		leave_engine();
 	at_lock();
 	return error;
