@@ -54,7 +54,7 @@ def test_1_17_retries_for_ever_where_2_1_nacks(tmp_path):
     prefix = runtime("debian")
     if not list(prefix.glob("libfabric1_1.17*.deb")):
         pytest.skip("needs Debian 12, whose libfabric is 1.17")
-    options = ("--libfabric", prefix, "--env", "FI_EFA_USE_DEVICE_RDMA=1")
+    options = ("--libfabric", prefix, "--env", "FI_EFA_USE_DEVICE_RDMA=1", "--allow", "old-rdma-core")
 
     done, report = reported(tmp_path, "pair", *options, "--strict", "--", "srdlab-transfer")
     assert (done.returncode, report["nodes"][0]["counters"]["rdma_read_wrs"]) == (0, 1)
@@ -114,37 +114,19 @@ def test_killed_mpi4py_rank_is_named_and_nothing_is_left(tmp_path, name):
     assert re.search(r"a process on node 5 ended|rank 5 with PID|BAD TERMINATION", done.stdout + done.stderr)
 
 
-def test_mpich_that_bypasses_the_card_is_warned_about(tmp_path):
-    done, _ = reported(
-        tmp_path,
-        "run",
-        "--nodes",
-        4,
-        "--env",
-        "MPIR_CVAR_CH4_NETMOD=ofi",
-        "--",
-        *mpi_command("mpich", "allreduce", tmp_path),
-    )
-    assert done.returncode == 0
-    assert "carried no traffic" in done.stderr
-    assert "MPIR_CVAR_NOLOCAL=1" in done.stderr
-
-
-HYDRA = ["-hosts", "srdlab-node0,srdlab-node1", "-ppn", 1]  # in turn, which is how the model places ranks
 MPICH = {"MPIR_CVAR_CH4_NETMOD": "ofi"}
 INTEL = {"I_MPI_ROOT": ROOT / ".deps/intelmpi", "FI_PROVIDER_PATH": ROOT / ".deps/intelmpi/lib"}  # as its script sets
 OPEN_MPI = MPI_SETTINGS["openmpi"]
-# By name: the prefix, the launcher's options, and the variables. Open MPI's daemons refuse to talk over loopback, so
-# one launcher starts all of its ranks.
+# By name: the prefix and the variables.
 CALLERS = {
-    "mpich-4.3.2": ("mpich-4.3.2", HYDRA, MPICH),
-    "mpich-5.0.1": ("mpich-5.0.1", HYDRA, MPICH),
-    "mpich": ("mpich", HYDRA, MPICH),
-    "mpich-without-its-shm": ("mpich-5.0.1", HYDRA, MPI_SETTINGS["mpich"]),
-    "intelmpi": ("intelmpi", HYDRA, INTEL),
-    "intelmpi-without-its-shm": ("intelmpi", HYDRA, INTEL | {"I_MPI_FABRICS": "ofi"}),
-    "openmpi": ("openmpi", [], OPEN_MPI),
-    "openmpi-one-sided": ("openmpi", [], OPEN_MPI | {"OMPI_MCA_btl": "self,ofi", "OMPI_MCA_osc": "rdma"}),
+    "mpich-4.3.2": ("mpich-4.3.2", MPICH),
+    "mpich-5.0.1": ("mpich-5.0.1", MPICH),
+    "mpich": ("mpich", MPICH),
+    "mpich-without-its-shm": ("mpich-5.0.1", MPI_SETTINGS["mpich"]),
+    "intelmpi": ("intelmpi", INTEL),
+    "intelmpi-without-its-shm": ("intelmpi", INTEL | {"I_MPI_FABRICS": "ofi"}),
+    "openmpi": ("openmpi", OPEN_MPI),
+    "openmpi-one-sided": ("openmpi", OPEN_MPI | {"OMPI_MCA_btl": "self,ofi", "OMPI_MCA_osc": "rdma"}),
 }
 
 
@@ -160,12 +142,12 @@ def with_only_loopback(*command):
 @pytest.mark.parametrize("name", CALLERS)
 def test_mpi_runs_on_srd_without_complaint(tmp_path, name):
     """Two ranks on each of two nodes. With every other provider hidden, the protocol's packets are all srd's."""
-    mpi, options, env = CALLERS[name]
-    launcher, *ranks = mpi_command(mpi, "mpi_patterns", tmp_path)
+    mpi, env = CALLERS[name]
+    command = mpi_command(mpi, "mpi_patterns", tmp_path)
     path = tmp_path / "report.json"
-    run = [SRDLAB, "run", "--strict", "--ssh-stand-in", "--timeout", 150, "--report", path, "--libfabric", runtime(mpi)]
+    run = [SRDLAB, "run", "--strict", "--timeout", 150, "--report", path, "--libfabric", runtime(mpi)]
     variables = [f"--env={key}={value}" for key, value in (env | {"FI_PROVIDER": "srd"}).items()]
-    done = with_only_loopback(*run, *variables, "--", launcher, *options, *ranks)
+    done = with_only_loopback(*run, *variables, "--", *command)
     assert sorted(done.stdout.splitlines()) == [f"rank {rank}: 0 wrong" for rank in range(4)], done.stdout
     assert done.returncode == 0
 

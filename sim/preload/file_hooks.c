@@ -18,6 +18,7 @@
 
 #include "preload/driver.h"
 #include "preload/numa.h"
+#include "preload/open_mpi.h"
 #include "preload/paths.h"
 #include "util/hook.h"
 
@@ -81,11 +82,17 @@ EXPORT int ioctl(int fd, unsigned long request, ...)
 	struct uverbs_file *file = (uint32_t)request == RDMA_VERBS_IOCTL ? sim_uverbs_file_find(fd) : NULL;
 	va_list arguments;
 	void *argument;
+	int result;
 
 	va_start(arguments, request);
 	argument = va_arg(arguments, void *);
 	va_end(arguments);
-	return file && file->card ? sim_driver_ioctl(file, argument) : NEXT(ioctl)(fd, request, argument);
+	if (file && file->card)
+		return sim_driver_ioctl(file, argument);
+	result = NEXT(ioctl)(fd, request, argument);
+	if (!result)
+		sim_open_mpi_amend_ioctl(request, argument);
+	return result;
 }
 
 EXPORT int close(int fd)

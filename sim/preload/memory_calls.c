@@ -8,6 +8,7 @@
 
 #include "device/mappings.h"
 #include "preload/driver.h"
+#include "preload/shared_mappings.h"
 
 #ifndef MADV_DONTNEED_LOCKED
 #define MADV_DONTNEED_LOCKED 24
@@ -177,7 +178,7 @@ static void note_new_mapping(uint64_t address, uint64_t length)
 				  UINT64_MAX);
 }
 
-long sim_memory_call(const struct system_call *call)
+static long call_and_tell_card(const struct system_call *call)
 {
 	struct engine *engine = &sim_driver.engine;
 	const int saved_errno = errno;
@@ -186,8 +187,6 @@ long sim_memory_call(const struct system_call *call)
 	int freezes = 0;
 	long result;
 
-	if (!load_acquire(&sim_driver.attached))
-		return sim_raw_call(call);
 	change = foresee(call);
 	for (const struct range *range = change.ranges; range < change.ranges + MAX_RANGES; range++) {
 		if (!sim_pages_are_pinned(engine, range->start, range->end))
@@ -206,5 +205,14 @@ long sim_memory_call(const struct system_call *call)
 	while (freezes--)
 		sim_pages_thaw(engine);
 	errno = saved_errno;
+	return result;
+}
+
+long sim_memory_call(const struct system_call *call)
+{
+	const long result = load_acquire(&sim_driver.attached) ? call_and_tell_card(call) : sim_raw_call(call);
+
+	if (!sim_call_failed(result))
+		sim_shared_mappings_note(call);
 	return result;
 }

@@ -62,9 +62,18 @@ static bool is_redirected(const char *path)
 	return false;
 }
 
+bool (*sim_path_find_shm_object)(const char *name, char path[PATH_MAX]);
+
 const char *sim_path_redirect(const char *path, char buffer[PATH_MAX])
 {
-	if (!path || !is_redirected(path))
+	const char *object = path && sim_path_find_shm_object ? after_prefix(path, "/dev/shm/") : NULL;
+
+	if (object && sim_path_find_shm_object(object, buffer))
+		return buffer;
+	/* UCX, NCCL and others tell hosts apart by this, and use shared memory where it is the same. */
+	if (path && !strcmp(path, "/proc/sys/kernel/random/boot_id") && sim_run_get())
+		path = "/boot_id";
+	else if (!path || !is_redirected(path))
 		return path;
 	return snprintf(buffer, PATH_MAX, "%s%s", sim_run_get()->root, path) < PATH_MAX ? buffer : path;
 }

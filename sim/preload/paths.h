@@ -3,6 +3,10 @@
 #define SIM_PRELOAD_PATHS_H
 
 #include <limits.h>
+#include <stdbool.h>
+
+/* Set if the run keeps its shared memory objects elsewhere than in /dev/shm. False if it has none of that name. */
+extern bool (*sim_path_find_shm_object)(const char *name, char path[PATH_MAX]);
 
 /* The path to hand to the system: the given one, or its counterpart for this node, written into buffer. */
 const char *sim_path_redirect(const char *path, char buffer[PATH_MAX]);

@@ -8,26 +8,14 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "preload/placement.h"
 #include "util/environment.h"
-
-#define NODE_VARIABLE "SRDLAB_NODE"
 
 static struct run run;
 
 static uint32_t number_in(const char *text)
 {
 	return text ? strtoul(text, NULL, 10) : 0;
-}
-
-/* SRDLAB_RANK is the rank, if any, that was in force when SRDLAB_NODE was chosen. A newer one overrides that choice. */
-static uint32_t choose_node(uint32_t node_count)
-{
-	const char *rank = sim_environment_get("PMIX_RANK")	   ?:
-				   sim_environment_get("PMI_RANK") ?:
-								     sim_environment_get("OMPI_COMM_WORLD_RANK");
-	const char *rank_then = sim_environment_get("SRDLAB_RANK") ?: "";
-
-	return number_in(rank && strcmp(rank, rank_then) != 0 ? rank : sim_environment_get(NODE_VARIABLE)) % node_count;
 }
 
 /* A process learns of its run while it has one thread: before main(), or as a worker that has just been forked. */
@@ -42,7 +30,7 @@ const struct run *sim_run_get(void)
 		if (directory && strlen(directory) < MAX_RUN_PATH - sizeof("/node4294967295"))
 			run.node_count = number_in(sim_environment_get("SRDLAB_NODES"));
 		if (run.node_count) {
-			run.node = choose_node(run.node_count);
+			run.node = sim_placement_node(run.node_count);
 			snprintf(run.fabric_path, sizeof(run.fabric_path), "%s/fabric", directory);
 			snprintf(run.root, sizeof(run.root), "%s/node%u", directory, run.node);
 		}

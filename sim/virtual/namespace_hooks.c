@@ -2,6 +2,7 @@
  * A deterministic run has its own abstract sockets and shared memory objects. Providers name these after a card's GID,
  * which is the same in every deterministic run on the machine.
  */
+#include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
@@ -11,6 +12,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include "preload/paths.h"
 #include "preload/run.h"
 #include "util/hook.h"
 #include "virtual/virtual.h"
@@ -63,6 +65,22 @@ static const char *object_path(const char *name, char path[PATH_MAX])
 
 	snprintf(path + length, PATH_MAX - length, "/shm-object.%s", name + strspn(name, "/"));
 	return path;
+}
+
+/* libfabric's shm provider looks for a peer's object by its path, too. */
+static bool find_object(const char *name, char path[PATH_MAX])
+{
+	const int saved_errno = errno;
+	const bool found = !sim_virtual.names_by_node && sim_run_get() && !strchr(name, '/') &&
+			   !access(object_path(name, path), F_OK);
+
+	errno = saved_errno;
+	return found;
+}
+
+__attribute__((constructor)) static void redirect_objects(void)
+{
+	sim_path_find_shm_object = find_object;
 }
 
 EXPORT int shm_open(const char *name, int flags, mode_t mode)

@@ -31,7 +31,7 @@ DEFAULT_TIMEOUT_SECONDS = 120
 # The options that a replay is given as the hunt was.
 PASSED_ON = (
     *("nodes", "nics", "accel", "device", "instance", "set", "libfabric", "env", "ssh_stand_in"),
-    *("timeout", "trace_size", "allow", "srd_as_efa"),
+    *("timeout", "trace_size", "allow", "ranks_per_node", "srd_as_efa"),
 )
 
 

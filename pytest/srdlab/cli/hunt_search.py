@@ -29,6 +29,7 @@ WORKLOAD_OPTIONS = (
     *("hosts", "ssh_command", "python", "resilient"),
 )
 PROGRAM_OPTIONS = (
+    "ranks_per_node",
     *("pair", "no_faults", "nodes", "nics", "device", "instance", "set", "accel", "wire", "fault", "faults"),
     *("deterministic", "switches", "timeout", "trace_size", "report", "ssh_stand_in", "strict", "allow"),
     "srd_as_efa",

@@ -23,6 +23,7 @@ from srdlab.util.errors import EXIT_FAILURE, SrdlabError, UsageError, located, s
 SEPARATOR = ":::"
 CONFIG_OPTIONS = (
     "nodes",
+    "ranks_per_node",
     "nics",
     "accel",
     "device",

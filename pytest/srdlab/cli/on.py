@@ -12,7 +12,8 @@ from srdlab.util.errors import UsageError, say
 def main(arguments: Namespace) -> int:
     if "SRDLAB_RUN" not in os.environ:
         raise UsageError("'srdlab on' works only inside a run, as in: srdlab run -- srdlab on 1 -- hostname")
-    env = environment.on_node(os.environ, check_node(arguments.node, int(os.environ["SRDLAB_NODES"])))
+    node = check_node(arguments.node, int(os.environ["SRDLAB_NODES"]))
+    env = environment.on_node(os.environ, node) | environment.staying_on(node, os.environ)
     # Python ignores these two signals, and the program would inherit that through exec.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)

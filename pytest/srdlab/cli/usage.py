@@ -13,7 +13,7 @@ EXAMPLES = {
   srdlab pair --fault chaos -- fi_rdm_tagged_pingpong -p efa -v""",
     "run": """
   srdlab run -- ibv_devinfo -v
-  srdlab run --nodes 4 --report report.json -- mpirun -n 4 ./allreduce
+  srdlab run --nodes 2 --ranks-per-node 2 --report report.json -- mpirun -n 4 ./allreduce
   srdlab run --instance p5en -- lstopo-no-graphics
   srdlab run --name mine --accel 1 -- bash
 
@@ -111,6 +111,7 @@ def _add_program_options(parser: Parser) -> None:
     """Those of `run` that `hunt -- CMD` has too."""
     add = parser.add_argument
     add("--nodes", default=2, metavar="N", help="nodes on the fabric (2)")
+    add("--ranks-per-node", metavar="N", help="fill each node with that many ranks before the next (1)")
     add("--nics", metavar="N", help="cards on each node (1)")
     add("--device", metavar="PROFILE|FILE", help="the card (p5en); a comma list gives one for each node")
     add("--instance", metavar="TYPE", help="p5 or p5en: all its cards and accelerators, PCI switches and NUMA nodes")

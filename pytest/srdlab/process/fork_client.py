@@ -19,7 +19,10 @@ from srdlab.util.errors import SrdlabError
 MAX_SERVERS = 12
 # Prefixes of the variables that can be set after the fork. SRDLAB_NODE is left out so that each node has its own
 # server: if all nodes had one memory layout, an address from the wrong node could work by accident.
-SET_AFTER_FORK = ("FI_", "PATH", "SRDLAB_RUN", "SRDLAB_NODES", "SRDLAB_TAP", "PYTEST_CURRENT_TEST")
+SET_AFTER_FORK = (
+    *("FI_", "PATH", "SRDLAB_RUN", "SRDLAB_NODES", "SRDLAB_TAP", "PYTEST_CURRENT_TEST"),
+    *("HYDRA_", "I_MPI_", "OMPI_MCA_", "PRTE_MCA_"),
+)
 
 
 class _ForkServer:

@@ -14,6 +14,7 @@ from srdlab.util import values
 from srdlab.util.errors import UsageError, located, unknown
 
 DEFAULT_TRACE_SIZE = "128M"
+MAX_RANKS_PER_NODE = 1024  # as many as can have a card open in one run
 
 Settings = Sequence[str] | Mapping[str, object]
 PerNode = str | Path | Sequence[str | Path | None] | None
@@ -47,6 +48,7 @@ class Config:
     deterministic: bool = False
     switches: str | None = None
     wire: bool = False
+    ranks_per_node: int | None = None
     srd_as_efa: bool = False
 
     joins_scheduler = False  # not an option: only the hunt's workload driver can
@@ -63,6 +65,9 @@ class Config:
                 object.__setattr__(self, option, values.integer(getattr(self, option), low, high))
         with located("--srd-as-efa"):
             object.__setattr__(self, "srd_as_efa", values.boolean(self.srd_as_efa))
+        if self.ranks_per_node is not None:
+            with located("--ranks-per-node"):
+                object.__setattr__(self, "ranks_per_node", values.integer(self.ranks_per_node, 1, MAX_RANKS_PER_NODE))
         with located("--wire"):
             object.__setattr__(self, "wire", values.boolean(self.wire) or self.deterministic)
         for option in ("nics", "accel") if self.topology else ():

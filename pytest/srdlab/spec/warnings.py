@@ -8,10 +8,19 @@ from srdlab.spec import protocol
 from srdlab.util import values
 
 NO_TRAFFIC, UNFIRED_FAULT, OTHER_LIBFABRIC = "no-traffic", "unfired-fault", "other-libfabric"
-NONDETERMINISM = "nondeterminism"
+NONDETERMINISM, SHARED_MEMORY = "nondeterminism", "shared-memory"
 OTHER_PROVIDER, OLD_RDMA_CORE = "other-provider", "old-rdma-core"
 MISUSES = protocol.names_from(lib.srdlab_misuse_name)
-KINDS = (NO_TRAFFIC, UNFIRED_FAULT, OTHER_LIBFABRIC, OTHER_PROVIDER, OLD_RDMA_CORE, NONDETERMINISM, *MISUSES)
+KINDS = (
+    NO_TRAFFIC,
+    UNFIRED_FAULT,
+    OTHER_LIBFABRIC,
+    OTHER_PROVIDER,
+    OLD_RDMA_CORE,
+    NONDETERMINISM,
+    SHARED_MEMORY,
+    *MISUSES,
+)
 
 
 @dataclass(frozen=True)

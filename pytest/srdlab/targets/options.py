@@ -7,7 +7,7 @@ from srdlab.util import values
 from srdlab.util.errors import UsageError
 
 # A test that sets one of these needs the model, and is skipped elsewhere.
-CARD_OPTIONS = ("device", "instance", "set", "ssh_stand_in", "deterministic", "switches", "wire")
+CARD_OPTIONS = ("device", "instance", "set", "ssh_stand_in", "ranks_per_node", "deterministic", "switches", "wire")
 HOST_OPTIONS = ("hosts", "ssh_command", "python")
 BY_TARGET = {"model": (*CARD_OPTIONS, "trace", "accel", "name"), "rxe": (), "hw": HOST_OPTIONS}
 

@@ -42,10 +42,7 @@ def why_no_traffic(fabric: Fabric, no_card: NoCardWatch) -> str:
     elif len(users) == 1:
         why = f"only node {users[0]} opened a card, and within one node libfabric's efa provider uses shm"
     else:
-        why = (
-            "cards were opened, and then another provider or shared memory was used; "
-            "MPICH needs MPIR_CVAR_CH4_NETMOD=ofi and MPIR_CVAR_NOLOCAL=1"
-        )
+        why = "cards were opened, and then another provider or shared memory was used"
     return why
 
 

@@ -16,20 +16,17 @@ from srdlab.process import fork_client, pairing
 from srdlab.process.spawn import Process
 from srdlab.spec.config import Config, instance_options
 from srdlab.spec.warnings import RunWarning
-from srdlab.targets.model import aslr, environment, explain, folder, loaded
+from srdlab.targets.model import aslr, environment, explain, folder, loaded, shared_memory
+from srdlab.targets.model.launchers import hostname
 from srdlab.targets.model.no_card import NoCardWatch
 from srdlab.targets.options import HOST_OPTIONS, Options
-from srdlab.targets.testbed import CardFacts, Testbed
+from srdlab.targets.testbed import CardFacts, Outcome, Testbed
 from srdlab.util import installation, values
 from srdlab.util.errors import SrdlabError, UsageError, located
 
 FROM_PROFILE = ("device_id", "mtu", "rdma_read", "rdma_write", "unsolicited_write_recv")
 # The needs that the model meets on request, each with the option that supplies it.
 SUPPLIED_NEEDS = {"tap": ("tap", True), "accelerator": ("accel", 1)}
-
-
-def hostname(node: int) -> str:
-    return f"srdlab-node{node}"
 
 
 class Run(Testbed):
@@ -42,6 +39,7 @@ class Run(Testbed):
         """reuse_folder is for many short deterministic runs, one after another, with no name and no tap."""
         super().__init__(config.nodes, config.seed, config.tap)
         self.config = config
+        self._is_starting_pair = False
         with ExitStack() as stack:
             self.controls = self._fabric = stack.enter_context(closing(Fabric.create(config)))
             self._traffic = TrafficWatch(self.fabric)
@@ -69,11 +67,21 @@ class Run(Testbed):
 
     def _launch(self, command: Sequence[str], node: int, env: Mapping[str, str], **streams: Any) -> Process:
         self._no_card.started(command)
+        if node or self._is_starting_pair:
+            env = {**environment.staying_on(node, self._env), **env}
         with aslr.disabled() if self.config.virtual_clock else nullcontext():
             return self._spawn(command, {**environment.on_node(self._env, node), **env}, **streams)
 
     def _spawn(self, command: Sequence[str], env: Mapping[str, str], **streams: Any) -> Process:
         return fork_client.launch(command, env, self._directory.keepalive_fd, **streams)
+
+    def pair(self, *arguments: Any, **keywords: Any) -> Outcome:
+        """Other commands are on node 0 only for want of a choice, but a pair's server and its ranks belong there."""
+        self._is_starting_pair = True
+        try:
+            return super().pair(*arguments, **keywords)
+        finally:
+            self._is_starting_pair = False
 
     def server_address(self) -> tuple[str, int]:
         return pairing.LOOPBACK, pairing.free_port()
@@ -166,7 +174,7 @@ class Run(Testbed):
         return self.fabric.misuse()
 
     def warnings(self) -> Iterable[RunWarning]:
-        return explain.warnings(self.fabric, self.config)
+        return [*explain.warnings(self.fabric, self.config), *shared_memory.warnings(self._directory.path)]
 
     def circumstances(self) -> Iterable[str]:
         return [*explain.why_unusable(self.fabric, self._no_card), *explain.first_death(self.fabric)]
