@@ -5,8 +5,16 @@ import errno
 import platform
 import struct
 
-NUMBER, SECOND_ARGUMENT = 0, 24  # offsets in the kernel's seccomp_data
+NUMBER, FIRST_ARGUMENT, SECOND_ARGUMENT = 0, 16, 24  # offsets in the kernel's seccomp_data
 PROCMAP_QUERY = 0xC0686611
+ADDR_NO_RANDOMIZE = 0x40000
+# On x86-64: what Docker's default profile refuses to a process without capabilities, and a run might want.
+REFUSED_IN_A_CONTAINER = {
+    **{"mount": 165, "umount2": 166, "sethostname": 170, "unshare": 272, "setns": 308, "pidfd_getfd": 438},
+    **{"mbind": 237, "set_mempolicy": 238, "get_mempolicy": 239, "migrate_pages": 256, "move_pages": 279},
+    **{"perf_event_open": 298, "kcmp": 312, "bpf": 321, "userfaultfd": 323, "process_madvise": 440},
+    **{"io_uring_setup": 425, "the supervisor's requests": 0x5D1AB, "a call that it skips": 0xFFFFFFFF},
+}
 
 
 def _refuse(error, conditions):
@@ -29,3 +37,15 @@ def forbid_process_vm_readv():
 def forbid_procmap_query():
     """As a kernel before Linux 6.11 does."""
     _refuse(errno.ENOTTY, {NUMBER: {"x86_64": 16, "aarch64": 29}[platform.machine()], SECOND_ARGUMENT: PROCMAP_QUERY})
+
+
+def forbid_userfaultfd():
+    _refuse(errno.EPERM, {NUMBER: {"x86_64": 323, "aarch64": 282}[platform.machine()]})
+
+
+def forbid_as_a_container_does():
+    personality, clone3 = 135, 435
+    for number in REFUSED_IN_A_CONTAINER.values():
+        _refuse(errno.EPERM, {NUMBER: number})
+    _refuse(errno.EPERM, {NUMBER: personality, FIRST_ARGUMENT: ADDR_NO_RANDOMIZE})
+    _refuse(errno.ENOSYS, {NUMBER: clone3})

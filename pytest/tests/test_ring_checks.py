@@ -6,6 +6,7 @@ import pytest
 
 from new_verbs import RingReader, SpecialCq, on_rdma_core_65
 from raw_ring import RawSendQueue
+from seccomp import forbid_userfaultfd
 from srdlab.scenarios.fabtests_cases import Case, run_case
 from srdlab.verbs import Buffer, Card, CompletionQueue, QueuePair
 from support import Link, eventually, fabric, runtime
@@ -156,6 +157,7 @@ def test_a_doorbell_that_lags_is_no_overflow():
 @on_rdma_core_65
 def test_a_slow_reader_with_doorbell_loses_a_cqe(lab, child, ending):
     def program():
+        forbid_userfaultfd()
         qp = small_qp()
         reader = RingReader(qp.cq)
         complete(qp, 2)

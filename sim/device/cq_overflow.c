@@ -6,6 +6,9 @@
  *     RING_EXPOSED    the page tables show whether the program has looked at the ring at all
  *     RING_DOORBELL   the same; and an overflow by the doorbell's count is a suspicion until the doorbell is overdue
  *     RING_DIRECT     nothing, until the CQ is first full and the model looks for the program's mapping of the ring
+ *
+ * Two more sources are exact. libfabric's efa provider keeps a count that the model reads. Any other program is caught
+ * at its next look at a ring that may be half full, and the entry that it looks at tells how far it has read.
  */
 #include <errno.h>
 #include <fcntl.h>
@@ -28,6 +31,12 @@ static void report(struct engine *engine, struct cq *cq, const struct misuse_sit
 	cq->suspicion.qp = NULL;
 	sim_report_misuse(engine, site, MISUSE_CQ_OVERFLOW,
 			  "its completion overwrote an unread one in CQ %u, which holds %u", cq->obj.index, cq->depth);
+}
+
+static void report_suspicion(struct engine *engine, struct cq *cq, const struct cq_suspicion *suspicion)
+{
+	report(engine, cq,
+	       &(struct misuse_site){ suspicion->qp->card, suspicion->qp, suspicion->sequence, suspicion->receive });
 }
 
 static void suspect(struct engine *engine, struct cq *cq, uint32_t sub, const struct misuse_site *site)
@@ -129,6 +138,33 @@ static void look_for_unseen_reader(struct engine *engine, struct cq *cq)
 		sim_cq_expose(cq, ring, true);
 }
 
+/* The program has read nothing since the trap was set, so its position is at most what had been written by then. */
+static void take_sample(struct engine *engine, struct cq *cq, size_t offset)
+{
+	struct cq_sampling *sampling = &cq->sampling;
+	const uint32_t behind = (sampling->produced_when_set - offset / cq->entry_size) & (cq->depth - 1);
+	const uint32_t position = sampling->produced_when_set - behind;
+
+	/* A program that does not read the ring in order gives no position. */
+	sampling->is_given_up = (int32_t)(position - sampling->position) < 0;
+	sampling->position = position;
+	if (!sampling->is_given_up && !cq->overflowed && cq->produced[0] - position > cq->depth)
+		report_suspicion(engine, cq, &sampling->latest);
+}
+
+static void serve_trap(struct engine *engine, struct cq *cq, bool last_chance)
+{
+	const int saved_errno = errno;
+	size_t offset;
+	const bool has_caught = sim_ring_trap_has_caught(&cq->sampling.trap, &offset);
+
+	if (has_caught)
+		take_sample(engine, cq, offset);
+	if (has_caught || last_chance)
+		sim_ring_trap_lift(&cq->sampling.trap);
+	errno = saved_errno;
+}
+
 /* These return how many CQEs may be written before the next check, the present one included. */
 
 static uint32_t check_counted(struct engine *engine, struct cq *cq, uint32_t sub, enum ring_access access,
@@ -169,6 +205,37 @@ static uint32_t check_exposed(struct engine *engine, struct cq *cq, uint32_t sub
 	return unseen < cq->depth ? MIN(cq->depth - unseen, howmany(cq->depth, LOOKS_PER_LAP)) : 1;
 }
 
+static uint32_t check_consumed(struct engine *engine, struct cq *cq, const struct misuse_site *site)
+{
+	const uint16_t unread = load_relaxed(&cq->produced_total) - load_relaxed(cq->consumed);
+
+	if (unread < cq->depth)
+		return cq->depth - unread;
+	report(engine, cq, site);
+	return 1;
+}
+
+/* Providers are not slowed down by traps: they have a count or a doorbell. Only a progress thread can serve one. */
+static uint32_t check_sampled(struct engine *engine, struct cq *cq, const struct misuse_site *site)
+{
+	const size_t size = align_up(sim_cq_ring_size(cq), engine->fabric->page_size);
+	struct cq_sampling *sampling = &cq->sampling;
+	const uint32_t unread = cq->produced[0] - sampling->position, half = cq->depth / 2;
+
+	if (sampling->is_given_up || (cq->read_by_provider && !cq->is_handed_on) || cq->overflowed ||
+	    cq->sub_count > 1 || engine->fabric->virtual_clock)
+		return cq->depth;
+	if (!sampling->trap.is_set) {
+		if (unread < half)
+			return half - unread;
+		sampling->is_given_up = !sim_ring_trap_set(&sampling->trap, cq->exposed_ring, size);
+		sampling->produced_when_set = cq->produced[0];
+	}
+	sampling->latest =
+		(struct cq_suspicion){ .qp = site->qp, .sequence = site->sequence, .receive = site->receive };
+	return 1;
+}
+
 /* A program that turns out to poll through verbs has read nothing so far, so the end of the first lap is noted. */
 static uint32_t check_uncounted(struct engine *engine, struct cq *cq, uint32_t sub, const struct misuse_site *site)
 {
@@ -187,11 +254,20 @@ void sim_cq_check_overflow(struct engine *engine, struct cq *cq, uint32_t sub, c
 	enum ring_access access;
 	uint32_t by_pages = cq->depth, by_count;
 
+	if (cq->consumed && !cq->is_handed_on && sim_ring_is_direct(&cq->access)) {
+		cq->writes_until_check = check_consumed(engine, cq, site);
+		return;
+	}
 	if (cq->produced[sub] == cq->depth)
 		look_for_unseen_reader(engine, cq);
 	sim_cq_review_suspicion(engine, cq, false);
-	if (access_of(cq) != RING_VERBS && cq->exposed_ring)
+	if (access_of(cq) != RING_VERBS && cq->exposed_ring) {
+		/* The trap is set first, since check_exposed() takes the ring out of the page tables. */
+		const uint32_t by_samples = check_sampled(engine, cq, site);
+
 		by_pages = check_exposed(engine, cq, sub, site);
+		by_pages = MIN(by_pages, by_samples);
+	}
 	access = load_relaxed(&cq->access);
 	if (access == RING_VERBS || access == RING_DOORBELL)
 		by_count = check_counted(engine, cq, sub, access, site);
@@ -203,9 +279,12 @@ void sim_cq_check_overflow(struct engine *engine, struct cq *cq, uint32_t sub, c
 
 void sim_cq_review_suspicion(struct engine *engine, struct cq *cq, bool last_chance)
 {
-	const struct cq_suspicion suspicion = cq->suspicion;
+	struct cq_suspicion suspicion;
 	enum ring_access access;
 
+	if (cq->sampling.trap.is_set)
+		serve_trap(engine, cq, last_chance);
+	suspicion = cq->suspicion;
 	if (!suspicion.qp)
 		return;
 	access = access_of(cq);
@@ -218,13 +297,12 @@ void sim_cq_review_suspicion(struct engine *engine, struct cq *cq, bool last_cha
 		cq->suspicion.qp = NULL;
 	else if (access == RING_VERBS || last_chance ||
 		 sim_fabric_now_ns(engine->fabric) - suspicion.since_ns >= DOORBELL_OVERDUE_NS)
-		report(engine, cq,
-		       &(struct misuse_site){ suspicion.qp->card, suspicion.qp, suspicion.sequence,
-					      suspicion.receive });
+		report_suspicion(engine, cq, &suspicion);
 }
 
 void sim_cq_expose(struct cq *cq, const void *ring, bool doorbell_is_stale)
 {
+	cq->is_handed_on = cq->exposed_ring;
 	if (cq->external.start || cq->exposed_ring)
 		return;
 	cq->exposed_ring = ring;

@@ -12,6 +12,7 @@
 
 #include "device/model.h"
 #include "device/pages.h"
+#include "device/ring_trap.h"
 #include "device/rings.h"
 
 struct comp_cntr;
@@ -98,6 +99,14 @@ struct cq_suspicion {
 	uint64_t since_ns;
 };
 
+/* How far a program has read a CQ's ring, by the entry that it was last caught looking at. */
+struct cq_sampling {
+	struct ring_trap trap;
+	bool is_given_up;
+	uint32_t position, produced_when_set;
+	struct cq_suspicion latest; /* CQE written since the trap was set */
+};
+
 struct cq {
 	struct object obj;
 	uint32_t depth, entry_size, sub_count; /* depth is that of each sub-CQ */
@@ -127,6 +136,9 @@ struct cq {
 	bool read_by_provider;	/* of libfabric's, whose QPs split their batches */
 	bool doorbell_is_stale; /* always, as libfabric's is */
 	struct cq_suspicion suspicion;
+	const _Atomic uint16_t *consumed; /* libfabric's own count of the CQEs that it has read, or NULL */
+	bool is_handed_on; /* libfabric has asked for the ring again, for a caller who reads it instead */
+	struct cq_sampling sampling;
 };
 
 /* What a completion counter can count, in the order of the kernel's bits. */

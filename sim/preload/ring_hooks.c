@@ -18,6 +18,7 @@
 #include <rdma/fi_tagged.h>
 
 #include "device/dma.h"
+#include "preload/efa_consumer.h"
 #include "preload/polling.h"
 
 /* Providers have several functions for one slot, and perhaps a table in each object. Each function gets its own hook.
@@ -172,6 +173,7 @@ static void patch_cq(struct fid_cq *cq)
 	PATCH(cq->ops, readfrom, cq_readfrom);
 	PATCH(cq->ops, sread, cq_sread);
 	PATCH(cq->ops, sreadfrom, cq_sreadfrom);
+	sim_efa_consumer_find(cq);
 }
 
 static void patch_cntr(struct fid_cntr *cntr)
