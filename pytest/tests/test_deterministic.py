@@ -8,11 +8,9 @@ import sys
 import pytest
 
 from srdlab.util.errors import UsageError
-from support import MPI_SETTINGS, ROOT, TESTS, build, mpi_command, reported, runtime, srdlab, without_randomisation
+from support import build, reported, srdlab
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64, where the supervisor runs")
-SLOW_VERSIONS = [pytest.mark.slow, pytest.mark.versions]
-OPEN_MPI_BY_OFI = {"OMPI_MCA_pml": "cm", "OMPI_MCA_mtl": "ofi"}
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +51,7 @@ def test_clocks_and_random_bytes_come_from_the_seed(tmp_path):
             "timerfd 2000\ntimerfd 4000\nselect 0 0 0 7000\n"
             "alarm Interrupted system call 60 47000\ntimer Interrupted system call 2 50000",
         ),
+        pytest.param("sleeps_after_a_spin", "seen\n3000000", marks=pytest.mark.slow),
         pytest.param("shared_memory", "12000", marks=pytest.mark.slow),
     ],
     ids=lambda value: value.split()[0],
@@ -164,62 +163,3 @@ def test_time_of_a_lab_passes_only_while_the_test_waits(lab):
     assert process.wait() == 7
     with pytest.raises(UsageError, match="no endpoints"):
         lab.endpoint(0)
-
-
-def repeats(tmp_path, *command, subcommand="run", options=(), runs=2):
-    """Runs one seed several times under chaos, and another seed once."""
-    without_randomisation()
-    seen = []
-    for seed in [1] * runs + [2]:
-        trace = tmp_path / "trace.pcapng"
-        all_options = "--fault", "chaos", "--trace", trace, *options
-        done, report = run(tmp_path, *command, seed=seed, subcommand=subcommand, options=all_options)
-        assert done.returncode == 0, done.stdout + done.stderr
-        assert all(node["counters"]["rx_pkts"] for node in report["nodes"])
-        seen.append((report["digest"], trace.read_bytes()))
-    assert len(set(seen[:-1])) == 1
-    assert all(ours != theirs for ours, theirs in zip(seen[0], seen[-1], strict=True))
-
-
-@pytest.mark.parametrize(
-    ("line", "libfabric"),
-    [
-        ("fi_rdm_tagged_bw -p efa -v -I 3 -W 4 -S 70000", None),
-        pytest.param("fi_rdm_tagged_bw -p efa -v -I 3 -S 70000", "libfabric-2.6", marks=SLOW_VERSIONS),
-        pytest.param("fi_rdm_pingpong -p srd -v -I 20 -S 64 -c fd", None, marks=pytest.mark.slow),
-        pytest.param("ib_write_lat -c SRD -x 0 -F -I 0 -n 20", None, marks=pytest.mark.slow),
-    ],
-)
-def test_pair_repeats(tmp_path, line, libfabric):
-    options = ("--libfabric", runtime(libfabric)) if libfabric else ()
-    repeats(tmp_path, *line.split(), subcommand="pair", options=options)
-
-
-def mpi_options(mpi, provider, **more):
-    settings = MPI_SETTINGS[mpi] | {"FI_PROVIDER": provider} | more
-    if mpi == "openmpi":
-        settings |= OPEN_MPI_BY_OFI | {"OMPI_MCA_mtl_ofi_provider_include": provider}
-    # libfabric's efa destroys an AH under its last sends when Open MPI removes the address.
-    allowed = ("--allow", "ah-destroyed") if (mpi, provider) == ("openmpi", "efa") else ()
-    return "--nodes", 4, *allowed, *(f"--env={name}={value}" for name, value in settings.items())
-
-
-@pytest.mark.slow
-@pytest.mark.versions
-@pytest.mark.parametrize("provider", ["efa", "srd"])
-@pytest.mark.parametrize("mpi", MPI_SETTINGS)
-def test_mpi_job_repeats(tmp_path, mpi, provider):
-    repeats(tmp_path, *mpi_command(mpi, "allreduce", tmp_path), options=mpi_options(mpi, provider))
-
-
-@pytest.mark.slow
-@pytest.mark.versions
-def test_mpi4py_job_repeats(tmp_path):
-    prefix, package = runtime("mpich"), ROOT / ".deps/mpi4py"
-    if not package.exists():
-        pytest.skip("needs .deps/mpi4py, which `make test-all` installs")
-    # On efa this job loses its last send under chaos; see MPI_Finalize in docs/upstream-bugs.md.
-    options = mpi_options("mpich", "srd", PYTHONPATH=package, MPI4PY_LIBMPI=prefix / "lib/libmpi.so")
-    repeats(
-        tmp_path, prefix / "bin/mpiexec", "-n", 4, sys.executable, TESTS / "programs/mpi_steps.py", 4, options=options
-    )

@@ -22,6 +22,7 @@
 #define TURNS 50
 #define LARGE (3 << 20)
 #define EXCHANGES 6000
+#define SLEEPS 3000
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static char order[THREADS * TURNS + 1];
@@ -74,6 +75,16 @@ static void spin(void)
 	while (!flag)
 		;
 	puts("seen");
+}
+
+/* The supervisor looks for a spin at each tick of real time now, and some ticks meet a call that is to restart. */
+static void sleeps_after_a_spin(void)
+{
+	spin();
+	elapsed_ms();
+	for (int i = 0; i < SLEEPS; i++)
+		sleep(1);
+	printf("%ld\n", elapsed_ms());
 }
 
 static void counting_spin(void)
@@ -224,7 +235,7 @@ int main(int argc, char **argv)
 		void (*run)(void);
 	} cases[] = { CASE(race),	    CASE(spin),		 CASE(counting_spin), CASE(timers),
 		      CASE(large_transfer), CASE(stop_and_kill), CASE(shared_memory), CASE(main_exits),
-		      CASE(crash),	    CASE(deadlock),	 CASE(livelock) };
+		      CASE(crash),	    CASE(deadlock),	 CASE(livelock),      CASE(sleeps_after_a_spin) };
 
 	for (size_t i = 0; argc == 2 && i < sizeof(cases) / sizeof(*cases); i++) {
 		if (!strcmp(argv[1], cases[i].name)) {
