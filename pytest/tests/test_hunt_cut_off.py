@@ -99,3 +99,17 @@ def test_receive_without_a_message_outlasts_the_peer_that_it_names():
 def test_operation_that_may_end_either_way_is_not_fully_checked():
     record = play(Plan(steps=(replace(SEND, size=100000), Step(10, 0, "die"))), SRD)
     assert thoroughness.operations(record) == {thoroughness.BROKEN_OFF: 1}
+
+
+def test_sender_may_withdraw_a_delivered_message_after_a_device_error():
+    """The message waits behind a late one, and its sender gives up on the receipt when a handshake fails."""
+    late, send = replace(SEND, id=3), replace(SEND, delivery=True)
+    faults = "delay:pkt=EAGER_TAGRTM,count=1,time=30ms", "error:status=unresponsive,node=0,pkt=HANDSHAKE,count=1"
+    record = play(
+        Plan(steps=(*(Step(10 + n, 0, "fault", spec=spec) for n, spec in enumerate(faults)), late, send)), SRD
+    )
+    history = History(record)
+    assert history.delivery(send).is_whole
+    assert history.completed[send].error
+    assert send not in {event.payload_of for event in record.events if event.node == 1}
+    assert verdict(record) is None

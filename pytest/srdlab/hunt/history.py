@@ -192,6 +192,12 @@ class History:
             self._deliveries[step] = delivery(step, self.record.steps.index(step), self.record.traced)
         return self._deliveries[step]
 
+    def is_delivered(self, message: Step) -> bool:
+        """Whether a resilient provider has got the whole message, and its sender had no cause to withdraw it."""
+        delivery = self.delivery(message)
+        is_over = delivery.is_one_packet and not message.delivery  # any other send outlasts that packet
+        return delivery.is_whole and (is_over or all(each.kind != DEVICE_ERROR for each in self.overlapping(message)))
+
     def must_fail(self, step: Step) -> bool:
         """Whether a resilient provider's transmit is for nobody, or the card has failed a packet of its data."""
         return self.is_for_nobody(step) or (self.may_fail(step) and self.delivery(step).has_failed)

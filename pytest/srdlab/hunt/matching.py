@@ -267,7 +267,7 @@ class Matching:
 
     def is_owed(self, message: Step) -> bool:
         """Whether the sender's CQ or the card says that the message has left."""
-        return self._history.has_succeeded(message) or self._history.delivery(message).is_whole
+        return self._history.has_succeeded(message) or self._history.is_delivered(message)
 
     def lost_messages(self) -> Iterator[Finding]:
         for message in self.sends:

@@ -33,7 +33,7 @@ def _is_checked_though_broken_off(step: Step, history: History, matching: Matchi
     if step.do == "recv":
         return not history.may_fail(step) and all(map(history.must_fail, matching.may_have_met(step)))
     return history.must_fail(step) or (
-        step.do == "send" and history.delivery(step).is_whole and _is_checked(step, history, matching)
+        step.do == "send" and history.is_delivered(step) and _is_checked(step, history, matching)
     )
 
 
