@@ -135,6 +135,7 @@ _no_closing_at_source = _no_closing(lambda step, operation: step.node == operati
 CAUSES = {
     "read-without-mr": Cause("while registrations fail", _drop(lambda step: _fault(step) == "mr-exhausted")),
     "window-overflow": Cause("^SIGABRT", _drop_tunable("RECVWIN_SIZE")),
+    "multi-recv-option": Cause("^SIGSEGV.*was in fi_setopt", _drop(lambda step: step.multi)),
     "one-sided-removal": Cause(f"{NO_EQ}|never received", _drop(lambda step: step.do == "forget")),
     "unreadable-source": Cause(
         rf"^a write never ends|bad-key|{NO_EQ}: \(7\)", _change(lambda step: step.do == "write", registered=False)

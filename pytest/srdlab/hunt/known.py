@@ -14,6 +14,7 @@ class Bug(NamedTuple):
 BUGS = {
     "read-without-mr": Bug("1.17", "1.22", "a send hangs while registrations fail"),
     "window-overflow": Bug("1.22", "2.2", "SIGABRT in efa_rdm_peer_reorder_msg"),
+    "multi-recv-option": Bug("1.22", "2.2", "SIGSEGV in efa_rdm_ep_setopt"),
     "handshake-to-the-dead": Bug("2.2", "2.3", "SIGABRT in efa_base_ep_write_eq_error"),
     "errors-of-one-send": Bug("2.2", "2.4", "a send ends twice"),
     "writedata-mismatch": Bug("2.3", "2.4", "a write is refused with EOPNOTSUPP"),
