@@ -55,6 +55,10 @@ static inline void srd_domain_unlock(struct srd_domain **domain)
 #define SRD_LOCK(owner) \
 	struct srd_domain *locked __attribute__((cleanup(srd_domain_unlock), unused)) = srd_domain_lock(owner)
 
+/* efa_ops.c */
+
+int srd_domain_open_ops(struct fid *fid, const char *name, uint64_t flags, void **ops, void *context);
+
 /* mr_calls.c */
 
 extern struct fi_ops_mr srd_mr_ops;

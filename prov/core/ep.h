@@ -55,7 +55,8 @@ struct srd_ep_options {
 	size_t min_multi_recv, rnr_retries;
 	int p2p;
 	bool uses_rdma, homogeneous_peers, unsolicited_write_recv, shm_permitted, cuda_permitted;
-	bool holds_cuda_permit; /* in the domain's MR table */
+	bool messages_in_order, writes_in_order; /* within each aligned 128 bytes */
+	bool holds_cuda_permit;			 /* in the domain's MR table */
 };
 
 struct srd_stats {

@@ -2,6 +2,7 @@
 #include <rdma/fi_ext.h>
 
 #include "core/ep.h"
+#include "nic/efa/query.h"
 
 /* These two came after the headers of libfabric 2.1. */
 #define OPTION_HOMOGENEOUS_PEERS (FI_OPT_EFA_RNR_RETRY + 7)
@@ -74,6 +75,10 @@ static struct setting setting_for(struct srd_ep *ep, int name)
 		return SETTING(homogeneous_peers, true, false);
 	case OPTION_USE_UNSOLICITED_WRITE_RECV:
 		return SETTING(unsolicited_write_recv, true, true);
+	case FI_OPT_EFA_SENDRECV_IN_ORDER_ALIGNED_128_BYTES:
+		return SETTING(messages_in_order, true, false);
+	case FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES:
+		return SETTING(writes_in_order, true, false);
 	default:
 		return (struct setting){ 0 };
 	}
@@ -93,10 +98,6 @@ static bool read_only_value(const struct srd_ep *ep, int name, bool *flag)
 		return true;
 	case FI_OPT_EFA_EMULATED_ATOMICS:
 		*flag = has_protocol;
-		return true;
-	case FI_OPT_EFA_SENDRECV_IN_ORDER_ALIGNED_128_BYTES:
-	case FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES:
-		*flag = false;
 		return true;
 	default:
 		return false;
@@ -137,10 +138,35 @@ static bool suits_hmem(const struct srd_ep *ep, int name, size_t number)
 	       srd_mr_table_has_p2p(&ep->domain->mr_table);
 }
 
+/* CUDA's copies keep no order. And an enabled rdm endpoint may be letting shm or the card fill its receives. */
+static int check_messages_in_order(const struct srd_ep *ep)
+{
+	const bool has_protocol = ep->domain->prov_info.has_protocol;
+	const int error = has_protocol && ep->caps & FI_HMEM ? -FI_EOPNOTSUPP :
+							       srd_efa_query_in_order(&ep->domain->nic, IBV_WR_SEND);
+
+	return !error && has_protocol && ep->enabled && !ep->options.messages_in_order ? -FI_EOPBADSTATE : error;
+}
+
+static int check_writes_in_order(const struct srd_ep *ep)
+{
+	const struct srd_nic *nic = &ep->domain->nic;
+
+	if (!ep->options.uses_rdma || !nic->card->has_rdma_write || nic->card->max_rdma_size < SRD_ORDERED_BLOCK_SIZE)
+		return -FI_EOPNOTSUPP;
+	return srd_efa_query_in_order(nic, IBV_WR_RDMA_WRITE);
+}
+
 static int check_against_card(const struct srd_ep *ep, int name, size_t number)
 {
 	const struct srd_card *card = ep->domain->nic.card;
 
+	if (name == FI_OPT_EFA_SENDRECV_IN_ORDER_ALIGNED_128_BYTES && number)
+		return check_messages_in_order(ep);
+	if (name == FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES && number)
+		return check_writes_in_order(ep);
+	if (name == FI_OPT_EFA_USE_DEVICE_RDMA && !number && ep->options.writes_in_order)
+		return -FI_EOPNOTSUPP;
 	if (name == FI_OPT_CUDA_API_PERMITTED && !srd_hmem_ops_for(FI_HMEM_CUDA))
 		return -FI_EINVAL;
 	if (ep->caps & FI_HMEM && !suits_hmem(ep, name, number))
@@ -170,19 +196,15 @@ int srd_ep_setopt(struct fid *fid, int level, int name, const void *value, size_
 {
 	struct srd_ep *ep = srd_to_ep(fid);
 	const struct setting setting = setting_for(ep, name);
-	const bool promises_order = name == FI_OPT_EFA_SENDRECV_IN_ORDER_ALIGNED_128_BYTES ||
-				    name == FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES;
 	size_t number = 0;
 	int error;
 	SRD_LOCK(ep->domain);
 
-	if (level != FI_OPT_ENDPOINT || !(setting.value || promises_order))
+	if (level != FI_OPT_ENDPOINT || !setting.value)
 		return -FI_ENOPROTOOPT;
-	if (!value || size != (promises_order ? sizeof(bool) : setting.size))
+	if (!value || size != setting.size)
 		return -FI_EINVAL;
 	memcpy(&number, value, size); /* the wire format limits us to little-endian hosts */
-	if (promises_order)
-		return number ? -FI_EOPNOTSUPP : 0;
 	if (number > setting.limit)
 		return -FI_EINVAL;
 	if (setting.is_fixed_at_enable && ep->enabled)

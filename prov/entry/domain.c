@@ -85,7 +85,7 @@ static int control(struct fid *fid, int command, void *argument)
 	return command == FI_MAP_RAW_MR ? srd_mr_map_raw_key(argument) : command == FI_UNMAP_KEY ? 0 : -FI_ENOSYS;
 }
 
-static struct fi_ops fid_ops = { sizeof(fid_ops), close_domain, bind_eq, control, SRD_NO_OPS_OPEN, NULL, NULL };
+static struct fi_ops fid_ops = { sizeof(fid_ops), close_domain, bind_eq, control, srd_domain_open_ops, NULL, NULL };
 static struct fi_ops_domain domain_ops = {
 	.size = sizeof(domain_ops),
 	.av_open = srd_av_open,

@@ -5,6 +5,13 @@
 #include "direct/direct.h"
 #include "rdm/ep.h"
 
+/* as_efa.c */
+
+/* Call it once srd_provider is filled in. */
+struct fi_provider *srd_as_efa(void);
+/* Whether a caller's name for a fabric means ours of that name. */
+bool srd_fabric_is_named(const char *given, const char *own);
+
 /* prov_info.c */
 
 struct srd_prov_info srd_prov_info_of(const struct srd_card *card, const struct srd_path_ops *path);

@@ -67,10 +67,10 @@ static struct fi_ops_fabric fabric_ops = {
 
 int srd_fabric_open(struct fi_fabric_attr *attr, struct fid_fabric **fid, void *context)
 {
-	const char *name = strcmp(attr->name, "srd") != 0 ? "srd-direct" : "srd";
+	const char *name = srd_fabric_is_named(attr->name, "srd") ? "srd" : "srd-direct";
 	struct srd_fabric *fabric;
 
-	if (strcmp(attr->name, name) != 0)
+	if (!srd_fabric_is_named(attr->name, name))
 		return -FI_ENODATA;
 	fabric = calloc(1, sizeof(*fabric));
 	if (!fabric)

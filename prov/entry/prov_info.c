@@ -31,7 +31,7 @@ int srd_prov_info_find(const struct fi_info *info, struct srd_prov_info *prov_in
 	for (const struct srd_card *card = srd_card_list(); card; card = card->next) {
 		for (size_t i = 0; i < ARRAY_SIZE(paths); i++) {
 			*prov_info = srd_prov_info_of(card, paths[i]);
-			if (!strcmp(info->fabric_attr->name, prov_info->fabric_name) &&
+			if (srd_fabric_is_named(info->fabric_attr->name, prov_info->fabric_name) &&
 			    !strcmp(info->domain_attr->name, prov_info->domain_name))
 				return 0;
 		}

@@ -29,6 +29,7 @@ enum {
 	FI_SRD_ERR_INJECT_DROPPED,
 	FI_SRD_ERR_NO_AH,
 	FI_SRD_ERR_CARD_LOST,
+	FI_SRD_ERR_NOT_IN_ORDER,
 };
 
 /* fi_open_ops(&ep->fid, FI_SRD_STATS_OPS, 0, (void **)&ops, NULL) gives a struct fi_srd_stats_ops. */

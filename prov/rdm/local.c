@@ -229,7 +229,8 @@ void srd_rdm_local_enable(struct srd_rdm_ep *rdm)
 	if (error)
 		srd_info(FI_LOG_EP_CTRL, "cannot open a local QP (%s), so the card carries traffic within this node",
 			 strerror(-error));
-	rdm->may_open_shm = srd_to_rdm_domain(ep->domain)->shm;
+	/* libfabric's shm fills a receive's buffer itself, in no order. */
+	rdm->may_open_shm = srd_to_rdm_domain(ep->domain)->shm && !ep->options.messages_in_order;
 	/* Without a local QP, nothing would search for shm's users later. */
 	if (rdm->may_open_shm && (error || srd_tunables.send_by_shm || srd_shm_has_users()))
 		open_shm(rdm);

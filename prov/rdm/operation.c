@@ -130,8 +130,11 @@ static HOT NOINLINE void end(struct srd_rdm_op *op)
 {
 	struct srd_rdm_op *parent = op->parent;
 	struct srd_peer *peer = op->peer;
-	const int prov_errno = op->prov_errno;
+	int prov_errno;
 
+	if (unlikely(op->bounce))
+		srd_in_order_finish_receive(op);
+	prov_errno = op->prov_errno;
 	list_remove(&op->in_peer);
 	if (unlikely(op->grant))
 		srd_one_copy_revoke(op);

@@ -50,6 +50,7 @@ struct srd_rdm_op {
 	size_t held_bytes;		/* charged to the SRX */
 	void (*when_matched)(struct srd_rdm_op *op);
 	void *inject_copy;	   /* of injected data that had to wait */
+	struct srd_bounce *bounce; /* stands in for the buffer of a receive that is to be placed in order; or NULL */
 	struct srd_grant *grant;   /* lets a local peer copy from the buffer; or NULL */
 	struct srd_rdm_op *parent; /* of one part of a compare; held */
 	struct srd_op base;

@@ -98,6 +98,16 @@ int srd_zero_copy_receive(struct srd_rdm_ep *rdm, const struct srd_request *requ
 bool srd_zero_copy_progress(struct srd_rdm_ep *rdm);
 bool srd_zero_copy_send(struct srd_rdm_op *op);
 
+/* in_order.c */
+
+/* Whether a write's iovs, local and remote, change only between two blocks of the target's memory. */
+bool srd_in_order_iovs_suit(const struct srd_rdm_op *op);
+/* Shortens a work request that starts at that address, so that it ends with a block. */
+size_t srd_in_order_max_length(uint64_t address, size_t max_length);
+/* For a message that has just been matched, and for one that has a bounce buffer and is ending. Both may fail it. */
+void srd_in_order_start_receive(struct srd_rdm_op *op);
+void srd_in_order_finish_receive(struct srd_rdm_op *op);
+
 /* rdma.c */
 
 /* False if the application has forbidden P2P and the buffer is accelerator memory. */

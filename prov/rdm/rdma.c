@@ -41,15 +41,18 @@ struct fi_rma_iov srd_rdm_op_rma_iov_at(const struct srd_rdm_op *op, uint64_t of
 static bool move(struct srd_rdm_op *op, enum srd_opcode opcode, size_t max_length)
 {
 	const struct srd_buffer *buffer = &op->base.buffer;
+	const bool keeps_blocks = opcode == SRD_OPCODE_RDMA_WRITE && op->peer->rdm->ep.options.writes_in_order;
 
 	max_length = MIN(max_length, op->peer->rdm->ep.domain->nic.card->max_rdma_size);
 	while (op->position < buffer->length && !op->prov_errno) {
 		const struct fi_rma_iov rma_iov = srd_rdm_op_rma_iov_at(op, op->position);
-		const size_t local_length = srd_buffer_iov_at(buffer, op->position).length;
+		size_t length = MIN(srd_buffer_iov_at(buffer, op->position).length, rma_iov.len);
 
+		if (unlikely(length > max_length))
+			length = keeps_blocks ? srd_in_order_max_length(rma_iov.addr, max_length) : max_length;
 		if (!srd_key_is_rkey(rma_iov.key))
 			srd_rdm_op_fail(op, SRD_WC_BAD_RKEY);
-		else if (!srd_rdm_post_rdma(op, opcode, &rma_iov, MIN(MIN(local_length, rma_iov.len), max_length)))
+		else if (!srd_rdm_post_rdma(op, opcode, &rma_iov, length))
 			return false;
 	}
 	return true;

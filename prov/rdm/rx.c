@@ -63,6 +63,8 @@ static void matched(struct srd_op *base, int prov_errno)
 		stop_waiting(op);
 	if (prov_errno && (op->awaits || op->when_matched || op->final_ack))
 		srd_rdm_op_fail(op, prov_errno);
+	if (unlikely(op->peer->rdm->ep.options.messages_in_order) && !prov_errno && !op->prov_errno)
+		srd_in_order_start_receive(op);
 	while (op->early_data) {
 		struct srd_segment *segment = op->early_data;
 
@@ -89,7 +91,7 @@ bool srd_message_deliver_at_once(struct srd_peer *peer, const struct srd_header 
 				  .data = header->cq_data,
 				  .source = &peer->address };
 
-	return !srd_pkt_is_delivery_complete(header->type) &&
+	return !srd_pkt_is_delivery_complete(header->type) && likely(!peer->rdm->ep.options.messages_in_order) &&
 	       srd_srx_deliver(&peer->rdm->srx, &message, header->payload, &peer->av_entry);
 }
 

@@ -24,6 +24,11 @@ static bool choose_protocol(struct srd_rdm_op *op)
 {
 	if (op->peer->rdm->features & SRD_FEATURE_RDMA_READ && !srd_handshake_require(op->peer))
 		return false;
+	if (unlikely(op->peer->rdm->ep.options.writes_in_order) && op->base.size &&
+	    !(srd_in_order_iovs_suit(op) && card_can_write(op))) {
+		srd_rdm_op_fail(op, FI_SRD_ERR_NOT_IN_ORDER);
+		return true;
+	}
 	if (card_can_write(op))
 		op->step = srd_rdma_write;
 	else if (srd_one_copy_replaces_rdma(op))

@@ -31,7 +31,8 @@ static bool is_suited(struct srd_rdm_ep *rdm)
 		ep->options.shm_permitted && srd_tunables.enable_shm_transfer && ep->caps & FI_LOCAL_COMM;
 
 	if (!srd_tunables.use_zcpy_rx || rdm->srx.imported || !srd_zero_copy_is_likely(rdm) || ep->keeps_order ||
-	    may_use_shm || ep->caps & (FI_ATOMIC | FI_DIRECTED_RECV | FI_MULTI_RECV) || !ep->has_mr_local)
+	    may_use_shm || ep->caps & (FI_ATOMIC | FI_DIRECTED_RECV | FI_MULTI_RECV) || !ep->has_mr_local ||
+	    ep->options.messages_in_order)
 		return false;
 	return !(ep->caps & FI_HMEM) ||
 	       (ep->options.p2p != FI_HMEM_P2P_DISABLED && srd_mr_table_has_p2p(&ep->domain->mr_table));

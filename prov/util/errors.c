@@ -50,6 +50,8 @@ static const struct meaning {
 	{ FI_SRD_ERR_INJECT_DROPPED, FI_ECANCELED,
 	  "an inject has failed: its endpoint was closed, and the peer did not take it within FI_SRD_LINGER_TIMEOUT" },
 	{ FI_SRD_ERR_ACCELERATOR, FI_EIO, "a copy to or from the accelerator failed" },
+	{ FI_SRD_ERR_NOT_IN_ORDER, FI_EOPNOTSUPP,
+	  "the data cannot be placed in order: a write needs both cards' RDMA and iovs that split no 128-byte block" },
 	{ FI_SRD_ERR_NOT_BARE, FI_EOPNOTSUPP,
 	  "a zero-copy receiver takes only untagged messages of one packet, with no header" },
 };

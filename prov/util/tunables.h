@@ -6,9 +6,10 @@
 
 #define SRD_UNSET SIZE_MAX
 
-/* Each is FI_SRD_<NAME>: X(name, kind, default, meaning). */
+/* Each is FI_SRD_<NAME>: X(name, kind, default, meaning). as_efa is first, since it bears on the rest. */
 // clang-format off
 #define SRD_TUNABLES(X) \
+	X(as_efa, BOOL, 0, "Whether srd takes the place of the provider efa, with its names and its FI_EFA_* variables") \
 	X(use_device_rdma, BOOL, SRD_UNSET, "Whether the rdm path uses the card's RDMA read and write") \
 	X(use_unsolicited_write_recv, BOOL, 1, "Whether a write with CQ data may arrive without a posted receive") \
 	X(use_data_path_direct, BOOL, 1, "Whether to write WQEs and read CQEs without libefa, where rdma-core offers the rings") \

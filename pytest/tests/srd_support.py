@@ -35,6 +35,7 @@ class Cause(IntEnum):
     INJECT_DROPPED = 8208
     NO_AH = 8209
     CARD_LOST = 8210
+    NOT_IN_ORDER = 8211
 
 
 @dataclass(frozen=True)

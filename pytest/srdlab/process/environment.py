@@ -9,6 +9,8 @@ from pathlib import Path
 from srdlab.process import tools
 from srdlab.util import installation, rdma_core, sanitizer
 
+SRD = "libsrd-fi.so"
+
 
 def joined(*parts: object) -> str:
     """A search path of the parts that are not empty."""
@@ -35,26 +37,33 @@ def preload(env: dict[str, str], library: Path, directory: Path) -> None:
     env["ASAN_OPTIONS"] = joined("verify_asan_link_order=0", env.get("ASAN_OPTIONS"))
 
 
-def _with_srd(provider_path: str, env: Mapping[str, str]) -> str:
-    """Intel's libfabric reads only the first folder, so srd's goes first if srd is asked for and no other has it."""
-    as_efa = "FI_SRD_AS_EFA" in env
-    is_asked_for = as_efa or "srd" in (env.get("FI_PROVIDER"), env.get("I_MPI_OFI_PROVIDER"))
-    is_plain = not {"@", "+"} & set(provider_path)  # libfabric's marks for an order of preference
-    if is_asked_for and is_plain and not any(Path(each, "libsrd-fi.so").exists() for each in provider_path.split(":")):
-        # The first load of srd takes efa's name, and the second its own.
-        return joined(installation.PROVIDERS, provider_path, installation.PROVIDERS if as_efa else "")
-    return joined(provider_path, installation.PROVIDERS)
+def _provider_path(env: Mapping[str, str], libfabric: Path | None) -> str:
+    """FI_PROVIDER_PATH replaces libfabric's own search for providers, so it must name their folder too."""
+    own = [folder / "libfabric" for folder in (libfabric, *installation.library_folders()) if folder]
+    if libfabric and any(libfabric.glob("*-fi.so")):  # as in Intel's wheels
+        own.insert(0, libfabric)
+    path = env.get("FI_PROVIDER_PATH") or joined(next(filter(Path.is_dir, own), None))
+    ours = f"+{installation.PROVIDERS / SRD}"
+    entries = [entry for entry in path.split(":") if entry != ours]
+    if any(entry.endswith(SRD) or os.path.exists(os.path.join(entry.removeprefix("@"), SRD)) for entry in entries):
+        return path
+    # Intel's libfabric passes over all folders but the first, but not over a file that is named with "+".
+    # Under FI_SRD_AS_EFA, the first load of srd takes efa's name, and the second its own.
+    return joined(*entries, *[ours] * (1 + ("FI_SRD_AS_EFA" in env)))
 
 
-def _put_newer_rdma_core_first(env: dict[str, str], directory: Path) -> None:
-    """By links: its own folder may be the system's, and would then override every program's RUNPATH."""
-    if libraries := rdma_core.newer_than_bundled(env.get("LD_LIBRARY_PATH", "")):
-        links = directory / f"rdma-core-{zlib.crc32(repr(libraries).encode()):08x}"
-        with contextlib.suppress(FileExistsError):
-            links.mkdir()
-            for name, path in libraries.items():
-                (links / name).symlink_to(path)
-        env["LD_LIBRARY_PATH"] = joined(env["LD_LIBRARY_PATH"], links)
+def _put_newer_rdma_core_first(env: dict[str, str], directory: Path) -> Path | None:
+    """Returns a folder of links. The real one may be the system's, and would override every program's RUNPATH."""
+    files = rdma_core.newer_than_bundled(env.get("LD_LIBRARY_PATH", ""))
+    if not files:
+        return None
+    links = directory / f"rdma-core-{zlib.crc32(repr(files).encode()):08x}"
+    with contextlib.suppress(FileExistsError):
+        links.mkdir()
+        for name, path in files.items():
+            (links / name).symlink_to(path)
+    env["LD_LIBRARY_PATH"] = joined(env["LD_LIBRARY_PATH"], links)
+    return links
 
 
 def _suit_sanitized_libfabric(env: dict[str, str]) -> None:
@@ -72,17 +81,11 @@ def for_any_node(
 ) -> dict[str, str]:
     """A node's environment on any target: this process's, with srdlab's tools, the chosen libfabric and the tap."""
     env = {**os.environ, **overrides}
-    env["PATH"] = tools.search_path(env.get("PATH", os.defpath), libfabric, directory)
-    # FI_PROVIDER_PATH replaces libfabric's default provider folder, so the value must name that folder too.
-    defaults = [
-        path
-        for folder in (libfabric, *installation.library_folders())
-        if folder and (path := folder / "libfabric").is_dir()
-    ]
-    env["FI_PROVIDER_PATH"] = _with_srd(env.get("FI_PROVIDER_PATH") or joined(*defaults[:1]), env)
+    env["FI_PROVIDER_PATH"] = _provider_path(env, libfabric)
     if libfabric:
         env["LD_LIBRARY_PATH"] = joined(libfabric, env.get("LD_LIBRARY_PATH"))
-    _put_newer_rdma_core_first(env, directory)
+    newer_rdma_core = _put_newer_rdma_core_first(env, directory)
+    env["PATH"] = tools.search_path(env.get("PATH", os.defpath), libfabric, directory, newer_rdma_core)
     _suit_sanitized_libfabric(env)
     if tap:
         preload(env, installation.TAP, tap.parent)

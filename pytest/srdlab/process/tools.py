@@ -24,9 +24,9 @@ def _hidden(path: str, folders: tuple[Path, ...]) -> dict[str, Path]:
     }
 
 
-def search_path(path: str, libfabric: Path | None, directory: Path) -> str:
+def search_path(path: str, libfabric: Path | None, directory: Path, rdma_core_tools: Path | None = None) -> str:
     """Only hidden tools move to the front, as links in the directory: a prefix may have a python or a ssh as well."""
-    folders = (*([libfabric.parent / "bin"] if libfabric else []), *installation.tool_folders())
+    folders = (*filter(None, [libfabric and libfabric.parent / "bin", rdma_core_tools]), *installation.tool_folders())
     entries = [*filter(None, [path]), *map(str, folders)]
     if hidden := _hidden(path, folders):
         links = directory / f"tools-{zlib.crc32(repr(hidden).encode()):08x}"

@@ -14,6 +14,7 @@ from srdlab.util import installation
 
 Release = tuple[int, int]
 LIBEFA = "libefa.so.1"
+DEVINFO = "ibv_devinfo"  # uses private symbols of libibverbs, so the two must be of one release
 # libibverbs may find libnl only beside itself.
 LIBRARIES = ("libibverbs.", "libefa.", "librdmacm.", "libnl-")
 
@@ -46,7 +47,7 @@ def libfabric_on(search_path: str) -> Path | None:
 
 @cache
 def newer_than_bundled(search_path: str) -> Mapping[str, Path]:
-    """The rdma-core of the libfabric on that LD_LIBRARY_PATH, by soname, if a process could get ours in its place.
+    """The rdma-core of the libfabric on that LD_LIBRARY_PATH, by file name, if a process could get ours in its place.
 
     A process has one libefa. If srdlab's own is loaded first, a libfabric that needs a later one fails to load.
     """
@@ -57,7 +58,9 @@ def newer_than_bundled(search_path: str) -> Mapping[str, Path]:
     loaded = {name: Path(path) for name, path in re.findall(r"(\S+) => (.+) \(0x", os.fsdecode(listed.stdout))}
     if LIBEFA not in loaded or (release_of(loaded[LIBEFA]) or bundled) <= bundled:
         return {}
-    return {name: path.absolute() for name, path in loaded.items() if name.startswith(LIBRARIES)}
+    tools = [path for prefix in loaded[LIBEFA].resolve().parents[1:3] if (path := prefix / "bin" / DEVINFO).exists()]
+    files = {name: path.absolute() for name, path in loaded.items() if name.startswith(LIBRARIES)}
+    return files | {path.name: path for path in tools[:1]}
 
 
 def load_newer_than_bundled() -> None:
