@@ -14,8 +14,8 @@ from support import MPI_SETTINGS, ROOT, SRDLAB, mpi_command, runtime, srdlab
 
 PAGES = {path.name: path for path in (ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md")))}
 QUICK_PAGES = {"README.md"}
-# test_docs.py and test_runfabtests.py take their commands from these.
-PAGES_WITH_OWN_TESTS = {"faults.md", "fabtests.md"}
+# test_docs.py, test_runfabtests.py and test_tutorial.py take their commands from these.
+PAGES_WITH_OWN_TESTS = {"faults.md", "fabtests.md", "tutorial.md"}
 # What builds, installs, soaks or boots a guest is the business of a lane.
 RUN_BY_A_LANE = re.compile(
     r"(make|pip|podman|\.ci/run|ci/\S+|\w+=\S+ (make|fi_info|ci/\S+)) |\. \.venv/|.*(target rxe|test_soak\.py)"

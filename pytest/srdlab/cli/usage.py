@@ -34,6 +34,10 @@ fabtests, fi_pingpong and perftest are given the port and the server's address. 
   srdlab ctl --name mine add hold:to=1,count=1
   srdlab ctl --name mine status
   srdlab ctl --name mine release""",
+    "example": """
+  srdlab example tutorial""",
+    "completion": """
+  eval "$(srdlab completion bash)\"""",
     "trace": """
   srdlab trace nack.pcapng
   srdlab trace --pkt 'READ_NACK,LONG*' --node 0 nack.pcapng
@@ -288,6 +292,14 @@ def _add_doctor(doctor: Parser) -> None:
     _add_libfabric(doctor)
 
 
+def _add_example(example: Parser) -> None:
+    example.add_argument("name", nargs="?", metavar="NAME", help="without it, the examples are listed")
+
+
+def _add_completion(completion: Parser) -> None:
+    completion.add_argument("shell", choices=["bash", "zsh"])
+
+
 class Subcommand(NamedTuple):
     module: str  # in srdlab.cli
     summary: str
@@ -310,6 +322,8 @@ SUBCOMMANDS = {
     "list": Subcommand("listing", "list fault kinds, device profiles, packet types, scenarios, and more", _add_list),
     "doctor": Subcommand("doctor", "check that this machine can run the model, or that hosts are ready", _add_doctor),
     "demo": Subcommand("demo", "show a READ NACK and an FI_MORE batch, and find a planted bug"),
+    "example": Subcommand("example", "copy an example into a new folder here", _add_example),
+    "completion": Subcommand("completion", "print a shell's completion script", _add_completion),
 }
 
 
