@@ -507,7 +507,7 @@ int srd_ep_open(struct fid_domain *domain_fid, struct fi_info *info, struct fid_
 			 &connection_ops,
 			 path->msg_calls,
 			 &srd_rma_calls,
-			 &srd_tagged_calls,
+			 srd_tagged_calls_of(path),
 			 &srd_atomic_calls,
 			 NULL },
 		.domain = domain,

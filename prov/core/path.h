@@ -7,6 +7,9 @@
 
 #include "core/ep.h"
 
+/* For a callee that is not inlined, so that the compiler can keep the original request in registers. */
+#define SRD_COPY_OF(request) ((struct srd_request[]){ *(request) })
+
 /* Functions that take an MR or an endpoint are called with the domain's lock. */
 struct srd_path_ops {
 	/* Completes a provider info that has its card and what all paths share. */
@@ -27,6 +30,7 @@ struct srd_path_ops {
 	/* The endpoint */
 	size_t ep_size;
 	struct fi_ops_msg *msg_calls;
+	struct fi_ops_tagged *tagged_calls; /* NULL for a path without tags */
 	int (*enable)(struct srd_ep *ep);
 	/* These two are NULL if srx_open is. unbind_srx() is called on closing, even if no SRX was bound. */
 	int (*bind_srx)(struct srd_ep *ep, struct fid *srx);
@@ -53,5 +57,8 @@ struct srd_path_ops {
 	void (*address_inserted)(struct srd_ep *ep, const struct srd_av_entry *av_entry, fi_addr_t index);
 	void (*address_removed)(struct srd_ep *ep, const struct srd_av_entry *av_entry, fi_addr_t index);
 };
+
+/* tagged_calls.c */
+struct fi_ops_tagged *srd_tagged_calls_of(const struct srd_path_ops *path);
 
 #endif

@@ -53,12 +53,37 @@ void srd_pkt_dispatch(struct srd_rdm_ep *rdm, struct srd_peer *peer, const struc
 		srd_failure_post_pending(peer);
 }
 
-static void dispatch(struct srd_rdm_ep *rdm, const struct srd_wc *wc, const struct srd_pkt *pkt)
+/* Each test stands for a step of srd_pkt_dispatch() or srd_sequence_arrived() that would have something to do. */
+bool srd_pkt_deliver_usual(struct srd_peer *peer, const struct srd_header *header)
+{
+	if (unlikely(!peer || srd_peer_is_removed(peer) || peer->address == FI_ADDR_NOTAVAIL ||
+		     peer->handshake != SRD_HANDSHAKE_DONE || peer->rdm->ep.closing ||
+		     peer->sequence != SRD_SEQUENCE_ESTABLISHED || header->msg_id != peer->expected_msg_id ||
+		     peer->unfinished.count | peer->early.count || !list_empty(&peer->pending_errors)) ||
+	    !srd_message_deliver_at_once(peer, header))
+		return false;
+	peer->rdm->counts.received[header->type]++;
+	peer->was_active = true;
+	peer->expected_msg_id++;
+	return true;
+}
+
+static HOT NOINLINE void dispatch_any(struct srd_rdm_ep *rdm, const struct srd_wc *wc, const void *pkt, size_t size)
 {
 	struct srd_header header;
 
-	if (srd_pkt_read(rdm, &header, srd_pkt_bytes(pkt), MIN(wc->length, pkt->sge.length)))
+	if (srd_pkt_read(rdm, &header, pkt, size))
 		srd_pkt_dispatch(rdm, srd_peer_of_packet(rdm, wc, &header), &header);
+}
+
+static void dispatch(struct srd_rdm_ep *rdm, const struct srd_wc *wc, const struct srd_pkt *pkt)
+{
+	const size_t size = MIN(wc->length, pkt->sge.length);
+	struct srd_header header;
+
+	if (!srd_header_read_plain_eager(&header, srd_pkt_bytes(pkt), size) ||
+	    !srd_pkt_deliver_usual(srd_peer_by_source(rdm, wc, &header), &header))
+		dispatch_any(rdm, wc, srd_pkt_bytes(pkt), size);
 }
 
 /* The sender's work request fails too, so it is the sender who ends the operation that a packet belonged to. */

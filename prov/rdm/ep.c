@@ -5,6 +5,7 @@
 
 #define PATH (&srd_rdm_path)
 #include "core/msg_calls.h"
+#include "core/tagged_calls.h"
 
 #define COMPLETIONS_PER_POLL 64
 /* shm has no descriptor, so a sleeper polls it: seldom, while only a process that we do not know could be sending. */
@@ -70,7 +71,30 @@ static uint64_t longest_sleep_ns(const struct srd_ep *ep)
 	return has_shm_peers(rdm) || rdm->shm->has_unknown_peer ? SHM_POLL_NS : UNUSED_SHM_POLL_NS;
 }
 
-static HOT NOINLINE int transmit(struct srd_ep *ep, const struct srd_request *request, const struct srd_av_entry *to)
+/* transmit() and receive() are inlined into each form of the calls, so what they seldom need stays out of line. */
+static NOINLINE int transmit_by_shm(struct srd_shm *shm, const struct srd_request *request)
+{
+	return srd_shm_transmit(shm, request);
+}
+
+static HOT NOINLINE int start_rma_or_atomic(struct srd_peer *peer, const struct srd_request *request)
+{
+	if (request->flags & FI_ATOMIC)
+		return srd_atomic_start(peer, request);
+	return request->flags & FI_READ ? srd_rma_read_start(peer, request) : srd_rma_write_start(peer, request);
+}
+
+static NOINLINE void post_pending_errors(struct srd_peer *peer)
+{
+	srd_failure_post_pending(peer);
+}
+
+static HOT NOINLINE bool has_room_in_ring(struct srd_peer *peer, size_t length)
+{
+	return srd_peer_reserve(peer, length, &(char *){ NULL });
+}
+
+static HOT int transmit(struct srd_ep *ep, const struct srd_request *request, const struct srd_av_entry *to)
 {
 	struct srd_rdm_ep *rdm = srd_to_rdm_ep(ep);
 	struct srd_peer *peer;
@@ -78,26 +102,21 @@ static HOT NOINLINE int transmit(struct srd_ep *ep, const struct srd_request *re
 	if (unlikely(ep->watchdog.state != SRD_CARD_WORKS))
 		return -FI_ENODEV;
 	if (rdm->shm && srd_shm_takes(rdm->shm, request))
-		return srd_shm_transmit(rdm->shm, request);
+		return transmit_by_shm(rdm->shm, SRD_COPY_OF(request));
 	peer = srd_peer_get_or_create(rdm, to, request->peer);
 	if (!peer)
 		return -FI_ENOMEM;
 	if (!srd_peer_may_post(peer) || srd_peer_waiting_count(peer) >= ep->tx.size)
 		return -FI_EAGAIN;
 	/* An inject has no completion to wait for before closing, so it must not wait for a ring in the backlog. */
-	if (peer->is_local && request->flags & FI_INJECT && !srd_peer_reserve(peer, request->length, &(char *){ NULL }))
+	if (peer->is_local && request->flags & FI_INJECT && !has_room_in_ring(peer, request->length))
 		return -FI_EAGAIN;
 	if (unlikely(!list_empty(&peer->pending_errors)))
-		srd_failure_post_pending(peer);
-
-	if (request->flags & FI_SEND)
-		return srd_message_send(peer, request);
-	if (request->flags & FI_ATOMIC)
-		return srd_atomic_start(peer, request);
-	return request->flags & FI_READ ? srd_rma_read_start(peer, request) : srd_rma_write_start(peer, request);
+		post_pending_errors(peer);
+	return request->flags & FI_SEND ? srd_message_send(peer, request) : start_rma_or_atomic(peer, SRD_COPY_OF(request));
 }
 
-static HOT NOINLINE int receive(struct srd_ep *ep, const struct srd_request *request)
+static HOT NOINLINE int receive_in_any_case(struct srd_ep *ep, const struct srd_request *request)
 {
 	struct srd_rdm_ep *rdm = srd_to_rdm_ep(ep);
 	int error;
@@ -115,6 +134,16 @@ static HOT NOINLINE int receive(struct srd_ep *ep, const struct srd_request *req
 		srd_srx_fail_receives(&rdm->srx, UINT64_MAX, FI_SRD_ERR_CARD_LOST);
 	srd_rdm_ring_doorbell(rdm);
 	return error;
+}
+
+static HOT int receive(struct srd_ep *ep, const struct srd_request *request)
+{
+	struct srd_rdm_ep *rdm = srd_to_rdm_ep(ep);
+
+	if (unlikely(rdm->srx.imported || rdm->zero_copy_qp || rdm->srx.unexpected_count || rdm->first_staged ||
+		     request->flags & (FI_PEEK | FI_CLAIM | FI_DISCARD) || srd_ep_has_lost_card(ep)))
+		return receive_in_any_case(ep, SRD_COPY_OF(request));
+	return srd_srx_post_recv(&rdm->srx, request);
 }
 
 static int cancel(struct srd_ep *ep, void *context)
@@ -291,6 +320,7 @@ const struct srd_path_ops srd_rdm_path = {
 	.srx_open = srd_imported_srx_open,
 	.ep_size = sizeof(struct srd_rdm_ep),
 	.msg_calls = &msg_calls,
+	.tagged_calls = &tagged_calls,
 	.enable = enable,
 	.bind_srx = bind_srx,
 	.unbind_srx = unbind_srx,

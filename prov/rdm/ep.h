@@ -117,6 +117,11 @@ void srd_rdm_mr_registered(struct srd_domain *domain, struct srd_mr *mr, const s
 bool srd_pkt_read(struct srd_rdm_ep *rdm, struct srd_header *header, const void *pkt, size_t size);
 /* peer is NULL if the sender cannot be told. */
 void srd_pkt_dispatch(struct srd_rdm_ep *rdm, struct srd_peer *peer, const struct srd_header *header);
+/*
+ * The short way for the usual packet: a plain eager message that is next in order, and has a receive. False, with
+ * nothing changed, if the packet needs srd_pkt_dispatch().
+ */
+bool srd_pkt_deliver_usual(struct srd_peer *peer, const struct srd_header *header);
 void srd_pkt_arrived(struct srd_rdm_ep *rdm, const struct srd_wc *wc);
 void srd_rdm_refill_rq(struct srd_rdm_ep *rdm);
 

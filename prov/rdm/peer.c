@@ -131,21 +131,28 @@ static COLD struct srd_peer *peer_that_lacked_ah(const struct srd_rdm_ep *rdm, c
 	return NULL;
 }
 
+struct srd_peer *srd_peer_by_source(const struct srd_rdm_ep *rdm, const struct srd_wc *wc,
+				    const struct srd_header *header)
+{
+	struct srd_peer *peer = NULL;
+	uint64_t key;
+
+	if (srd_wc_qp_key(&rdm->ep.domain->ah_cache, wc, &key))
+		peer = srd_map_get(&rdm->peers_by_qp, key);
+	return header->flags & SRD_HAS_CONNID ? with_qkey(peer, header->connid) : peer;
+}
+
 struct srd_peer *srd_peer_of_packet(struct srd_rdm_ep *rdm, const struct srd_wc *wc, const struct srd_header *header)
 {
 	/* Any other packet is a response to an operation, and a removed peer has no operations. */
 	const bool starts_something =
 		srd_pkt_is_req(header->type) || header->type == PEER_ERROR || header->type == HANDSHAKE;
-	struct srd_peer *peer = NULL;
+	struct srd_peer *peer;
 	struct srd_address address;
-	uint64_t key;
 
 	if (unlikely(header->raw_address))
 		return peer_at(rdm, wc, memcpy(&address, header->raw_address, sizeof(address)));
-	if (srd_wc_qp_key(&rdm->ep.domain->ah_cache, wc, &key))
-		peer = srd_map_get(&rdm->peers_by_qp, key);
-	if (header->flags & SRD_HAS_CONNID)
-		peer = with_qkey(peer, header->connid);
+	peer = srd_peer_by_source(rdm, wc, header);
 	if (peer && !srd_peer_is_removed(peer))
 		return peer;
 

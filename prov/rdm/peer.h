@@ -123,6 +123,9 @@ struct srd_peer {
 struct srd_peer *srd_peer_find(const struct srd_rdm_ep *rdm, const struct srd_av_entry *av_entry);
 /* address is the peer's index in the AV, or FI_ADDR_NOTAVAIL. NULL for want of memory. */
 struct srd_peer *srd_peer_get_or_create(struct srd_rdm_ep *rdm, const struct srd_av_entry *av_entry, fi_addr_t address);
+/* The peer, perhaps a removed one, that has the packet's source and any connid of its header; or NULL. */
+struct srd_peer *srd_peer_by_source(const struct srd_rdm_ep *rdm, const struct srd_wc *wc,
+				    const struct srd_header *header);
 /* The sender of a packet. NULL if that cannot be told. */
 struct srd_peer *srd_peer_of_packet(struct srd_rdm_ep *rdm, const struct srd_wc *wc, const struct srd_header *header);
 /* Fails the peer's operations. The peer lives on until they and its WRs have ended. */

@@ -101,30 +101,61 @@ static bool choose_protocol(struct srd_rdm_op *op)
 }
 
 /* Whether the message can be posted now, as one eager packet that needs no RECEIPT. */
-static bool is_simple(const struct srd_rdm_op *op)
+static bool is_simple(const struct srd_peer *peer, const struct srd_request *request)
 {
-	const struct srd_peer *peer = op->peer;
-	const uint64_t size = op->base.size;
+	const uint64_t size = request->length;
 
-	return srd_backlog_is_clear(peer) && srd_handshake_received(peer) && !peer->order_error &&
-	       !(peer->features & SRD_FEATURE_USER_RECV_QP) && !(op->base.flags & FI_DELIVERY_COMPLETE) &&
+	return request->local.count == 1 && srd_backlog_is_clear(peer) && srd_handshake_received(peer) &&
+	       !peer->order_error && !(peer->features & SRD_FEATURE_USER_RECV_QP) &&
+	       !(request->flags & FI_DELIVERY_COMPLETE) &&
 	       size < MIN(peer->rdm->mtu, srd_tunables.inter_min_read_message_size) &&
 	       size + SRD_MAX_REQUEST_HEADER_SIZE <= peer->rdm->mtu;
 }
 
-int srd_message_send(struct srd_peer *peer, const struct srd_request *request)
+/* The header is srd_eager_send()'s. It is made here, where the compiler knows which of its fields are not needed. */
+static HOT NOINLINE int send_simple(struct srd_peer *peer, uint64_t flags, void *start, size_t length, void *desc,
+				    void *context, uint64_t tag, uint64_t data)
+{
+	const bool is_tagged = flags & FI_TAGGED;
+	struct srd_rdm_op *op = srd_rdm_op_for_request(
+		peer, &(struct srd_request){ .flags = flags,
+					     .context = context,
+					     .tag = tag,
+					     .data = data,
+					     .local = { &(struct iovec){ start, length }, &desc, 1 },
+					     .length = length });
+	struct srd_header header = { .type = is_tagged ? EAGER_TAGRTM : EAGER_MSGRTM,
+				     .flags = SRD_IS_MESSAGE | (is_tagged ? SRD_IS_TAGGED : 0) |
+					      (flags & FI_REMOTE_CQ_DATA ? SRD_HAS_CQ_DATA : 0),
+				     .tag = tag,
+				     .cq_data = data };
+
+	if (!op)
+		return -FI_ENOMEM;
+	take_msg_id(op);
+	header.msg_id = op->msg_id;
+	srd_header_set_source(peer, &header);
+	if (!srd_rdm_post_data(op, &header, length))
+		srd_rdm_op_schedule(op, srd_send_by_packets);
+	srd_rdm_op_put(op);
+	return 0;
+}
+
+static HOT NOINLINE int send_by_any_protocol(struct srd_peer *peer, const struct srd_request *request)
 {
 	struct srd_rdm_op *op = srd_rdm_op_for_request(peer, request);
 
 	if (!op)
 		return -FI_ENOMEM;
-	if (likely(is_simple(op))) {
-		take_msg_id(op);
-		if (!srd_eager_send(op))
-			srd_rdm_op_schedule(op, srd_send_by_packets);
-	} else {
-		srd_rdm_op_schedule(op, choose_protocol);
-	}
+	srd_rdm_op_schedule(op, choose_protocol);
 	srd_rdm_op_put(op);
 	return 0;
+}
+
+int srd_message_send(struct srd_peer *peer, const struct srd_request *request)
+{
+	if (unlikely(!is_simple(peer, request)))
+		return send_by_any_protocol(peer, SRD_COPY_OF(request));
+	return send_simple(peer, request->flags, request->local.iov->iov_base, request->length,
+			   srd_iov_list_mr(&request->local, 0), request->context, request->tag, request->data);
 }

@@ -105,7 +105,7 @@ HOT NOINLINE size_t srd_header_size(const struct srd_header *header)
 	return put_header(header, NULL);
 }
 
-HOT NOINLINE __attribute__((nonnull)) size_t srd_header_write(const struct srd_header *header, void *restrict pkt)
+HOT __attribute__((nonnull)) size_t srd_header_write(const struct srd_header *header, void *restrict pkt)
 {
 	return put_header(header, pkt);
 }
@@ -183,7 +183,7 @@ static bool take_handshake(struct reader *reader, struct srd_header *header)
 	return true;
 }
 
-HOT NOINLINE bool srd_header_read(struct srd_header *header, const void *pkt, size_t size)
+static inline bool take_header(struct srd_header *header, const void *pkt, size_t size, bool only_plain_eager)
 {
 	struct reader reader = { pkt, size, false };
 	const uint8_t *base = take(&reader, BASE_SIZE);
@@ -192,6 +192,9 @@ HOT NOINLINE bool srd_header_read(struct srd_header *header, const void *pkt, si
 	if (!base || base[1] != PROTOCOL_VERSION)
 		return false;
 	*header = (struct srd_header){ .type = base[0], .flags = base[2] | base[3] << 8, .pkt = pkt, .pkt_size = size };
+	if (only_plain_eager &&
+	    (header->type < EAGER_MSGRTM || header->type > EAGER_TAGRTM || header->flags & SRD_HAS_RAW_ADDRESS))
+		return false;
 #define F(name, width) header->name = take_number(&reader, width)
 	switch (header->type) {
 		SRD_PACKETS(AS_CASE) // NOLINT(bugprone-branch-clone)
@@ -209,4 +212,14 @@ HOT NOINLINE bool srd_header_read(struct srd_header *header, const void *pkt, si
 	header->payload = reader.at;
 	header->payload_size = reader.left;
 	return is_valid && !reader.overran && header->size != UINT64_MAX;
+}
+
+HOT NOINLINE bool srd_header_read(struct srd_header *header, const void *pkt, size_t size)
+{
+	return take_header(header, pkt, size, false);
+}
+
+bool srd_header_read_plain_eager(struct srd_header *header, const void *pkt, size_t size)
+{
+	return take_header(header, pkt, size, true);
 }

@@ -143,5 +143,7 @@ size_t srd_header_size(const struct srd_header *header);
 size_t srd_header_write(const struct srd_header *header, void *pkt);
 /* False if the packet is malformed. Otherwise all parts lie within it, and no count exceeds SRD_IOV_LIMIT. */
 bool srd_header_read(struct srd_header *header, const void *pkt, size_t size);
+/* The same, to be inlined, for an EAGER_MSGRTM or EAGER_TAGRTM without a raw address. False for any other packet. */
+bool srd_header_read_plain_eager(struct srd_header *header, const void *pkt, size_t size);
 
 #endif

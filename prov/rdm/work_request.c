@@ -286,7 +286,7 @@ static bool post_data_to_card(struct srd_rdm_op *op, const struct srd_header *he
 	return true;
 }
 
-static HOT NOINLINE bool post_data_locally(struct srd_rdm_op *op, const struct srd_header *header, size_t length)
+static bool post_data_locally(struct srd_rdm_op *op, const struct srd_header *header, size_t length)
 {
 	struct rdm_wr *wr;
 	char *in_ring;
