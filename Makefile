@@ -6,7 +6,9 @@
 # make fuzz      a short, seeded run of each fuzzer; FUZZ_SECONDS=600 runs each that long
 # make coverage  line coverage of sim/ and prov/ under the unit tests and the quick suite
 # make lint      formatters and linters; `make format` applies what they can fix
-# make bench     the model and srd against their goals, with the results in build/; BENCH_FLAGS='latency rate' chooses
+# make bench     the model and srd against their goals, with the results in build/; BENCH_FLAGS='latency rate' chooses,
+#                and BASELINE=DIR/bin/srdlab names the release that the model's bandwidth is compared with
+# make bench-all the same with every measure, and the sweeps as a plot
 # make wheel     a self-contained manylinux_2_28 wheel, in dist/
 # make install   the provider and the model's libraries, without Python, under DESTDIR and PREFIX
 # make container-test   the scenarios in a container; DEBIAN=12 or 13, BASE=IMAGE, ENGINE=podman or docker
@@ -33,7 +35,7 @@ all: native $(VENV)/srdlab
 # Each target checks for all of its packages at once, so that a user is given one command to run.
 packages:
 	@ci/packages build $(if $(filter test% fuzz coverage,$(MAKECMDGOALS)),$(TEST_PACKAGES) $(CLANG_PACKAGES)) \
-		$(if $(filter lint format,$(MAKECMDGOALS)),$(LINT_PACKAGES)) $(if $(filter bench,$(MAKECMDGOALS)),valgrind)
+		$(if $(filter lint format,$(MAKECMDGOALS)),$(LINT_PACKAGES)) $(if $(filter bench%,$(MAKECMDGOALS)),valgrind)
 
 stack: packages
 	@STACK="$(STACK)" ci/stack
@@ -85,10 +87,14 @@ fuzz: all
 coverage: stack
 	@ci/coverage
 
+BENCH_GOALS := instructions latency rate idle-qps resends local bandwidth registration launch-instances trace-memory
+bench-all: BENCH_GOALS := --plot build/bench.svg
+bench-all: bench
+
 bench: all
 	@ci/runtimes libfabric-2.6
 	@$(VENV)/srdlab bench $$(test -e $(NEWER)/.complete && echo --newer-libfabric $(NEWER)) --json build/bench.json \
-		--markdown build/bench.md $(or $(BENCH_FLAGS),--plot build/bench.svg)
+		--markdown build/bench.md $(if $(BASELINE),--baseline "$(BASELINE)") $(or $(BENCH_FLAGS),$(BENCH_GOALS))
 
 lint: all
 	clang-format --dry-run --Werror $(C_FILES)
@@ -108,4 +114,4 @@ format: all
 clean:
 	rm -rf build dist .venv pytest/srdlab/lib pytest/srdlab/*.so pytest/*.egg-info
 
-.PHONY: all packages stack native install wheel demo unit test test-tools sanitized test-all container-test test-long fuzz coverage bench lint format clean
+.PHONY: all packages stack native install wheel demo unit test test-tools sanitized test-all container-test test-long fuzz coverage bench bench-all lint format clean

@@ -40,6 +40,10 @@ $(patsubst %,build/prov/test/%_test,calls cq cuda errors identity matching order
 	@$(LINK) -o $@ $^ -lcmocka $(MOCKED_LIBRARIES)
 build/prov/test/cuda_test: private MOCKED_LIBRARIES += -Wl,--wrap=dlopen,--wrap=dlsym
 
+build/prov/test/rings_test: build/prov/test/rings_test.o build/prov/nic/efa/rings.o
+	$(call say,LD)
+	@$(LINK) -o $@ $^ -lcmocka -Wl,--wrap=dlsym
+
 receive_FUZZER := build/prov/test/receive_fuzzer.o $(MOCKED)
 receive_FUZZER_LIBRARIES := $(MOCKED_LIBRARIES)
 

@@ -113,7 +113,8 @@ static HOT int transmit(struct srd_ep *ep, const struct srd_request *request, co
 		return -FI_EAGAIN;
 	if (unlikely(!list_empty(&peer->pending_errors)))
 		post_pending_errors(peer);
-	return request->flags & FI_SEND ? srd_message_send(peer, request) : start_rma_or_atomic(peer, SRD_COPY_OF(request));
+	return request->flags & FI_SEND ? srd_message_send(peer, request) :
+					  start_rma_or_atomic(peer, SRD_COPY_OF(request));
 }
 
 static HOT NOINLINE int receive_in_any_case(struct srd_ep *ep, const struct srd_request *request)

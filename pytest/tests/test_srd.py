@@ -25,6 +25,7 @@ PAIRS = {
     "2.6-srd": ("efa,srd", ("libfabric-2.6", None)),
 }
 OTHER_PAIRS = {"srd-in-2.6": ("srd,srd", ("libfabric-2.6", "libfabric-2.6"))}
+BOTH_DATA_PATHS = {"srd-rings": ("srd,srd", (None, "libfabric-2.6"))}
 UPSTREAM_ALONE = {"2.1-2.1": ("efa,efa", (None, None))}
 # Upstream spends most of a scenario's time on touching its packet pools.
 SMALL_POOLS = ("--env", "FI_EFA_RX_SIZE=512", "--env", "FI_EFA_TX_SIZE=512")
@@ -44,7 +45,7 @@ FAIR_SKIPS = "|".join(
 
 
 def run_suite(tmp_path, pair, *words):
-    providers, builds = (PAIRS | OTHER_PAIRS | UPSTREAM_ALONE)[pair]
+    providers, builds = (PAIRS | OTHER_PAIRS | BOTH_DATA_PATHS | UPSTREAM_ALONE)[pair]
     prefixes = ",".join(str(runtime(name)) if name else "" for name in builds)
     junit = tmp_path / "junit.xml"
     done = srdlab(
@@ -123,7 +124,9 @@ def matrix():
     for pair, device in product(PAIRS, profile.shipped_names()):
         yield pytest.param(pair, ["--device", device], id=f"{pair}-{device}", marks=hours)
     for pair in PAIRS:
-        yield pytest.param(pair, ["--fault", "chaos"], id=f"{pair}-chaos", marks=[slow, versions])
+        # One run covers both of srd's data paths.
+        pair_here = "srd-rings" if pair == "srd-srd" else pair
+        yield pytest.param(pair_here, ["--fault", "chaos"], id=f"{pair_here}-chaos", marks=[slow, versions])
 
 
 @pytest.mark.timeout(900)
@@ -273,8 +276,16 @@ def sanitized(kind):
     return folder
 
 
+def newer_rdma_core():
+    """The prefix with which srd drives the rings. The sanitizers' lane covers that path too, if it is installed."""
+    prefix = ROOT / ".deps/libfabric-2.6"
+    return prefix if (prefix / "lib/libfabric.so.1").exists() else None
+
+
 @slow
-def test_threads_under_the_thread_sanitizer(lab, tmp_path):
+@pytest.mark.parametrize("libfabric", dict.fromkeys([None, newer_rdma_core()]), ids=lambda it: "rings" if it else "libefa")
+def test_threads_under_the_thread_sanitizer(lab, tmp_path, libfabric):
+    lab.configure(libfabric=libfabric)
     lab.configure(env={"FI_PROVIDER_PATH": sanitized("thread"), "FI_LOG_LEVEL": "info", "FI_LOG_PROV": "core"})
     program = build("threads", tmp_path, "-fsanitize=thread", "-lfabric")
     output = lab.run([*without_randomisation(), program, "safe"], timeout=170).output
@@ -297,6 +308,8 @@ def run_sanitized(tmp_path, *words):
         "UBSAN_OPTIONS": f"log_path={reports}",
         "LSAN_OPTIONS": "exitcode=0",
     }
+    if prefix := newer_rdma_core():
+        variables["1:LD_LIBRARY_PATH"] = prefix / "lib"
     run_suite(tmp_path, "srd-srd", *(f"--env={name}={value}" for name, value in variables.items()), *words)
     text = "\n\n".join(path.read_text() for path in tmp_path.glob("report.*"))
     return [

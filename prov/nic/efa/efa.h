@@ -24,7 +24,10 @@ struct efa_wq {
 struct efa_cq_ring {
 	const struct efa_cqe *entries; /* NULL if the data path is libefa's */
 	volatile uint32_t *doorbell;   /* NULL on a card without completion events */
-	uint32_t consumed, events;
+	const struct efa_cqe *next, *end;
+	uint32_t events;
+	uint16_t consumed;
+	uint8_t phase; /* of this lap */
 };
 
 /* A completion that a poll for another QP has taken from the card's CQ. */

@@ -46,7 +46,11 @@ void srd_efa_rings_open_cq(struct efa_cq *cq, const struct srd_card *card)
 	/* rdma-core 59 does not give the doorbell, and libefa would arm the CQ with its own count of CQEs read. */
 	if (attr.entry_size == sizeof(struct efa_cqe) && attr.num_entries == cq->size && powerof2(cq->size) &&
 	    (attr.doorbell || !cq->channel))
-		cq->ring = (struct efa_cq_ring){ .entries = attr.buffer, .doorbell = attr.doorbell };
+		cq->ring = (struct efa_cq_ring){ .entries = attr.buffer,
+						 .next = attr.buffer,
+						 .end = attr.buffer + cq->size,
+						 .doorbell = attr.doorbell,
+						 .phase = EFA_CQE_PHASE };
 }
 
 static bool is_usable(const struct wq_attr *attr)
@@ -210,16 +214,18 @@ int srd_efa_rings_post_send(struct efa_qp *qp, struct srd_wr *first)
 
 /* Receiving */
 
-static void write_rx_descs(struct efa_wq *rq, const struct ibv_recv_wr *wr)
+static void write_rx_desc(struct efa_wq *rq, const struct ibv_sge *sge, uint16_t id, uint32_t flags)
 {
-	const struct ibv_sge *sge = wr->sg_list, *last = sge + wr->num_sge - 1;
-	uint16_t id = take_id(rq, as_pointer(wr->wr_id));
+	((struct efa_rx_desc *)rq->entries)[rq->posted++ & (rq->entry_count - 1)] =
+		(struct efa_rx_desc){ sge->addr, id, MIN(sge->length, UINT16_MAX),
+				      (sge->lkey & EFA_LKEY_MASK) | flags };
+}
 
-	for (uint32_t flags = EFA_RX_DESC_FIRST; sge <= last; sge++, flags = id = 0)
-		((struct efa_rx_desc *)rq->entries)[rq->posted++ & (rq->entry_count - 1)] =
-			(struct efa_rx_desc){ sge->addr, id, MIN(sge->length, UINT16_MAX),
-					      (sge->lkey & EFA_LKEY_MASK) | flags |
-						      (sge == last ? EFA_RX_DESC_LAST : 0) };
+static NOINLINE void write_several_rx_descs(struct efa_wq *rq, const struct ibv_recv_wr *wr, uint16_t id)
+{
+	write_rx_desc(rq, wr->sg_list, id, EFA_RX_DESC_FIRST);
+	for (int i = 1; i < wr->num_sge; i++)
+		write_rx_desc(rq, &wr->sg_list[i], 0, i == wr->num_sge - 1 ? EFA_RX_DESC_LAST : 0);
 }
 
 int srd_efa_rings_post_recv(struct efa_qp *qp, struct ibv_recv_wr *first, struct ibv_recv_wr **bad_wr)
@@ -227,8 +233,15 @@ int srd_efa_rings_post_recv(struct efa_qp *qp, struct ibv_recv_wr *first, struct
 	struct efa_wq *rq = &qp->rq;
 	struct ibv_recv_wr *wr = first;
 
-	for (; wr && likely(rq->free_count && (uint32_t)wr->num_sge - 1 < rq->max_sge); wr = wr->next)
-		write_rx_descs(rq, wr);
+	for (; wr && likely(rq->free_count); wr = wr->next) {
+		if (likely(wr->num_sge == 1))
+			write_rx_desc(rq, wr->sg_list, take_id(rq, as_pointer(wr->wr_id)),
+				      EFA_RX_DESC_FIRST | EFA_RX_DESC_LAST);
+		else if (wr->num_sge > 1 && (uint32_t)wr->num_sge <= rq->max_sge)
+			write_several_rx_descs(rq, wr, take_id(rq, as_pointer(wr->wr_id)));
+		else
+			break;
+	}
 	srd_dma_write_barrier();
 	srd_mmio_write32(rq->doorbell, (uint16_t)rq->posted);
 	if (likely(!wr))
@@ -243,7 +256,7 @@ static void ring_cq_doorbell(const struct efa_cq_ring *ring, uint32_t arm)
 {
 	/* The doorbell gives the CQEs back to the card. */
 	srd_dma_read_barrier();
-	srd_mmio_write32(ring->doorbell, (uint16_t)ring->consumed | arm |
+	srd_mmio_write32(ring->doorbell, ring->consumed | arm |
 						 (ring->events & EFA_CQ_DOORBELL_EVENTS_MASK)
 							 << EFA_CQ_DOORBELL_EVENTS_SHIFT);
 }
@@ -257,14 +270,22 @@ void srd_efa_rings_arm(struct efa_cq *cq)
 /* NULL until the card has written it. */
 static const struct efa_cqe *next_cqe(const struct efa_cq *cq)
 {
-	const struct efa_cqe *cqe = &cq->ring.entries[cq->ring.consumed & (cq->size - 1)];
-	const bool is_odd_lap = cq->ring.consumed & cq->size;
+	const struct efa_cqe *cqe = cq->ring.next;
 
-	if ((*(const volatile uint8_t *)&cqe->flags & EFA_CQE_PHASE) == is_odd_lap)
+	if ((*(const volatile uint8_t *)&cqe->flags ^ cq->ring.phase) & EFA_CQE_PHASE)
 		return NULL;
 	/* The card writes the payload first, and the phase bit last. */
 	srd_dma_read_barrier();
 	return cqe;
+}
+
+static void consume_cqe(struct efa_cq_ring *ring)
+{
+	ring->consumed++;
+	if (unlikely(++ring->next == ring->end)) {
+		ring->next = ring->entries;
+		ring->phase ^= EFA_CQE_PHASE;
+	}
 }
 
 static bool read_receive(struct efa_qp *qp, const struct efa_cqe *cqe, struct srd_wc *wc)
@@ -273,12 +294,16 @@ static bool read_receive(struct efa_qp *qp, const struct efa_cqe *cqe, struct sr
 
 	wc->opcode = SRD_OPCODE_RECV;
 	wc->length = cqe->length;
-	if (unlikely((flags & EFA_CQE_OP_MASK) == EFA_CQE_RDMA_WRITE)) {
-		wc->opcode = SRD_OPCODE_RECV_RDMA_IMM;
-		wc->length |= (uint32_t)cqe->length_high << 16;
+	wc->has_imm = false;
+	wc->imm_data = 0;
+	if (unlikely(flags & (EFA_CQE_OP_MASK | EFA_CQE_HAS_IMM))) {
+		if ((flags & EFA_CQE_OP_MASK) == EFA_CQE_RDMA_WRITE) {
+			wc->opcode = SRD_OPCODE_RECV_RDMA_IMM;
+			wc->length |= (uint32_t)cqe->length_high << 16;
+		}
+		wc->has_imm = flags & EFA_CQE_HAS_IMM;
+		wc->imm_data = wc->has_imm ? htobe32(cqe->immediate) : 0;
 	}
-	wc->has_imm = flags & EFA_CQE_HAS_IMM;
-	wc->imm_data = wc->has_imm ? htobe32(cqe->immediate) : 0;
 	wc->qpn = cqe->source_qpn;
 	wc->ahn = cqe->source_ahn;
 	wc->has_ah = wc->ahn != EFA_UNKNOWN_AHN;
@@ -319,7 +344,7 @@ size_t srd_efa_rings_poll(struct efa_cq *cq, struct efa_qp *only, struct srd_wc 
 
 		if (likely((owners ? qp != NULL : cqe->qpn == only->qp.qpn) && read_cqe(qp, cqe, &wcs[count])))
 			count++;
-		cq->ring.consumed++;
+		consume_cqe(&cq->ring);
 	} while (count < capacity && (cqe = next_cqe(cq)));
 	if (cq->ring.doorbell)
 		ring_cq_doorbell(&cq->ring, 0);
