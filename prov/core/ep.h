@@ -176,9 +176,8 @@ int srd_ep_getopt(struct fid *fid, int level, int name, void *value, size_t *siz
 int srd_ep_hold_cuda_permit(struct srd_ep *ep, bool holds);
 int srd_ep_setopt(struct fid *fid, int level, int name, const void *value, size_t size);
 
-/* tagged_calls.c, rma_calls.c and atomic_calls.c */
+/* rma_calls.c and atomic_calls.c */
 
-extern struct fi_ops_tagged srd_tagged_calls;
 extern struct fi_ops_rma srd_rma_calls;
 extern struct fi_ops_atomic srd_atomic_calls;
 

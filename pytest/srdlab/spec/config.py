@@ -194,10 +194,10 @@ def check_name(name: str) -> None:
         raise UsageError(f"--name '{name}' must be up to 64 letters, digits, dots, dashes and underscores")
 
 
-def libfabric_in(prefix: str | Path) -> Path:
+def libfabric_in(prefix: str | Path, option: str = "--libfabric") -> Path:
     """The folder with libfabric.so.1, of a prefix, a build tree, or a release, which this fetches if need be."""
-    root = releases.prefix_of(str(prefix)) if releases.is_release(prefix) else Path(prefix).absolute()
+    root = releases.prefix_of(str(prefix), option) if releases.is_release(prefix) else Path(prefix).absolute()
     for folder in (root / "lib", root / "lib64", *root.glob("lib/*-linux-gnu"), root / "src/.libs", root):
         if (folder / "libfabric.so.1").exists():
             return folder
-    raise UsageError(f"--libfabric: there is no libfabric.so.1 in {prefix} or its lib folder")
+    raise UsageError(f"{option}: there is no libfabric.so.1 in {prefix} or its lib folder")

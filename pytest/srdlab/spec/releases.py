@@ -17,7 +17,7 @@ def is_release(given: object) -> bool:
     )
 
 
-def prefix_of(release: str) -> Path:
+def prefix_of(release: str, option: str = "--libfabric") -> Path:
     """Fetches the release at its first use. Two numbers stand for the latest of that series."""
     # Machines of different kinds may share a home folder.
     prefix = installation.cache_folder() / f"libfabric-{release}-{os.uname().machine}"
@@ -27,7 +27,7 @@ def prefix_of(release: str) -> Path:
     done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, check=False)
     if done.returncode:
         why = last_line(done.stdout, f"fetching it ended with status {done.returncode}")
-        raise (UsageError if done.returncode == EXIT_USAGE else SrdlabError)(f"--libfabric {release}: {why}")
+        raise (UsageError if done.returncode == EXIT_USAGE else SrdlabError)(f"{option} {release}: {why}")
     return prefix
 
 
