@@ -6,6 +6,7 @@
 # make fuzz      a short, seeded run of each fuzzer; FUZZ_SECONDS=600 runs each that long
 # make coverage  line coverage of sim/ and prov/ under the unit tests and the quick suite
 # make lint      formatters and linters; `make format` applies what they can fix
+# make manual    the manual as a web site, and fi_srd(7), in build/manual
 # make bench     the model and srd against their goals, with the results in build/; BENCH_FLAGS='latency rate' chooses,
 #                and BASELINE=DIR/bin/srdlab names the release that the model's bandwidth is compared with
 # make bench-all the same with every measure, and the sweeps as a plot
@@ -23,9 +24,9 @@ PYTEST := $(VENV)/pytest -n 2 $(PYTEST_FLAGS)
 
 TEST_PACKAGES := libcmocka-dev elfutils gdb hwloc-nox iproute2 tshark openssh-client openssh-server valgrind
 CLANG_PACKAGES := clang libclang-rt-dev llvm
-LINT_PACKAGES := clang-format clang-tidy libclang-rt-dev libcmocka-dev shellcheck
+LINT_PACKAGES := clang-format clang-tidy libclang-rt-dev libcmocka-dev lowdown shellcheck
 
-C_FILES = $(shell find sim prov pytest -name '*.[ch]' -not -path 'pytest/srdlab/*')
+C_FILES = $(shell find sim prov pytest -name '*.[ch]' -not -path 'pytest/srdlab/lib/*')
 SCRIPTS = $(shell grep -rlE '^.(!.*sh$$| shellcheck shell=)' .ci ci containers pytest/srdlab --exclude-dir=lib --exclude='*.py*')
 
 # Every scenario starts new interpreters, which would otherwise compile the package again if they may not write.
@@ -35,7 +36,7 @@ all: native $(VENV)/srdlab
 # Each target checks for all of its packages at once, so that a user is given one command to run.
 packages:
 	@ci/packages build $(if $(filter test% fuzz coverage,$(MAKECMDGOALS)),$(TEST_PACKAGES) $(CLANG_PACKAGES)) \
-		$(if $(filter lint format,$(MAKECMDGOALS)),$(LINT_PACKAGES)) $(if $(filter bench%,$(MAKECMDGOALS)),valgrind)
+		$(if $(filter lint format manual,$(MAKECMDGOALS)),$(LINT_PACKAGES)) $(if $(filter bench%,$(MAKECMDGOALS)),valgrind)
 
 stack: packages
 	@STACK="$(STACK)" ci/stack
@@ -96,7 +97,11 @@ bench: all
 	@$(VENV)/srdlab bench $$(test -e $(NEWER)/.complete && echo --newer-libfabric $(NEWER)) --json build/bench.json \
 		--markdown build/bench.md $(if $(BASELINE),--baseline "$(BASELINE)") $(or $(BENCH_FLAGS),$(BENCH_GOALS))
 
-lint: all
+manual: all
+	@$(VENV)/mkdocs build --quiet
+	ci/man-page >build/manual/fi_srd.7
+
+lint: all manual
 	clang-format --dry-run --Werror $(C_FILES)
 	@$(MAKE) --no-print-directory -j$$(nproc) -f native.mk tidy
 	$(VENV)/python ci/layers.py prov sim
