@@ -119,4 +119,4 @@ format: all
 clean:
 	rm -rf build dist .venv pytest/srdlab/lib pytest/srdlab/*.so pytest/*.egg-info
 
-.PHONY: all packages stack native install wheel demo unit test test-tools sanitized test-all container-test test-long fuzz coverage bench bench-all lint format clean
+.PHONY: all packages stack native install wheel demo unit test test-tools sanitized test-all container-test test-long fuzz coverage bench bench-all manual lint format clean
