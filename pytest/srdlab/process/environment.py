@@ -49,7 +49,10 @@ def _provider_path(env: Mapping[str, str], libfabric: Path | None) -> str:
         return path
     # Intel's libfabric passes over all folders but the first, but not over a file that is named with "+".
     # Under FI_SRD_AS_EFA, the first load of srd takes efa's name, and the second its own.
-    return joined(*entries, *[ours] * (1 + ("FI_SRD_AS_EFA" in env)))
+    loads = [ours] * (1 + ("FI_SRD_AS_EFA" in env))
+    is_asked_for = len(loads) > 1 or "srd" in (env.get("FI_PROVIDER"), env.get("I_MPI_OFI_PROVIDER"))
+    # The provider that is loaded first decides on the rdma-core, and another's may be the system's old one.
+    return joined(*loads, *entries) if is_asked_for and not path.startswith("@") else joined(*entries, *loads)
 
 
 def _put_newer_rdma_core_first(env: dict[str, str], directory: Path) -> Path | None:
