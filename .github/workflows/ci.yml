@@ -18,14 +18,10 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        lane: [lint, unit, model, sanitizers, fuzz, versions, packaging, rxe]
+        lane: [lint, unit, model, sanitizers, fuzz, versions, consumers, packaging, rxe]
     steps:
       - run: apt-get update && apt-get install -y --no-install-recommends bzip2 ca-certificates git make
       - uses: actions/checkout@v4
-      - if: matrix.lane == 'versions'
-        uses: mamba-org/setup-micromamba@v2
-        with:
-          init-shell: none
       - if: matrix.lane == 'rxe'
         run: ci/packages qemu-system-x86
       - run: ci/lanes/${{ matrix.lane }}
