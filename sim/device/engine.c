@@ -27,6 +27,41 @@ void sim_engine_init(struct engine *engine, struct model *model, struct process 
 	sim_trace_populate(&model->fabric, &model->trace);
 }
 
+static struct watched_sq *find_watched(struct engine *engine, const _Atomic uint32_t *doorbell)
+{
+	for (size_t i = 0; i < MAX_WATCHED_SQS; i++)
+		if (load_relaxed(&engine->watched[i].doorbell) == doorbell)
+			return &engine->watched[i];
+	return NULL;
+}
+
+void sim_engine_add_qp(struct engine *engine, struct qp *qp)
+{
+	/* In a deterministic run, every poll's turn in the engine is part of the schedule. */
+	struct watched_sq *entry = engine->fabric->virtual_clock ? NULL : find_watched(engine, NULL);
+
+	LIST_INSERT_HEAD(&engine->qps, qp, link);
+	if (entry) {
+		store_relaxed(&entry->fetched, (const _Atomic uint16_t *)&qp->sq_fetched);
+		store_release(&entry->doorbell, &qp->doorbells->sq);
+	} else {
+		add_relaxed(&engine->unwatched, 1);
+	}
+}
+
+void sim_engine_remove_qp(struct engine *engine, struct qp *qp)
+{
+	struct watched_sq *entry = find_watched(engine, &qp->doorbells->sq);
+
+	LIST_REMOVE(qp, link);
+	engine->next_to_scan = NULL;
+	engine->prefetch_qp = NULL;
+	if (entry)
+		store_relaxed(&entry->doorbell, NULL);
+	else
+		atomic_fetch_sub(&engine->unwatched, 1);
+}
+
 /* Only start() is worth an inlined copy. */
 static __attribute__((noinline)) bool deliver(struct engine *engine, struct work_request *wr)
 {
@@ -174,9 +209,10 @@ bool sim_engine_process_all_sqs(struct engine *engine)
 	return found;
 }
 
-static bool scan_sq(struct engine *engine, struct qp *qp)
+static ALWAYS_INLINE bool scan_sq(struct engine *engine, struct qp *qp)
 {
-	if (!sim_ring_is_direct(&qp->sq_access) || !sim_engine_process_sq(engine, qp))
+	if ((uint16_t)load_relaxed(&qp->doorbells->sq) == qp->sq_fetched || !sim_ring_is_direct(&qp->sq_access) ||
+	    !sim_engine_process_sq(engine, qp))
 		return false;
 	qp->last_busy_scan = engine->scans;
 	LIST_REMOVE(qp, link);

@@ -11,6 +11,7 @@
 #include "device/wait_queue.h"
 
 #define TARGET_CACHE_BITS 7
+#define MAX_WATCHED_SQS 4
 
 struct engine {
 	struct model *model;
@@ -26,6 +27,13 @@ struct engine {
 	LIST_HEAD(, qp) qps;	 /* first the one in which sim_engine_scan_sqs() last found work */
 	struct qp *next_to_scan; /* of the idle ones */
 	uint64_t scans;
+	/* For sim_engine_may_have_wqes(). Both words lie in the fabric, and so stay readable after their QP has gone.
+	 */
+	struct watched_sq {
+		const _Atomic uint32_t *_Atomic doorbell; /* NULL while the entry is free */
+		const _Atomic uint16_t *_Atomic fetched;
+	} watched[MAX_WATCHED_SQS];
+	_Atomic uint32_t unwatched; /* QPs that have no entry */
 	LIST_HEAD(, cq) cqs;
 	_Atomic bool overflow_suspected; /* of one of them, now or earlier */
 	_Atomic bool polled_in_vain;	 /* the program has polled one of them through verbs, and found it empty */
@@ -53,6 +61,9 @@ struct engine {
 
 void sim_engine_init(struct engine *engine, struct model *model, struct process *self, uint32_t node);
 
+void sim_engine_add_qp(struct engine *engine, struct qp *qp);
+void sim_engine_remove_qp(struct engine *engine, struct qp *qp);
+
 /* These six return whether they found work. */
 
 /* Fetches the WQEs up to the doorbell, and takes each as far as it can go. */
@@ -74,6 +85,20 @@ static inline bool sim_engine_has_work(const struct engine *engine)
 {
 	return sim_inbox_committed_at(engine->model, engine->inbox_memory, load_relaxed(&engine->inbox->head)) ||
 	       (unlikely(load_relaxed(&engine->waiting.occupied)) && sim_engine_has_due_wrs(engine));
+}
+
+/* False if no send queue has a WQE to fetch. Safe while another thread is in the engine. */
+static inline bool sim_engine_may_have_wqes(const struct engine *engine)
+{
+#pragma GCC unroll 4
+	for (size_t i = 0; i < MAX_WATCHED_SQS; i++) {
+		const _Atomic uint32_t *doorbell = load_acquire(&engine->watched[i].doorbell);
+
+		if (doorbell &&
+		    (uint16_t)load_relaxed(doorbell) != load_relaxed(load_relaxed(&engine->watched[i].fetched)))
+			return true;
+	}
+	return load_relaxed(&engine->unwatched);
 }
 
 /* Takes a work request through its states, with the fault rules, until it completes or has to wait. */

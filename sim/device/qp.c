@@ -109,7 +109,7 @@ int sim_qp_create(struct engine *engine, struct context *context, struct pd *pd,
 	qp->recv_cq_index = qp->recv_cq->obj.index;
 	qp->send_sub_cq = attach_to_cq(qp->send_cq, &qp->send_cq->send_sub_cqs);
 	qp->recv_sub_cq = attach_to_cq(qp->recv_cq, &qp->recv_cq->recv_sub_cqs);
-	LIST_INSERT_HEAD(&engine->qps, qp, link);
+	sim_engine_add_qp(engine, qp);
 	sim_object_publish(&qp->obj);
 	*created = qp;
 	return 0;
@@ -211,8 +211,6 @@ void sim_qp_destroy(struct engine *engine, struct qp *qp)
 	sim_comp_cntr_detach_all(qp);
 	qp->send_cq->users--;
 	qp->recv_cq->users--;
-	LIST_REMOVE(qp, link);
-	engine->next_to_scan = NULL;
-	engine->prefetch_qp = NULL;
+	sim_engine_remove_qp(engine, qp);
 	sim_object_free(&qp->obj);
 }

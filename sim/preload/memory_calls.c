@@ -108,6 +108,9 @@ static struct change foresee(const struct system_call *call)
 	case SYS_mmap:
 		return (struct change){ REPLACED_BY_MMAP, .ranges = { arguments[3] & MAP_FIXED ? first : none } };
 	case SYS_mremap:
+		/* A mapping that may only grow in place keeps its pages. */
+		if (!(int)arguments[3] && arguments[2] >= arguments[1])
+			return (struct change){ 0 };
 		return (struct change){ REPLACED_BY_MREMAP,
 					.ranges = { first, arguments[3] & MREMAP_FIXED ?
 								   whole_pages(arguments[4], arguments[2]) :

@@ -33,19 +33,28 @@ static inline void sim_poll_found_nothing(void)
 		sim_driver.progress->yield();
 }
 
-/* Serves the rings that the program drives itself, and places what the inbox holds. True if there was any work. */
-static inline bool sim_poll_run_engine(void)
+static __attribute__((noinline, unused)) bool sim_poll_enter_engine(void)
 {
 	bool found;
 
-	if (!load_acquire(&sim_driver.attached) || !sim_driver_lock())
+	if (!sim_driver_lock())
 		return false;
-	store_relaxed(&sim_driver.polling.recent, true);
 	found = sim_engine_scan_sqs(&sim_driver.engine);
 	found |= sim_engine_has_work(&sim_driver.engine) && sim_engine_progress(&sim_driver.engine);
 	sim_driver.polling.hits += found;
 	sim_driver_unlock();
 	return found;
+}
+
+/* Serves the rings that the program drives itself, and places what the inbox holds. True if there was any work. */
+static inline bool sim_poll_run_engine(void)
+{
+	const struct engine *engine = &sim_driver.engine;
+
+	if (!load_acquire(&sim_driver.attached))
+		return false;
+	store_relaxed(&sim_driver.polling.recent, true);
+	return (sim_engine_may_have_wqes(engine) || sim_engine_has_work(engine)) && sim_poll_enter_engine();
 }
 
 struct ibv_cq;

@@ -271,6 +271,36 @@ static void control_api_refuses_nonsense(void **state)
 	assert_int_equal(srdlab_fault_add(bench->fabric, &fault), -ENOSPC);
 }
 
+static void doorbells_show_without_the_lock(void **state)
+{
+	SIDES(state);
+	struct engine *engine = &sender->engine;
+	struct qp_doorbells doorbells[MAX_WATCHED_SQS] = { 0 };
+	struct qp others[MAX_WATCHED_SQS] = { 0 };
+
+	assert_true(sim_engine_may_have_wqes(engine));
+	sim_engine_remove_qp(engine, sender->qp);
+	engine->fabric->virtual_clock = false;
+	sim_engine_add_qp(engine, sender->qp);
+	assert_false(sim_engine_may_have_wqes(engine));
+
+	side_post_receive(receiver, 0);
+	side_post_send(sender, 0, 1);
+	assert_true(sim_engine_may_have_wqes(engine));
+	assert_true(sim_engine_scan_sqs(engine));
+
+	for (size_t i = 0; i < ARRAY_SIZE(others); i++) {
+		assert_false(sim_engine_may_have_wqes(engine));
+		others[i].doorbells = &doorbells[i];
+		sim_engine_add_qp(engine, &others[i]);
+	}
+	for (size_t i = 0; i < ARRAY_SIZE(others); i++) {
+		assert_true(sim_engine_may_have_wqes(engine));
+		sim_engine_remove_qp(engine, &others[i]);
+	}
+	assert_false(sim_engine_may_have_wqes(engine));
+}
+
 #define ON_BENCH(test) cmocka_unit_test_setup_teardown(test, bench_set_up, bench_tear_down)
 
 int main(void)
@@ -281,6 +311,7 @@ int main(void)
 		ON_BENCH(delay_and_partition_follow_the_clock),
 		ON_BENCH(full_inbox_delays_and_keeps_order),
 		ON_BENCH(scans_visit_idle_sqs_in_turn_and_busy_ones_always),
+		ON_BENCH(doorbells_show_without_the_lock),
 		ON_BENCH(counters_outlive_the_qp),
 		ON_BENCH(death_before_the_stamp_delivers_nothing),
 		ON_BENCH(death_after_the_stamp_delivers_once),
