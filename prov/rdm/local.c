@@ -126,19 +126,28 @@ static NOINLINE bool read_from_copy(struct srd_rdm_ep *rdm, struct srd_header *h
 	return srd_pkt_read(rdm, header, memcpy(rdm->local_pkt_copy, header->pkt, size), size);
 }
 
-static HOT void received(void *owner, struct srd_local_source *source, const void *pkt, size_t size)
+static HOT NOINLINE void receive_any(struct srd_rdm_ep *rdm, struct srd_local_source *source, const void *pkt,
+				     size_t size)
 {
-	struct srd_rdm_ep *rdm = owner;
 	struct srd_peer *peer = source->context;
 	struct srd_header header;
 
-	rdm->local_counts.received++;
 	if (!srd_pkt_read(rdm, &header, pkt, size) ||
 	    (header.target_count | header.source_count && !read_from_copy(rdm, &header)))
 		return;
 	if (unlikely(!peer || srd_peer_is_removed(peer)))
 		peer = find_sender(rdm, source, &header);
 	srd_pkt_dispatch(rdm, peer, &header);
+}
+
+static HOT void received(void *owner, struct srd_local_source *source, const void *pkt, size_t size)
+{
+	struct srd_rdm_ep *rdm = owner;
+	struct srd_header header;
+
+	rdm->local_counts.received++;
+	if (!srd_header_read_plain_eager(&header, pkt, size) || !srd_pkt_deliver_usual(source->context, &header))
+		receive_any(rdm, source, pkt, size);
 }
 
 void srd_peer_drain_links(struct srd_peer *peer)

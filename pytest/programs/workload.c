@@ -5,6 +5,7 @@
  * `srdlab bench` limits callgrind's counting.
  */
 #include <errno.h>
+#include <fi_ext_srd.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,14 +16,20 @@
 
 #define WARM_UP_MESSAGES 300
 #define COUNTED_EMPTY_POLLS 2048
+#define WARM_UP_POLLS 256
 #define SLEEP_US 200
+#define SLOW_RECEIVES 64
+#define SLOW_RECEIVER_PAUSE_US 1000
+#define MAX_STATS 512
 #define USAGE \
-	"[-p PROVIDER] [-d] [-u] [-s] [-n ITERATIONS] [-b BACKLOG] [-q QPS] [-r RANK] [-R RANKS] WORKLOAD [HOST PORT]"
+	"[-p PROVIDER] [-d] [-u] [-s] [-e] [-n ITERATIONS] [-b BACKLOG] [-q QPS] [-r RANK] [-R RANKS] " \
+	"WORKLOAD [HOST PORT]"
 
 static struct {
 	struct endpoint_options endpoint;
-	bool unexpected; /* a message arrives before its receive is posted */
-	bool sleeps;	 /* after each empty poll, to keep empty polls few */
+	bool unexpected;     /* a message arrives before its receive is posted */
+	bool sleeps;	     /* after each empty poll, to keep empty polls few */
+	bool early_receiver; /* the receiver polls before the sender does */
 	unsigned int iterations, backlog, qps, rank, ranks;
 	const char *host, *port;
 } options = {
@@ -53,6 +60,22 @@ struct pair {
 static void report(const char *name, double value)
 {
 	printf("figure %s %.3f\n", name, value);
+}
+
+/* One of srd's statistics. Other providers have none, and report nothing. */
+static void report_stat(const struct side *side, const char *name)
+{
+	static struct fi_srd_stat stats[MAX_STATS];
+	struct fid *ep = &side->endpoint.ep->fid;
+	struct fi_srd_stats_ops *ops;
+	size_t count;
+
+	if (!ep->ops->ops_open || fi_open_ops(ep, FI_SRD_STATS_OPS, 0, (void **)&ops, NULL))
+		return;
+	count = ops->query(side->endpoint.ep, stats, MAX_STATS);
+	for (size_t i = 0; i < count && i < MAX_STATS; i++)
+		if (!strcmp(stats[i].name, name))
+			report(name, (double)stats[i].value);
 }
 
 static double now_ns(void)
@@ -171,9 +194,12 @@ static void pass_message(void *state)
 	} else {
 		post_receive(&pair->receiver, 0, tag);
 		post_send(&pair->sender, 0, pair->to_receiver, tag);
-		pair->empty_polls += await(&pair->sender, 1);
+		if (!options.early_receiver)
+			pair->empty_polls += await(&pair->sender, 1);
 	}
 	pair->empty_polls += await(&pair->receiver, 1);
+	if (options.early_receiver && !options.unexpected)
+		pair->empty_polls += await(&pair->sender, 1);
 	check_received(&pair->receiver, 0, tag);
 }
 
@@ -231,6 +257,8 @@ static void polls(void)
 	struct side side = open_side(endpoint_getinfo(&options.endpoint), 2);
 
 	add_idle_qps(&side, options.qps);
+	for (int i = 0; i < WARM_UP_POLLS; i++)
+		poll_empty_cq(&side);
 	report("ns", measure(poll_empty_cq, &side, options.iterations));
 }
 
@@ -272,6 +300,45 @@ static void startup(void)
 	endpoint_close(&side.endpoint);
 }
 
+/* Reads its CQ once in each pause, and has only so many receives posted. */
+static void receive_slowly(const struct side *side)
+{
+	struct fi_cq_msg_entry entries[SLOW_RECEIVES];
+
+	for (unsigned int posted = 0, done = 0; done < options.iterations; usleep(SLOW_RECEIVER_PAUSE_US)) {
+		ssize_t count;
+
+		for (; posted < options.iterations && posted - done < SLOW_RECEIVES; posted++)
+			post_receive(side, posted, 1);
+		count = fi_cq_read(side->endpoint.cq, entries, SLOW_RECEIVES);
+		if (count != -FI_EAGAIN)
+			check("fi_cq_read", count);
+		for (; count > 0; count--)
+			check_received(side, done++, 1);
+	}
+}
+
+/* Rank 1 sends as fast as its provider lets it. */
+static void slow_receiver(void)
+{
+	const struct side side = open_side(endpoint_getinfo(&options.endpoint), options.iterations);
+	struct oob oob = { .endpoint = &side.endpoint, .rank = options.rank, .ranks = 2 };
+
+	oob_connect(&oob, options.host, options.port);
+	oob_barrier(&oob);
+	if (oob.rank) {
+		for (unsigned int i = 0; i < options.iterations; i++)
+			post_send(&side, i, oob.peers[0], 1);
+		await(&side, options.iterations);
+		report_stat(&side, "rnr_retries");
+	} else {
+		receive_slowly(&side);
+	}
+	oob_barrier(&oob);
+	check("fi_close", fi_close(&side.mr->fid));
+	endpoint_close(&side.endpoint);
+}
+
 static void exchange_with_all(const struct side *side, const struct oob *oob, uint64_t first_tag)
 {
 	for (unsigned int step = 1; step < oob->ranks; step++)
@@ -300,6 +367,15 @@ static void all_to_all(void)
 	oob_barrier(&oob);
 }
 
+static void data_path(void)
+{
+	const struct side side = open_side(endpoint_getinfo(&options.endpoint), 1);
+
+	report_stat(&side, "data_path_direct");
+	check("fi_close", fi_close(&side.mr->fid));
+	endpoint_close(&side.endpoint);
+}
+
 static void version(void)
 {
 	const uint32_t number = load_libfabric();
@@ -313,8 +389,9 @@ static const struct workload {
 	void (*run)(void);
 	int operands;
 } workloads[] = {
-	{ "messages", messages, 0 }, { "polls", polls, 0 },	      { "qp-memory", qp_memory, 0 },
-	{ "startup", startup, 2 },   { "all-to-all", all_to_all, 2 }, { "version", version, 0 },
+	{ "messages", messages, 0 },   { "polls", polls, 0 },		{ "qp-memory", qp_memory, 0 },
+	{ "startup", startup, 2 },     { "all-to-all", all_to_all, 2 }, { "slow-receiver", slow_receiver, 2 },
+	{ "data-path", data_path, 0 }, { "version", version, 0 },
 };
 
 static unsigned int number(unsigned int low, unsigned int high)
@@ -331,7 +408,7 @@ static void read_options(int argc, char **argv)
 {
 	const unsigned int many = 1U << 30;
 
-	for (int option; (option = getopt(argc, argv, "p:dusn:b:q:r:R:")) != -1;) {
+	for (int option; (option = getopt(argc, argv, "p:dusen:b:q:r:R:")) != -1;) {
 		switch (option) {
 		case 'p':
 			options.endpoint.provider = optarg;
@@ -345,6 +422,9 @@ static void read_options(int argc, char **argv)
 		case 's':
 			options.sleeps = true;
 			break;
+		case 'e':
+			options.early_receiver = true;
+			break;
 		case 'n':
 			options.iterations = number(1, many);
 			break;
@@ -352,7 +432,7 @@ static void read_options(int argc, char **argv)
 			options.backlog = number(0, many);
 			break;
 		case 'q':
-			options.qps = number(1, many);
+			options.qps = number(0, many);
 			break;
 		case 'r':
 			options.rank = number(0, OOB_MAX_RANKS - 1);

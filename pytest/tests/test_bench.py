@@ -7,11 +7,12 @@ from xml.etree import ElementTree
 import pytest
 
 from srdlab.bench import callgrind, plot, table, trials
-from srdlab.bench.figures import Comparison, Row, Stats
-from srdlab.bench.measures import MEASURES
-from srdlab.bench.runner import EFA, NEWER, SRD, TCP, Runner
+from srdlab.bench.figures import Comparison, Row, Stats, mean_of
+from srdlab.bench.measures import MEASURES, SRD_LOCAL
+from srdlab.bench.runner import EFA, NEWER, SRD, SRD_RINGS, TCP, Runner
+from srdlab.util import installation
 from srdlab.util.errors import SrdlabError
-from support import ROOT, runtime, srdlab
+from support import ROOT, SRDLAB, runtime, srdlab
 
 SVG = "{http://www.w3.org/2000/svg}"
 # Contenders that busy-poll run ten times slower, or worse, when they share their cores.
@@ -121,6 +122,60 @@ def test_markdown_gives_a_sweep_by_its_worst_size():
     assert cells == [what, "srd / efa", "9.00 / 10.0 MB/s", "0.900", "at least 0.95", "MISSED"]
 
 
+@pytest.mark.parametrize(
+    ("own", "word"), [([8, 9, 10], "within the noise"), ([8, 9, 9], "MISSED"), ([8, 10, 10], "met")]
+)
+def test_size_of_a_sweep_misses_only_if_every_round_does(own, word):
+    goal = Comparison("srd", ("efa",), at_least=0.95, beyond_noise=True)
+    assert table.as_text([Row("64 B", "MB/s", {"srd": own, "efa": [10] * 3}, [goal], 64)]).endswith(f"0.95  {word}")
+
+
+def test_sweep_is_judged_by_its_geometric_mean():
+    sweep = sweep_of(srd=[80, 5, 2.5], efa=[10, 20, 40])
+    mean = mean_of(sweep, Comparison("srd", ("efa",), at_least=0.95))
+    assert (mean.verdicts[0].value.median, mean.verdicts[0].word) == (pytest.approx(0.5), "missed")
+    lines = table.as_markdown({"sweep": [*sweep, mean]}).splitlines()[2:]
+    assert [line.split("|")[1].split()[1:3] for line in lines] == [["geometric", "mean"], ["the", "worst"]]
+
+
+def baseline_with(tmp_path, content):
+    """A stand-in for another release, whose bench writes that record."""
+    (tmp_path / "record").write_text(content)
+    (tmp_path / "srdlab").write_text(f'#!/bin/sh\ncp "{tmp_path}/record" "$8"\n')
+    (tmp_path / "srdlab").chmod(0o755)
+    return Runner({"target": "model"}, baseline=str(tmp_path / "srdlab"))
+
+
+def test_baseline_is_read_from_a_record_of_version_1(tmp_path):
+    content = (ROOT / "pytest/tests/data/bench-1.json").read_text()
+    rows = json.loads(content)["measures"]["bandwidth"]
+    wanted = {row["what"]: row["contenders"]["efa"]["samples"][0] for row in rows}
+    assert trials.baseline_bandwidths(baseline_with(tmp_path, content)) == wanted
+    assert list(wanted) == ["at 64 KiB", "at 1 MiB"]
+
+
+@pytest.mark.parametrize(
+    ("content", "why"),
+    [("", "Expecting value"), ('{"version": 2}', "its version is 2"), ("[]", "no figures of efa for bandwidth")],
+)
+def test_baseline_without_figures_fails(tmp_path, content, why):
+    with pytest.raises(SrdlabError, match=f"gave no record: .*{why}"):
+        trials.baseline_bandwidths(baseline_with(tmp_path, content))
+
+
+def test_local_trial_that_crosses_the_card_is_refused(runner):
+    contender = SRD_LOCAL.with_env({"FI_SRD_ENABLE_SHM_TRANSFER": "0"})
+    with pytest.raises(SrdlabError, match="that were to go by memory"):
+        trials.single_process(runner, contender, "-e", "-n", 64, "messages", transfers=64)
+
+
+def test_rings_contender_must_drive_the_rings(tmp_path):
+    default = installation.library_folders()[0].parent
+    done, results = bench(tmp_path, "rate", "--newer-libfabric", default, "--contenders", SRD_RINGS.name)
+    assert done.returncode == 125
+    assert "goes through libefa" in results["measures"]["rate"][0]["absent"][SRD_RINGS.name]
+
+
 def test_plot_has_a_line_for_each_contender_and_keeps_text_as_text():
     svg = ElementTree.fromstring(plot.as_svg({"a": sweep_of(srd=[1, 10, 100], efa=[1, 1, 1])}, "<b>&\x1b"))
     rising, level = (
@@ -140,7 +195,7 @@ def test_run_gives_a_table_and_a_record(tmp_path):
     medians = {name: figures["median"] for name, figures in memory["contenders"].items()}
     (comparison,) = memory["comparisons"]
     assert comparison["value"]["median"] == medians["srd"] / medians["efa"]
-    assert (comparison["at_most"], comparison["lacking"]) == (0.25, ["newer"])
+    assert (comparison["verdict"], comparison["lacking"]) == ("no goal", ["newer"])
     for text in (done.stdout, (tmp_path / "bench.md").read_text()):
         assert "no prediction for EFA hardware" in text
         assert table.number(comparison["value"]["median"]) in text
@@ -172,6 +227,7 @@ def test_all_to_all_reaches_every_rank(runner):
         (["--rounds", "0"], 2, "--rounds: 0 is out of range"),
         (["--contenders", "srd,udp"], 2, "unknown contender 'udp'"),
         (["--newer-libfabric", "/nowhere"], 2, "--newer-libfabric: there is no libfabric.so.1 in /nowhere"),
+        (["--baseline", "/nowhere"], 2, "--baseline: '/nowhere' is no command"),
         (["latency", "--plot", "x.svg"], 2, "--plot needs a sweep"),
         (["--hosts", "localhost"], 2, "the benchmarks need two hosts"),
         (["startup", "--contenders", "newer"], 125, "everything was skipped"),
@@ -194,7 +250,8 @@ def test_every_measure_is_documented():
 @pytest.mark.timeout(MEASURE_SECONDS + 10)
 @pytest.mark.parametrize("name", MEASURES)
 def test_measure_has_every_contender(tmp_path, name):
-    done, record = bench(tmp_path, name, "--newer-libfabric", runtime("libfabric-2.6"), timeout=MEASURE_SECONDS)
+    rivals = "--newer-libfabric", runtime("libfabric-2.6"), "--baseline", SRDLAB
+    done, record = bench(tmp_path, name, *rivals, timeout=MEASURE_SECONDS)
     assert done.returncode == 0, done.stdout + done.stderr
     rows = record["measures"][name]
     for why in (why for row in rows for why in row["absent"].values()):

@@ -283,7 +283,9 @@ def newer_rdma_core():
 
 
 @slow
-@pytest.mark.parametrize("libfabric", dict.fromkeys([None, newer_rdma_core()]), ids=lambda it: "rings" if it else "libefa")
+@pytest.mark.parametrize(
+    "libfabric", dict.fromkeys([None, newer_rdma_core()]), ids=lambda it: "rings" if it else "libefa"
+)
 def test_threads_under_the_thread_sanitizer(lab, tmp_path, libfabric):
     lab.configure(libfabric=libfabric)
     lab.configure(env={"FI_PROVIDER_PATH": sanitized("thread"), "FI_LOG_LEVEL": "info", "FI_LOG_PROV": "core"})

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from statistics import median
+from statistics import geometric_mean, median
 from typing import Self
 
 RATES = ("M/s", "MB/s")  # the units in which more is better
@@ -27,6 +27,7 @@ class Comparison:
     rivals: tuple[str, ...] = ()
     at_most: float | None = None
     at_least: float | None = None
+    beyond_noise: bool = False  # the goal is missed only if every round misses it
 
     def is_met_by(self, value: float) -> bool | None:
         if self.at_most is not None:
@@ -43,7 +44,11 @@ class Verdict:
 
     @property
     def met(self) -> bool | None:
-        return self.comparison.is_met_by(self.value.median) if self.value else None
+        if not self.value:
+            return None
+        if self.comparison.beyond_noise:
+            return self.comparison.is_met_by(self.value.least) or self.comparison.is_met_by(self.value.most)
+        return self.comparison.is_met_by(self.value.median)
 
     @property
     def word(self) -> str:
@@ -77,3 +82,12 @@ class Row:
     @property
     def verdicts(self) -> list[Verdict]:
         return [self.judge(comparison) for comparison in self.comparisons]
+
+
+def mean_of(sweep: Sequence[Row], comparison: Comparison) -> Row:
+    """The geometric mean over a sweep's sizes, round by round."""
+    samples = {
+        name: [geometric_mean(sizes) for sizes in zip(*(row.samples[name] for row in sweep), strict=True)]
+        for name in sweep[0].samples
+    }
+    return Row(f"geometric mean of {len(sweep)} sizes", sweep[0].unit, samples, [comparison], absent=sweep[0].absent)

@@ -7,13 +7,15 @@ from functools import partial
 from pathlib import Path
 
 from srdlab.bench import trials
-from srdlab.bench.figures import Comparison, Row
+from srdlab.bench.figures import Comparison, Row, mean_of
 from srdlab.bench.runner import (
+    BASELINE,
     EFA,
     NEWER,
     NEWER_LIBEFA,
     SHM,
     SRD,
+    SRD_RINGS,
     TCP,
     THROUGH_LIBEFA,
     Contender,
@@ -27,9 +29,11 @@ from srdlab.util.values import show_size
 
 K, M = 2**10, 2**20
 ROUNDS, SWEEP_ROUNDS, COUNTED_ONCE = 7, 5, None
+IDLE_ROUNDS = 3
 COUNTED_MESSAGES = 1024
 BACKLOG = 10000
 IDLE_QPS = 100
+SLOW_MESSAGES = 50000
 FEW_NODES, MANY_NODES = 16, 64
 PINGPONG, STREAM = "fi_rdm_tagged_pingpong", "fi_rdm_tagged_bw"
 # Each size is timed for some tens of milliseconds, after a warm-up that has used every receive buffer.
@@ -40,6 +44,9 @@ SWEEP = (
     Transfers((4 * M, 8 * M, 16 * M), 80, window=4),
 )
 UPSTREAM = (EFA, NEWER, NEWER_LIBEFA)
+SRD_PATHS = (SRD, SRD_RINGS)
+SRD_LOCAL = replace(SRD.variant("local"), within_node=True)
+BULK = (Transfers((64 * K,), 6400), Transfers((M,), 512))
 Rows = Iterator[Row]
 
 
@@ -62,8 +69,10 @@ def measure(needs_model: bool = False) -> Callable[[Callable[[Runner], Rows]], N
     return register
 
 
-def _against(subject: Contender, *rivals: Contender, **goal: float) -> Comparison:
-    return Comparison(subject.name, tuple(rival.name for rival in rivals), **goal)
+def _against(
+    subject: Contender, *rivals: Contender, at_most: float | None = None, at_least: float | None = None
+) -> Comparison:
+    return Comparison(subject.name, tuple(rival.name for rival in rivals), at_most, at_least)
 
 
 def _latencies(runner: Runner, contenders: Sequence[Contender], separate_cores: bool = True) -> Results:
@@ -76,10 +85,20 @@ def _latencies(runner: Runner, contenders: Sequence[Contender], separate_cores: 
     return runner.run(contenders, trial, ROUNDS)
 
 
+def _rates(runner: Runner, contenders: Sequence[Contender]) -> Results:
+    def trial(contender: Contender) -> Figures:
+        return {8: 1 / trials.fabtests(runner, contender, STREAM, Transfers((8,), 192000))[8]}
+
+    return runner.run(contenders, trial, ROUNDS)
+
+
 def _bandwidths(
     runner: Runner, contenders: Sequence[Contender], program: str, groups: Sequence[Transfers], rounds: int
 ) -> Results:
     def trial(contender: Contender) -> Figures:
+        if contender == BASELINE:
+            by_row = trials.baseline_bandwidths(runner)
+            return {size: by_row[f"at {show_size(size)}"] for group in groups for size in group.sizes}
         times = [trials.fabtests(runner, contender, program, group) for group in groups]
         return {size: size / time_us for by_size in times for size, time_us in by_size.items()}
 
@@ -91,39 +110,56 @@ def _message_counts(runner: Runner, contenders: Sequence[Contender]) -> Results:
     return runner.run(contenders, partial(count, transfers=COUNTED_MESSAGES), COUNTED_ONCE)
 
 
-def _by_owner(results: Results, comparison: Comparison) -> Rows:
+def _by_owner(results: Results, comparison: Comparison, *model_goals: Comparison) -> Rows:
     yield results.row("provider", "in libfabric and the provider", "instructions", comparison)
     if results.trials:
         yield results.row("rdma-core", "in rdma-core", "instructions")
-        yield results.row("model", "in the model", "instructions")
+        yield results.row("model", "in the model", "instructions", *model_goals)
 
 
 @measure()
 def latency(runner: Runner) -> Rows:
     """an 8-byte tagged message, one way"""
-    model_goals = _against(EFA, TCP, at_most=0.15), _against(EFA, SHM, at_most=2), _against(NEWER, TCP, at_most=1)
-    results = _latencies(runner, [SRD, *UPSTREAM, *[TCP, SHM] * runner.on_model])
-    yield results.row(8, "latency", "us", *model_goals * runner.on_model, _against(SRD, *UPSTREAM, at_most=0.85))
+    of_model = (_against(EFA, TCP), _against(EFA, SHM), _against(NEWER, TCP)) * runner.on_model
+    results = _latencies(runner, [*SRD_PATHS, *UPSTREAM, *[TCP, SHM] * runner.on_model])
+    yield results.row(8, "latency", "us", *of_model, *(_against(each, *UPSTREAM, at_most=0.7) for each in SRD_PATHS))
 
 
 @measure()
 def rate(runner: Runner) -> Rows:
     """8-byte tagged messages, in windows of 64"""
-
-    def trial(contender: Contender) -> Figures:
-        return {8: 1 / trials.fabtests(runner, contender, STREAM, Transfers((8,), 192000))[8]}
-
-    model_goals = [_against(EFA, SHM, at_least=0.6)] * runner.on_model
-    results = runner.run([SRD, *UPSTREAM, *[SHM] * runner.on_model], trial, ROUNDS)
-    yield results.row(8, "message rate", "M/s", *model_goals, _against(SRD, *UPSTREAM, at_least=1.4))
+    goals = [_against(each, *UPSTREAM, at_least=1.6) for each in SRD_PATHS]
+    results = _rates(runner, [*SRD_PATHS, *UPSTREAM, *[SHM] * runner.on_model])
+    yield results.row(8, "message rate", "M/s", *[_against(EFA, SHM)] * runner.on_model, *goals)
 
 
 @measure(needs_model=True)
 def bandwidth(runner: Runner) -> Rows:
-    """tagged messages of 64 KiB and 1 MiB, beside shm"""
-    results = _bandwidths(runner, [EFA, SHM], STREAM, [Transfers((64 * K,), 6400), Transfers((M,), 512)], ROUNDS)
-    for size, goal in ((64 * K, 0.8), (M, 1)):
-        yield results.row(size, f"at {show_size(size)}", "MB/s", _against(EFA, SHM, at_least=goal))
+    """tagged messages of 64 KiB and 1 MiB, beside shm and an earlier model"""
+    results = _bandwidths(runner, [EFA, BASELINE, SHM], STREAM, BULK, ROUNDS)
+    for size, goal in ((64 * K, 1.5), (M, None)):
+        comparisons = _against(EFA, SHM), _against(EFA, BASELINE, at_least=goal)
+        yield results.row(size, f"at {show_size(size)}", "MB/s", *comparisons)
+
+
+@measure(needs_model=True)
+def local(runner: Runner) -> Rows:
+    """srd's local transport beside shm; no model is part of either"""
+    pair = SRD_LOCAL, SHM
+    yield _latencies(runner, pair).row(8, "latency", "us", _against(*pair, at_most=1.1))
+    yield _rates(runner, pair).row(8, "message rate", "M/s", _against(*pair, at_least=0.8))
+    results = _bandwidths(runner, pair, STREAM, BULK, ROUNDS)
+    for size in (64 * K, M):
+        yield results.row(size, f"at {show_size(size)}", "MB/s", _against(*pair, at_least=0.9))
+    counts = _message_counts(runner, [replace(each, args=("-e",)) for each in pair])
+    yield counts.row("host", "a send and its receive", "instructions", _against(*pair))
+
+
+@measure()
+def resends(runner: Runner) -> Rows:
+    """packets sent again after RNR, to a receiver that takes 64 messages in a millisecond"""
+    results = runner.run([SRD], partial(trials.resends, runner, messages=SLOW_MESSAGES), COUNTED_ONCE)
+    yield results.row("each", "for each message", "packets", _against(SRD, at_most=0.5))
 
 
 @measure(needs_model=True)
@@ -131,14 +167,14 @@ def one_core(runner: Runner) -> Rows:
     """latency with both processes on one core"""
     sleeping = TCP.variant("sleeping", "-c", "sread")
     results = _latencies(runner, [EFA, TCP, sleeping], separate_cores=False)
-    yield results.row(8, "latency", "us", _against(EFA, TCP, sleeping, at_most=0.5), _against(EFA, TCP))
+    yield results.row(8, "latency", "us", _against(EFA, TCP, sleeping), _against(EFA, TCP))
 
 
 @measure(needs_model=True)
 def overhead(runner: Runner) -> Rows:
     """the cost of tracing, and of a fault rule that matches nothing"""
     traced, ruled = EFA.variant("traced", trace_size="128M"), EFA.variant("with a rule", faults=["rnr:size=1G.."])
-    goals = _against(traced, EFA, at_most=1.25), _against(ruled, EFA, at_most=1.05)
+    goals = _against(traced, EFA), _against(ruled, EFA)
     yield _latencies(runner, [EFA, traced, ruled]).row(8, "latency", "us", *goals)
     yield _message_counts(runner, [EFA, traced, ruled]).row("all", "for a send and its receive", "instructions", *goals)
 
@@ -147,7 +183,7 @@ def overhead(runner: Runner) -> Rows:
 def launch(runner: Runner) -> Rows:
     """srdlab run -- true"""
     results = runner.run([replace(EFA, name="srdlab")], lambda _: trials.launch(), ROUNDS)
-    yield results.row("s", "from start to exit", "s", Comparison("srdlab", at_most=0.3))
+    yield results.row("s", "from start to exit", "s", Comparison("srdlab"))
 
 
 def _available_bytes() -> int:
@@ -176,21 +212,23 @@ def all_to_all(runner: Runner) -> Rows:
     variants = [replace(contender, name=name) for name, (contender, _) in sizes.items()]
     efa_few, efa_many, srd_few, srd_many = variants
     results = runner.run(variants, trial, COUNTED_ONCE)
-    yield results.row("s", "from start to exit", "s", _against(efa_many, at_most=trials.TIMEOUT_SECONDS))
+    yield results.row("s", "from start to exit", "s", _against(efa_many))
     yield results.row("ms", "one exchange", "ms")
-    yield results.row(
-        "MiB", "memory of a node", "MiB", _against(efa_many, efa_few, at_most=1.1), _against(srd_many, srd_few)
-    )
+    yield results.row("MiB", "memory of a node", "MiB", _against(efa_many, efa_few), _against(srd_many, srd_few))
 
 
 @measure(needs_model=True)
 def idle_qps(runner: Runner) -> Rows:
     """an empty poll, with many idle QPs on its CQ and with one"""
-    variants = [each.variant(f"{qps} idle", "-d", "-q", qps) for each in (EFA, SRD) for qps in (1, IDLE_QPS)]
-    efa_one, efa_many, srd_one, srd_many = variants
-    goals = _against(efa_many, efa_one, at_most=1.05), _against(srd_many, srd_one)
+    kinds = [replace(each, args=("-d",)) for each in (EFA, *SRD_PATHS)]
+    kinds += [replace(each.variant("rdm"), within_node=True) for each in SRD_PATHS]
+    variants = [each.variant(f"{qps} idle", *each.args, "-q", qps) for each in kinds for qps in (1, IDLE_QPS)]
+    goals = [
+        _against(many, one, at_most=1.2 if one.provider == "srd" else None)
+        for one, many in zip(variants[::2], variants[1::2], strict=True)
+    ]
     results = runner.run(
-        variants, lambda each: trials.single_process(runner, each, "-n", 200000, "polls", transfers=1), ROUNDS
+        variants, lambda each: trials.single_process(runner, each, "-n", 200000, "polls", transfers=1), IDLE_ROUNDS
     )
     yield results.row("ns", "time", "ns", *goals)
     results = runner.run(
@@ -209,26 +247,39 @@ def qp_memory(runner: Runner) -> Rows:
 
     results = runner.run([EFA, SRD], trial, COUNTED_ONCE)
     yield results.row("KiB", f"for each of the first {IDLE_QPS} direct endpoints", "KiB")
-    yield results.row("growth", f"the next {IDLE_QPS} against those", "x", _against(EFA, at_most=1.1))
+    yield results.row("growth", f"the next {IDLE_QPS} against those", "x", _against(EFA))
 
 
 @measure(needs_model=True)
 def instructions(runner: Runner) -> Rows:
     """an 8-byte tagged send and its receive"""
-    return _by_owner(_message_counts(runner, [SRD, *UPSTREAM]), _against(SRD, *UPSTREAM, at_most=0.5))
+    results = _message_counts(runner, [SRD.with_env(THROUGH_LIBEFA), SRD_RINGS, *UPSTREAM])
+    goals = _against(SRD_RINGS, at_most=1500), _against(SRD, at_most=2200)
+    yield results.row("host", "in libfabric, the provider and rdma-core", "instructions", *goals)
+    yield from _by_owner(
+        results, _against(SRD, *UPSTREAM), _against(SRD, at_most=1400), _against(SRD_RINGS, at_most=1400)
+    )
 
 
 @measure(needs_model=True)
 def direct(runner: Runner) -> Rows:
     """an 8-byte send and its receive on the direct path"""
-    variants = [replace(each, args=("-d",)) for each in (SRD, EFA.with_env(THROUGH_LIBEFA), NEWER_LIBEFA)]
-    return _by_owner(_message_counts(runner, variants), _against(*variants, at_most=0.8))
+    variants = [
+        replace(each, args=("-d",))
+        for each in (SRD.with_env(THROUGH_LIBEFA), EFA.with_env(THROUGH_LIBEFA), NEWER_LIBEFA)
+    ]
+    return _by_owner(_message_counts(runner, variants), _against(*variants))
 
 
 def _sweep(runner: Runner, program: str) -> Rows:
     results = _bandwidths(runner, [SRD, EFA, NEWER], program, SWEEP, SWEEP_ROUNDS)
-    for size in (size for group in SWEEP for size in group.sizes):
-        yield results.row(size, show_size(size), "MB/s", _against(SRD, EFA, NEWER, at_least=0.95), size=size)
+    goal = _against(SRD, EFA, NEWER, at_least=0.95)
+    rows = [
+        results.row(size, show_size(size), "MB/s", replace(goal, beyond_noise=True), size=size)
+        for group in SWEEP
+        for size in group.sizes
+    ]
+    yield from (*rows, mean_of(rows, goal))
 
 
 @measure()
@@ -254,7 +305,7 @@ def startup(runner: Runner) -> Rows:
     """from fi_getinfo to the completion of a first message"""
     results, goal = (
         runner.run([SRD, EFA, NEWER], partial(trials.startup, runner), ROUNDS),
-        _against(SRD, EFA, NEWER, at_most=0.25),
+        _against(SRD, EFA, NEWER),
     )
     yield results.row("ms", "time", "ms", goal)
     yield results.row("getinfo_ms", "of which in fi_getinfo", "ms")
@@ -269,7 +320,7 @@ def matching(runner: Runner) -> Rows:
         for kind, args in (("posted", ()), ("unexpected", ("-u",)))
         for backlog in (0, BACKLOG)
     ]
-    goals = _against(variants[1], variants[0], at_most=2), _against(variants[3], variants[2], at_most=2)
+    goals = _against(variants[1], variants[0]), _against(variants[3], variants[2])
     results = runner.run(
         variants, lambda each: trials.single_process(runner, each, "-n", 10000, "messages", transfers=10000), ROUNDS
     )

@@ -26,6 +26,16 @@ def describe_machine() -> dict[str, object]:
     }
 
 
+def medians(record: Any, measure: str, contender: str) -> dict[str, float]:
+    """A contender's medians in a stored record, by row. Raises ValueError if the record lacks them."""
+    try:
+        if record["version"] != FORMAT_VERSION:
+            raise ValueError(f"its version is {record['version']}, and this release reads {FORMAT_VERSION}")
+        return {row["what"]: float(row["contenders"][contender]["median"]) for row in record["measures"][measure]}
+    except (KeyError, TypeError):
+        raise ValueError(f"it has no figures of {contender} for {measure}") from None
+
+
 def _verdict(verdict: Verdict) -> dict[str, object]:
     value = verdict.value and asdict(verdict.value)
     outcome = {"rival": verdict.rival, "lacking": verdict.lacking, "value": value, "verdict": verdict.word}

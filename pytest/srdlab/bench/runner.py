@@ -25,10 +25,11 @@ class Contender:
     env: Mapping[str, str] = field(default_factory=dict)
     options: Mapping[str, object] = field(default_factory=dict)  # for its Lab
     args: tuple[object, ...] = ()  # for the program that it runs
+    within_node: bool = False  # both ends are on one node, and share memory
 
     @property
     def uses_card(self) -> bool:
-        return self.provider in ("efa", "srd")
+        return self.provider in ("efa", "srd") and not self.within_node
 
     def variant(self, what: str, *args: object, **options: object) -> Self:
         return replace(self, name=f"{self.name}, {what}", options=options, args=args)
@@ -37,11 +38,14 @@ class Contender:
         return replace(self, env={**self.env, **env})
 
 
-THROUGH_LIBEFA = {"FI_EFA_USE_DATA_PATH_DIRECT": "0"}
-SRD, EFA, TCP, SHM = (Contender(name, name) for name in ("srd", "efa", "tcp", "shm"))
+THROUGH_LIBEFA = {"FI_EFA_USE_DATA_PATH_DIRECT": "0", "FI_SRD_USE_DATA_PATH_DIRECT": "0"}
+SRD, EFA, TCP = (Contender(name, name) for name in ("srd", "efa", "tcp"))
+SHM = Contender("shm", "shm", within_node=True)
+SRD_RINGS = Contender("srd-rings", "srd", on_newer=True)
 NEWER = Contender("newer", "efa", on_newer=True)
 NEWER_LIBEFA = Contender("newer-libefa", "efa", on_newer=True, env=THROUGH_LIBEFA)
-CONTENDERS = {each.name: each for each in (SRD, EFA, NEWER, NEWER_LIBEFA, TCP, SHM)}
+BASELINE = Contender("baseline", "efa")  # on the model of --baseline
+CONTENDERS = {each.name: each for each in (SRD, SRD_RINGS, EFA, NEWER, NEWER_LIBEFA, BASELINE, TCP, SHM)}
 
 
 @dataclass
@@ -61,8 +65,10 @@ class Runner:
     options: Mapping[str, object]  # for every Lab
     env: Sequence[str] = ()
     newer_libfabric: str | None = None
+    baseline: str | None = None  # another release's srdlab command
     rounds: int | None = None  # instead of each measure's own number
     excluded: Collection[str] = ()
+    unavailable: dict[str, str] = field(default_factory=dict)  # why, by contender
     failures: list[str] = field(default_factory=list)
     on_trial: Callable[[str], None] = lambda _: None
 
@@ -89,10 +95,15 @@ class Runner:
             yield lab
 
     def _check_available(self, contender: Contender) -> None:
-        if contender.name.partition(",")[0] in self.excluded:
+        name = contender.name.partition(",")[0]
+        if name in self.excluded:
             raise Unavailable("is not among --contenders")
         if contender.on_newer and not self.newer_libfabric:
             raise Unavailable("needs --newer-libfabric")
+        if name == BASELINE.name and not self.baseline:
+            raise Unavailable("needs --baseline")
+        if name in self.unavailable:
+            raise Unavailable(self.unavailable[name])
 
     def run(
         self, contenders: Sequence[Contender], trial: Callable[[Contender], Figures], rounds: int | None

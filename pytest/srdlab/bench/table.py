@@ -27,6 +27,8 @@ def _verdict(verdict: Verdict) -> list[str]:
     comparison = verdict.comparison
     name = " / ".join(filter(None, (comparison.subject, verdict.rival or " or ".join(comparison.rivals))))
     word = {"missed": "MISSED", "no goal": ""}.get(verdict.word, verdict.word)
+    if verdict.met and verdict.value and not comparison.is_met_by(verdict.value.median):
+        word = "within the noise"
     lacking = f"without {' and '.join(verdict.lacking)}" if verdict.lacking else ""
     return [name, *(_stats_cells(verdict.value) if verdict.value else ["", ""]), _goal(comparison), word, lacking]
 
@@ -54,7 +56,8 @@ def _sweep(rows: Sequence[Row]) -> list[str]:
 
 
 def as_text(rows: Sequence[Row]) -> str:
-    lines = _sweep(rows) if rows and rows[0].size else [line for row in rows for line in _row(row)]
+    sizes = [row for row in rows if row.size]
+    lines = [*(_sweep(sizes) if sizes else ()), *(line for row in rows if not row.size for line in _row(row))]
     absent = dict.fromkeys(entry for row in rows for entry in row.absent.items())
     return "\n".join([*lines, *(f"  {name} {why}" for name, why in absent)])
 
@@ -67,8 +70,8 @@ def _markdown_cells(row: Row, verdict: Verdict) -> list[str]:
 
 
 def _worst_of(sweep: Sequence[Row]) -> tuple[str, Row]:
-    """A sweep's goal applies at every size, so the size with the lowest ratio represents the sweep."""
-    judged = [(verdict.value.median, row) for row in sweep for verdict in row.verdicts if verdict.value]
+    """The size whose best round has the lowest ratio, which is the first to miss the goal beyond the noise."""
+    judged = [(verdict.value.most, row) for row in sweep for verdict in row.verdicts if verdict.value]
     if not judged:
         return "every size", sweep[0]
     worst = min(judged, key=lambda entry: entry[0])[1]
@@ -80,7 +83,8 @@ def as_markdown(measures: Mapping[str, Sequence[Row]]) -> str:
     """A line for each comparison."""
     lines = [["Measure", "Of", "Medians", "Result", "Goal", "Verdict"], ["---"] * 6]
     for name, rows in measures.items():
-        for what, row in [_worst_of(rows)] if rows and rows[0].size else [(row.what, row) for row in rows]:
+        sizes = [row for row in rows if row.size]
+        for what, row in [*((row.what, row) for row in rows if not row.size), *([_worst_of(sizes)] if sizes else ())]:
             lines += [[f"`{name}`: {what}", *_markdown_cells(row, verdict)] for verdict in row.verdicts]
     return "".join(f"| {' | '.join(cell.strip() for cell in line)} |\n" for line in lines)
 

@@ -1,5 +1,6 @@
-"""Trials: one run of one contender. Each checks the card's counters, to prove that its messages used the card."""
+"""Trials: one run of one contender. Each checks the card's counters, to prove which way its messages went."""
 
+import json
 import os
 import re
 import shutil
@@ -11,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from srdlab.bench import callgrind
+from srdlab.bench import callgrind, record
 from srdlab.bench.runner import Contender, Figures, Runner
 from srdlab.lab import Lab, Result
 from srdlab.util import installation
@@ -47,12 +48,24 @@ def _checked(program: str, result: Result) -> Result:
     return result
 
 
-def check_traffic(lab: Lab, transfers: int, payload_bytes: int) -> None:
+def _traffic(lab: Lab) -> tuple[int, int]:
     counters = [lab.counters(node) for node in range(lab.testbed.nodes)]
     requests, carried = (
         sum(node.get(f"{kind}_{what}", 0) for node in counters for kind in KINDS_OF_REQUEST)
         for what in ("wrs", "bytes")
     )
+    return requests, carried
+
+
+def check_no_traffic(lab: Lab, transfers: int) -> None:
+    """The card's loopback may carry the odd packet, such as one for a receiver that has long been descheduled."""
+    requests, _ = _traffic(lab)
+    if requests > transfers / 10:
+        raise SrdlabError(f"the card carried {requests} requests, of {transfers} messages that were to go by memory")
+
+
+def check_traffic(lab: Lab, transfers: int, payload_bytes: int) -> None:
+    requests, carried = _traffic(lab)
     if requests < transfers or carried < payload_bytes:
         raise SrdlabError(
             f"the card carried only {carried} bytes in {requests} requests, of {payload_bytes} bytes in {transfers}"
@@ -80,7 +93,7 @@ def fabtests(
 ) -> dict[int, float]:
     args = [*program.split(), "-m", "-p", contender.provider, "-S", "l:" + ",".join(map(str, transfers.sizes))]
     args += ["-I", str(transfers.iterations), "-w", str(transfers.warm_up), "-W", str(transfers.window)]
-    args += ["-f", contender.provider] * contender.uses_card  # the fabric, so that the direct path is not chosen
+    args += ["-f", contender.provider] * (contender.provider in ("efa", "srd"))  # the fabric that is not direct
     args += map(str, contender.args)
     server, client = ([*taskset, *args] for taskset in runner.taskset_prefixes(separate_cores))
     contender = _without_sleep(contender) if runner.on_model else contender
@@ -92,6 +105,8 @@ def fabtests(
         _checked(args[0], result)
         if contender.uses_card:
             check_traffic(lab, transfers.iterations * len(transfers.sizes), transfers.iterations * sum(transfers.sizes))
+        else:
+            check_no_traffic(lab, transfers.iterations * len(transfers.sizes))
     return fabtests_times(result.outputs[1], transfers.sizes)
 
 
@@ -109,19 +124,45 @@ def libfabric_version(runner: Runner, contender: Contender) -> str:
     return "{major:.0f}.{minor:.0f}".format(**_figures(result.output))
 
 
+def drives_rings(runner: Runner, contender: Contender) -> bool:
+    with runner.lab(contender) as lab:
+        result = lab.run(_workload(contender, "data-path"), timeout=TIMEOUT_SECONDS, check=False)
+    return bool(_figures(_checked(WORKLOAD, result).output).get("data_path_direct"))
+
+
+def baseline_bandwidths(runner: Runner) -> dict[str, float]:
+    """One round of the other release's own `bandwidth` measure, by row."""
+    assert runner.baseline
+    with tempfile.TemporaryDirectory(prefix="srdlab-bench-") as folder:
+        path = Path(folder, "bench.json")
+        command = [runner.baseline, "bench", "bandwidth", "--contenders", "efa", "--rounds", "1", "--json", str(path)]
+        command += [f"--{name}={value}" for name in ("libfabric", "device") if (value := runner.options.get(name))]
+        command += [f"--env={each}" for each in runner.env]
+        try:
+            done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=TIMEOUT_SECONDS)
+            if done.returncode:
+                raise SrdlabError(f"{runner.baseline} exited with {done.returncode}: {last_line(done.stderr)}")
+            return record.medians(json.loads(path.read_bytes()), "bandwidth", "efa")
+        except (OSError, ValueError, subprocess.TimeoutExpired) as error:
+            raise SrdlabError(f"{runner.baseline} gave no record: {error}") from None
+
+
 def single_process(
     runner: Runner, contender: Contender, *args: object, transfers: int, under: Sequence[str] = ()
 ) -> Figures:
     """Runs srdlab-workload with all its endpoints in one process, under another program if one is given."""
-    with runner.lab(contender.with_env(NO_SHM)) as lab:
+    with runner.lab(contender if contender.within_node else contender.with_env(NO_SHM)) as lab:
         result = lab.run([*under, *_workload(contender, *args)], timeout=TIMEOUT_SECONDS, check=False)
         _checked(WORKLOAD, result)
-        check_traffic(lab, transfers, 8 * transfers)
+        if contender.uses_card:
+            check_traffic(lab, transfers, 8 * transfers)
+        elif transfers > 1:
+            check_no_traffic(lab, transfers)
     return _figures(result.output)
 
 
 def instructions(runner: Runner, contender: Contender, workload: str, iterations: int, transfers: int) -> Figures:
-    """Instructions for one iteration: by callgrind.PARTS, and as "all" their sum without the program's."""
+    """For one iteration: by callgrind.PARTS; "host" is what a real card would leave, and "all" adds the model."""
     if not runner.on_model:
         raise Unavailable("is counted only on the model")
     if not shutil.which("valgrind"):
@@ -137,17 +178,29 @@ def instructions(runner: Runner, contender: Contender, workload: str, iterations
     if counts["provider"] <= 0:
         raise SrdlabError("callgrind counted nothing in libfabric")
     each = {part: count / iterations for part, count in counts.items()}
-    return {**each, "all": sum(each.values()) - each["program"]}
+    host = each["provider"] + each["rdma-core"]
+    return {**each, "host": host, "all": host + each["model"]}
 
 
-def startup(runner: Runner, contender: Contender) -> Figures:
+def _client_figures(runner: Runner, contender: Contender, *args: object, transfers: int) -> Figures:
     tasksets = runner.taskset_prefixes()
-    server, client = ([*tasksets[rank], *_workload(contender, "-r", rank, "startup")] for rank in (0, 1))
+    server, client = ([*tasksets[rank], *_workload(contender, "-r", rank, *args)] for rank in (0, 1))
     with runner.lab(contender) as lab:
         place = ["{server}", "{port}"]
         result = _checked(WORKLOAD, lab.pair([*server, *place], [*client, *place], TIMEOUT_SECONDS, check=False))
-        check_traffic(lab, 1, 8)
-    figures = _figures(result.outputs[1])
+        check_traffic(lab, transfers, 8 * transfers)
+    return _figures(result.outputs[1])
+
+
+def resends(runner: Runner, contender: Contender, messages: int) -> Figures:
+    figures = _client_figures(runner, contender, "-n", messages, "slow-receiver", transfers=messages)
+    if not figures.get("rnr_retries"):
+        raise Unavailable("met no RNR, so the receiver was not slow enough here")
+    return {"each": figures["rnr_retries"] / messages}
+
+
+def startup(runner: Runner, contender: Contender) -> Figures:
+    figures = _client_figures(runner, contender, "startup", transfers=1)
     return {"ms": figures["ns"] / 1e6, "getinfo_ms": figures["getinfo_ns"] / 1e6, "MiB": figures["bytes"] / 2**20}
 
 

@@ -1,5 +1,6 @@
 """srdlab bench."""
 
+import shutil
 import signal
 import sys
 from argparse import Namespace
@@ -10,7 +11,7 @@ from tqdm import tqdm
 from srdlab.bench import plot, table, trials
 from srdlab.bench.measures import MEASURES, Measure
 from srdlab.bench.record import Record, describe_machine
-from srdlab.bench.runner import CONTENDERS, EFA, NEWER, Runner
+from srdlab.bench.runner import CONTENDERS, EFA, NEWER, SRD_RINGS, Runner
 from srdlab.cli.output import output_path, refuse_overlap, write_json, write_output
 from srdlab.cli.targets import lab_options
 from srdlab.spec.config import libfabric_in
@@ -35,10 +36,11 @@ def _runner(arguments: Namespace) -> Runner:
         chosen = {values.choice("contender", name, CONTENDERS).name for name in arguments.contenders.split(",")}
         runner.excluded = CONTENDERS.keys() - chosen
     if runner.on_model and runner.newer_libfabric:
-        try:
-            libfabric_in(runner.newer_libfabric)
-        except UsageError as error:
-            raise UsageError(str(error).replace("--libfabric", "--newer-libfabric", 1)) from None
+        libfabric_in(runner.newer_libfabric, "--newer-libfabric")
+    if arguments.baseline is not None:
+        runner.baseline = shutil.which(arguments.baseline)
+        if not runner.baseline:
+            raise UsageError(f"--baseline: '{arguments.baseline}' is no command; give another release's srdlab")
     return runner
 
 
@@ -48,6 +50,9 @@ def _begin(runner: Runner, words: list[str]) -> Record:
     machines = machines or [describe_machine()]
     builds = (EFA, NEWER) if runner.newer_libfabric else (EFA,)
     versions = {each.name: trials.libfabric_version(runner, each) for each in builds}
+    has_srd_rings = runner.newer_libfabric and SRD_RINGS.name not in runner.excluded
+    if has_srd_rings and not trials.drives_rings(runner, SRD_RINGS):
+        runner.unavailable[SRD_RINGS.name] = "goes through libefa with this card, rdma-core and --env"
     return Record(["srdlab", *words], str(runner.options["target"]), machines, versions)
 
 
@@ -79,8 +84,8 @@ def _write(record: Record, json_path: Path | None, markdown_path: Path | None, p
     if markdown_path:
         remarks = [*_heading(record), *[f"The run was cut short: {record.cut_short}."] * bool(record.cut_short)]
         write_output("table", markdown_path, "\n\n".join([*remarks, table.as_markdown(record.measures)]))
-    sweeps = {MEASURES[name].summary: rows for name, rows in record.measures.items() if rows and rows[0].size}
-    sweeps = {title: rows for title, rows in sweeps.items() if rows[0].samples}
+    sweeps = {MEASURES[name].summary: [row for row in rows if row.size] for name, rows in record.measures.items()}
+    sweeps = {title: rows for title, rows in sweeps.items() if rows and rows[0].samples}
     if plot_path and sweeps:
         write_output("plot", plot_path, plot.as_svg(sweeps, _heading(record)[-1]))
     elif plot_path:

@@ -228,9 +228,12 @@ def _add_bench(bench: Parser) -> None:
     add("names", nargs="*", metavar="NAME", help="a measure (all, which takes some minutes)")
     add("--list", action="store_true", help="list the measures")
     add("--rounds", metavar="N", help="how often each timing is taken (7; in a sweep, 5)")
-    add("--contenders", metavar="A,B", help="only these of srd, efa, newer, newer-libefa, tcp and shm")
+    add(
+        "--contenders", metavar="A,B", help="only these of srd, srd-rings, efa, newer, newer-libefa, baseline, tcp, shm"
+    )
     add("--libfabric", metavar="DIR|N.N", help="the libfabric to load: a prefix, or a release such as 2.6")
-    add("--newer-libfabric", metavar="DIR|N.N", help="a second one, whose efa provider is the contender 'newer'")
+    add("--newer-libfabric", metavar="DIR|N.N", help="a second one, for the contenders newer and srd-rings")
+    add("--baseline", metavar="COMMAND", help="another release's srdlab, whose model `bandwidth` is compared with")
     _add_target_options(bench, ("model", "hw"))
     add("--device", metavar="PROFILE|FILE", help="the model's card (p5en)")
     _add_env(bench, by_node=False)
