@@ -48,6 +48,7 @@ struct side {
 	} * slots;
 	void *desc;
 	struct fid_mr *mr;
+	const struct endpoint *peer; /* if it is in this process; shm takes no send until its peer has polled */
 };
 
 struct pair {
@@ -135,8 +136,11 @@ static void post_send(const struct side *side, size_t index, fi_addr_t peer, uin
 	while ((result = options.endpoint.direct ?
 				 fi_send(ep, &slot->word, sizeof(slot->word), side->desc, peer, &slot->context) :
 				 fi_tsend(ep, &slot->word, sizeof(slot->word), side->desc, peer, tag,
-					  &slot->context)) == -FI_EAGAIN)
+					  &slot->context)) == -FI_EAGAIN) {
 		endpoint_progress(&side->endpoint);
+		if (side->peer)
+			endpoint_progress(side->peer);
+	}
 	check("posting a send", result);
 }
 
@@ -217,6 +221,7 @@ static void messages(void)
 	const struct endpoint_name sender = endpoint_getname(&pair.sender.endpoint),
 				   receiver = endpoint_getname(&pair.receiver.endpoint);
 
+	pair.sender.peer = &pair.receiver.endpoint;
 	pair.to_receiver = endpoint_av_insert(&pair.sender.endpoint, &receiver);
 	endpoint_av_insert(&pair.receiver.endpoint, &sender);
 	for (unsigned int i = 1; i <= options.backlog; i++) {
@@ -243,7 +248,7 @@ static void add_idle_qps(const struct side *first, unsigned int count)
 
 	for (unsigned int i = 1; i <= count; i++) {
 		const struct side idle = { endpoint_open_sharing_cq(&first->endpoint), first->slots, first->desc,
-					   first->mr };
+					   first->mr, NULL };
 
 		post_receive(first, 0, i);
 		post_send(&idle, 1, endpoint_av_insert(&idle.endpoint, &name), i);

@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+import srdlab.bench.model_costs  # noqa: F401 (registers its measures)
 from srdlab.bench import callgrind, plot, table, trials
 from srdlab.bench.figures import Comparison, Row, Stats, mean_of
 from srdlab.bench.measures import MEASURES, SRD_LOCAL

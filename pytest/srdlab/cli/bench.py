@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+import srdlab.bench.model_costs  # noqa: F401 (registers its measures)
 from srdlab.bench import plot, table, trials
 from srdlab.bench.measures import MEASURES, Measure
 from srdlab.bench.record import Record, describe_machine
