@@ -12,6 +12,7 @@
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/sysmacros.h>
 #include <sys/xattr.h>
 #include <unistd.h>
@@ -104,7 +105,7 @@ EXPORT int close(int fd)
 	return NEXT(close)(fd);
 }
 
-/* Status */
+/* Status. These hooks ask the kernel, since glibc before 2.33 has no stat(), and later ones hide __xstat(). */
 
 static int as_device(int result, int nic, struct stat *status)
 {
@@ -120,14 +121,15 @@ EXPORT int fstat(int fd, struct stat *status)
 {
 	const struct uverbs_file *file = sim_uverbs_file_find(fd);
 
-	return as_device(NEXT(fstat)(fd, status), file && file->card ? (int)file->card->nic : -1, status);
+	return as_device((int)NEXT(syscall)(SYS_fstat, fd, status), file && file->card ? (int)file->card->nic : -1,
+			 status);
 }
 ALIAS(fstat64, fstat);
 
 EXPORT int fstatat(int directory, const char *path, struct stat *status, int flags)
 {
-	return as_device(NEXT(fstatat)(directory, LOCATE(directory, path), status, flags), sim_path_uverbs_number(path),
-			 status);
+	return as_device((int)NEXT(syscall)(SYS_newfstatat, directory, LOCATE(directory, path), status, flags),
+			 sim_path_uverbs_number(path), status);
 }
 ALIAS(fstatat64, fstatat);
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from srdlab.conform.probe import Skip
+from srdlab.util import memfd
 from srdlab.verbs import Buffer, Card, Completion, CompletionQueue, Peer, QueuePair, Sge
 
 # How long to wait before concluding that no CQE or event will come: about a thousand round trips.
@@ -166,7 +167,7 @@ def aliased_memory(length: int) -> int:
             raise Skip(f"needs {length} bytes of address space: {os.strerror(ctypes.get_errno())}")
         return result
 
-    pages = os.memfd_create("srdlab-conform")
+    pages = memfd.create("srdlab-conform")
     os.ftruncate(pages, ALIAS_SIZE)
     start = mapped(0, length, PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
     for offset in range(0, length, ALIAS_SIZE):

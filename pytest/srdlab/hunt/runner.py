@@ -1,6 +1,5 @@
 """Playing a plan: a deterministic run of the model, with a workload driver on each node."""
 
-import os
 import re
 import signal
 import subprocess
@@ -21,7 +20,7 @@ from srdlab.process.spawn import Process, wait_for_any
 from srdlab.spec.config import Config, spread
 from srdlab.spec.faults import Fault
 from srdlab.targets.model.run import Run
-from srdlab.util import installation, sanitizer
+from srdlab.util import installation, memfd, sanitizer
 from srdlab.util.errors import SrdlabError, Unavailable, UsageError
 
 # A driver ends its own waits and spins, and a DeadlockWatch finds it blocked. This limit is for what escapes both.
@@ -36,7 +35,7 @@ class _ScheduledConfig(Config):
 
 
 def _memory_file() -> IO[bytes]:
-    return open(os.memfd_create("srdlab-hunt"), "r+b")
+    return open(memfd.create("srdlab-hunt"), "r+b")
 
 
 def _wait_for_drivers(state: SharedState, processes: list[Process]) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any
 
 from srdlab.process import environment
-from srdlab.util import installation
+from srdlab.util import installation, memfd
 from srdlab.util.errors import EXIT_FAILURE, SrdlabError
 
 Stream = IO[Any] | int | None
@@ -90,7 +90,7 @@ class LocalProcess(Process):
     ) -> None:
         super().__init__(command)
         self._control, reaper_end = socket.socketpair()
-        with reaper_end, open(os.memfd_create("environment"), "w+b") as env_file:
+        with reaper_end, open(memfd.create("environment"), "w+b") as env_file:
             env_file.write(environment.encode(f"{name}={value}" for name, value in env.items()))
             env_file.seek(0)
             reaper_fds = (reaper_end.fileno(), env_file.fileno(), keepalive_fd)
