@@ -137,12 +137,16 @@ static void a_cq_that_cannot_grow_keeps_errors_and_says_overrun(void **state)
 {
 	struct srd_cq *cq = srd_to_cq(&initiator.cq->fid);
 	struct fi_cq_err_entry entry = { 0 };
-	struct rlimit old;
+	struct rlimit old, now;
 
 	for (int i = 0; i < LARGE_RING; i++)
 		srd_cq_write(cq, &(struct srd_completion){ 0 }, NULL);
 	OK(getrlimit(RLIMIT_AS, &old));
 	OK(setrlimit(RLIMIT_AS, &(struct rlimit){ 0, old.rlim_max }));
+	if (!getrlimit(RLIMIT_AS, &now) && now.rlim_cur) {
+		print_message("needs RLIMIT_AS, which qemu-user ignores\n");
+		skip();
+	}
 	for (uint64_t tag = 1; tag <= 2; tag++)
 		srd_cq_write(cq, &(struct srd_completion){ .entry.tag = tag, .prov_errno = FI_SRD_ERR_CANCELED }, NULL);
 	OK(setrlimit(RLIMIT_AS, &old));

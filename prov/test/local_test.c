@@ -4,12 +4,14 @@
 #include <stddef.h>
 
 #include <cmocka.h>
+#include <errno.h>
 #include <poll.h>
 #include <signal.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
+#include <sys/uio.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -347,6 +349,10 @@ static void key_serves_until_it_is_revoked_or_its_link_is_closed(void **state)
 	const uint64_t secret = 42, first = srd_local_grant(out), second = srd_local_grant(out);
 	uint64_t copy = 0;
 
+	if (process_vm_readv(getpid(), NULL, 0, NULL, 0, 0) && errno == ENOSYS) {
+		print_message("needs process_vm_readv(), which qemu-user lacks\n");
+		skip();
+	}
 	send_one(out);
 	settle(receiver);
 	srd_local_revoke(out, first);

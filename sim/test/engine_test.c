@@ -1,6 +1,7 @@
 /* What only a hand-driven engine can show: exact timing, staging, and a death between two given instructions. */
 #include <errno.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -167,11 +168,25 @@ static void counters_outlive_the_qp(void **state)
 	assert_int_equal(sim_counter_value(bench->fabric->model, to, COUNTER_rx_pkts), 1);
 }
 
+/* Without robust mutexes, no process learns of another's death. */
+static void need_robust_lists(void)
+{
+	void *head;
+	size_t length;
+
+	if (syscall(SYS_get_robust_list, 0, &head, &length) && errno == ENOSYS) {
+		print_message("needs robust futexes, which qemu-user lacks\n");
+		skip();
+	}
+}
+
 static void in_dying_process(struct bench *bench, void (*act)(struct bench *bench))
 {
-	const pid_t child = fork();
+	pid_t child;
 	int status;
 
+	need_robust_lists();
+	child = fork();
 	if (!child) {
 		act(bench);
 		_exit(0);
