@@ -36,10 +36,11 @@ def files_naming_a_build(folder, *builds):
     return [file for file, content in contents.items() if any(path in content for path in (*paths, b"/srdlab-stack."))]
 
 
-def fixed_run_paths(folder):
+def fixed_run_paths(folder, given=None):
     """Those that would not move with the folder, apart from the prefix that the user named."""
     sections = run("sh", "-c", 'find "$0" -type f -exec readelf --dynamic {} + || true', folder)
     assert "(RPATH)" not in sections  # which, unlike RUNPATH, would not give way to --libfabric
     entries = {entry for path in re.findall(r"Library runpath: \[(.*)]", sections) for entry in path.split(":")}
     assert entries
-    return [entry for entry in entries if not entry.startswith(("$ORIGIN/", os.environ.get("STACK") or "$ORIGIN/"))]
+    allowed = "$ORIGIN", str(given or os.environ.get("STACK") or "$ORIGIN")
+    return [entry for entry in entries if not entry.startswith(allowed)]

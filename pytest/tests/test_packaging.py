@@ -1,5 +1,6 @@
 """Each way to install srdlab from source works with the checkout gone. These need PyPI and conda-forge."""
 
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from installing import files_naming_a_build, fixed_run_paths, parts_of, run
-from support import ROOT, TESTS
+from support import ROOT, TESTS, runtime
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 STACK = ROOT / ".deps/stack"
@@ -48,17 +49,19 @@ def installed(tmp_path_factory):
 
 def check_stack(stack, parts):
     assert parts_of(stack) == parts
-    assert all(any(stack.glob(f"share/licenses/{part}*/COPYING*")) for part in parts)
+    assert parts <= {
+        path.parent.name for path in stack.glob("share/licenses/*/*") if path.stem in ("COPYING", "LICENSE")
+    }
     if "rdma-core" in parts:
         loaded = run("ldd", stack / "bin/ibv_devinfo")
         assert f"libefa.so.1 => {stack}/" in loaded
         assert f"{next(stack.glob('lib/librxe-*')).name} => {stack}/" in loaded
 
 
-def check_package(venv, gone, parts):
+def check_package(venv, gone, parts, given=None):
     (package,) = venv.glob("lib/python*/site-packages/srdlab")
     assert files_naming_a_build(package, gone) == []
-    assert fixed_run_paths(package) == []
+    assert fixed_run_paths(package, given) == []
     check_stack(package / "lib/stack", parts)
     srdlab = venv / "bin/srdlab"
     assert "READ_NACK" in run(srdlab, "demo")
@@ -80,18 +83,33 @@ def test_pip_in_a_checkout(installed, tmp_path):
     assert "160 messages" in run(srdlab, "run", "--", program, "safe")
 
 
-def test_pip_from_git_without_a_debian_mirror(tmp_path):
-    """pip's own clone has no stack, and so gets conda-forge's libraries."""
-    gone = tmp_path / "gone"
+@pytest.fixture
+def no_mirror(tmp_path):
+    (tmp_path / "apt.conf").write_text('Dir::Etc::SourceList "/dev/null"; Dir::Etc::SourceParts "/dev/null";\n')
+    return {"APT_CONFIG": tmp_path / "apt.conf", "DEBIAN_MIRROR": "", "PKG_CONFIG_LIBDIR": tmp_path}
+
+
+def test_pip_from_git_on_a_given_prefix(tmp_path, no_mirror):
+    gone, given = tmp_path / "gone", shutil.copytree(runtime("stack"), tmp_path / "given prefix", symlinks=True)
     checkout = copy_of_checkout(gone)
     run("git", "init", cwd=checkout)
     run("git", "add", ".", cwd=checkout)
     run("git", "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "test", cwd=checkout)
-    (tmp_path / "apt.conf").write_text('Dir::Etc::SourceList "/dev/null"; Dir::Etc::SourceParts "/dev/null";\n')
-    bare = {"APT_CONFIG": tmp_path / "apt.conf", "DEBIAN_MIRROR": "", "PKG_CONFIG_LIBDIR": tmp_path, "STACK": ""}
-    pip_install(tmp_path / "venv", f"git+{checkout.as_uri()}", gone, **bare)
+    pip_install(tmp_path / "venv", f"git+{checkout.as_uri()}", gone, STACK=given, **no_mirror)
     shutil.rmtree(gone)
-    check_package(tmp_path / "venv", gone, {"rdma-core", "libfabric"})
+    check_package(tmp_path / "venv", gone, set(), given)
+
+
+def test_stack_without_a_debian_mirror(lab, tmp_path, no_mirror):
+    """The system has a libfabric, and no rdma-core."""
+    ci, stack = shutil.copytree(ROOT / "ci", tmp_path / "check out/ci"), tmp_path / "moved"
+    (tmp_path / "libfabric.pc").write_text("Name: libfabric\nDescription: a stand-in\nVersion: 2.1.0\n")
+    said = run(ci / "stack", STACK="", PYTHON=sys.executable, **no_mirror)
+    assert re.findall(r"(\w+) +(rdma-core|libfabric|fabtests)", said) == [("FETCH", "rdma-core"), ("SKIP", "fabtests")]
+    shutil.move(ci.parent / ".deps/stack", stack)
+    assert files_naming_a_build(stack, ci.parent) == []
+    check_stack(stack, {"rdma-core"})
+    assert "PORT_ACTIVE" in lab.run([stack / "bin/ibv_devinfo"]).output
 
 
 def test_make_install(lab, tmp_path, installed):
