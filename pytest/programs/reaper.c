@@ -166,6 +166,15 @@ static void wait_for_shutdown(int signal_fd)
 	}
 }
 
+/* A blocked signal is queued even if it is ignored, so a hangup under nohup would end a command that is starting. */
+static void handle_unless_ignored(sigset_t *handled, int number)
+{
+	struct sigaction action;
+
+	if (sigaction(number, NULL, &action) || action.sa_handler != SIG_IGN)
+		sigaddset(handled, number);
+}
+
 int main(int argc, char **argv)
 {
 	sigset_t handled;
@@ -181,8 +190,8 @@ int main(int argc, char **argv)
 	sigemptyset(&handled);
 	sigaddset(&handled, SIGCHLD);
 	sigaddset(&handled, SIGTERM);
-	sigaddset(&handled, SIGINT);
-	sigaddset(&handled, SIGHUP);
+	handle_unless_ignored(&handled, SIGINT);
+	handle_unless_ignored(&handled, SIGHUP);
 	signal(SIGCHLD, SIG_DFL);
 	sigprocmask(SIG_BLOCK, &handled, NULL);
 	prctl(PR_SET_CHILD_SUBREAPER, 1UL);

@@ -1,9 +1,11 @@
 """`srdlab hunt` as a gate: a build against its base, known bugs by their cause, --json, and bisection."""
 
 import json
+import os
 import re
 import signal
 import subprocess
+import time
 from dataclasses import replace
 
 import pytest
@@ -191,6 +193,18 @@ def test_results_survive_an_interruption(tmp_path, crashing, number, status):
     assert (process.returncode, record["complete"], f"fails: {CRASH}" in errors) == (status, False, True)
     assert CRASH in [each["signature"] for each in record["seeds"]]
     assert (f"FINDING  {CRASH}" in output) == (number == signal.SIGTERM)
+
+
+@slow
+def test_hunt_under_nohup_takes_no_hangup_for_a_finding(tmp_path):
+    path = tmp_path / "hunt.json"
+    command = ["nohup", SRDLAB, "hunt", "--provider", "srd", "--seeds", "30", "--jobs", "1", "--json", path]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True, start_new_session=True) as process:
+        eventually(path.exists, timeout=120)
+        while process.poll() is None:
+            os.killpg(process.pid, signal.SIGHUP)
+            time.sleep(0.02)
+        assert "30 passed" in process.stdout.read()
 
 
 @pytest.mark.parametrize(

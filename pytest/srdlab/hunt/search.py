@@ -79,7 +79,8 @@ def on_one_core(index: int) -> Iterator[None]:
 def leave_signals_to_parent() -> None:
     """For a forked helper, which the hunt ends itself. A handler, unlike SIG_IGN, does not pass to the drivers."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda *_: None)
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup, where the drivers must outlast it too
+            signal.signal(number, lambda *_: None)
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     if (parent := multiprocessing.parent_process()) and os.getppid() != parent.pid:
         os._exit(1)  # the hunt was killed before that call
