@@ -101,13 +101,15 @@ def test_operation_that_may_end_either_way_is_not_fully_checked():
     assert thoroughness.operations(record) == {thoroughness.BROKEN_OFF: 1}
 
 
-def test_sender_may_withdraw_a_delivered_message_after_a_device_error():
-    """The message waits behind a late one, and its sender gives up on the receipt when a handshake fails."""
-    late, send = replace(SEND, id=3), replace(SEND, delivery=True)
-    faults = "delay:pkt=EAGER_TAGRTM,count=1,time=30ms", "error:status=unresponsive,node=0,pkt=HANDSHAKE,count=1"
-    record = play(
-        Plan(steps=(*(Step(10 + n, 0, "fault", spec=spec) for n, spec in enumerate(faults)), late, send)), SRD
-    )
+@pytest.mark.parametrize(
+    ("what", "delivery"), [("pkt=HANDSHAKE", True), ("size=1000..,delivered=1", False)], ids=["handshake", "own packet"]
+)
+def test_sender_may_withdraw_a_delivered_message_after_a_device_error(what, delivery):
+    """The message waits behind a late one, so the target can still skip it."""
+    late, send = replace(SEND, id=3), replace(SEND, size=2000, delivery=delivery)
+    faults = "delay:pkt=EAGER_TAGRTM,count=1,time=30ms", f"error:status=unresponsive,node=0,count=1,{what}"
+    steps = *(Step(10 + n, 0, "fault", spec=spec) for n, spec in enumerate(faults)), late, send
+    record = play(Plan(steps=steps), SRD)
     history = History(record)
     assert history.delivery(send).is_whole
     assert history.completed[send].error

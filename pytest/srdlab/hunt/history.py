@@ -194,9 +194,8 @@ class History:
 
     def is_delivered(self, message: Step) -> bool:
         """Whether a resilient provider has got the whole message, and its sender had no cause to withdraw it."""
-        delivery = self.delivery(message)
-        is_over = delivery.is_one_packet and not message.delivery  # any other send outlasts that packet
-        return delivery.is_whole and (is_over or all(each.kind != DEVICE_ERROR for each in self.overlapping(message)))
+        errors = (each for each in self.overlapping(message) if each.kind == DEVICE_ERROR)
+        return not any(errors) and self.delivery(message).is_whole
 
     def must_fail(self, step: Step) -> bool:
         """Whether a resilient provider's transmit is for nobody, or the card has failed a packet of its data."""
