@@ -24,15 +24,23 @@ AT_FAILURE = 0
 Execute = Callable[..., Outcome]
 
 
+def _attach_words(pid: int, tid: int) -> list[str]:
+    """gdb sees every thread only by way of a live main thread, and numbers them as the kernel lists them."""
+    if pid == tid or not os.path.exists(f"/proc/{pid}/exe"):
+        return ["-p", str(tid)]
+    return ["-p", str(pid), "-ex", f"thread {os.listdir(f'/proc/{pid}/task').index(str(tid)) + 1}"]
+
+
 def _debug(run: DeterministicRun, node: int | None) -> None:
     stopped = run.supervisor.stopped_thread
     with_cards = [pid for each, pid in run.fabric.processes() if node in (None, each)]
-    candidates = [stopped[1]] if stopped and node is None else with_cards or run.command_pids() * (node is None)
+    pids = with_cards or run.command_pids() * (node is None)
+    candidates = [stopped] if stopped and node is None else [(pid, pid) for pid in pids]
     if not candidates:
         raise SrdlabError(f"where the run stopped, no process of node {node} has a card open")
     say(f"stopped after {run.supervisor.now_ns / 1e9:.6f} s of virtual time")
     unblock = partial(signal.pthread_sigmask, signal.SIG_SETMASK, ())
-    subprocess.run(["gdb", "-q", "-p", str(candidates[0])], preexec_fn=unblock, check=False)
+    subprocess.run(["gdb", "-q", *_attach_words(*candidates[0])], preexec_fn=unblock, check=False)
     raise SrdlabError("the run ends where it was stopped")
 
 
