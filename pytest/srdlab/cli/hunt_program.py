@@ -219,6 +219,8 @@ def main(arguments: Namespace) -> int:
     cases = hunt.cases()
     for case in cases:
         hunt.show(case, None if hunt.is_replay else Path(arguments.out))
+    for remark in sorted({remark for trial in hunt.trials for remark in trial.remarks}):
+        say(remark)
     doubts = hunt.doubts()
     for doubt in doubts:
         say(f"{'error' if arguments.strict else 'warning'}: {doubt}")

@@ -55,6 +55,7 @@ class Trial:
     switches: range  # those that were carried out
     timed_out: bool
     has_crashed: bool
+    remarks: tuple[str, ...]  # what the run could not pin down
     # These are kept only for a failure.
     firings: list[Firing] = field(default_factory=list)
     account: str = ""
@@ -148,6 +149,7 @@ class Program:
                 range(first, min(last, run.supervisor.switches) + 1),
                 outcome.timed_out,
                 run.supervisor.has_seen_crash,
+                tuple(run.remarks()),
             )
             if trace:
                 run.fabric.write_trace(trace)
