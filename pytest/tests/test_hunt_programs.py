@@ -128,6 +128,7 @@ def find_and_replay(tmp_path, words, evidence):
     for _ in range(REPLAYS):
         replay = srdlab(*printed(done, "replay"), cwd=tmp_path, timeout=300)
         assert (replay.returncode, signatures(replay)) == (1, signatures(done))
+    return done, len(record["seeds"])
 
 
 PLANTED = {
@@ -175,10 +176,17 @@ def test_last_sends_of_a_rank_leave_before_its_qp_is_destroyed(tmp_path):
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_libefa_loses_a_qp_that_is_made_while_another_is_destroyed(tmp_path):
-    find_and_replay(tmp_path, ["--", build("qp_churn", tmp_path, "-pthread", "-libverbs")], "polled == N")
+    program = build("qp_churn", tmp_path, "-pthread", "-libverbs")
+    _, seeds = find_and_replay(tmp_path, ["--", program], "FINDING .*: polled != -EINVAL")
+    done, _ = hunt(tmp_path, "--seeds", max(2 * seeds, 20), "--", program, "serial", timeout=1500)
+    assert done.returncode == 0, done.stdout
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_efa_crashes_if_an_endpoint_is_enabled_while_its_cq_is_polled(tmp_path):
-    find_and_replay(tmp_path, ["--", build("enable_while_polling", tmp_path, *WITH_ENDPOINT), "efa"], "a crash in")
+    words = "--", build("enable_while_polling", tmp_path, *WITH_ENDPOINT), "efa"
+    done, _ = find_and_replay(tmp_path, words, r"(?s)the crash:.*smr_ep_progress.*poll_cq")
+    stacks = srdlab(*printed(done, "in gdb"), cwd=tmp_path, input="bt\nthread 1\nbt\n", timeout=300).stdout
+    # shm's endpoint is on its CQ's list from its binding on, and gets its region only when it is enabled.
+    assert re.search(r"(?s)#0 [^#]*smr_ep_progress.*endpoint_open_sharing_cq", stacks), stacks
