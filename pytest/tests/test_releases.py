@@ -175,3 +175,19 @@ def test_2_6_from_conda_forge_itself(lab, tmp_path, monkeypatch):
     assert "libfabric: 2.6." in lab.run("fi_info --version").output
     loaded = lab.testbed.identity(1)
     assert all(loaded[name].startswith(str(tmp_path)) for name in ("libfabric", "libefa"))
+
+
+@pytest.mark.slow
+@pytest.mark.versions
+def test_hunt_on_a_host_that_has_the_release_in_another_folder(lab, tmp_path, monkeypatch):
+    """conda writes the prefix into the library, so the two copies differ."""
+    lab.allow("no-traffic")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "here"))
+    (tmp_path / "hosts").mkdir()
+    trust = {name: os.environ[name] for name in ("SSL_CERT_FILE", "SSL_CERT_DIR", "HTTPS_PROXY") if name in os.environ}
+    hosts = start_hosts(lab, tmp_path / "hosts", {"one": (0, trust | {"XDG_CACHE_HOME": tmp_path / "there"})}, {})
+    words = "--provider", "srd", "--libfabric", "2.6", "--seeds", 2, "--jobs", 1, "--json", "seeds.json"
+    done = hosts.srdlab("hunt", *words, hosts="one", cwd=tmp_path, timeout=170)
+    assert done.returncode == 0, done.stderr
+    assert [each["host"] for each in json.loads((tmp_path / "seeds.json").read_text())["seeds"]] == ["one", "one"]
+    assert list(tmp_path.glob("there/srdlab/libfabric-2.6-*/lib/libfabric.so.1"))

@@ -1,6 +1,6 @@
 /*
  * libefa itself refuses a QP of a type that the card lacks, or beyond the card's limits, so the model's driver never
- * hears of it. These hooks record such a refusal as a failed command.
+ * hears of it. These hooks record such a refusal as a failed command. They also see whose QP it is.
  */
 #include <errno.h>
 #include <infiniband/efadv.h>
@@ -9,6 +9,7 @@
 #include "device/failures.h"
 #include "preload/driver.h"
 #include "preload/run.h"
+#include "preload/symbols.h"
 #include "util/hook.h"
 
 /* Not RTLD_NEXT, which misses a library that came in with one that dlopen() opened. */
@@ -84,8 +85,16 @@ static struct ibv_qp *note_refusal(struct ibv_qp *qp, const struct ibv_context *
 	return NULL;
 }
 
+/* A hook on fi_fabric() would miss Intel MPI, which looks that function up in libfabric's own handle. */
+static void note_provider(const void *caller)
+{
+	if (sim_run_model() && sim_is_in_libfabric(caller))
+		store_relaxed(&sim_run_model()->nodes[sim_run_get()->node].uses_efa_provider, true);
+}
+
 static struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_init_attr_ex *attributes)
 {
+	note_provider(__builtin_return_address(0));
 	return note_refusal(libefa.create_qp_ex(context, attributes), context, attributes->qp_type, &attributes->cap);
 }
 
@@ -108,6 +117,7 @@ EXPORT struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *
 EXPORT struct ibv_qp *efadv_create_qp_ex(struct ibv_context *context, struct ibv_qp_init_attr_ex *attributes,
 					 struct efadv_qp_init_attr *efa_attributes, uint32_t size)
 {
+	note_provider(__builtin_return_address(0));
 	return note_refusal(REAL("libefa", efadv_create_qp_ex)(context, attributes, efa_attributes, size), context,
 			    attributes->qp_type, &attributes->cap);
 }

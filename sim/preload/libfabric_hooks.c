@@ -1,12 +1,10 @@
-/* The hook on fi_fabric(), which notes the provider, and leads to the hooks of ring_hooks.c. */
+/* The hook on fi_fabric(), which leads to the hooks of ring_hooks.c. */
 #include <dlfcn.h>
 #include <rdma/fabric.h>
 #include <rdma/fi_errno.h>
-#include <string.h>
 
 #include "preload/driver.h"
 #include "preload/ring_hooks.h"
-#include "preload/run.h"
 #include "preload/symbols.h"
 
 static bool libefa_offers_rings(void)
@@ -26,9 +24,6 @@ EXPORT int fi_fabric(struct fi_fabric_attr *attributes, struct fid_fabric **fabr
 
 	if (error)
 		return error;
-	/* A plug-in may register under the name efa too. */
-	if (sim_run_model() && !strcmp(attributes->prov_name, "efa") && sim_is_in_libfabric((*fabric)->ops))
-		store_relaxed(&sim_run_model()->nodes[sim_run_get()->node].uses_efa_provider, true);
 	if (libefa_offers_rings())
 		sim_ring_hooks_install(*fabric);
 	return 0;

@@ -1,6 +1,5 @@
 """The libraries that a node's processes loaded, against those that the run asked for."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -57,9 +56,7 @@ def warnings(fabric: Fabric, config: Config) -> Iterator[RunWarning]:
         if node.libfabric and loaded and Path(loaded).resolve() != (node.libfabric / "libfabric.so.1").resolve():
             text = f"node {number} used {loaded}, not the libfabric in {node.libfabric}"
             yield RunWarning(OTHER_LIBFABRIC, f"{text}; the program's RPATH comes first")
-        # Behind one of libfabric's hooks, every provider looks like libfabric's own.
-        is_hooked = "FI_HOOK" in {**os.environ, **node.env}
-        if config.srd_as_efa and node.env["FI_SRD_AS_EFA"] == "1" and info.uses_efa_provider and not is_hooked:
+        if config.srd_as_efa and node.env["FI_SRD_AS_EFA"] == "1" and info.uses_efa_provider:
             needs = "libfabric 2.1 or later, and the run's FI_PROVIDER_PATH"
             yield RunWarning(OTHER_PROVIDER, f"node {number} used the efa provider of {loaded}; srd needs {needs}")
         if lack := _too_old(fabric, number, node):
