@@ -23,7 +23,7 @@ async def install(prefix: Path, specs: list[str], compiled_in: Path | None) -> N
 def copy_licences(prefix: Path) -> None:
     for path in prefix.glob("conda-meta/*.json"):
         record = rattler.PrefixRecord.from_path(path)
-        info, folder = Path(record.extracted_package_dir, "info"), prefix / "licenses" / record.name.normalized
+        info, folder = Path(str(record.extracted_package_dir), "info"), prefix / "licenses" / record.name.normalized
         folder.mkdir(parents=True)
         for file in (*info.glob("licenses/**/*"), *info.glob("recipe/meta.yaml"), *info.glob("recipe/recipe.yaml")):
             if file.is_file():

@@ -153,6 +153,12 @@ def test_pair(system, line):
     system.report("pair", *line.split())
 
 
+def test_hooks_pass_on_to_the_default_version(system):
+    """The oldest realpath() refuses NULL."""
+    ask = "import ctypes; f = ctypes.CDLL(None).realpath; f.restype = ctypes.c_char_p; print(f(b'/usr/.', None))"
+    assert system.run("srdlab", "run", "--", "python", "-c", ask) == "b'/usr'\n"
+
+
 def test_program_of_this_machine_sees_the_card(new):
     """Since glibc 2.33, programs call stat() itself, which the glibc that the model was built with does not have."""
     (new.home / "stat.c").write_text(

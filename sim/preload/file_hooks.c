@@ -21,6 +21,7 @@
 #include "preload/numa.h"
 #include "preload/open_mpi.h"
 #include "preload/paths.h"
+#include "preload/symbols.h"
 #include "util/hook.h"
 
 #define ALIAS(name, target) __asm__(".globl " #name "\n.type " #name ", %function\n.set " #name ", " #target)
@@ -218,7 +219,7 @@ ALIAS(scandir64, scandir);
 
 EXPORT char *realpath(const char *path, char *resolved)
 {
-	resolved = NEXT(realpath)(REDIRECT(path), resolved);
+	resolved = NEXT_DEFAULT(realpath)(REDIRECT(path), resolved);
 	sim_path_restore(resolved);
 	return resolved;
 }
@@ -232,7 +233,7 @@ EXPORT char *canonicalize_file_name(const char *path)
 EXPORT int glob(const char *pattern, int flags, int (*on_error)(const char *, int), glob_t *found)
 {
 	const char *redirected = REDIRECT(pattern);
-	const int result = NEXT(glob)(redirected, flags, on_error, found);
+	const int result = NEXT_DEFAULT(glob)(redirected, flags, on_error, found);
 
 	for (size_t i = 0; !result && redirected != pattern && i < found->gl_pathc; i++)
 		sim_path_restore(found->gl_pathv[found->gl_offs + i]);

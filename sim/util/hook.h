@@ -7,11 +7,12 @@
 #include "util/util.h"
 
 /* The definition that a hook hides. It is looked up on first use, since hooks run before any constructor. */
-#define NEXT(name) \
+#define NEXT(name) NEXT_BY(dlsym(RTLD_NEXT, #name), name)
+#define NEXT_BY(lookup, name) \
 	({ \
 		static void *_Atomic next_definition; \
 		if (!load_relaxed(&next_definition)) \
-			store_relaxed(&next_definition, dlsym(RTLD_NEXT, #name)); \
+			store_relaxed(&next_definition, lookup); \
 		(__typeof__(&(name)))load_relaxed(&next_definition); \
 	})
 
