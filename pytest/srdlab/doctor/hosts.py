@@ -16,6 +16,55 @@ from srdlab.util.errors import EXIT_TIMEOUT, SrdlabError, last_line
 from srdlab.util.values import plural, show_size
 
 TRANSFER_SECONDS = 30
+REGISTERED_BYTES = 128 * 2**20  # the packet pools of one endpoint of libfabric's efa provider are of this order
+# The statuses of a send that the other card never answered, and the probe's word for no completion at all.
+UNANSWERED = ("status 13", "status 15", "silence")
+
+
+def _probe(lab: Lab, node: int, *words: object) -> str:
+    result = lab.run(
+        [lab.python, "-P", "-m", "srdlab.doctor.card_probe", lab.card(node).name, *words], node, check=False
+    )
+    return last_line(result.output, f"the probe ended with status {result.status}")
+
+
+def _locked_memory(lab: Lab, name: str) -> Findings:
+    answer, size = _probe(lab, 0, "register", REGISTERED_BYTES), show_size(REGISTERED_BYTES)
+    if answer in ("ENOMEM", "EPERM"):
+        yield (
+            PROBLEM,
+            f"{name} cannot register {size} ({answer}). The usual cause is the limit on locked memory: make memlock "
+            "unlimited in /etc/security/limits.d, or for a container with --ulimit memlock=-1",
+        )
+    else:
+        yield (
+            (OK, f"{name} can register {size}")
+            if answer == "ok"
+            else (PROBLEM, f"{name} cannot register {size}: {answer}")
+        )
+
+
+def _why_not_reached(lab: Lab, names: tuple[str, str]) -> Findings:
+    """Asks the cards themselves, each way, since a security group has rules for each direction."""
+    answers = set()
+    for node, (sender, target) in enumerate((names, names[::-1])):
+        answers.add(answer := _probe(lab, node, "reach", lab.card(1 - node).gid))
+        if answer == "address EINVAL":
+            yield (
+                PROBLEM,
+                f"{sender}'s card refuses the address of {target}'s (EINVAL). The usual cause is that the hosts are "
+                "in different availability zones, which EFA's traffic cannot cross",
+            )
+        elif answer in UNANSWERED:
+            yield (
+                PROBLEM,
+                f"{sender}'s card gets no answer from {target}'s ({answer}). The usual cause is the security group, "
+                "which must allow all traffic from itself and to itself; a rule for 0.0.0.0/0 does not cover EFA",
+            )
+        elif answer != "ok":
+            yield NOTE, f"{sender}'s card could not try to reach {target}'s: {answer}"
+    if answers == {"ok"}:
+        yield NOTE, f"the cards of {' and '.join(names)} reach each other, so the cause is in TCP or in the software"
 
 
 def _cards(options: Options) -> Findings:
@@ -31,6 +80,7 @@ def _cards(options: Options) -> Findings:
 
 def _software(options: Options, name: str) -> Findings:
     with closing(Lab(**options, nodes=1, tap=False)) as lab:
+        yield from _locked_memory(lab, name)
         if lab.run("sh -c 'command -v fi_rdm_tagged_pingpong'", check=False).status:
             yield NOTE, f"{name} has no fabtests on its PATH, which some scenarios and most benchmarks need"
         for provider, if_absent in (("efa", PROBLEM), ("srd", NOTE)):
@@ -60,6 +110,7 @@ def _transfer(options: Options, server: str, client: str) -> Findings:
             address = f"{lab.testbed.server_address()[0]}, ports {pairing.PORTS[0]} to {pairing.PORTS[-1]}"
             needs = f"it needs a way for the cards' packets, and for TCP to {address}"
             yield PROBLEM, f"the efa provider cannot send from {client} to {server} ({needs}): {why}"
+            yield from _why_not_reached(lab, (server, client))
 
 
 def examine(options: Options, libfabric: str | None) -> Findings:
