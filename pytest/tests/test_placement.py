@@ -13,7 +13,9 @@ from test_runtimes import with_only_loopback
 
 AS_ROOT = "env", "OMPI_ALLOW_RUN_AS_ROOT=1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1"
 MPIS = "mpich", "openmpi", "intelmpi"
-SHOW = "sh", "-c", "echo $PMI_RANK$PMIX_RANK $(uname -n)"
+# MPICH's launcher dies of SIGPIPE if rank 0 has gone before it can pass on the end of its input.
+AWAIT_INPUT = '[ "$PMI_RANK" != 0 ] || cat'
+SHOW = "sh", "-c", f"{AWAIT_INPUT}; echo $PMI_RANK$PMIX_RANK $(uname -n)"
 NEEDS_X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64, where libc's mmap is hooked")
 
 
@@ -170,8 +172,19 @@ def test_mpiexec_own_placement_wins(tmp_path, mpi, words, nodes):
 @pytest.mark.versions
 @NEEDS_X86
 def test_hunt_places_ranks_and_says_so_in_its_replay(tmp_path):
-    check = "sh", "-c", 'test "$(uname -n)" = srdlab-node$((PMI_RANK / 2))'
-    words = "--seeds", 1, "--no-faults", "--jobs", 1, "--json", tmp_path / "seeds.json", "--ranks-per-node", 2
+    check = "sh", "-c", f'{AWAIT_INPUT}; test "$(uname -n)" = srdlab-node$((PMI_RANK / 2))'
+    words = (
+        "--seeds",
+        1,
+        "--no-faults",
+        "--no-shrink",
+        "--jobs",
+        1,
+        "--json",
+        tmp_path / "seeds.json",
+        "--ranks-per-node",
+        2,
+    )
     done = srdlab("hunt", *words, "--", runtime("mpich") / "bin/mpiexec", "-n", 4, *check, cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "--ranks-per-node=2" in json.loads((tmp_path / "seeds.json").read_text())["seeds"][0]["replay"]

@@ -2,6 +2,7 @@
  * The control API: the state of every QP, read from outside its process for the hang report. No lock is taken, so the
  * fields of a busy QP may not agree.
  */
+#include "control/processes.h"
 #include "device/work_request.h"
 
 /* A work request that is this late on the wire belongs to a process that does not run. */
@@ -96,7 +97,7 @@ static void describe(struct model *model, const struct card *card, const struct 
 		.node = card->node,
 		.nic = card->nic,
 		.qpn = qp->obj.index,
-		.pid = sim_process_by_number(&model->fabric, owner)->pid,
+		.pid = sim_process_visible_pid(sim_process_by_number(&model->fabric, owner)),
 		.state = load_relaxed(&qp->state),
 		.datagram = qp->datagram,
 		.receives_posted = sim_rq_count_posted(model, card, qp),

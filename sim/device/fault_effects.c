@@ -94,10 +94,16 @@ static bool stall(const struct firing *firing)
 	return sim_wr_wait(firing->wr, SRDLAB_WAIT_STALL, from_now(firing, time_or(firing, NEVER)));
 }
 
+static bool can_signal(const struct engine *engine, const struct process *process)
+{
+	return process->pid_namespace == engine->self->pid_namespace;
+}
+
+/* A process that no signal reaches is ended by its progress thread, which the virtual clock would not let run. */
 static bool find_killable_target(struct engine *engine, const struct work_request *wr, struct target *target)
 {
 	return sim_wire_find_target(engine, wr, target) &&
-	       target->process->pid_namespace == engine->self->pid_namespace;
+	       (can_signal(engine, target->process) || !engine->fabric->virtual_clock);
 }
 
 static bool kill_process(const struct firing *firing)
@@ -108,7 +114,12 @@ static bool kill_process(const struct firing *firing)
 		kill(getpid(), SIGKILL);
 	if (!find_killable_target(firing->engine, firing->wr, &target))
 		return true;
-	kill((pid_t)target.process->pid, SIGKILL);
+	if (can_signal(firing->engine, target.process)) {
+		kill((pid_t)target.process->pid, SIGKILL);
+	} else {
+		store_release(&target.process->must_die, true);
+		sim_process_wake(target.process);
+	}
 	/* This very work request must find its target dead, however late the kernel runs the target. */
 	for (int waited_ms = 0; waited_ms < DEATH_WAIT_MS && sim_process_alive(target.process); waited_ms++)
 		syscall(SYS_clock_nanosleep, CLOCK_MONOTONIC, 0, &(struct timespec){ .tv_nsec = NS_PER_MS }, NULL);

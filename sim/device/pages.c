@@ -116,11 +116,10 @@ bool sim_pages_are_pinned(struct engine *engine, uint64_t start, uint64_t end)
 uint64_t sim_pages_freeze(struct engine *engine, uint64_t start, uint64_t end)
 {
 	uint64_t registrations;
-	uint32_t sender;
 
 	/* A sender that takes the inbox's lock from here on finds the inbox frozen, and lets go. */
 	atomic_fetch_add(&engine->inbox->freezes, 1);
-	while ((sender = sim_mutex_holder(&engine->inbox->lock)) && sender != syscall(SYS_gettid))
+	while (sim_mutex_holder(&engine->inbox->lock) && !sim_mutex_is_mine(&engine->inbox->lock))
 		sched_yield();
 
 	lock(&engine->pins);

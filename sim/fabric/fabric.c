@@ -5,6 +5,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "fabric/process.h"
+
 void sim_fabric_init_mutex(pthread_mutex_t *mutex)
 {
 	pthread_mutexattr_t attributes;
@@ -23,6 +25,7 @@ void sim_fabric_init(struct fabric *fabric, const struct srdlab_config *config, 
 	fabric->seed = config->seed;
 	fabric->run_id = config->run_id;
 	fabric->launcher_pid = getpid();
+	fabric->launcher_pid_namespace = sim_pid_namespace("/proc/self");
 	fabric->node_count = config->nodes;
 	fabric->virtual_clock = config->virtual_clock;
 	fabric->start_ns = sim_system_time_ns(CLOCK_MONOTONIC);

@@ -35,6 +35,7 @@ struct process {
 
 	alignas(CACHE_LINE) _Atomic uint32_t wake_futex;
 	_Atomic bool wants_wake;
+	_Atomic bool must_die; /* set by a kill fault in another PID namespace, from which no signal would arrive */
 };
 
 /* Whose time slice it is, when processes run one at a time on the virtual clock. Only the running one writes here. */
@@ -53,6 +54,7 @@ struct fabric {
 	uint64_t magic, size, page_size;
 	uint64_t seed;
 	uint32_t run_id, launcher_pid, node_count;
+	uint64_t launcher_pid_namespace;
 
 	bool virtual_clock;
 	uint64_t start_ns, start_realtime_ns;

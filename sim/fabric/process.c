@@ -2,9 +2,41 @@
 
 #include <errno.h>
 #include <sched.h>
+#include <stdio.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+
+static bool guards(const struct robust_list_head *head, const struct robust_list *entry, const pthread_mutex_t *mutex)
+{
+	return (const char *)entry + head->futex_offset == (const char *)mutex;
+}
+
+/* The kernel knows where libc lists the robust mutexes that a thread holds. */
+bool sim_mutex_is_mine(const pthread_mutex_t *mutex)
+{
+	const struct robust_list_head *head;
+
+	if (sim_mutex_holder(mutex) != syscall(SYS_gettid))
+		return false;
+	if (syscall(SYS_get_robust_list, 0, &head, &(size_t){ 0 }) || guards(head, head->list_op_pending, mutex))
+		return true;
+	/* The lowest bit of a link marks a mutex that inherits priority. */
+	for (const struct robust_list *entry = &head->list;
+	     (entry = as_pointer((uintptr_t)entry->next & ~1UL)) != &head->list;)
+		if (guards(head, entry, mutex))
+			return true;
+	return false;
+}
+
+uint64_t sim_pid_namespace(const char *folder)
+{
+	struct stat status;
+	char path[64];
+
+	snprintf(path, sizeof(path), "%s/ns/pid", folder);
+	return stat(path, &status) ? 0 : status.st_ino;
+}
 
 bool sim_process_lock_slot(struct process *process)
 {
@@ -12,7 +44,12 @@ bool sim_process_lock_slot(struct process *process)
 
 	if (error == EOWNERDEAD)
 		pthread_mutex_consistent(&process->liveness);
-	return !error || error == EOWNERDEAD;
+	else if (error)
+		return false;
+	/* A caller in another PID namespace may have the dead thread's tid, which would make the process seem alive. */
+	if (sim_process_slot_occupied(process))
+		atomic_fetch_or(&process->tid, FUTEX_OWNER_DIED);
+	return true;
 }
 
 void sim_process_unlock_slot(struct process *process)
@@ -22,12 +59,10 @@ void sim_process_unlock_slot(struct process *process)
 
 void sim_process_occupy_slot(struct fabric *fabric, struct process *process)
 {
-	struct stat namespace = { 0 };
-
-	stat("/proc/self/ns/pid", &namespace);
 	raise_to(&fabric->process_high_water, sim_process_number(fabric, process));
 	process->pid = getpid();
-	process->pid_namespace = namespace.st_ino;
+	process->pid_namespace = sim_pid_namespace("/proc/self");
+	store_relaxed(&process->must_die, false);
 	store_relaxed(&process->cpus, 0);
 	store_release(&process->tid, syscall(SYS_gettid));
 }

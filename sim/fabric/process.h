@@ -23,6 +23,11 @@ static inline uint32_t sim_mutex_holder(const pthread_mutex_t *mutex)
 	return load_acquire((const _Atomic uint32_t *)mutex) & FUTEX_TID_MASK;
 }
 
+/* Whether the calling thread holds the mutex. Its tid would not tell, since each PID namespace has its own. */
+bool sim_mutex_is_mine(const pthread_mutex_t *mutex);
+/* The identity of the PID namespace of the process that has this folder in /proc, or 0. */
+uint64_t sim_pid_namespace(const char *folder);
+
 static inline bool sim_process_alive(const struct process *process)
 {
 	uint32_t tid = load_acquire(&process->tid);

@@ -129,6 +129,8 @@ __attribute__((noreturn)) static void progress_loop(struct engine *engine)
 		const uint64_t now_ns = sim_system_time_ns(CLOCK_MONOTONIC);
 		const bool program_polls = atomic_exchange(&sim_driver.polling.recent, false);
 
+		if (load_acquire(&engine->self->must_die))
+			kill(getpid(), SIGKILL);
 		if (now_ns >= check_due_ns) {
 			if (++checks % CHECKS_PER_EXIT_CHECK == 0 && only_thread_left())
 				exit(0);
@@ -175,7 +177,8 @@ int sim_progress_thread_start(struct model *model, uint32_t node, void (*loop)(s
 	int error;
 
 	/* Where Yama guards process memory, this opens it to the launcher's descendants, and to nobody else. */
-	prctl(PR_SET_PTRACER, (unsigned long)model->fabric.launcher_pid);
+	if (sim_pid_namespace("/proc/self") == model->fabric.launcher_pid_namespace)
+		prctl(PR_SET_PTRACER, (unsigned long)model->fabric.launcher_pid);
 
 	sem_init(&start.done, 0, 0);
 	sigfillset(&all);

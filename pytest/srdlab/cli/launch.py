@@ -77,7 +77,7 @@ def split_pair(command: list[str]) -> tuple[list[str], list[str] | None]:
     return server, client
 
 
-def _inherited_descriptors() -> list[int]:
+def inherited_descriptors() -> list[int]:
     """Those that the user's shell opened for the program, as in `3>log` or `<(...)`."""
     open_now = [int(name) for name in os.listdir("/proc/self/fd") if os.path.lexists(f"/proc/self/fd/{name}")]
     return [fd for fd in open_now if fd > 2 and os.get_inheritable(fd)]
@@ -100,7 +100,7 @@ def _execute(
     signal.pthread_sigmask(signal.SIG_BLOCK, watched)
     run.on_tick = lambda: _watch_signals(run, watched)
     run.ends_at_diagnosis = True
-    streams |= {"inherit": _inherited_descriptors()} if run.is_local else {}
+    streams |= {"inherit": inherited_descriptors()} if run.is_local else {}
     try:
         if arguments.subcommand == "run":
             return run.run(arguments.command, 0, timeout, **streams)

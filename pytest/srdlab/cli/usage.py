@@ -29,7 +29,8 @@ exit status: the program's (128 + a signal); 124 on timeout;
 fabtests, fi_pingpong and perftest are given the port and the server's address. Other programs ask for them with
 {port} and {server}.""",
     "on": """
-  srdlab run -- sh -c 'srdlab on 1 -- hostname'""",
+  srdlab run -- sh -c 'srdlab on 1 -- hostname'
+  srdlab on --name mine 1 -- ./decode""",
     "ctl": """
   srdlab ctl --name mine add hold:to=1,count=1
   srdlab ctl --name mine status
@@ -145,7 +146,7 @@ def _add_run_options(parser: Parser) -> None:
     add("--stop-at", metavar="ROW|failure", help="stop a deterministic run there, and start gdb")
     add("--gdb-node", metavar="N", help="give gdb this node's process, and not the one that stopped the run")
     add("--trace", metavar="FILE", help="record packets, commands and faults as pcapng")
-    add("--name", help="lets 'srdlab ctl --name' find this run")
+    add("--name", help="lets 'srdlab ctl --name' and 'srdlab on --name' find this run")
 
 
 def _add_target_options(parser: Parser, targets: tuple[str, ...] = ("model", "rxe", "hw")) -> None:
@@ -248,6 +249,7 @@ def _add_pair(pair: Parser) -> None:
 
 
 def _add_on(on: Parser) -> None:
+    on.add_argument("--name", help="join the run of that --name, from another terminal or a container")
     on.add_argument("node", metavar="NODE")
 
 
@@ -315,7 +317,7 @@ SUBCOMMANDS = {
     "pair": Subcommand(
         "launch", "run a server on node 0, then a client on node 1", _add_pair, "[OPTIONS] -- CMD... [::: CLIENT...]"
     ),
-    "on": Subcommand("on", "inside a run, run a command on another node", _add_on, "NODE -- CMD..."),
+    "on": Subcommand("on", "run a command on a node of a live run", _add_on, "[--name NAME] NODE -- CMD..."),
     "ctl": Subcommand("ctl", "change the faults of a live run, or see what it is waiting for", _add_ctl),
     "trace": Subcommand("trace", "draw a recorded run as a ladder diagram", _add_trace),
     "test": Subcommand("test", "run the scenario suite on the model or on hardware", _add_test),

@@ -106,7 +106,8 @@ def _packet_text(packet: RecentPacket, cards: Cards) -> str:
 def _describe(qp: QpState, cards: Cards) -> Iterator[str]:
     card = f"{cards[qp.nic]}, " if len(cards) > 1 else ""
     transport = "UD" if qp.datagram else "SRD"
-    yield f"{_qp_name(qp.node, qp.nic, qp.qp, cards)} ({card}pid {qp.pid}, {transport}, {qp.state})"
+    owner = f"pid {qp.pid}" if qp.pid else "in another PID namespace"
+    yield f"{_qp_name(qp.node, qp.nic, qp.qp, cards)} ({card}{owner}, {transport}, {qp.state})"
     facts = [f"{plural(qp.receives_posted, 'receive')} posted"]
     if qp.unread_completions is not None:
         facts.append(plural(qp.unread_completions, "unread completion"))

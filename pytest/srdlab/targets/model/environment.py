@@ -8,7 +8,7 @@ from pathlib import Path
 from srdlab.control.tap import TAP_FILE
 from srdlab.process.environment import encode, for_any_node, joined, preload
 from srdlab.spec.config import Config, NodeConfig
-from srdlab.targets.model import hwloc, launchers, numa, shared_memory
+from srdlab.targets.model import hwloc, launchers, numa
 from srdlab.util import installation
 
 # As in sim/preload/placement.c.
@@ -53,7 +53,6 @@ def prepare(directory: Path, config: Config) -> dict[str, str]:
         (directory / f"node{number}/boot_id").write_text(f"5d1ab000-0000-4000-8000-{number:012x}\n")
     if not config.joins_scheduler:
         launchers.write_files(directory, config)
-        shared_memory.watch(directory)
     return envs[0]
 
 

@@ -40,6 +40,7 @@ class Run(Testbed):
         super().__init__(config.nodes, config.seed, config.tap)
         self.config = config
         self._is_starting_pair = False
+        self._joined_pids: Callable[[], list[int]] = list
         with ExitStack() as stack:
             self.controls = self._fabric = stack.enter_context(closing(Fabric.create(config)))
             self._traffic = TrafficWatch(self.fabric)
@@ -55,6 +56,13 @@ class Run(Testbed):
                     for node in range(self.nodes if self.tapped else 0)
                 ]
                 self._env = environment.prepare(self._directory.path, config)
+                if not config.joins_scheduler:
+                    shared_memory.watch(self._directory.path)
+                if config.name:
+                    from srdlab.targets.model.joining import JoinServer  # here, since most runs have no name
+
+                    server = stack.enter_context(closing(JoinServer(self._directory, self.fabric, config)))
+                    self._joined_pids = server.pids
             except OSError as error:
                 raise SrdlabError(f"cannot set up the run's folder: {error}; TMPDIR says where it goes") from None
             self._no_card = NoCardWatch(self._env["PATH"])
@@ -125,7 +133,7 @@ class Run(Testbed):
     def _survey(self, goes_on: bool) -> list[stacks.ProcessState]:
         """A worker is always in its own polling loop, unless it hangs, which it reports itself."""
         commands, workers = self._running()
-        return stacks.survey(self.fabric, commands, left_out=workers, goes_on=goes_on)
+        return stacks.survey(self.fabric, commands + self._joined_pids(), left_out=workers, goes_on=goes_on)
 
     def tick(self) -> None:
         self._traffic.poll()
