@@ -16,7 +16,7 @@
 /* A progress list of up to this length is taken whole by each read. */
 #define FEW_EPS 4
 #define POLLS_UNTIL_IDLE 64
-#define POLLS_PER_IDLE_TURN 4
+#define POLLS_PER_IDLE_TURN 16
 #define PAUSE_NS (50 * NS_PER_US)
 
 int srd_wait_open(struct srd_wait *wait, struct srd_domain *domain, enum fi_wait_obj wait_obj)
@@ -158,26 +158,31 @@ static bool progress_ep(struct srd_ep *ep)
 	return has_news;
 }
 
-/* As many as are active, so that a busy list still comes round. */
+/* Most reads look only at the coarse clock, which is the cheaper. It ticks during any long pause. */
 static size_t idle_eps_due(struct srd_wait *wait)
 {
-	const uint64_t time_ns = now_ns();
-	const bool has_paused = time_ns - wait->last_poll_ns > PAUSE_NS;
+	const uint64_t coarse_ns = clock_ns(CLOCK_MONOTONIC_COARSE);
+	uint64_t time_ns;
 
-	wait->last_poll_ns = time_ns;
-	if (has_paused) {
-		wait->next_idle = 0;
-		return wait->ep_count;
-	}
-	return ++wait->polls % POLLS_PER_IDLE_TURN ? 0 : MAX(wait->active_count, 1);
+	if (likely(++wait->reads_since_turn < POLLS_PER_IDLE_TURN && coarse_ns == wait->coarse_ns &&
+		   !wait->is_read_slowly))
+		return 0;
+	time_ns = now_ns();
+	wait->is_read_slowly = time_ns - wait->turn_ns > wait->reads_since_turn * PAUSE_NS;
+	wait->turn_ns = time_ns;
+	wait->coarse_ns = coarse_ns;
+	wait->reads_since_turn = 0;
+	/* As many as are active, so that a busy list still comes round. */
+	if (!wait->is_read_slowly)
+		return MAX(wait->active_count, 1);
+	wait->next_idle = 0;
+	return wait->ep_count;
 }
 
 /* The time that a turn of all endpoints takes is no pause. */
 static void progress_idle(struct srd_wait *wait)
 {
-	const size_t due = idle_eps_due(wait);
-
-	for (size_t left = due; left; left--) {
+	for (size_t left = idle_eps_due(wait); left; left--) {
 		struct srd_ep *ep;
 
 		wait->next_idle = MAX(wait->next_idle, wait->active_count);
@@ -189,8 +194,8 @@ static void progress_idle(struct srd_wait *wait)
 		if (progress_ep(ep))
 			srd_wait_activate(ep);
 	}
-	if (due > 1)
-		wait->last_poll_ns = now_ns();
+	if (wait->is_read_slowly)
+		wait->turn_ns = now_ns();
 }
 
 /* The last active endpoint stays so, since it is the likeliest to have the next completion. */
@@ -312,7 +317,8 @@ bool srd_wait_prepare_to_sleep(struct srd_wait *wait)
 		poll_eagerly(wait);
 	}
 	wait->wants_waking = true;
-	wait->last_poll_ns = 0;
+	wait->is_read_slowly = true;
+	wait->turn_ns = 0;
 	for (size_t i = 0; i < wait->ep_count; i++)
 		if (wait->eps[i]->enabled)
 			arm_ep(wait->eps[i]);

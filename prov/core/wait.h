@@ -17,8 +17,9 @@ struct srd_ep;
 struct srd_wait {
 	struct srd_domain *domain;
 	struct srd_ep **eps; /* the active ones first */
-	size_t ep_count, active_count, next_idle, polls;
-	uint64_t last_poll_ns;
+	size_t ep_count, active_count, next_idle, reads_since_turn;
+	uint64_t turn_ns, coarse_ns; /* of the idle endpoints' last turn */
+	bool is_read_slowly;
 	struct srd_ep *only_ep; /* NULL unless ep_count is 1 */
 	enum fi_wait_obj wait_obj;
 	int epoll_fd; /* of wake_fd, and the endpoints' timers and QPs; -1 without FI_WAIT_FD */

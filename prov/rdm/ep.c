@@ -15,9 +15,16 @@
 /* Enough for the largest CQ. A peer that goes on sending must not keep fi_av_remove() for ever. */
 #define MAX_POLLS_BEFORE_REMOVAL 4096
 
-static HOT NOINLINE void flush(struct srd_ep *ep)
+static HOT NOINLINE void ring_doorbell(struct srd_rdm_ep *rdm)
 {
-	srd_rdm_ring_doorbell(srd_to_rdm_ep(ep));
+	srd_rdm_ring_doorbell(rdm);
+}
+
+/* A packet for the local transport leaves nothing staged, and so saves the call. */
+static void flush(struct srd_ep *ep)
+{
+	if (srd_to_rdm_ep(ep)->first_staged)
+		ring_doorbell(srd_to_rdm_ep(ep));
 }
 
 static bool has_shm_peers(const struct srd_rdm_ep *rdm)
@@ -56,7 +63,7 @@ static HOT NOINLINE bool progress(struct srd_ep *ep)
 		srd_mr_cache_refresh(&ep->domain->mr_table.cache);
 	if (has_shm_peers(rdm))
 		srd_failure_watch_peers(rdm);
-	srd_rdm_ring_doorbell(rdm);
+	flush(ep);
 	card_has_news = (rdm->zero_copy_qp && srd_zero_copy_progress(rdm)) || count;
 	srd_watchdog_note_poll(&ep->watchdog, card_has_news);
 	return card_has_news || has_news;

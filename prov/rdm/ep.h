@@ -18,6 +18,9 @@ struct srd_rdm_domain {
 	struct srd_domain domain;
 	struct srd_shm_domain *shm; /* or NULL */
 	struct list grants;	    /* of one_copy.c */
+	/* One search for upstream processes serves all endpoints. */
+	uint64_t next_shm_search_ns;
+	bool has_found_shm_users;
 };
 
 struct srd_peer;
@@ -81,7 +84,6 @@ struct srd_rdm_ep {
 	} local_counts;
 	struct srd_shm *shm; /* or NULL */
 	bool may_open_shm;
-	uint64_t next_shm_search_ns;
 
 #define AS_FIELD(name) uint64_t name;
 	struct {

@@ -178,11 +178,15 @@ static void open_shm(struct srd_rdm_ep *rdm)
 static void search_for_shm_users(void *owner, uint64_t time_ns)
 {
 	struct srd_rdm_ep *rdm = owner;
+	struct srd_rdm_domain *domain = srd_to_rdm_domain(rdm->ep.domain);
 
-	if (!rdm->may_open_shm || time_ns < rdm->next_shm_search_ns)
+	if (!rdm->may_open_shm)
 		return;
-	rdm->next_shm_search_ns = time_ns + SHM_SEARCH_INTERVAL_NS;
-	if (srd_shm_has_users())
+	if (time_ns >= domain->next_shm_search_ns) {
+		domain->next_shm_search_ns = time_ns + SHM_SEARCH_INTERVAL_NS;
+		domain->has_found_shm_users = srd_shm_has_users();
+	}
+	if (domain->has_found_shm_users)
 		open_shm(rdm);
 }
 

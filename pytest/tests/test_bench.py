@@ -6,8 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-import srdlab.bench.model_costs  # noqa: F401 (registers its measures)
-from srdlab.bench import callgrind, plot, table, trials
+from srdlab.bench import callgrind, model_costs, plot, table, trials  # noqa: F401 (model_costs registers its measures)
 from srdlab.bench.figures import Comparison, Row, Stats, mean_of
 from srdlab.bench.measures import MEASURES, SRD_LOCAL
 from srdlab.bench.runner import EFA, NEWER, SRD, SRD_RINGS, TCP, Runner

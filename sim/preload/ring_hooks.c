@@ -92,10 +92,11 @@ static bool before_read(void)
 	return run_engine();
 }
 
-/* This run is for what the provider has posted as it progressed. */
+/* This run is for what the provider has posted as it progressed. With many QPs it costs too much for an idle read. */
 static void after_read(bool found_work)
 {
-	found_work |= run_engine();
+	if (found_work || !load_relaxed(&sim_driver.engine.unwatched))
+		found_work |= run_engine();
 	is_reading = false;
 	/* If the provider polls through verbs, the verbs hooks have counted this poll already. */
 	if (!sim_ring_is_direct(&sim_driver.polling.access))

@@ -12,6 +12,7 @@
 
 #define MAX_ENDPOINTS 64
 #define FILLING_MESSAGES 200
+#define PAUSE_US 20000
 #define TIMEOUT_MS 30000
 
 static struct fixture sender;
@@ -153,7 +154,7 @@ static void idle(void)
 		receive_all();
 		let_all_idle();
 		send_to(member);
-		usleep(1000);
+		usleep(PAUSE_US);
 		require(read_once(), "the first read after a pause");
 	}
 }
