@@ -15,7 +15,8 @@ jobs:
           SRDLAB_GIT: ${{ vars.SRDLAB_GIT }}
         run: |
           apt-get update
-          apt-get install -y --no-install-recommends ca-certificates gcc git make python3-dev python3-venv \
+          apt-get install -y --no-install-recommends ca-certificates git python3-dev python3-venv build-essential cmake \
+              ninja-build pkg-config autoconf automake libtool patchelf xz-utils libnl-3-dev libnl-route-3-dev libpci-dev \
               ibverbs-utils libfabric-bin libfabric-dev libibverbs-dev perftest
           python3 -m venv /opt/venv
           /opt/venv/bin/pip install "git+$SRDLAB_GIT"
