@@ -19,6 +19,26 @@ fi_addr_t srd_av_source(const struct srd_av *av, const struct srd_wc *wc)
 	return srd_wc_qp_key(&av->domain->ah_cache, wc, &key) ? srd_av_find(av, key) : FI_ADDR_NOTAVAIL;
 }
 
+static bool holds(const struct srd_av *av, fi_addr_t index, const struct srd_av_entry *av_entry)
+{
+	const struct srd_av_entry *entry = srd_av_entry_at(av, index);
+
+	return entry && entry->qkey == av_entry->qkey && srd_av_entry_qp_key(entry) == srd_av_entry_qp_key(av_entry);
+}
+
+fi_addr_t srd_av_index_of(const struct srd_av *av, const struct srd_av_entry *av_entry)
+{
+	const fi_addr_t latest = srd_av_find(av, srd_av_entry_qp_key(av_entry));
+	const bool has_older_entries = av->by_qp.count < av->count - av->hole_count;
+
+	if (holds(av, latest, av_entry))
+		return latest;
+	for (fi_addr_t index = 0; has_older_entries && index < av->count; index++)
+		if (holds(av, index, av_entry))
+			return index;
+	return FI_ADDR_NOTAVAIL;
+}
+
 static void add_hole(struct srd_av *av, uint32_t index)
 {
 	size_t at = av->hole_count++;

@@ -31,6 +31,9 @@ static inline fi_addr_t srd_av_find(const struct srd_av *av, uint64_t key)
 	return (fi_addr_t)(uintptr_t)srd_map_get(&av->by_qp, key) - 1;
 }
 
+/* The index of that very address, also if a later endpoint with its QP number has been inserted since. */
+fi_addr_t srd_av_index_of(const struct srd_av *av, const struct srd_av_entry *av_entry);
+
 /* The source that completions show for an index. */
 static inline fi_addr_t srd_av_user_id(const struct srd_av *av, fi_addr_t index)
 {

@@ -92,14 +92,6 @@ struct srd_peer *srd_peer_get_or_create(struct srd_rdm_ep *rdm, const struct srd
 	return in_use(srd_peer_find(rdm, av_entry) ?: wake_or_make(rdm, av_entry), address);
 }
 
-static fi_addr_t address_in_av(const struct srd_rdm_ep *rdm, const struct srd_av_entry *av_entry)
-{
-	const fi_addr_t address = srd_av_find(rdm->ep.av, srd_av_entry_qp_key(av_entry));
-	const struct srd_av_entry *entry = srd_av_entry_at(rdm->ep.av, address);
-
-	return entry && entry->qkey == av_entry->qkey ? address : FI_ADDR_NOTAVAIL;
-}
-
 /* The peer for a raw address, which need not be in the AV but must agree with the work completion's source. */
 static COLD struct srd_peer *peer_at(struct srd_rdm_ep *rdm, const struct srd_wc *wc, const struct srd_address *address)
 {
@@ -114,7 +106,7 @@ static COLD struct srd_peer *peer_at(struct srd_rdm_ep *rdm, const struct srd_wc
 	/* After an eviction, a completion may show an AH number that has since gone to another card. */
 	if (!srd_wc_qp_key(ah_cache, wc, &key) || key == srd_av_entry_qp_key(&av_entry) ||
 	    av_entry.ah_entry->was_evicted)
-		peer = srd_peer_get_or_create(rdm, &av_entry, address_in_av(rdm, &av_entry));
+		peer = srd_peer_get_or_create(rdm, &av_entry, srd_av_index_of(rdm->ep.av, &av_entry));
 	srd_ah_entry_put(av_entry.ah_entry);
 	return peer;
 }
