@@ -115,3 +115,23 @@ def test_sender_may_withdraw_a_delivered_message_after_a_device_error(what, deli
     assert history.completed[send].error
     assert send not in {event.payload_of for event in record.events if event.node == 1}
     assert verdict(record) is None
+
+
+def test_closing_may_withdraw_a_message_that_waits_for_its_receipt():
+    late, send = replace(SEND, id=3), replace(SEND, delivery=True)
+    fault = Step(10, 0, "fault", spec="delay:pkt=EAGER_TAGRTM,count=1,time=30ms")
+    record = play(Plan(steps=(fault, late, send, Step(11, 0, "poll", us=1000), Step(12, 0, "reopen"))), SRD)
+    assert History(record).delivery(send).is_whole
+    assert send not in {event.payload_of for event in record.events if event.node == 1}
+    assert verdict(record) is None
+
+
+@pytest.mark.parametrize("one_node", [False, True])
+def test_first_message_of_a_replaced_endpoint_finds_its_directed_receive(one_node):
+    """The successor has the same QP number, and its address is inserted before the message is polled."""
+    receive = replace(RECEIVE, peer=0)
+    sender = Step(10, 0, "sleep", us=1000), SEND, Step(11, 0, "reopen")
+    steps = *sender, receive, Step(12, 1, "sleep", us=10**5), Step(13, 1, "meet", 0)
+    record = play(Plan(one_node=one_node, steps=steps), SRD)
+    assert event_of(record, Kind.STARTED, steps[-1]).position < event_of(record, Kind.COMPLETED, receive).position
+    assert (verdict(record), event_of(record, Kind.COMPLETED, receive).payload_of) == (None, SEND)

@@ -194,8 +194,8 @@ class History:
 
     def is_delivered(self, message: Step) -> bool:
         """Whether a resilient provider has got the whole message, and its sender had no cause to withdraw it."""
-        errors = (each for each in self.overlapping(message) if each.kind == DEVICE_ERROR)
-        return not any(errors) and self.delivery(message).is_whole
+        causes = (DEVICE_ERROR, *[NEW_ENDPOINT] * message.delivery)  # closing ends the wait for a receipt
+        return all(each.kind not in causes for each in self.overlapping(message)) and self.delivery(message).is_whole
 
     def must_fail(self, step: Step) -> bool:
         """Whether a resilient provider's transmit is for nobody, or the card has failed a packet of its data."""
