@@ -145,11 +145,12 @@ def test_without_an_instance_the_hosts_numa_nodes_show(lab):
 def test_mpi_launchers_bind_ranks_to_its_numa_nodes(lab, tmp_path, mpi, binding):
     launcher, *_, program = mpi_command(mpi, "allreduce", tmp_path)
     lab.configure(instance="p5en", libfabric=launcher.parents[1], env=MPI_SETTINGS[mpi] | {"FI_PROVIDER": "efa"})
+    lab.configure(ranks_per_node=2)
     rank = ["sh", "-c", f"grep Cpus_allowed_list /proc/self/status && exec {program}"]
-    output = lab.run([launcher, *binding.split(), "-n", 2, *rank], timeout=120).output
+    output = lab.run([launcher, *binding.split(), "-n", 4, *rank], timeout=120).output
     bound = [line.split()[-1] for line in output.splitlines() if "Cpus_allowed_list" in line]
     expected = [numa.as_list(sorted(set(cpus) & os.sched_getaffinity(0))) for cpus in numa.cpus_by_node()]
-    assert sorted(bound) == sorted(expected)
+    assert sorted(bound) == sorted(expected * 2)
     assert lab.counters(0)["tx_bytes"] > 0
 
 
