@@ -18,9 +18,9 @@ def program(tmp_path_factory):
     return build("supervised", tmp_path_factory.mktemp("supervised"), "-O1", "-pthread", stack=False)
 
 
-def run(tmp_path, *command, seed=1, subcommand="run", options=(), **more):
-    words = "--deterministic", "--seed", seed, "--timeout", 150, "--allow", "no-traffic", "--strict", *options
-    return reported(tmp_path, subcommand, *words, "--", *command, timeout=170, **more)
+def run(tmp_path, *command, seed=1, subcommand="run", options=(), seconds=150, **more):
+    words = "--deterministic", "--seed", seed, "--timeout", seconds, "--allow", "no-traffic", "--strict", *options
+    return reported(tmp_path, subcommand, *words, "--", *command, timeout=seconds + 20, **more)
 
 
 def test_seed_decides_a_race(tmp_path, program):

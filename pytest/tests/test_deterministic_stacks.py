@@ -9,7 +9,9 @@ from support import MPI_SETTINGS, ROOT, TESTS, build, mpi_command, runtime, with
 from test_deterministic import run
 from test_hunt_programs import WITH_ENDPOINT
 
-pytestmark = test_deterministic.pytestmark
+pytestmark = [test_deterministic.pytestmark, pytest.mark.timeout(3600)]
+# On a busy machine, each of the supervisor's stops waits for a core.
+SECONDS = 600
 OPEN_MPI_BY_OFI = {"OMPI_MCA_pml": "cm", "OMPI_MCA_mtl": "ofi"}
 
 
@@ -29,7 +31,7 @@ def repeats(tmp_path, runs, *command, subcommand="run", options=(), may_lose_las
     seen, trace = [], tmp_path / "trace.pcapng"
     for seed in [1] * runs + [2]:
         all_options = "--fault", "chaos", "--trace", trace, *options
-        done, report = run(tmp_path, *command, seed=seed, subcommand=subcommand, options=all_options)
+        done, report = run(tmp_path, *command, seed=seed, subcommand=subcommand, options=all_options, seconds=SECONDS)
         is_excused = may_lose_last_send and lost_a_last_send(report)
         assert done.returncode == 0 or is_excused, done.stdout + done.stderr
         assert all(node["counters"]["rx_pkts"] for node in report["nodes"])
@@ -102,5 +104,5 @@ def test_mpi4py_job_repeats(tmp_path, runs, provider):
 @pytest.mark.versions
 def test_32_ranks_finish_an_allreduce(tmp_path):
     launcher, *_, program = mpi_command("mpich", "allreduce", tmp_path)
-    done, _ = run(tmp_path, launcher, "-n", 32, program, options=mpi_options("mpich", "srd", nodes=32))
+    done, _ = run(tmp_path, launcher, "-n", 32, program, options=mpi_options("mpich", "srd", nodes=32), seconds=SECONDS)
     assert (done.returncode, done.stdout.count(": 0 wrong")) == (0, 32), done.stderr
