@@ -155,5 +155,4 @@ def test_mpi_runs_on_srd_without_complaint(tmp_path, name):
     assert {"EAGER_TAGRTM", "LONGREAD_TAGRTM"} <= set(report["packets"])
     for node in report["nodes"]:
         assert node["counters"]["rx_bytes"] > 2**23
-        # Left to itself, Open MPI takes its ranks for local peers and puts their windows in shared memory.
-        assert node["counters"]["rdma_write_bytes"] > 2**21 or name == "openmpi"
+        assert node["counters"]["rdma_write_bytes"] > 2**21
