@@ -3,6 +3,7 @@
 import ctypes
 import multiprocessing
 import os
+import re
 import signal
 import tempfile
 from collections import deque
@@ -49,7 +50,7 @@ def try_adapted(choice: ProviderChoice, plan: Plan) -> Verdict:
         return try_plan(choice, plan)
     except Unavailable:
         # Old releases have no direct path, and old builds of rdma-core do not know the newest card.
-        return try_plan(choice, replace(plan, path="rdm", device=plan.device.replace("p6", "p5")))
+        return try_plan(choice, replace(plan, path="rdm", device=re.sub(r"\bp6[^,]*", "p5", plan.device)))
 
 
 def try_seed(choice: ProviderChoice, without: Collection[str], seed: int, one_node: bool = False) -> Verdict:
