@@ -70,7 +70,7 @@ def test_lane_that_skips_for_want_of_a_tool_does_not_pass(tmp_path, reasons, wor
 
 def test_no_lane_is_forgotten():
     assert set(re.search(r"set -- (.*)", (ROOT / "ci/all-lanes").read_text())[1].split()) == LANES
-    assert set(re.findall(r"^\| `([a-z]+)` \|", (ROOT / "docs/ci.md").read_text(), re.MULTILINE)) == LANES
+    assert set(re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/ci.md").read_text(), re.MULTILINE)) == LANES
     workflow = (ROOT / ".github/workflows/ci.yml").read_text()
     assert {*re.search(r"lane: \[(.*)]", workflow)[1].split(", "), "container", "hardware"} == LANES
 
