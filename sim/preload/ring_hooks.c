@@ -14,7 +14,6 @@
 
 #include <rdma/fabric.h>
 #include <rdma/fi_domain.h>
-#include <rdma/fi_errno.h>
 #include <rdma/fi_tagged.h>
 
 #include "device/dma.h"
@@ -115,7 +114,8 @@ static void after_read(bool found_work)
 		after_read(found || (has_news)); \
 		result; \
 	})
-#define AS_CQ_READ(call) AS_READ(call, result &&result != -FI_EAGAIN)
+/* An error entry is no news: a loop of peeks, as in MPI_Probe, gets one from every read. */
+#define AS_CQ_READ(call) AS_READ(call, result > 0)
 #define AS_CNTR_READ(call) AS_READ(call, false)
 
 static void before_look(void)
