@@ -246,13 +246,32 @@ static void probe_local_peers(struct srd_rdm_ep *rdm)
 	}
 }
 
+/* A failed operation ends only after its jobs have run, and they may be behind a job that cannot be posted. */
+static void run_each_job(struct srd_peer *peer)
+{
+	struct srd_job *job;
+	struct list jobs;
+
+	list_move(&jobs, &peer->backlog);
+	while ((job = list_pop(&jobs, struct srd_job, link))) {
+		peer->backlog_size--;
+		if (job->run(job))
+			continue;
+		list_append(&peer->backlog, &job->link);
+		peer->backlog_size++;
+	}
+}
+
 /* The card has refused the peer's AH for a whole round, so the answers that its operations need cannot be sent. */
 static void fail_if_unanswerable(struct srd_peer *peer)
 {
 	const bool lacks_ah = peer->av_entry.ah_entry->retry_ns;
 
-	if (lacks_ah && peer->lacked_ah)
+	if (lacks_ah && peer->lacked_ah) {
 		srd_peer_fail_ops(peer, FI_SRD_ERR_NO_AH);
+		if (!srd_backlog_is_backing_off(peer))
+			run_each_job(peer);
+	}
 	peer->lacked_ah = lacks_ah;
 }
 
