@@ -198,21 +198,26 @@ static HOT bool progress(struct srd_ep *ep)
 	return count;
 }
 
-/* Stops when the reader has count entries, or when one has had to go to the CQ's ring, as an error does. */
+/* Takes no more completions than the reader has room for. After one has gone to the CQ's ring, the rest follow it. */
 static void poll_into_reader(struct direct_ep *direct, struct srd_cq_reader *reader, size_t count)
 {
 	struct srd_wc wcs[COMPLETIONS_PER_POLL];
-	size_t wanted, found;
-	bool found_any = false;
+	const size_t found = SRD_QP_CALL(direct->ep.qp, poll, wcs, MIN(count, ARRAY_SIZE(wcs)));
 
-	do {
-		wanted = MIN(count - reader->taken, ARRAY_SIZE(wcs));
-		found = SRD_QP_CALL(direct->ep.qp, poll, wcs, wanted);
-		found_any |= found;
-		for (size_t i = 0; i < found; i++)
-			complete(direct, &wcs[i], srd_cq_is_empty(reader->cq) ? reader : NULL);
-	} while (found == wanted && reader->taken < count && srd_cq_is_empty(reader->cq));
-	srd_watchdog_note_poll(&direct->ep.watchdog, found_any);
+	for (size_t i = 0; i < found; i++)
+		complete(direct, &wcs[i], !i || srd_cq_is_empty(reader->cq) ? reader : NULL);
+	srd_watchdog_note_poll(&direct->ep.watchdog, found);
+}
+
+/* A completion that the application has not asked for leaves room for another. */
+static HOT NOINLINE ssize_t read_several(struct srd_cq *cq, struct direct_ep *direct, void *buffer, size_t count)
+{
+	struct srd_cq_reader reader = { cq, buffer, 0 };
+
+	do
+		poll_into_reader(direct, &reader, count - reader.taken);
+	while (!direct->ep.watchdog.empty_polls && reader.taken < count && srd_cq_is_empty(cq));
+	return reader.taken ? (ssize_t)reader.taken : srd_cq_empty_status(cq);
 }
 
 /* The usual case is a CQ with one endpoint and no sleeper. Entries can then go from the card straight to the caller. */
@@ -226,8 +231,12 @@ static HOT ssize_t read_cq(struct fid_cq *fid, void *buffer, size_t count)
 	if (unlikely(!ep || !ep->qp || to_direct_ep(ep)->first_staged || !srd_cq_is_empty(cq) || !buffer || !count ||
 		     cq->wait.wants_waking))
 		return srd_cq_read(cq, buffer, count);
-	poll_into_reader(to_direct_ep(ep), &reader, count);
-	return reader.taken ? (ssize_t)reader.taken : srd_cq_empty_status(cq);
+	if (count == 1) {
+		poll_into_reader(to_direct_ep(ep), &reader, 1);
+		if (reader.taken || ep->watchdog.empty_polls || !srd_cq_is_empty(cq))
+			return reader.taken ? 1 : srd_cq_empty_status(cq);
+	}
+	return read_several(cq, to_direct_ep(ep), buffer, count);
 }
 
 static COLD void card_lost(struct srd_ep *ep)
