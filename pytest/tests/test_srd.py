@@ -25,6 +25,7 @@ PAIRS = {
     "2.6-srd": ("efa,srd", ("libfabric-2.6", None)),
 }
 OTHER_PAIRS = {"srd-in-2.6": ("srd,srd", ("libfabric-2.6", "libfabric-2.6"))}
+# Not for lnx, whose addresses differ between releases.
 BOTH_DATA_PATHS = {"srd-rings": ("srd,srd", (None, "libfabric-2.6"))}
 UPSTREAM_ALONE = {"2.1-2.1": ("efa,efa", (None, None))}
 # Upstream spends most of a scenario's time on touching its packet pools.
@@ -124,8 +125,8 @@ def matrix():
     for pair, device in product(PAIRS, profile.shipped_names()):
         yield pytest.param(pair, ["--device", device], id=f"{pair}-{device}", marks=hours)
     for pair in PAIRS:
-        # One run covers both of srd's data paths.
-        pair_here = "srd-rings" if pair == "srd-srd" else pair
+        # Beside upstream, srd goes through libefa. With itself, it drives the rings.
+        pair_here = "srd-in-2.6" if pair == "srd-srd" else pair
         yield pytest.param(pair_here, ["--fault", "chaos"], id=f"{pair_here}-chaos", marks=[slow, versions])
 
 
@@ -296,7 +297,7 @@ def test_threads_under_the_thread_sanitizer(lab, tmp_path, libfabric):
     assert "ThreadSanitizer" not in output
 
 
-def run_sanitized(tmp_path, *words):
+def run_sanitized(tmp_path, *words, pair="srd-srd"):
     """Returns the reports that blame anything but the interpreter and its hashlib, which leak by themselves."""
     library = subprocess.run(["cc", "-print-file-name=libasan.so"], capture_output=True, text=True, timeout=30).stdout
     reports = tmp_path / "report"
@@ -310,9 +311,7 @@ def run_sanitized(tmp_path, *words):
         "UBSAN_OPTIONS": f"log_path={reports}",
         "LSAN_OPTIONS": "exitcode=0",
     }
-    if prefix := newer_rdma_core():
-        variables["1:LD_LIBRARY_PATH"] = prefix / "lib"
-    run_suite(tmp_path, "srd-srd", *(f"--env={name}={value}" for name, value in variables.items()), *words)
+    run_suite(tmp_path, pair, *(f"--env={name}={value}" for name, value in variables.items()), *words)
     text = "\n\n".join(path.read_text() for path in tmp_path.glob("report.*"))
     return [
         report
@@ -325,7 +324,8 @@ def run_sanitized(tmp_path, *words):
 @slow
 @pytest.mark.timeout(900)
 def test_suite_under_the_address_sanitizer(tmp_path):
-    assert run_sanitized(tmp_path, "--", "-k", "not test_program and not test_lnx_peer")[:10] == []
+    pair = "srd-rings" if newer_rdma_core() else "srd-srd"
+    assert run_sanitized(tmp_path, "--", "-k", "not test_program and not test_lnx_peer", pair=pair)[:10] == []
 
 
 @slow
