@@ -117,7 +117,7 @@ def test_sender_may_withdraw_a_delivered_message_after_a_device_error(what, deli
     assert verdict(record) is None
 
 
-def test_closing_may_withdraw_a_message_that_waits_for_its_receipt():
+def test_closing_may_withdraw_a_message_that_has_overtaken_another():
     late, send = replace(SEND, id=3), replace(SEND, delivery=True)
     fault = Step(10, 0, "fault", spec="delay:pkt=EAGER_TAGRTM,count=1,time=30ms")
     record = play(Plan(steps=(fault, late, send, Step(11, 0, "poll", us=1000), Step(12, 0, "reopen"))), SRD)

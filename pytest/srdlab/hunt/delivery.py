@@ -16,6 +16,7 @@ class Delivery(NamedTuple):
     is_whole: bool = False  # the target's card accepted every byte
     is_one_packet: bool = False  # and all in one packet
     has_failed: bool = False  # the card failed a packet with some of the bytes, other than by RNR
+    number: int = 0  # in the trace, of the last packet that was accepted
 
 
 def _payload(index: int, size: int) -> bytes:
@@ -29,7 +30,7 @@ def delivery(step: Step, index: int, packets: Iterable[reader.Event]) -> Deliver
     """Knows no protocol: a packet carries the payload if what the trace kept of it ends with a part of the payload."""
     ours = [each for each in packets if (each.node, each.to_node) == (step.node, step.peer) and len(each.data) >= WORD]
     payload = _payload(index, step.size) if ours else b""
-    accepted, has_failed = [], False
+    accepted, has_failed, number = [], False, 0
     for packet in ours:
         if (found := payload.find(packet.data[-WORD:])) < 0:
             continue
@@ -39,7 +40,8 @@ def delivery(step: Step, index: int, packets: Iterable[reader.Event]) -> Deliver
             has_failed |= protocol.STATUSES[packet.status] != "rnr" and not packet.flags & reader.Flag.WILL_RETRY
         elif not packet.flags & reader.Flag.LOST:
             accepted.append((kept_to - kept, kept_to + packet.length - len(packet.data)))
+            number = packet.number
     covered = 0
     for start, end in sorted(accepted):
         covered = max(covered, end) if start <= covered else covered
-    return Delivery(bool(accepted) and covered >= step.size, (0, step.size) in accepted, has_failed)
+    return Delivery(bool(accepted) and covered >= step.size, (0, step.size) in accepted, has_failed, number)

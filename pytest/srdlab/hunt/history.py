@@ -194,8 +194,29 @@ class History:
 
     def is_delivered(self, message: Step) -> bool:
         """Whether a resilient provider has got the whole message, and its sender had no cause to withdraw it."""
-        causes = (DEVICE_ERROR, *[NEW_ENDPOINT] * message.delivery)  # closing ends the wait for a receipt
-        return all(each.kind not in causes for each in self.overlapping(message)) and self.delivery(message).is_whole
+        causes = {each.kind for each in self.overlapping(message)}
+        if DEVICE_ERROR in causes or not self.delivery(message).is_whole:
+            return False
+        # Closing withdraws every send that has not ended, and the target skips those that it has not finished with.
+        return NEW_ENDPOINT not in causes or (not message.delivery and self._arrived_in_order(message))
+
+    def _arrived_in_order(self, message: Step) -> bool:
+        def came_first(step: Step) -> bool:
+            end, theirs = self.completed.get(step), self.delivery(step)
+            if end and not end.error and end.position < self.started[message].position:
+                return True
+            return theirs.is_whole and theirs.number < self.delivery(message).number
+
+        return all(map(came_first, self._ahead_of(message)))
+
+    def _ahead_of(self, step: Step) -> list[Step]:
+        """The messages and atomics that the target is to process first."""
+        return [
+            each
+            for each, event in self.started.items()
+            if step.do != "write" and each.do in ("send", *ATOMICS) and each not in self.refused
+            if event.position < self.started[step].position and self.route(each) == self.route(step)
+        ]
 
     def must_fail(self, step: Step) -> bool:
         """Whether a resilient provider's transmit is for nobody, or the card has failed a packet of its data."""
@@ -215,13 +236,7 @@ class History:
     def due(self, step: Step) -> float:
         """The position by which a transmit has surely been processed. Messages and atomics wait for earlier ones."""
         assert step.peer is not None
-        ahead = [
-            each
-            for each, event in self.started.items()
-            if step.do != "write" and each.do in ("send", *ATOMICS) and each not in self.refused
-            if event.position < self.started[step].position and self.route(each) == self.route(step)
-        ]
-        ends = [self.end_of(each) if self.has_succeeded(each) else None for each in (*ahead, step)]
+        ends = [self.end_of(each) if self.has_succeeded(each) else None for each in (*self._ahead_of(step), step)]
         return max((end and end.polled_by[step.peer]) or math.inf for end in ends)
 
     def may_be_lost(self, step: Step, until: float | None = None) -> bool:
