@@ -35,7 +35,7 @@ def _debug(run: DeterministicRun, node: int | None) -> None:
     stopped = run.supervisor.stopped_thread
     with_cards = [pid for each, pid in run.fabric.processes() if node in (None, each)]
     pids = with_cards or run.command_pids() * (node is None)
-    candidates = [stopped] if stopped and node is None else [(pid, pid) for pid in pids]
+    candidates = [stopped] if stopped and node is None else [(pid, pid) for pid in pids if pid]
     if not candidates:
         raise SrdlabError(f"where the run stopped, no process of node {node} has a card open")
     say(f"stopped after {run.supervisor.now_ns / 1e9:.6f} s of virtual time")
