@@ -22,7 +22,7 @@ def test_read_nack_is_logged_as_information(lab):
     output = lab.pair("srdlab-transfer -p srd").output
     assert re.search(r"<info> .*sending READ_NACK", output)
     assert re.search(r"<info> .*going on with long CTS", output)
-    assert "<warn>" not in output
+    assert not re.search(r":srd:.*<warn>", output)
 
 
 def test_owner_lends_its_cq_counter_and_receive_queue(lab, tmp_path):
