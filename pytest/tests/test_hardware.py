@@ -227,6 +227,10 @@ def test_conform_finds_the_hosts_card(hosts, tmp_path):
     options = "--hosts", "one", "--ssh-command", hosts.ssh_command, "--output", tmp_path / "card.toml"
     done = srdlab("conform", *options)  # its second half is the model's, so the controller has no guard here
     assert done.returncode == 0, done.stderr
-    assert profile.load(tmp_path / "card.toml").values == profile.load("p4d").values
+    found, expected = (dict(profile.load(each).values) for each in (tmp_path / "card.toml", "p4d"))
+    # The host's model runs without its wire, so what conform times is this machine.
+    for timed in ("latency", "packet_rate"):
+        del found[timed], expected[timed]
+    assert found == expected
     assert tomllib.loads((tmp_path / "card.toml").read_text())["observed"]["rdma_write"] is False
     hosts.assert_nothing_is_left()
