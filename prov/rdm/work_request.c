@@ -186,11 +186,14 @@ static bool try_to_stage(struct rdm_wr *wr)
 
 static bool post_again(struct srd_job *job);
 
+/* The peer's operations wait for our responses, so those go ahead of our own requests and data. */
 static COLD void stage_or_hold(struct rdm_wr *wr)
 {
+	const bool is_response = wr->type && !srd_pkt_is_req(wr->type) && wr->type != CTSDATA;
+
 	if ((wr->peer->pacing.held_count && can_be_paced(wr)) || !try_to_stage(wr)) {
 		wr->job.run = post_again;
-		srd_pacing_hold(wr->peer, &wr->job, !wr->op);
+		srd_pacing_hold(wr->peer, &wr->job, !wr->op || is_response);
 	}
 }
 

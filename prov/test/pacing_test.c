@@ -6,6 +6,7 @@
 #include <cmocka.h>
 
 #include "core/ep.h"
+#include "rdm/wire.h"
 #include "test/fixture.h"
 
 #define OK(call) assert_int_equal(call, 0)
@@ -139,6 +140,24 @@ static void closing_its_mr_ends_a_send_that_is_held_behind_others(void **state)
 	assert_int_equal(go_on(FI_ECANCELED), 1);
 }
 
+static void a_response_passes_the_requests_that_are_held(void **state)
+{
+	static char message[2 * MAX_MEDIUM_SIZE - 1];
+	const size_t left = stall(NULL);
+	uint8_t bytes[MOCK_MTU];
+	size_t ahead = 0;
+
+	OK(fi_recv(sender.ep, message, sizeof(message), NULL, FI_ADDR_UNSPEC, NULL));
+	OK(fi_send(receiver.ep, message, sizeof(message), NULL, 0, NULL));
+	srd_mock_deliver(srd_mock_inflight() - 1);
+	fi_cq_read(sender.cq, NULL, 0);
+	for (; srd_mock_peek(0, bytes) && bytes[0] != CTS; ahead++) {
+		srd_mock_complete(0, SRD_WC_SUCCESS);
+		fi_cq_read(sender.cq, NULL, 0);
+	}
+	assert_in_range(ahead, 1, left / 2);
+}
+
 static void packets_for_a_dead_host_time_out_together(void **state)
 {
 	const size_t left = stall(NULL);
@@ -181,6 +200,7 @@ int main(void)
 		WITH_FIXTURES(a_slow_receiver_gets_all_in_order_and_refuses_few),
 		WITH_FIXTURES(rdma_passes_the_packets_that_are_held),
 		WITH_FIXTURES(closing_its_mr_ends_a_send_that_is_held_behind_others),
+		WITH_FIXTURES(a_response_passes_the_requests_that_are_held),
 		WITH_FIXTURES(packets_for_a_dead_host_time_out_together),
 		WITH_FIXTURES(pacing_ends_when_the_receiver_has_caught_up),
 		WITH_FIXTURES(closing_fails_each_inject_that_the_peer_does_not_take_and_reports_nothing_else),
