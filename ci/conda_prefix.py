@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import os
 import shutil
 from pathlib import Path
 
@@ -50,3 +51,5 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    # rattler's threads may still call into the interpreter, which would crash if it were shutting down.
+    os._exit(0)

@@ -5,6 +5,7 @@ This is a program of its own because rattler starts threads, which a process tha
 
 import asyncio
 import fcntl
+import os
 import shutil
 import signal
 import sys
@@ -81,4 +82,7 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    status = main()
+    sys.stdout.flush()
+    # rattler's threads may still call into the interpreter, which would crash if it were shutting down.
+    os._exit(status)
