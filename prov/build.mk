@@ -44,6 +44,12 @@ build/prov/test/rings_test: build/prov/test/rings_test.o build/prov/nic/efa/ring
 	$(call say,LD)
 	@$(LINK) -o $@ $^ -lcmocka -Wl,--wrap=dlsym
 
+build/prov/test/verbs_test: $(patsubst %,build/prov/test/%.o,verbs_test mock_verbs mock_threads) \
+		$(call objects,prov/nic/rc/*.c prov/util/*.c)
+	$(call say,LD)
+	@$(LINK) -o $@ $^ -lcmocka $(PROVIDER_LIBRARIES) \
+		-Wl,--wrap=clock_gettime,--wrap=poll,--wrap=pthread_create,--wrap=pthread_join
+
 receive_FUZZER := build/prov/test/receive_fuzzer.o $(MOCKED)
 receive_FUZZER_LIBRARIES := $(MOCKED_LIBRARIES)
 
