@@ -180,6 +180,21 @@ static void fill_randomly(struct thread *thread)
 				MIN(piece.iov_len, (size_t)(thread->call.result - done)));
 }
 
+static enum ending leave_timerfd(struct thread *thread)
+{
+	if (thread->call.result == sizeof(uint64_t)) {
+		const uint64_t count = sim_timers_take_expirations(thread->group, (int)sim_argument(thread, 0));
+		struct iovec piece;
+
+		for (size_t done = 0; count && done < sizeof(count) && (piece = piece_after(thread, done)).iov_len;
+		     done += piece.iov_len)
+			sim_tracee_write(thread, (uintptr_t)piece.iov_base, (const char *)&count + done,
+					 MIN(piece.iov_len, sizeof(count) - done));
+	}
+	/* A timerfd that is read at each expiry would otherwise look like progress for ever. */
+	return sim_call_point(thread, COST_CALL);
+}
+
 static enum ending leave_transfer(struct thread *thread)
 {
 	struct call *call = &thread->call;
@@ -212,9 +227,8 @@ static enum ending leave_transfer(struct thread *thread)
 	}
 	if (call->transferred)
 		call->result = (long)call->transferred;
-	/* A timerfd that is read at each expiry would otherwise look like progress for ever. */
 	if (sim_timers_own(thread->group, (int)sim_argument(thread, 0)))
-		return sim_call_point(thread, COST_CALL);
+		return leave_timerfd(thread);
 	return sim_call_had_effect(thread);
 }
 

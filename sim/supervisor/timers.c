@@ -20,7 +20,8 @@ struct timer {
 	enum timer_kind kind;
 	int id;
 	uint64_t due_ns, interval_ns;
-	bool has_expired; /* and the kernel does not know yet */
+	uint64_t expirations; /* since the timerfd was last read */
+	bool has_expired;     /* and the kernel does not know yet */
 };
 
 static LIST_HEAD(, timer) timers;
@@ -47,6 +48,16 @@ bool sim_timers_own(const struct thread_group *group, int fd)
 	return find(group, TIMER_FD, fd);
 }
 
+uint64_t sim_timers_take_expirations(const struct thread_group *group, int fd)
+{
+	struct timer *timer = find(group, TIMER_FD, fd);
+	const uint64_t count = timer->expirations;
+
+	timer->expirations = 0;
+	timer->has_expired = false;
+	return count;
+}
+
 void sim_timers_close(const struct thread_group *group, int fd)
 {
 	forget(find(group, TIMER_FD, fd));
@@ -65,6 +76,7 @@ static void expire(struct timer *timer)
 {
 	const uint64_t late_ns = sim_world_now_ns() - timer->due_ns;
 
+	timer->expirations += 1 + (timer->interval_ns ? late_ns / timer->interval_ns : 0);
 	timer->due_ns =
 		timer->interval_ns ? sim_world_after_ns(timer->interval_ns - late_ns % timer->interval_ns) : NEVER;
 	if (timer->kind == TIMER_ALARM)

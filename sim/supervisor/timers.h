@@ -15,6 +15,8 @@ bool sim_timers_take_expired(struct thread *thread, struct registers *call);
 void sim_timers_await_kernel(struct thread *thread, const struct registers *call);
 
 bool sim_timers_own(const struct thread_group *group, int fd);
+/* What a read of the group's own timerfd must give. The kernel counts 1, however many intervals have passed. */
+uint64_t sim_timers_take_expirations(const struct thread_group *group, int fd);
 void sim_timers_close(const struct thread_group *group, int fd);
 /* An alarm outlasts exec(). */
 void sim_timers_forget(const struct thread_group *group, bool alarm_too);
