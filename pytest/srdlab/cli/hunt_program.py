@@ -20,6 +20,7 @@ from srdlab.cli.hunt_search import Search, check_options, given
 from srdlab.cli.output import output_path, refuse_overlap, write_json
 from srdlab.cli.targets import flag
 from srdlab.hunt.programs.shrink import shrink
+from srdlab.hunt.programs.side_by_side import try_seeds
 from srdlab.hunt.programs.trial import Choices, Program, Trial
 from srdlab.hunt.results import FORMAT_VERSION
 from srdlab.hunt.search import in_parallel
@@ -90,6 +91,7 @@ class ProgramHunt(Search[Trial]):
         self.is_replay = bool(arguments.seed and arguments.no_shrink)
         self.trials: list[Trial] = []
         self.unrepeated: list[int] = []  # seeds whose second run differed
+        self.clash: Trial | None = None  # it failed beside other runs, and not alone
         self._passed_on: list[str] = []
         for name in given(arguments, PASSED_ON):
             value = getattr(arguments, name)
@@ -113,7 +115,10 @@ class ProgramHunt(Search[Trial]):
         return ["srdlab", subcommand, "--deterministic", "--stop-at", "failure", *self._words(choices)]
 
     def _outcomes(self) -> Generator[Trial, None, None]:
-        yield from in_parallel(self.program.try_seed, self.seeds, min(self.jobs, len(self.seeds)))
+        yield from try_seeds(self.program, self.seeds, min(self.jobs, len(self.seeds)), self._note_clash)
+
+    def _note_clash(self, trial: Trial) -> None:
+        self.clash, self.jobs = trial, 1
 
     def _record(self, outcome: Trial) -> tuple[int, str | None]:
         self.trials.append(outcome)
@@ -202,6 +207,11 @@ class ProgramHunt(Search[Trial]):
                 continue
             if kind != warnings.NO_TRAFFIC or is_everywhere or seeds - {each.choices.seed for each in self.failures}:
                 doubts.append(f"{texts[kind, fault]} ({seed_list(list(seeds))})")
+        if self.clash and warnings.NONDETERMINISM not in self.program.allowed:
+            doubts.append(
+                f"seed {self.clash.choices.seed} failed beside other runs but not alone ({_signature(self.clash)}), "
+                "so the hunt went on with one job; give --jobs 1 to a program with a fixed port or file"
+            )
         if self.unrepeated and warnings.NONDETERMINISM not in self.program.allowed:
             doubts.append(
                 f"runs do not repeat: a second run differed for {seed_list(self.unrepeated)}; "

@@ -7,7 +7,7 @@ import re
 import signal
 import tempfile
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -95,7 +95,9 @@ def _start_worker(started: Any) -> None:
         os.sched_setaffinity(0, {cores[started.value % len(cores)]})
 
 
-def in_parallel(function: Callable[[Given], Result], items: Iterable[Given], jobs: int) -> Iterator[Result]:
+def in_parallel(
+    function: Callable[[Given], Result], items: Iterable[Given], jobs: int
+) -> Generator[Result, None, None]:
     """Like map(), on several cores. items is consumed lazily, so it may be endless."""
     # The first call writes a file there and removes it. A worker that is killed in between would leave the file.
     tempfile.gettempdir()
