@@ -119,6 +119,26 @@ static bool has_unread(const struct cq *cq, uint32_t doorbell)
 	return sim_cq_unread(cq);
 }
 
+/*
+ * A program that rings the doorbell itself may have overwritten an arming before the model saw it. An event too many
+ * does less harm than a missing one. libfabric's providers arm again after a poll that finds a CQE.
+ */
+static bool may_hide_arming(const struct cq *cq)
+{
+	return cq->was_rung && sim_ring_is_direct(&cq->access) && (!cq->read_by_provider || cq->is_handed_on);
+}
+
+static uint32_t sample_doorbell(struct cq *cq)
+{
+	const uint32_t doorbell = load_relaxed(cq->doorbell);
+
+	cq->was_rung |= doorbell != 0;
+	if (((doorbell & CQ_DOORBELL_ARM) || may_hide_arming(cq)) &&
+	    !(((doorbell >> CQ_DOORBELL_EVENTS_SHIFT) ^ cq->events) & CQ_DOORBELL_EVENTS_MASK))
+		cq->armed = true;
+	return doorbell;
+}
+
 void sim_cq_notify(struct model *model, struct cq *cq)
 {
 	uint32_t doorbell;
@@ -127,10 +147,7 @@ void sim_cq_notify(struct model *model, struct cq *cq)
 		return;
 	/* Pairs with the program, which arms and then polls: the card or the program sees the other's write. */
 	atomic_thread_fence(memory_order_seq_cst);
-	doorbell = load_relaxed(cq->doorbell);
-	if ((doorbell & CQ_DOORBELL_ARM) &&
-	    !(((doorbell >> CQ_DOORBELL_EVENTS_SHIFT) ^ cq->events) & CQ_DOORBELL_EVENTS_MASK))
-		cq->armed = true;
+	doorbell = sample_doorbell(cq);
 	if (!cq->armed)
 		return;
 	if (!has_unread(cq, doorbell)) {
@@ -183,6 +200,9 @@ static __attribute__((noinline)) void write_in_full(struct engine *engine, struc
 		if (cqe->status != STATUS_RNR && cqe->status != STATUS_FLUSHED)
 			store_relaxed(&engine->model->nodes[engine->node].last_error, cqe->status);
 	}
+	/* Once the CQE is there, another thread may poll it and overwrite the arming. */
+	if (cq->event_fd >= 0)
+		sample_doorbell(cq);
 	put_cqe(cq, sub, cqe);
 	if (qp->counted_ops)
 		sim_comp_cntr_count_cqe(engine, qp, cqe);

@@ -111,6 +111,7 @@ struct cq {
 	struct object obj;
 	uint32_t depth, entry_size, sub_count; /* depth is that of each sub-CQ */
 	bool with_sgid, request_id_64, armed, overflowed;
+	bool was_rung;			    /* its doorbell has been seen to differ from 0 */
 	bool hooked;			    /* its verbs struct has the polling hooks */
 	uint8_t send_sub_cqs, recv_sub_cqs; /* a bit for each that such a queue has ever had */
 	uint32_t users, queues_assigned;    /* send and receive queues: now, and ever */
