@@ -32,7 +32,12 @@
 #define FAIR_SLICES 16
 #define ROUNDS_TO_MEMORY_CHECK 1024
 #define ROUNDS_TO_LIVELOCK 3584
-#define LIVELOCK_NS (60 * NS_PER_S)
+/*
+ * A run that looks stuck may be polling to a deadline. After the first of these idle times, short timeouts no longer
+ * hold the clock back, so that it gets to the second in few rounds.
+ */
+#define HURRY_NS (60 * NS_PER_S)
+#define LIVELOCK_NS (24ULL * 3600 * NS_PER_S)
 #define LONGEST_STARVATION_LOG2_US 15
 /* Before a deadlock is declared, the kernel and the outside get this much real time. */
 #define REAL_WAITS 30
@@ -43,7 +48,7 @@ static struct {
 	uint64_t progress_seen, stirrings_seen, signals_seen, memory_hash;
 	struct thread *last;
 	uint64_t fair_slices; /* that are left */
-	bool last_was_preempted, last_was_fair;
+	bool last_was_preempted, last_was_fair, is_hurrying;
 } policy = { .round = 1 };
 
 static uint64_t draw(void)
@@ -134,6 +139,7 @@ static void note_progress(void)
 		return;
 	policy.progress_seen = sim_world.progress;
 	policy.idle_rounds = policy.fair_slices = 0;
+	policy.is_hurrying = false;
 	policy.idle_since_ns = sim_world_now_ns();
 }
 
@@ -237,6 +243,8 @@ static uint64_t leap_target_ns(const struct outlook *outlook)
 	const uint64_t now_ns = sim_world_now_ns(), idle_ns = now_ns - policy.idle_since_ns;
 	uint64_t leap_ns = MAX(MIN(idle_ns / 4, MAX(LONG_LEAP_NS, idle_ns / LONG_LEAP_SHARE)), SHORTEST_LEAP_NS);
 
+	if (policy.is_hurrying && idle_ns < LIVELOCK_NS && outlook->card_next_ns == NEVER)
+		return outlook->has_pollers ? now_ns + leap_ns : MAX(outlook->next_ns, now_ns + leap_ns);
 	if (!outlook->has_pollers)
 		return outlook->next_ns;
 	if (outlook->card_next_ns <= sim_world_after_ns(NEAR_NS))
@@ -246,7 +254,7 @@ static uint64_t leap_target_ns(const struct outlook *outlook)
 
 static bool is_livelock(const struct outlook *outlook)
 {
-	uint64_t hash;
+	uint64_t hash, idle_ns;
 
 	if ((!outlook->has_pollers && outlook->has_sleeper) ||
 	    policy.idle_rounds % ROUNDS_TO_MEMORY_CHECK != ROUNDS_TO_LIVELOCK % ROUNDS_TO_MEMORY_CHECK)
@@ -255,8 +263,10 @@ static bool is_livelock(const struct outlook *outlook)
 	sim_world.progress += policy.idle_rounds > ROUNDS_TO_MEMORY_CHECK && hash != policy.memory_hash;
 	policy.memory_hash = hash;
 	note_progress();
-	return policy.idle_rounds >= ROUNDS_TO_LIVELOCK && sim_world_now_ns() - policy.idle_since_ns >= LIVELOCK_NS &&
-	       outlook->card_next_ns == NEVER && !outlook->has_long_sleeper && !outlook->awaits_outside;
+	idle_ns = sim_world_now_ns() - policy.idle_since_ns;
+	policy.is_hurrying = policy.idle_rounds >= ROUNDS_TO_LIVELOCK && idle_ns >= HURRY_NS &&
+			     outlook->card_next_ns == NEVER && !outlook->has_long_sleeper && !outlook->awaits_outside;
+	return policy.is_hurrying && idle_ns >= LIVELOCK_NS;
 }
 
 /* Tries every waiting call again, with no draw and no time. True if one has ended, which nothing in the run caused. */
