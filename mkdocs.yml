@@ -2,7 +2,7 @@ site_name: srdlab
 site_dir: build/manual
 use_directory_urls: false # so that the pages open from the disk
 strict: true
-hooks: [ci/manual_hooks.py]
+hooks: [ci/manual_hooks.py, ci/manual_tables.py]
 validation:
   omitted_files: warn
   unrecognized_links: warn
@@ -44,6 +44,8 @@ nav:
       - ci.md
   - Reference:
       - cli.md
+      - commands.md
+      - formats.md
       - faults.md
       - deterministic.md
       - wire.md

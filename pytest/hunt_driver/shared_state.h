@@ -21,7 +21,7 @@
 #define HUNT_SHARED_START 0x7fffffffdeadbeef
 #define HUNT_MAX_SHARERS 16
 
-/* A plan names these in lower case, and docs/hunt.md explains them. The driver tests for the commented ranges. */
+/* A plan names these in lower case, and hunt/plan.py explains them. The driver tests for the commented ranges. */
 enum hunt_action {
 	HUNT_ACTION_SEND,
 	HUNT_ACTION_WRITE, /* RMA, up to SWAP */

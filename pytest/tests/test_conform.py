@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -10,13 +11,14 @@ import tomllib
 
 import pytest
 
+import manual
 from srdlab.conform import compare, results, runner
 from srdlab.conform.derive import derive
 from srdlab.conform.probe import Answer, Outcome, Skip
 from srdlab.conform.probes import PROBES, TOPICS
 from srdlab.spec import profile
 from srdlab.util.errors import SrdlabError
-from support import ROOT, srdlab
+from support import srdlab
 
 INEXACT = {key for key in profile.KEYS if profile.is_timed(key) or key in profile.HOST_KEYS}
 UNLIKE_ANY = {
@@ -282,7 +284,7 @@ def test_bad_usage_is_named_and_costs_no_file(tmp_path, words, message):
 
 
 def test_names_are_unique_and_every_topic_and_disruptive_probe_is_documented():
-    page = (ROOT / "docs/conform.md").read_text()
+    page = re.sub(" +", " ", manual.page("conform.md"))
     assert len({probe.name for probe in PROBES}) == len(PROBES)
     assert [topic.title for topic in TOPICS if f"| {topic.title} |" not in page] == []
     assert [probe.name for probe in PROBES if probe.disruptive and f"`{probe.name}`" not in page] == []

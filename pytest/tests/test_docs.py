@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+import manual
 from srdlab.spec import faults, profile
 from support import ROOT, reported
 
@@ -17,7 +18,7 @@ EXAMPLES = re.findall(r"^### `([\w-]+)`\n.*?```sh\n(.*?)\n# exits with (\d+)", P
 def test_every_kind_and_profile_key_is_documented():
     assert [kind for kind, _, _ in EXAMPLES] == list(faults.KINDS)
     assert all(f"`{key}`" in PAGE or f"`{key}=" in PAGE for key in faults.READERS)
-    assert all(f"`{key}`" in (ROOT / "docs/devices.md").read_text() for key in profile.KEYS)
+    assert set(profile.KEYS) <= set(re.findall(r"^\| `(\w+)`", manual.page("devices.md"), re.MULTILINE))
 
 
 @pytest.mark.parametrize(("kind", "command", "status"), [pytest.param(*each, id=each[0]) for each in EXAMPLES])

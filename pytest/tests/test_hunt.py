@@ -9,13 +9,14 @@ from pathlib import Path
 
 import pytest
 
+import manual
 from srdlab.control.trace import reader
 from srdlab.hunt import draw, known, plan
 from srdlab.hunt.checker import judge
 from srdlab.hunt.providers import ProviderChoice
 from srdlab.hunt.runner import play
 from srdlab.targets.model import aslr
-from support import ROOT, SRDLAB, TESTS, eventually, runtime, srdlab
+from support import SRDLAB, TESTS, eventually, runtime, srdlab
 
 slow, versions = pytest.mark.slow, pytest.mark.versions
 
@@ -75,7 +76,7 @@ def test_known_bug_is_in_its_release_and_not_in_the_fixed_one(name):
 
 def test_every_known_bug_has_a_plan_and_every_word_is_in_the_manual():
     assert {path.stem for path in plan.KNOWN_BUGS.iterdir()} == set(known.BUGS)
-    pages = (ROOT / "docs/hunt.md").read_text() + (ROOT / "docs/upstream-bugs.md").read_text()
+    pages = manual.page("formats.md") + manual.page("upstream-bugs.md")
     words = {*known.BUGS, *plan.ACTIONS, *plan.Step.__dataclass_fields__, *plan.Plan.__dataclass_fields__}
     assert [word for word in words if f"`{word}`" not in pages] == []
     assert set(re.findall(r"^(\S+)", srdlab("list", "features").stdout, re.MULTILINE)) == set(draw.FEATURES)

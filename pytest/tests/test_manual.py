@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
+import manual
 from srdlab import cli
+from srdlab.hunt import known
 from srdlab.util import installation
 from support import MPI_SETTINGS, ROOT, SRDLAB, mpi_command, runtime, srdlab
 
@@ -114,8 +116,22 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_command_and_option_is_in_the_manual():
-    text = "".join(path.read_text() for path in PAGES.values())
+    sections = dict(re.findall(r"^## `(\w+)`\n(.*?)^```$", manual.page("commands.md"), re.DOTALL | re.MULTILINE))
     for name, parser in cli.build_parser().subcommands.items():
-        assert f"`{name}`" in PAGES["cli.md"].read_text()
-        options = {option for option in parser.options if "--" in option}
-        assert {option for option in options if not re.search(rf"{option}\b", text)} <= {"--help"}, name
+        for option, action in parser.options.items():
+            assert action.help, f"{name} {option}"
+            assert option in sections[name]
+
+
+def test_every_generated_part_is_filled_in():
+    marked = [name for name, path in PAGES.items() if "<!--" in path.read_text()]
+    assert marked
+    assert [name for name in marked if "<!--" in manual.page(name)] == []
+
+
+def test_every_known_bug_is_explained():
+    for name in known.BUGS:
+        assert {"Trigger", "Effect"} <= known.description(name).keys(), name
+    assert "Cause: `util_cancel_src`" in srdlab("list", "bugs", "cancel-directed").stdout
+    mistyped = srdlab("list", "bugs", "cancel-direct")
+    assert (mistyped.returncode, "'cancel-directed'" in mistyped.stderr) == (2, True)

@@ -3,6 +3,21 @@
 programs/soak_member.c notices wrong data, lost messages and hangs. This notices members that are held up by one that is
 stopped or dead, and growth: in the two members that are never killed, in the model's fabric and in /dev/shm.
 SOAK_SECONDS sets its length.
+
+Four processes on one node and two on another inject, send, read and write up to 4 MiB. Five reopen their endpoints
+about once a second, with operations under way. One at a time gets SIGSTOP, sometimes for over 11 seconds, or SIGKILL. A
+timer in the process raises the signal, so that it often comes inside libfabric. The soak fails on:
+
+- Wrong data. Buffers are overwritten as soon as srd gives them back, and an MR's memory once the MR is closed.
+- A lost message. Only the last messages of an endpoint that has gone may be missing.
+- A hang: an operation takes 30 seconds, not counting the time for which its peer is stopped.
+- An error with a peer that is alive, even if stopped.
+- Holding up others. After each signal, all other pairs must exchange messages of all sizes before the process is
+  continued or replaced. After some stops they must also close and reopen.
+- Growth of heap, descriptors, mappings, the fabric or /dev/shm, between the medians of the second and last quarters.
+  Some is allowed, since srd's table of 4096 removed peers and the model's MR table fill slowly.
+- Proving nothing: no kill or no stop came inside libfabric, or a default protocol did not run, within a node or on the
+  cards.
 """
 
 import ctypes

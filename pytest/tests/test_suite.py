@@ -5,9 +5,10 @@ from xml.etree import ElementTree
 
 import pytest
 
+import manual
 from srdlab.scenarios import groups
 from srdlab.spec import expected
-from support import ROOT, runtime, srdlab
+from support import runtime, srdlab
 
 
 def counts(done):
@@ -22,7 +23,7 @@ def test_names_are_listed_and_unique():
 
 
 def test_docs_name_every_group_and_every_excuse():
-    page = (ROOT / "docs/scenarios.md").read_text()
+    page = manual.page("scenarios.md")
     assert [
         name
         for name in (

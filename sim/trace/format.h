@@ -1,4 +1,4 @@
-/* The frames of a trace file; docs/tracing.md has the table. Python reads this header through cffi. */
+/* The frames of a trace file; docs/tracing.md describes the file. Python reads this header through cffi. */
 #ifndef SIM_TRACE_FORMAT_H
 #define SIM_TRACE_FORMAT_H
 

@@ -1,4 +1,15 @@
-"""srdlab conform."""
+"""srdlab conform.
+
+The JSON report has these fields:
+
+- `version`: 1.
+- `target`: `model` or `hw`. `disruptive`: whether that flag was given. `cut_short`: why, if the host was lost.
+- `card`: `name`, and `instance_type` and `driver` where the host has them.
+- `base`: the name of the base profile.
+- `profile`: for each key its `value`, `measured` and `remark`. Times are in nanoseconds.
+- `questions[]`: `name`, `topic`, `question`, and a `verdict` of `same`, `differs`, `timing` or `open`. `card` and
+  `model` each have an `outcome` (`answered`, `skipped` or `failed`), and as `value` the answer or the reason.
+"""
 
 import tempfile
 from argparse import Namespace

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from srdlab.hunt import draw, known
 from srdlab.scenarios import groups
 from srdlab.spec import faults, profile, protocol
-from srdlab.util import installation, tables
+from srdlab.util import installation, tables, values
 from srdlab.util.errors import UsageError
 
 GRAMMAR = """\
@@ -79,6 +79,12 @@ def _bugs() -> None:
     _table((name, bug.release, bug.finding) for name, bug in known.BUGS.items())
 
 
+def _bug(name: str) -> None:
+    name = values.choice("known bug", name, {each: each for each in known.BUGS})
+    for label, text in known.description(name).items():
+        _paragraph(label, [text])
+
+
 def _flags() -> None:
     """Compiler flags. The run path is a DT_RUNPATH, which LD_LIBRARY_PATH, and so --libfabric, overrides."""
     prefixes = installation.stack_prefixes()
@@ -97,13 +103,14 @@ CATEGORIES = {
     "bugs": _bugs,
     "flags": _flags,
 }
+DETAILS = {"devices": _device, "bugs": _bug}
 
 
 def main(arguments: Namespace) -> int:
-    if arguments.device and arguments.category != "devices":
+    if arguments.name and arguments.category not in DETAILS:
         raise UsageError(f"'{arguments.category}' takes nothing after it")
-    if arguments.device:
-        _device(arguments.device)
+    if arguments.name:
+        DETAILS[arguments.category](arguments.name)
     elif arguments.category:
         CATEGORIES[arguments.category]()
     else:

@@ -84,6 +84,7 @@ exit status: 0 even if goals are missed; 125 if a contender or a host fails, or 
     "list": """
   srdlab list faults
   srdlab list devices p5en
+  srdlab list bugs truncated-read
   cc program.c $(srdlab list flags) -lfabric""",
 }
 
@@ -134,7 +135,7 @@ def _add_program_options(parser: Parser) -> None:
     add("--trace-size", default="128M", metavar="SIZE", help="the largest size of the trace (128M)")
     add("--report", metavar="FILE", help="write counters, packet counts, faults and misuse as JSON")
     add("--ssh-stand-in", action="store_true", help="make 'ssh srdlab-nodeN CMD' run CMD on node N")
-    add("--strict", action="store_true", help="fail on no traffic, a fault that never fired, or device misuse")
+    add("--strict", action="store_true", help="fail on any warning, such as no traffic, an unfired fault or misuse")
     _add_allow(parser)
 
 
@@ -146,7 +147,7 @@ def _add_run_options(parser: Parser) -> None:
     add("--stop-at", metavar="ROW|failure", help="stop a deterministic run there, and start gdb")
     add("--gdb-node", metavar="N", help="give gdb this node's process, and not the one that stopped the run")
     add("--trace", metavar="FILE", help="record packets, commands and faults as pcapng")
-    add("--name", help="lets 'srdlab ctl --name' and 'srdlab on --name' find this run")
+    add("--name", help="lets 'srdlab ctl --name' and 'srdlab on --name' find this run, given the same TMPDIR")
 
 
 def _add_target_options(parser: Parser, targets: tuple[str, ...] = ("model", "rxe", "hw")) -> None:
@@ -219,7 +220,7 @@ def _add_conform(conform: Parser) -> None:
     add("--device", metavar="PROFILE|FILE", help="without hardware, the model's card to probe (p5en)")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="change one value of that profile")
     add("--nic", default="0", metavar="N", help="which of the host's cards, in the order of their names (0)")
-    add("--output", metavar="FILE", help="write the card's profile there, for --device")
+    add("--output", metavar="FILE", help="write the card's profile there, for --device (it is printed)")
     add("--report", metavar="FILE", help="write every question and both answers as JSON")
     add("--disruptive", action="store_true", help="also run the probes that could disturb the card's other users")
 
@@ -278,7 +279,7 @@ def _add_trace(trace: Parser) -> None:
     )
     add("--last", metavar="N", help="only the last N rows")
     add("--numbers", action="store_true", help="number the rows, for --stop-at")
-    add("--no-fold", action="store_true", help="give every packet a row")
+    add("--no-fold", action="store_true", help="give every record a row; otherwise three or more alike share one")
     add("--no-commands", action="store_true", help="leave out control commands that succeeded")
     add("--svg", metavar="FILE", help="write the diagram there as SVG")
     add("--dissector", action="store_true", help="print the Wireshark dissector")
@@ -288,7 +289,7 @@ def _add_list(listing: Parser) -> None:
     categories = ["faults", "devices", "packets", "scenarios", "features", "bugs", "flags"]
     listing.add_argument("category", nargs="?", choices=categories, metavar="CATEGORY", help=" | ".join(categories))
     listing.add_argument(
-        "device", nargs="?", metavar="PROFILE|FILE", help="after 'devices': show every value of this profile"
+        "name", nargs="?", metavar="NAME", help="after 'devices', a profile or its file; after 'bugs', a bug to explain"
     )
 
 

@@ -1,4 +1,21 @@
-"""Makes a profile from a card's answers. Only a value that hardware gave is written as observed."""
+"""Makes a profile from a card's answers. Only a value that hardware gave is written as observed.
+
+Most values come from `ibv_query_device`, `ibv_query_port` and `efadv_query_device`. The others come from here:
+
+- `sub_cqs`, `max_llq_size`, `max_tx_batch`, `min_sq_wr`, `inline_size_ex`, `cq_notifications`, `in_order_128`,
+  `comp_counters`, `request_id_64`, `cq_external_memory`: the kernel driver's replies to the commands that open and
+  query a device. libefa does not expose these, so the probe sends the commands itself.
+- `link_gbps`: the driver's port speed, or with an older driver sysfs. `instance_type`: sysfs.
+- `max_contexts`, `max_mr_pages`: counted until the card refuses, and only with `--disruptive`.
+- `rnr_delay`: the least time that one retry adds to a refused send.
+- `latency`: half the least time from a send's doorbell to its CQE, on the loopback.
+- `packet_rate`: from the time that a burst of up to 1024 small sends on one QP adds to that.
+- `transport_timeout` is not measured.
+
+The base is the shipped profile of the nearest generation, and among those the one that differs from the fewest answers.
+Its value stands in for one that was not measured, for one outside the model's range, and for one of the three timed
+values that is within a factor of 1.5 of it.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -1,4 +1,34 @@
-"""The hang report: what each QP is waiting for, where each process is, and the likeliest cause in a sentence."""
+"""The hang report: what each QP is waiting for, where each process is, and the likeliest cause in a sentence.
+
+The likeliest cause is the first of these kinds that holds.
+
+- `launch`: the server of a pair never listened.
+- `progressing`: packets still arrive, between two looks 50 ms apart. Requests on the wire count too, but rank below
+  `peer-left`.
+- `open-batch`: WQEs were written and the doorbell never rung, as when an FI_MORE batch is left open.
+- `cq-overflow`: completions were lost.
+- `held`, `shuffled`, `stalled`, `partitioned`: a fault is holding work requests.
+- `rnr`: work requests are being retried, because the target has no receive.
+- `peer-stopped`: the target's process accepts no packets, as when a debugger has stopped it.
+- `registration`: a memory registration keeps failing.
+- `not-sending`: the doorbell was rung, but the QP is in SQD or its process is stopped; or a request is a second overdue
+  on the wire.
+- `peer-died`: a process exited or was killed with a QP open.
+- `peer-left`: a node closed all of its QPs.
+- `device-error`: a QP's last work request failed. An earlier failure counts too, but ranks below `not-polling`.
+- `slow`: the silence has lasted at most 1.5 times the run's longest pause so far. For `ctl status`, a packet arrives
+  within 1 s.
+- `not-polling`: completions wait unread in a QP's CQs, whichever QP they belong to.
+- `datagram-lost`: more datagrams were sent than arrived.
+- `idle`, `no-qp`: the card has nothing to do. The sentence names the call that each process is in.
+
+srdlab watches for packets only while it waits for a program. If the last packet came while a test spent over 2 s on
+something else, its time is unknown: the report leaves it out, and `quiet_seconds` is null.
+
+Backtraces cover up to 16 processes: those that have opened a card, and the run's others that have no child. Processes
+with the same stacks are printed once, without the model's own frames. Processes have the numbers that the reader's PID
+namespace gives them, whereas misuse and traces have each process's own number.
+"""
 
 import time
 from collections.abc import Iterator, Sequence

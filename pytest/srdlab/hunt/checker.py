@@ -1,4 +1,33 @@
-"""Judging a record by libfabric's rules. The checker sees the drivers' events, and no provider's internals."""
+"""Judging a record by libfabric's rules. The checker sees the drivers' events, and no provider's internals.
+
+A disruption excuses only operations between the nodes concerned, and none that was over before it began. An operation
+is over when it has completed, and its target has polled for long enough to have the data.
+
+By libfabric's rules, from the disruption on, a transmit or receive may fail or never end, and a send or write may
+succeed and not arrive. Order and source may be lost after a reopened endpoint or a removed address. Counters may count
+peeks and cancelled receives. The resilient rules are stricter:
+
+- Every operation ends.
+- A transmit may fail if it is in flight when the card fails a work request, or if its endpoint or its peer's is gone. A
+  read or write may also fail if the target has removed the initiator's address.
+- A transmit must fail if the card fails a packet with its data. It must also fail, and have no effect, if its peer's
+  endpoint was gone when it was posted.
+- A receive may fail along with a message that may fail, one receive for each message.
+- A send or write may succeed and not arrive in three cases: the target's endpoint is gone; a receive fails in its
+  place, unless it arrived in one packet; or it is a write of over 4 KiB, and the target's card fails a work request.
+- A message whose send fails or is cut off must still be received if the card has delivered all of its bytes and its
+  sender cannot have withdrawn it. A sender can withdraw it after a device error, or by closing while the message lacks
+  its receipt or is ahead of an earlier one.
+- Order is never lost, and the source only while the sender is not in the AV.
+- Counters count no peek, and count a cancelled receive as an error.
+
+What the card has delivered or failed is read from the run's trace, where a payload is known by its bytes in any
+protocol.
+
+An operation is fully checked if no disruption could have excused its loss or its place in the order. One that fails or
+is cut off counts only if the rules still decide what becomes of its data: it must fail, it must be received, or it is a
+receive that no message could have completed. Plans with undefined use are counted apart.
+"""
 
 import errno
 import signal

@@ -1,4 +1,19 @@
-"""From a seed to a plan. Each seed turns on only some features, so that a common bug does not hide the rare ones."""
+"""From a seed to a plan. Each seed turns on only some features, so that a common bug does not hide the rare ones.
+
+From libfabric 2.3 on, efa drives the card's rings itself by default; 2.3 only on the direct path. It does so in three
+seeds of four, whose plans have the tunable USE_DATA_PATH_DIRECT=1. In any other plan it goes through libefa.
+
+A plan for one node differs:
+
+- In place of faults that delay or kill a process, a driver sleeps for up to 7 s, reopens its endpoint or dies in the
+  middle of a transfer.
+- In place of late completions that fill a short send queue, a burst fills the ring of a sleeping receiver.
+- Only mr-exhausted, no-p2p, corrupt, reorder and chaos apply, and to all drivers. Other faults are skipped, since they
+  would excuse operations that never used the card.
+- With srd, the source of a failed operation is overwritten at once, and must not be delivered.
+- The features errors, mixed-cards and direct are never drawn, and all drivers use the first node's card.
+- The scheduler also switches drivers before and after process_vm_readv(), and three plans in ten forbid that call.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace

@@ -1,4 +1,14 @@
-"""Whether a failure is new: comparing a build with its base on one plan, and steering past the base's own bugs."""
+"""Whether a failure is new: comparing a build with its base on one plan, and steering past the base's own bugs.
+
+If the base passes a plan that the build fails, other schedules and stack addresses are tried on both, since a harmless
+change can move one of the base's races, or its uninitialised reads, to another seed. The failure is new if the base
+passes them all.
+
+If the base fails too, the gate steers: it takes the base's known trigger, or else the steps that the base's finding
+names, out of the plan, and compares again, up to four times. A seed is thus never excused because another seed gives
+its signature on the base. A known bug that corrupts memory shows in one build and not in the next, so the gate steers
+past it whenever the base has it.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace

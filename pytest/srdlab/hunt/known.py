@@ -1,6 +1,10 @@
 """Bugs of libfabric's efa provider, each with a plan of the same name in known_bugs/."""
 
+import re
+from itertools import takewhile
 from typing import NamedTuple
+
+from srdlab.hunt.plan import KNOWN_BUGS
 
 UNRELEASED = "main"  # a debug build of libfabric's main branch, at af8ddbe92
 
@@ -48,3 +52,10 @@ BUGS = {
     "read-of-three-pieces": Bug(UNRELEASED, None, "SIGABRT in efa_rdm_ope_post_read"),
     "removal-without-cache": Bug(UNRELEASED, None, "a deadlock in fi_av_remove"),
 }
+
+
+def description(name: str) -> dict[str, str]:
+    """The comment at the head of the bug's plan, by its labels: Trigger, Effect, Cause and so on."""
+    lines = (KNOWN_BUGS / f"{name}.toml").read_text().splitlines()
+    comment = "\n".join(line[2:] for line in takewhile(lambda line: line.startswith("#"), lines))
+    return dict(re.findall(r"^([\w ]+): (.*)", comment.replace("\n  ", " "), re.MULTILINE))

@@ -1,4 +1,8 @@
-"""Naming the known bug behind a finding by its cause, since one bug has many signatures and many bugs share one."""
+"""Naming the known bug behind a finding by its cause, since one bug has many signatures and many bugs share one.
+
+A seed gets a bug's name if the build fails the bug's own plan, the bug can give that kind of finding, and the finding
+is gone when the seed is played again without the bug's trigger.
+"""
 
 from dataclasses import replace
 from functools import cache, lru_cache

@@ -1,4 +1,46 @@
-"""A plan: the cards, and a list of steps and faults. Any subset of its steps still keeps to the API's rules."""
+"""A plan: the cards, and a list of steps and faults. Any subset of its steps still keeps to the API's rules.
+
+A plan file has `version = 1` and these keys:
+
+- `seed` (0): of the scheduler and of random faults.
+- `nodes` (2): up to 4. With `one_node`, they are processes on one node.
+- `remote_copies` (true): if false, a provider's `process_vm_readv` and `process_vm_writev` fail with EPERM.
+- `device` (p5en), `set`: as for `srdlab run`.
+- `tunables`: a list of `[NODE:]NAME=VALUE`, without the provider's prefix.
+- `path` (rdm): or `direct`, for untagged messages.
+- `event_queue` (true): whether one is bound.
+- `steps`: each has an `id`, a `node` and what to `do`. Each node runs its own steps in order.
+
+These steps are operations:
+
+- `send`: to `peer`, with an optional `tag`. `delivery` sets FI_DELIVERY_COMPLETE, and `data` adds remote CQ data.
+- `recv`: from `peer`, or from any source, with optional `tag` and `ignore`. `multi` sets FI_MULTI_RECV, untagged: the
+  buffer is released once it holds more than `size` bytes, and has room for the longest message beyond that. `peek` sets
+  FI_PEEK and needs a tag. `claim` and `discard` imply it, and receive or discard the message once the peek's entry is
+  read.
+- `write`, `read`: on memory that `peer` has registered for this step, in `far_pieces` RMA iovs, and with `far_accel` in
+  accelerator memory. A write also takes `delivery` and `data`.
+- `add`, `fetch`, `swap`: a sum, a fetching sum, and compare and swap, on up to 256 words of 64 bits at `peer`, in
+  `far_pieces` iovs. Up to 16 `shared` ones with the same peer and size act on one target, which starts non-zero. Any
+  other has zeroed memory of its own. `add` also takes `delivery`.
+
+Every operation takes a `size` of up to 16M, in up to 4 iovs (`pieces`), which may be `registered`. `more` sets FI_MORE,
+but only if the node's next step posts to the same queue. Except in an atomic, `accel` makes the local buffer registered
+accelerator memory. For `send`, `write` and `add`, up to the provider's inject size, `inject` sets FI_INJECT. There
+`completion` may also be false, which calls `fi_inject` or its like; the node then polls its counter too.
+
+The other steps are:
+
+- `wait`, `cancel`, `close-mr`: for the operation whose id is `of`. A wait lasts up to 20 ms.
+- `poll`, `sleep`: wait for `us` microseconds, with progress or without.
+- `count`: reads the node's counters and error counters, as the end of every run does.
+- `fault`: adds the fault `spec`, of the kind rnr, reorder, delay, hold, stall, chaos, error, partition, kill,
+  mr-exhausted, no-p2p or corrupt. `release` releases what faults hold.
+- `forget`: `fi_av_remove` of `peer`. It is skipped while operations are in flight, unless it is `reckless`.
+- `meet`: `fi_av_insert` of the current address of `peer`.
+- `reopen`: closes the endpoint and opens another.
+- `die`: SIGKILL.
+"""
 
 import json
 import re
@@ -46,7 +88,7 @@ _KEYS = {
     "meet": ("peer",),
     "close-mr": ("of",),
 }
-# What a step can do, with the keys that it takes beside id, node and do. docs/hunt.md explains them.
+# What a step can do, with the keys that it takes beside id, node and do.
 ACTIONS = {name: _KEYS.get(name, ()) for name in ACTION_CODES}
 ATOMICS = ("add", "fetch", "swap")
 RMA = ("write", "read", *ATOMICS)

@@ -1,4 +1,17 @@
-"""The outcomes of a hunt so far, and their record as JSON."""
+"""The outcomes of a hunt so far, and their record as JSON.
+
+The file is replaced at each new kind of finding and about once a second, so it outlasts even SIGKILL.
+
+- `version`: 1.
+- `complete`: false while the hunt runs, and if it was cut short.
+- `seeds[]`: the `seed`; its `signature`, or null for a pass; `known`, a known bug's name or null; and `replay`, the
+  command that plays the seed again, as a list of words.
+- `plans[]`: the same for stored plans, with `plan` in place of `seed`.
+
+With `--against`, a seed also has `new`, which says whether its failure is new, and `base`, the base's signature if both
+builds fail. With `--hosts` it has the `host` that it ran on. In a hunt of a program it has its `digest` and `warnings`,
+and `known` is null.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable

@@ -1,4 +1,19 @@
-"""Playing a plan: a deterministic run of the model, with a workload driver on each node."""
+"""Playing a plan: a deterministic run of the model, with a workload driver on each node.
+
+Each node is one process with one endpoint and no threads, and only one node runs at a time. A seeded scheduler switches
+nodes between steps and at empty polls of the card, including those inside `fi_close`. Clocks, sleeps and `getrandom`
+are virtual, and the clock jumps ahead while nothing happens. A run has four phases, each of which ends after 20 virtual
+seconds without activity:
+
+1. The plan's steps run under its faults.
+2. The faults are removed, and a receive is posted for every message that is left.
+3. Each node sends to every other, to show that they can still communicate.
+4. Receives that are left are cancelled, and everything is closed.
+
+Before closing, nodes 0 and 2 remove the addresses of endpoints that a peer has replaced. The packet pools are made
+small. A spin ends after a second of CPU time, and a deadlock after a second asleep. Each run has its own abstract
+sockets and shared memory objects, so that runs can go side by side.
+"""
 
 import re
 import signal

@@ -104,7 +104,7 @@ def _check_all_are(kind: type, given: Sequence[object], call: str) -> None:
 
 
 class Lab:
-    """Its nodes come up on first use, and last for the test. docs/writing-tests.md lists the options."""
+    """Its nodes come up on first use, and last for the test. docs/writing-tests.md explains the options."""
 
     def __init__(self, **options: object) -> None:
         self._options: dict[str, Any] = {}
@@ -230,7 +230,10 @@ class Lab:
 
     @property
     def packets(self) -> Counter[str]:
-        """How many packets of protocol v4 have arrived, by the name of their type."""
+        """How many packets of protocol v4 have arrived, by the name of their type.
+
+        A type with none gives 0, and an unknown name is an error.
+        """
         return self.evidence.packets()
 
     def counters(self, node: int, nic: int | None = None) -> dict[str, int]:
@@ -265,7 +268,7 @@ class Lab:
     # Faults
 
     def fault(self, spec: str, /, **keys: object) -> ActiveFault:
-        """`node` and `to` also take an endpoint."""
+        """Adds a fault, with its keys in `spec` or as arguments. `node` and `to` also take an endpoint."""
         keys = {key: value.node if isinstance(value, Endpoint) else value for key, value in keys.items()}
         fault = Fault(spec, **keys)
         if self.one_node and (fault.acts_on_traffic or fault.nodes("node") or fault.nodes("to")):
@@ -273,7 +276,7 @@ class Lab:
         return ActiveFault(self.testbed.controls, fault)
 
     def release(self) -> None:
-        """Lets go of the work requests that faults hold."""
+        """Lets go of the work requests that faults hold. It needs the model."""
         self.fabric.release()
 
     # Endpoints
@@ -311,7 +314,11 @@ class Lab:
         provider: str | None = None,
         **wishes: Any,
     ) -> Endpoint:
-        """An endpoint in a new worker, with no peer yet. Tunables get the provider's prefix, such as FI_EFA_."""
+        """An endpoint in a new worker, with no peer yet.
+
+        Tunables get the provider's prefix: `{"RUNT_SIZE": 65536}` is FI_EFA_RUNT_SIZE for efa. The other arguments are
+        the fields of `Wishes`, such as `path` (rdm, direct or dgram), `caps`, `accelerator`, `counted` and `options`.
+        """
         __tracebackhide__ = True
         return self._open([node], env or {}, tunables or {}, wishes, provider)[0]
 
@@ -324,7 +331,7 @@ class Lab:
         tunables: Mapping[str, object] | None = None,
         **wishes: Any,
     ) -> list[Endpoint]:
-        """An endpoint on each of the first `count` nodes."""
+        """An endpoint on each of the first `count` nodes, as `endpoint` makes them and `connect` joins them."""
         __tracebackhide__ = True
         with located("the count of endpoints"):
             count = values.integer(count, low=1)
@@ -362,7 +369,11 @@ class Lab:
     # Programs
 
     def start(self, command: Command, node: int = 0, env: Variables = None, **streams: IO[bytes] | int) -> Process:
-        """Leaves the command running, until the test's end at most. Its `output` has the streams that are not given."""
+        """Leaves the command running, until the test's end at most.
+
+        The result has `pid`, `status`, `wait()`, `send_signal()`, and as `output` what the streams that are not given
+        have had so far.
+        """
         self._outputs.append(output := Output())
         streams = {"stdout": output.file, "stderr": output.file, **streams}
         process = self.testbed.start(_words(command), self._node(node), _texts(env), **streams)
@@ -377,7 +388,10 @@ class Lab:
         check: bool = True,
         env: Variables = None,
     ) -> Result:
-        """Runs a command to its end. Unless check is false, a status other than 0 fails the test."""
+        """Runs a command to its end. It is a list of words, or a string to split.
+
+        Unless check is false, a timeout or a status other than 0 fails the test.
+        """
         __tracebackhide__ = True
         with tempfile.TemporaryFile() as log:
             outcome = self.testbed.run(

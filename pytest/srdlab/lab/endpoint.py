@@ -41,7 +41,13 @@ def _listed(buffers: Buffers) -> list[Buffer]:
 
 
 class Endpoint:
-    """Made by `lab.endpoints`. Operations return at once, and `lab.wait` waits for them."""
+    """Made by `lab.endpoints`. Operations return at once, and `lab.wait` waits for them.
+
+    An operation takes one buffer or a list. After -FI_EAGAIN the worker makes progress and tries again, unless `retry`
+    is false. Any other error raises `FabricError`.
+
+    `granted` is what `fi_getinfo` gave, and `notices` are the completions of peers' writes with CQ data.
+    """
 
     def __init__(
         self, pool: "WorkerPool", worker: Worker, wishes: Wishes, domain: link.Handle, av: link.Handle
@@ -88,7 +94,10 @@ class Endpoint:
         memory: Literal["host", "cuda"] = "host",
         register: bool | None = None,
     ) -> Buffer:
-        """A buffer of a size such as "4M", or with these bytes; registered only where libfabric demands it."""
+        """A buffer of a size such as "4M", or with these bytes; registered only where libfabric demands it.
+
+        It is zeroed unless there is a `fill`. Random bytes follow the seed, and are never 0.
+        """
         size = len(content) if isinstance(content, bytes) else values.size(content)
         if memory == "cuda" and not self.wishes.accelerator:
             raise UsageError("CUDA memory needs an endpoint that was opened with accelerator=True")
@@ -185,7 +194,7 @@ class Endpoint:
         return self._post("send", WorkerEndpoint.send, to, buffers, tag, flags=flags, data=data, retry=retry)
 
     def inject(self, to: "Endpoint", buffer: Buffer, tag: int | None = None) -> None:
-        """Has no completion."""
+        """Calls `fi_inject` or `fi_tinject`, which has no completion."""
         __tracebackhide__ = True
         with self._explaining_eagain(retry_seconds := self.worker.timeout * 0.8):
             self._call(WorkerEndpoint.inject, self.address_of(to), *self._iovs(buffer), tag, retry_seconds)

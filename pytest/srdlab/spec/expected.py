@@ -1,4 +1,21 @@
-"""The file of expected failures: what a build gets wrong, and what it lacks."""
+"""The file of expected failures: what a build gets wrong, and what it lacks.
+
+The file has `version = 1`. A `[[failure]]` has these keys:
+
+- `provider`: that of all nodes, or of each, as `--provider` takes it.
+- `tests`: scenarios or cases, as `srdlab test` takes them. For tests of your own, pytest's node ids.
+- `name`, in place of `tests`: a bug of the shipped file. The rule holds from the step at which a scenario names it.
+- `symptom`: the failed `assert` statement, or else the first line of the failure, with `*` for pids and addresses.
+- `since`, `fixed_in`: the first release of libfabric with the bug, and the first without, such as `"2.6"`. By default
+  the rule holds for all releases.
+- `flaky`: true if the failure comes only on some runs.
+- `reason`: for the reader.
+
+In `provider`, `tests` and `symptom`, `*` stands for any text. An expected hang is given up after 2 s.
+
+A `[[lack]]` skips the scenarios that need a feature. It has a `name` of the shipped file, `provider`, `since`,
+`fixed_in` and `reason`.
+"""
 
 import os
 import re

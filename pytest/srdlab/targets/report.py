@@ -1,4 +1,20 @@
-"""What a finished run has to say: its warnings, and the JSON report."""
+"""What a finished run has to say: its warnings, and the JSON report.
+
+The report has `version` 1, and later releases may add fields.
+
+- `seed`, `target`, `exit`, `timed_out`; for a deterministic run also `digest` and `virtual_seconds`.
+- `commands[]`: the `argv` and `exit` of each.
+- `nodes[]`: `node`, `hostname`, `device`, `counters`, the `packets` that it sent, and `nics[]` with `name`, `gid` and
+  `counters`. Also what it loaded: the paths `libfabric` and `libefa`, and the release `rdma_core`. Of several
+  rdma-cores the oldest is given, and on hardware the last two are null.
+- `packets`: the packets of protocol v4 that arrived, by type. A type with none is left out. A send counts as a packet,
+  here and for a fault's `pkt=`, only if its header has the sender's Q_Key as its connid.
+- `faults[]`: `id`, `spec`, `active`, and how often it `matched` and `fired`.
+- `misuse[]`: `kind`, `node`, `nic`, `pid`, `qp`, `queue`, `request`, `count`, `detail`. Excused kinds are here too.
+- `warnings[]`: as printed.
+- `failed_commands[]`: `node`, `verb`, `error`, `request`, `reason`, `count`.
+- `hang`: null, or `kind`, `cause`, `quiet_seconds`, `qps[]`, and `processes[]` with every frame of their backtraces.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
