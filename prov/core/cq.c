@@ -309,6 +309,7 @@ static int close_cq(struct fid *fid)
 	for (; cq->head != cq->tail; cq->head++)
 		if (slot_at(cq, cq->head)->completion.prov_errno)
 			free(slot_at(cq, cq->head)->text);
+	list_remove(&cq->group.cqs); /* the card's CQ of an endpoint that lingers is still in the group */
 	free(cq->ring);
 	free(cq);
 	return 0;

@@ -29,7 +29,8 @@ struct srd_domain {
 	struct srd_mr_table mr_table;
 	struct srd_eq *eq;
 	size_t children;
-	bool shared; /* between threads; otherwise the lock is never taken */
+	_Atomic size_t refcount; /* the application, and each closed endpoint that lingers */
+	bool shared;		 /* between threads; otherwise the lock is never taken */
 	pthread_mutex_t lock;
 };
 
@@ -54,6 +55,13 @@ static inline void srd_domain_unlock(struct srd_domain **domain)
 /* Holds the domain's lock until the end of the block. */
 #define SRD_LOCK(owner) \
 	struct srd_domain *locked __attribute__((cleanup(srd_domain_unlock), unused)) = srd_domain_lock(owner)
+
+/* domain.c */
+
+/* Under SRD_LOCK, before a thread of ours uses the domain. From then on the lock is really taken. */
+void srd_domain_share(struct srd_domain *domain);
+/* Without the lock. */
+void srd_domain_put(struct srd_domain *domain);
 
 /* efa_ops.c */
 

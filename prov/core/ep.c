@@ -1,24 +1,19 @@
-/* An endpoint's life: opening, binding, enabling and closing. */
+/* An endpoint's life: opening, binding, enabling, and its completions. closing.c has its end. */
 #include "core/ep.h"
 
 #include <rdma/fi_cm.h>
 #include <rdma/fi_tagged.h>
-#include <sched.h>
-#include <stdio.h>
 #include <sys/random.h>
-#include <unistd.h>
 
 #include "core/eq.h"
 #include "core/path.h"
 
 #define PRIVILEGED_QKEY 0x80000000
-#define LINGER_SPIN_NS (500 * NS_PER_MS)
-#define LINGER_PAUSE_US 200
 
 static const uint64_t cntr_flags[SRD_CNTR_TYPES] = { FI_SEND,  FI_RECV,	       FI_READ,
 						     FI_WRITE, FI_REMOTE_READ, FI_REMOTE_WRITE };
 
-static enum srd_cntr_type cntr_type_of(uint64_t flags)
+enum srd_cntr_type srd_cntr_type_of(uint64_t flags)
 {
 	enum srd_cntr_type type = 0;
 
@@ -29,7 +24,7 @@ static enum srd_cntr_type cntr_type_of(uint64_t flags)
 
 static NOINLINE void count_completion(struct srd_ep *ep, uint64_t flags, bool failed)
 {
-	struct srd_cntr *cntr = ep->cntrs[cntr_type_of(flags)];
+	struct srd_cntr *cntr = ep->cntrs[srd_cntr_type_of(flags)];
 
 	if (cntr)
 		srd_cntr_inc(cntr, failed);
@@ -53,7 +48,7 @@ static COLD void report_without_cq(struct srd_ep *ep, void *context, uint64_t fl
 	struct srd_cq *other_cq = ep->tx.cq ?: ep->rx.cq;
 	enum srd_cntr_type type = 0;
 
-	if (write_to_eq(ep, &ep->fid.fid, context, prov_errno) || ep->cntrs[cntr_type_of(flags)])
+	if (write_to_eq(ep, &ep->fid.fid, context, prov_errno) || ep->cntrs[srd_cntr_type_of(flags)])
 		return;
 	if (other_cq) {
 		srd_cq_write(other_cq,
@@ -98,47 +93,6 @@ COLD void srd_ep_report_error(struct srd_ep *ep, int prov_errno)
 	struct fid *about = ep->closing ? &ep->domain->fid.fid : &ep->fid.fid;
 
 	write_to_eq(ep, about, about->context, prov_errno);
-}
-
-/* A closing endpoint is unbound, so that cancelled operations complete nowhere. Its injects still report errors. */
-struct srd_closing {
-	struct srd_cq *tx_cq;
-	struct srd_cntr *cntrs[SRD_CNTR_TYPES];
-	size_t timed_out_injects;
-};
-
-COLD void srd_ep_note_failure(struct srd_ep *ep, uint64_t flags, int prov_errno)
-{
-	const bool has_timed_out = prov_errno == SRD_WC_FLUSHED || prov_errno == FI_SRD_ERR_CANCELED ||
-				   prov_errno == FI_SRD_ERR_ADDRESS_REMOVED;
-	const struct srd_completion completion = { .entry.flags = flags & SRD_REPORTED_FLAGS,
-						   .source = FI_ADDR_NOTAVAIL,
-						   .prov_errno =
-							   has_timed_out ? FI_SRD_ERR_INJECT_DROPPED : prov_errno };
-	struct srd_closing *closing = ep->closing;
-
-	if (!closing || !srd_is_inject(flags))
-		return;
-	closing->timed_out_injects += has_timed_out;
-	if (closing->tx_cq)
-		srd_cq_write(closing->tx_cq, &completion, NULL);
-	else
-		srd_ep_report_error(ep, completion.prov_errno);
-	if (closing->cntrs[cntr_type_of(flags)])
-		srd_cntr_inc(closing->cntrs[cntr_type_of(flags)], true);
-}
-
-uint64_t srd_ep_linger_ns(void)
-{
-	return MIN(srd_tunables.linger_timeout, UINT32_MAX) * NS_PER_MS;
-}
-
-void srd_ep_linger_pause(uint64_t waited_ns)
-{
-	if (waited_ns > LINGER_SPIN_NS)
-		usleep(LINGER_PAUSE_US);
-	else
-		sched_yield();
 }
 
 void srd_ep_complete_remote_write(struct srd_ep *ep, const struct srd_wc *wc, struct srd_cq_reader *reader)
@@ -373,39 +327,6 @@ static int control(struct fid *fid, int command, void *argument)
 	return command == FI_ENABLE ? enable(srd_to_ep(fid)) : -FI_ENOSYS;
 }
 
-/* Operations that are still under way end without a completion, as fi_endpoint(3) allows. */
-static int close_ep(struct fid *fid)
-{
-	struct srd_ep *ep = srd_to_ep(fid);
-	struct srd_closing closing = { .tx_cq = ep->tx.cq };
-	struct srd_wait *waits[SRD_MAX_WAITS];
-	SRD_LOCK(ep->domain);
-
-	for (size_t count = srd_ep_waits(ep, waits); count--;)
-		srd_wait_detach(waits[count], ep);
-	memcpy(closing.cntrs, ep->cntrs, sizeof(ep->cntrs));
-	ep->tx.cq = ep->rx.cq = NULL;
-	memset(ep->cntrs, 0, sizeof(ep->cntrs));
-	ep->closing = &closing;
-	if (ep->enabled) {
-		ep->path->disable(ep);
-		srd_timer_queue_close(&ep->timers);
-	}
-	/* Few programs read a CQ after closing its endpoint, and libfabric's log is off by default. */
-	if (closing.timed_out_injects)
-		fprintf(stderr, "libfabric: srd: %s (%zu in all)\n",
-			srd_strerror(FI_SRD_ERR_INJECT_DROPPED, NULL, NULL, 0), closing.timed_out_injects);
-	srd_ep_hold_cuda_permit(ep, false);
-	list_remove(&ep->in_av);
-	if (ep->path->unbind_srx)
-		ep->path->unbind_srx(ep);
-	if (ep->eq)
-		ep->eq->users--;
-	ep->domain->children--;
-	free(ep);
-	return 0;
-}
-
 static size_t query_stats(struct fid_ep *fid, struct fi_srd_stat *entries, size_t capacity)
 {
 	const struct srd_ep *ep = srd_to_ep(&fid->fid);
@@ -460,7 +381,7 @@ static ssize_t cancel(struct fid *fid, void *context)
 	return ep->enabled ? ep->path->cancel(ep, context) : 0;
 }
 
-static struct fi_ops fid_ops = { sizeof(fid_ops), close_ep, bind_to, control, open_extension, NULL, NULL };
+static struct fi_ops fid_ops = { sizeof(fid_ops), srd_ep_close, bind_to, control, open_extension, NULL, NULL };
 static struct fi_ops_ep ep_ops = {
 	.size = sizeof(ep_ops),
 	.cancel = cancel,

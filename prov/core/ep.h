@@ -89,7 +89,7 @@ struct srd_ep {
 	struct srd_address address;
 	struct srd_ep_options options;
 	bool enabled, has_cntrs, manages_resources, low_latency, keeps_order, has_mr_local;
-	struct srd_closing *closing; /* NULL except during fi_close() */
+	struct srd_closing *closing; /* NULL until fi_close() */
 	bool has_foreign_descs;	     /* an owner provider may pass us the descriptors of its other peers */
 };
 
@@ -118,19 +118,10 @@ void srd_ep_complete_for(struct srd_cq_reader *reader, struct srd_ep *ep, struct
 			 bool wanted, const struct srd_av_entry *peer);
 /* Logs an error that ends no operation of the application's, and writes it to the EQ. */
 void srd_ep_report_error(struct srd_ep *ep, int prov_errno);
-/* An operation with these flags has failed. A closing endpoint reports that only of an inject. */
-void srd_ep_note_failure(struct srd_ep *ep, uint64_t flags, int prov_errno);
-/* For a path's disable(): how long it may wait for a peer that is alive, and a pause for its loop. */
-uint64_t srd_ep_linger_ns(void);
-void srd_ep_linger_pause(uint64_t waited_ns);
+/* The counter that counts an operation with these flags. */
+enum srd_cntr_type srd_cntr_type_of(uint64_t flags);
 /* Reports a peer's RDMA write with immediate data, also one that has failed here. reader may be NULL. */
 void srd_ep_complete_remote_write(struct srd_ep *ep, const struct srd_wc *wc, struct srd_cq_reader *reader);
-
-/* An application cannot wait for an inject, so closing its endpoint does. */
-static inline bool srd_is_inject(uint64_t flags)
-{
-	return (flags & (FI_INJECT | FI_COMPLETION)) == FI_INJECT;
-}
 
 static inline bool srd_ep_has_lost_card(const struct srd_ep *ep)
 {

@@ -5,7 +5,7 @@
 #ifndef PROV_CORE_PATH_H
 #define PROV_CORE_PATH_H
 
-#include "core/ep.h"
+#include "core/closing.h"
 
 /* For a callee that is not inlined, so that the compiler can keep the original request in registers. */
 #define SRD_COPY_OF(request) ((struct srd_request[]){ *(request) })
@@ -37,6 +37,12 @@ struct srd_path_ops {
 	void (*unbind_srx)(struct srd_ep *ep);
 
 	/* An endpoint that is enabled */
+	/*
+	 * Closing calls these three in turn. shut_down() cancels all but what the endpoint owes its peers. It is NULL
+	 * if the card keeps the application's receive buffers, since the QP then must not outlive fi_close().
+	 */
+	void (*shut_down)(struct srd_ep *ep);
+	struct srd_debt (*review_debt)(struct srd_ep *ep);
 	void (*disable)(struct srd_ep *ep);
 	/* Lists its QPs, whose completion events a sleeper needs. NULL after the last. */
 	struct srd_qp *(*qp_at)(const struct srd_ep *ep, size_t index);

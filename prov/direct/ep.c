@@ -291,38 +291,19 @@ free_bounce:
 	return error;
 }
 
-static size_t count_injects(const struct direct_ep *direct)
+static struct srd_debt review_debt(struct srd_ep *ep)
 {
 	size_t count = 0;
 
-	srd_pool_for_each(const struct direct_send, send, &direct->pool)
+	srd_pool_for_each(const struct direct_send, send, &to_direct_ep(ep)->pool)
 		count += srd_is_inject(send->flags);
-	return count;
-}
-
-/* Waits for the injects, for as long as they go on completing. */
-static void linger(struct direct_ep *direct)
-{
-	uint64_t since_ns = now_ns(), waited_ns = 0;
-
-	for (size_t left = count_injects(direct); left && waited_ns < srd_ep_linger_ns();
-	     waited_ns = now_ns() - since_ns) {
-		const size_t before = left;
-
-		if (direct->ep.path->progress(&direct->ep))
-			left = count_injects(direct);
-		else
-			srd_ep_linger_pause(waited_ns);
-		if (left < before)
-			since_ns = now_ns();
-	}
+	return (struct srd_debt){ .count = count, .has_injects = count };
 }
 
 static void disable(struct srd_ep *ep)
 {
 	struct direct_ep *direct = to_direct_ep(ep);
 
-	linger(direct);
 	ep->qp->ops->destroy_qp(ep->qp);
 	srd_pool_for_each(struct direct_send, send, &direct->pool)
 		finish(direct, send, SRD_WC_FLUSHED, NULL);
@@ -339,6 +320,7 @@ static void disable(struct srd_ep *ep)
 	.ep_size = sizeof(struct direct_ep), \
 	.msg_calls = &msg_calls, \
 	.enable = enable, \
+	.review_debt = review_debt, \
 	.disable = disable, \
 	.qp_at = qp_at, \
 	.progress = progress, \

@@ -32,6 +32,19 @@ static void set_open(struct srd_domain *domain, bool is_open)
 	pthread_mutex_unlock(&open_domains_lock);
 }
 
+/* A closed endpoint that lingers still needs the card, but none of this. */
+static void detach(struct srd_domain *domain)
+{
+	SRD_LOCK(domain);
+
+	if (domain->prov_info.path->domain_destroy)
+		domain->prov_info.path->domain_destroy(domain);
+	if (domain->eq)
+		domain->eq->users--;
+	domain->eq = NULL;
+	domain->fabric->children--;
+}
+
 static int close_domain(struct fid *fid)
 {
 	struct srd_domain *domain = container_of(fid, struct srd_domain, fid.fid);
@@ -39,16 +52,8 @@ static int close_domain(struct fid *fid)
 	if (domain->children)
 		return -FI_EBUSY;
 	set_open(domain, false);
-	if (domain->prov_info.path->domain_destroy)
-		domain->prov_info.path->domain_destroy(domain);
-	srd_mr_table_destroy(&domain->mr_table);
-	srd_ah_cache_destroy(&domain->ah_cache);
-	srd_nic_close(&domain->nic);
-	if (domain->eq)
-		domain->eq->users--;
-	domain->fabric->children--;
-	pthread_mutex_destroy(&domain->lock);
-	free(domain);
+	detach(domain);
+	srd_domain_put(domain);
 	return 0;
 }
 
@@ -122,6 +127,7 @@ int srd_domain_open(struct fid_fabric *fabric, struct fi_info *info, struct fid_
 	domain->fabric = container_of(fabric, struct srd_fabric, fid);
 	domain->fabric->children++;
 	domain->prov_info = prov_info;
+	domain->refcount = 1;
 	srd_ah_cache_init(&domain->ah_cache, &domain->nic);
 	domain->shared = info->domain_attr->threading != FI_THREAD_DOMAIN;
 	/* An owner provider registers memory from inside our callbacks, while we hold the lock. */

@@ -1,4 +1,5 @@
 /* The entry point that libfabric looks for. */
+#include "core/closing.h"
 #include "entry/entry.h"
 #include "mr/monitor.h"
 
@@ -7,6 +8,7 @@ static bool is_loaded;
 static void clean_up(void)
 {
 	is_loaded = false;
+	srd_closing_wait_for_all();
 	srd_monitor_stop();
 	srd_card_list_free();
 }

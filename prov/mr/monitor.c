@@ -15,7 +15,6 @@
 #include <poll.h>
 #include <pthread.h>
 #include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <sys/eventfd.h>
 #include <sys/ioctl.h>
@@ -24,6 +23,7 @@
 
 #include "mr/mappings.h"
 #include "util/log.h"
+#include "util/thread.h"
 
 #ifndef UFFDIO_CONTINUE /* Linux 5.13 */
 struct uffdio_continue {
@@ -111,18 +111,6 @@ static void handle_forks(void)
 	pthread_atfork(NULL, invalidate_all, start_afresh);
 }
 
-static int start_thread(void)
-{
-	sigset_t all, before;
-	int error;
-
-	sigfillset(&all);
-	pthread_sigmask(SIG_SETMASK, &all, &before);
-	error = pthread_create(&monitor.thread, NULL, read_reports, NULL);
-	pthread_sigmask(SIG_SETMASK, &before, NULL);
-	return error;
-}
-
 /*
  * Asks for something that makes no sense on anonymous memory, and touches no page. The kernel answers EAGAIN from the
  * start of an munmap() until its report is read, ENOENT unless the range is in one registered mapping, or else EINVAL.
@@ -160,7 +148,7 @@ static int start(void)
 	if (monitor.stop_fd < 0 || ioctl(monitor.fd, UFFDIO_API, &(struct uffdio_api){ UFFD_API, EVENTS, 0 }))
 		error = errno;
 	else
-		error = can_tell_registered_mappings() ? start_thread() : ENOSYS;
+		error = can_tell_registered_mappings() ? srd_thread_start(&monitor.thread, read_reports, NULL) : ENOSYS;
 	if (error)
 		close_descriptors();
 	return error;

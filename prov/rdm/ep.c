@@ -290,7 +290,7 @@ static int enable(struct srd_ep *ep)
 	return 0;
 }
 
-static void disable(struct srd_ep *ep)
+static void shut_down(struct srd_ep *ep)
 {
 	struct srd_rdm_ep *rdm = srd_to_rdm_ep(ep);
 
@@ -302,7 +302,13 @@ static void disable(struct srd_ep *ep)
 		srd_shm_close(rdm->shm);
 	rdm->shm = NULL;
 	rdm->may_open_shm = false;
-	srd_rdm_linger(rdm);
+	srd_rdm_begin_to_linger(rdm);
+}
+
+static void disable(struct srd_ep *ep)
+{
+	struct srd_rdm_ep *rdm = srd_to_rdm_ep(ep);
+
 	list_for_each(struct srd_peer, peer, &rdm->peers, link)
 		srd_peer_remove(peer, FI_SRD_ERR_CANCELED);
 
@@ -332,6 +338,8 @@ const struct srd_path_ops srd_rdm_path = {
 	.enable = enable,
 	.bind_srx = bind_srx,
 	.unbind_srx = unbind_srx,
+	.shut_down = shut_down,
+	.review_debt = srd_rdm_review_debt,
 	.disable = disable,
 	.qp_at = qp_at,
 	.progress = progress,

@@ -138,7 +138,8 @@ void srd_flood_release_early(struct srd_rdm_ep *rdm, size_t bytes);
 
 /* linger.c */
 
-/* For a closing endpoint. Cancels its operations, and sends what it still owes. */
-void srd_rdm_linger(struct srd_rdm_ep *rdm);
+/* Cancels the operations of a closing endpoint, but for what it owes its peers. */
+void srd_rdm_begin_to_linger(struct srd_rdm_ep *rdm);
+struct srd_debt srd_rdm_review_debt(struct srd_ep *ep);
 
 #endif

@@ -353,7 +353,8 @@ static bool post_again(struct srd_job *job)
 	struct rdm_wr *wr = container_of(job, struct rdm_wr, job);
 	struct srd_rdm_op *op = wr->op;
 
-	if (op && !srd_buffer_is_open(&op->base.buffer))
+	/* An inject's data is in the packet, and its MR is the application's again. */
+	if (op && !(op->base.flags & FI_INJECT) && !srd_buffer_is_open(&op->base.buffer))
 		return give_up(wr, FI_SRD_ERR_MR_CLOSED);
 	if (op && (srd_peer_is_removed(wr->peer) || !wr->peer->rdm->ep.qp))
 		srd_rdm_op_fail(op, FI_SRD_ERR_ADDRESS_REMOVED);

@@ -143,6 +143,7 @@ void srd_imported_srx_unbind(struct srd_srx *srx)
 {
 	if (srx->imported)
 		srx->imported->users--;
+	srx->imported = NULL;
 }
 
 static int close_imported(struct fid *fid)

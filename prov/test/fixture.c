@@ -83,9 +83,11 @@ uint64_t srd_fixture_stat(const struct srd_fixture *fixture, const char *name)
 
 void srd_fixture_close_ep(struct srd_fixture *fixture)
 {
-	/* Closing lingers for packets that nobody will deliver, so let the clock run. */
+	/* Closing lingers for packets that nobody will deliver, so let them time out. */
+	srd_mock.times_out = true;
 	srd_mock.tick_ns = 100 * NS_PER_MS;
 	REQUIRE(!fi_close(&fixture->ep->fid));
+	srd_mock.times_out = false;
 	srd_mock.tick_ns = 0;
 	fixture->ep = NULL;
 }

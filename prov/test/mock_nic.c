@@ -196,8 +196,12 @@ static int post_recv(struct srd_qp *qp, struct ibv_recv_wr *first, struct ibv_re
 static size_t poll_cq(struct srd_qp *qp, struct srd_wc *wcs, size_t capacity)
 {
 	struct mock_qp *own = to_mock_qp(qp);
-	const size_t count = MIN(capacity, own->wc_count);
+	size_t count;
 
+	for (size_t i = inflight_count; srd_mock.times_out && i--;)
+		if (inflight[i].from == own)
+			srd_mock_complete(i, SRD_WC_UNRESPONSIVE);
+	count = MIN(capacity, own->wc_count);
 	memcpy(wcs, own->wcs, count * sizeof(*wcs));
 	own->wc_count -= count;
 	memmove(own->wcs, own->wcs + count, own->wc_count * sizeof(*wcs));

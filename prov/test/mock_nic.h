@@ -19,6 +19,7 @@
 extern struct srd_mock {
 	struct srd_card cards[MOCK_CARDS];
 	bool refuses_registration, refuses_posts;
+	bool times_out;		  /* a poll fails the WRs that its QP has in flight */
 	uint64_t now_ns, tick_ns; /* each read of the clock adds a tick */
 } srd_mock;
 

@@ -178,7 +178,7 @@ static void pacing_ends_when_the_receiver_has_caught_up(void **state)
 	assert_int_equal(srd_mock_inflight(), BURST);
 }
 
-static void closing_fails_each_inject_that_the_peer_does_not_take_and_reports_nothing_else(void **state)
+static void closing_fails_each_inject_for_a_dead_peer_and_reports_nothing_else(void **state)
 {
 	struct fi_cq_err_entry entry;
 	size_t count = 0;
@@ -188,7 +188,7 @@ static void closing_fails_each_inject_that_the_peer_does_not_take_and_reports_no
 		OK(fi_inject(sender.ep, &value, sizeof(value), peer));
 	srd_fixture_close_ep(&sender);
 	for (; srd_fixture_next(&sender, &entry); count++)
-		assert_int_equal(entry.prov_errno, FI_SRD_ERR_INJECT_DROPPED);
+		assert_int_equal(entry.prov_errno, SRD_WC_UNRESPONSIVE);
 	assert_int_equal(count, 3);
 }
 
@@ -203,7 +203,7 @@ int main(void)
 		WITH_FIXTURES(a_response_passes_the_requests_that_are_held),
 		WITH_FIXTURES(packets_for_a_dead_host_time_out_together),
 		WITH_FIXTURES(pacing_ends_when_the_receiver_has_caught_up),
-		WITH_FIXTURES(closing_fails_each_inject_that_the_peer_does_not_take_and_reports_nothing_else),
+		WITH_FIXTURES(closing_fails_each_inject_for_a_dead_peer_and_reports_nothing_else),
 	};
 
 	return cmocka_run_group_tests(tests, NULL, NULL);

@@ -28,7 +28,7 @@
 	X(timeout_interval, SIZE_T, 0, "First wait after RNR, in microseconds; 0 for a random one") \
 	X(max_timeout, SIZE_T, 1000000, "Longest wait after RNR, in microseconds") \
 	X(peer_probe_interval, SIZE_T, 5000, "Milliseconds that an operation waits before its peer or card is probed; 0 for never") \
-	X(linger_timeout, SIZE_T, 5000, "Milliseconds that fi_close() waits for a busy peer to take what is owed to it") \
+	X(linger_timeout, SIZE_T, 5000, "Milliseconds that fi_close() waits for a busy peer, after which an rdm endpoint lingers in a thread") \
 	X(use_zcpy_rx, BOOL, 1, "Whether an rdm endpoint that needs no headers receives without a copy") \
 	X(enable_shm_transfer, BOOL, 1, "Whether traffic within a node goes through shared memory, and not the card") \
 	X(send_by_shm, BOOL, 0, "Whether messages within a node are sent through libfabric's shm provider") \

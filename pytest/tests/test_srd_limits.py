@@ -9,6 +9,7 @@ import pytest
 
 from srd_support import Cause, K, M
 from srdlab.libfabric.terms import FabricError, Flag, Option
+from support import build
 
 pytestmark = [pytest.mark.srdlab(provider="srd"), pytest.mark.srdlab_needs("model")]
 DEPTH = 32
@@ -177,9 +178,48 @@ def test_closing_waits_for_an_inject_on_the_direct_path(lab):
     lab.wait(received)
 
 
-@pytest.mark.parametrize("path", ["rdm", "direct"])
-def test_inject_that_closing_gives_up_is_reported(lab, path):
-    sender, receiver = lab.endpoints(2, path=path, tunables={"LINGER_TIMEOUT": 20})
+@pytest.mark.parametrize(
+    "env",
+    [pytest.param({}, marks=pytest.mark.slow), {"FI_SRD_LINGER_TIMEOUT": 20, "FI_SRD_ENABLE_SHM_TRANSFER": 0}],
+    ids=["defaults", "short-linger"],
+)
+def test_injects_outlive_closing_and_exit_while_their_receiver_is_busy(lab, tmp_path, env):
+    lab.configure(env=env)
+    output = lab.run([build("inject_and_exit", tmp_path, "-lfabric")]).output
+    assert "waiting for a busy peer" in output
+    assert "6000 of 6000 in order" in output
+
+
+@pytest.mark.parametrize("ending", ["receives", "dies"])
+def test_closed_endpoint_lingers_beside_an_open_one_until_its_peer(lab, ending):
+    sender, receiver = lab.endpoints(2, tunables={"LINGER_TIMEOUT": 20, "MAX_TIMEOUT": 1000})
+    sibling, friend = sender.sibling(), lab.endpoint(0)
+    lab.connect(sibling, friend)
+
+    def qps():
+        return [qp.qp for qp in lab.fabric.qps() if qp.node == 0]
+
+    message, inbox = sender.buffer(8, fill="random"), receiver.buffer(8)
+    sent = bytes(message)
+    received = receiver.recv(inbox)
+    with lab.fault("rnr", to=receiver) as rule:
+        sender.inject(receiver, message)
+        sender.close()
+        refusals = rule.fired
+        for _ in range(20):
+            lab.wait(friend.recv(friend.buffer(8)), sibling.send(friend, sibling.buffer(8)))
+        lab.until(lambda: rule.fired > refusals, "the closed endpoint to try again")
+        assert sender.qp in qps()
+        if ending == "dies":
+            receiver.kill()
+    if ending == "receives":
+        lab.wait(received)
+        assert bytes(inbox) == sent
+    lab.until(lambda: sender.qp not in qps(), "the closed endpoint's QP to go")
+
+
+def test_inject_that_closing_gives_up_on_the_direct_path_is_reported(lab):
+    sender, receiver = lab.endpoints(2, path="direct", tunables={"LINGER_TIMEOUT": 20})
     with lab.fault("rnr", to=receiver):
         sender.inject(receiver, sender.buffer(8))
         sender.close()

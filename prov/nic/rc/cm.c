@@ -5,13 +5,13 @@
 #include <poll.h>
 #include <pthread.h>
 #include <search.h>
-#include <signal.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
 #include "nic/rc/port.h"
 #include "util/log.h"
 #include "util/map.h"
+#include "util/thread.h"
 #include "util/tunables.h"
 
 #define SLOTS 64
@@ -446,13 +446,8 @@ static void *run_cm(void *argument)
 
 static int start_thread(struct srd_cm *cm)
 {
-	sigset_t all, before;
-	int error;
+	const int error = srd_thread_start(&cm->thread, run_cm, cm);
 
-	sigfillset(&all);
-	pthread_sigmask(SIG_SETMASK, &all, &before);
-	error = pthread_create(&cm->thread, NULL, run_cm, cm);
-	pthread_sigmask(SIG_SETMASK, &before, NULL);
 	cm->has_thread = !error;
 	return -error;
 }
