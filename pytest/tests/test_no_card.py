@@ -64,6 +64,17 @@ def test_script_is_read(static, tmp_path):
     assert cause_in(script).startswith(f"{static} is linked statically")
 
 
+def test_python_is_not_read_as_a_shell_script():
+    assert cause_in("sh", "-c", "su = 1")
+    assert not cause_in(sys.executable, "-I", "-c", "su = 1")
+
+
+def test_script_is_read_once_however_often_it_is_named(static, tmp_path):
+    (script := tmp_path / "job").write_text("#!/bin/sh\n" + f"{script}\n" * 500)
+    script.chmod(0o755)
+    assert cause_in(script, static).startswith(f"{static} is linked statically")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("call", "cause"),

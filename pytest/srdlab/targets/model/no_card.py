@@ -42,15 +42,19 @@ def _shell_script(path: Path) -> str:
     return text if re.match(rf"#!.*\b({'|'.join(SHELLS)})\b", text) else ""
 
 
-def _in_words(words: Sequence[str], search_path: str, depth: int = 3) -> Iterator[str]:
-    """What a command line gives away, and the shell scripts that it names or holds."""
+def _in_words(words: Sequence[str], search_path: str, seen: set[str], depth: int = 3) -> Iterator[str]:
+    """What a command line gives away, and the shell scripts that it names or holds. Each word is looked up once."""
     if clearing := _CLEARING.search(" ".join(word for word in words if " " not in word)):
         yield CLEARED.format(f"'{clearing[0]}'")
+    command = ""
     for before, word in zip(["", *words], words, strict=False):
+        command = command if before.startswith("-") else os.path.basename(before)
         if os.path.basename(word) in USER_SWITCHERS:
             yield OTHER_USER.format(f"the command of '{word}'")
-        script = word if re.fullmatch(r"-\w*c", before) else ""
-        if found := shutil.which(word, path=search_path):
+        script = word if re.fullmatch(r"-\w*c", before) and not command.startswith("python") else ""
+        found = None if word in seen else shutil.which(word, path=search_path)
+        seen.add(word)
+        if found:
             with contextlib.suppress(OSError):
                 program = Path(found)
                 if elf.is_static(program):
@@ -59,7 +63,7 @@ def _in_words(words: Sequence[str], search_path: str, depth: int = 3) -> Iterato
                     yield OTHER_USER.format(f"{word}, which is set-user-ID,")
                 script = _shell_script(program)
         if script and depth:
-            yield from _in_words(_split(script), search_path, depth - 1)
+            yield from _in_words(_split(script), search_path, seen, depth - 1)
 
 
 def _in_processes(pids: Collection[int]) -> Iterator[str]:
@@ -104,5 +108,5 @@ class NoCardWatch:
         self._due_at = time.monotonic() + self._interval
 
     def cause(self) -> str | None:
-        read = (cause for command in self._commands for cause in _in_words(command, self._search_path))
+        read = (cause for command in self._commands for cause in _in_words(command, self._search_path, set()))
         return self._seen or next(read, None)
