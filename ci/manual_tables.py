@@ -3,6 +3,7 @@
 import html
 import re
 from collections.abc import Iterable, Sequence
+from unittest.mock import Mock
 
 from tabulate import tabulate
 
@@ -12,6 +13,7 @@ from srdlab.conform.probes import TOPICS
 from srdlab.hunt import known
 from srdlab.scenarios import groups
 from srdlab.spec import expected, profile, protocol
+from srdlab.util import values
 
 MARKER = re.compile(r"^<!-- generated: ([\w-]+) -->$", re.MULTILINE)
 
@@ -33,21 +35,24 @@ def _commands() -> str:
 
 
 def _pytest_options() -> str:
-    rows = ((f"`--srdlab-{flag}`", _plain(settings["help"])) for flag, settings in plugin.OPTIONS.values())
-    return _table(("Option", "Meaning"), rows)
+    parser = Mock()
+    plugin.pytest_addoption(parser)
+    calls = parser.getgroup.return_value.addoption.call_args_list
+    return _table(("Option", "Meaning"), ((f"`{call.args[0]}`", _plain(call.kwargs["help"])) for call in calls))
+
+
+def _profile_value(card: profile.Profile, key: str) -> str:
+    text = values.show_size(card.values[key]) if key in ("max_mr_size", "max_rdma_size") else card.shown(key)
+    return f"**{text}**" if key in card.observed else text
 
 
 def _profile_keys() -> str:
     cards = [profile.load(name) for name in profile.shipped_names()]
     rows = (
-        (
-            f"`{name}`",
-            key.meaning,
-            *(f"**{card.shown(name)}**" if name in card.observed else card.shown(name) for card in cards),
-        )
+        (f"`{name}`<br>{key.meaning}", *(_profile_value(card, name) for card in cards))
         for name, key in profile.KEYS.items()
     )
-    return _table(("Key", "Meaning", *(card.name for card in cards)), rows)
+    return _table(("Key", *(card.name for card in cards)), rows)
 
 
 def _statuses() -> str:
