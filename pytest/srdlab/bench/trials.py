@@ -16,11 +16,10 @@ from srdlab.bench import callgrind, record
 from srdlab.bench.runner import Contender, Figures, Runner
 from srdlab.lab import Lab, Result
 from srdlab.util import installation
-from srdlab.util.errors import EXIT_TIMEOUT, SrdlabError, Unavailable, last_line
+from srdlab.util.errors import EXIT_NOT_FOUND, EXIT_TIMEOUT, SrdlabError, Unavailable, last_line
 
 WORKLOAD = "srdlab-workload"
 TIMEOUT_SECONDS = 120
-EXIT_NOT_FOUND = 127
 # Two endpoints of one process would otherwise bypass the card through shm.
 NO_SHM = {"FI_EFA_ENABLE_SHM_TRANSFER": "0", "FI_SRD_ENABLE_SHM_TRANSFER": "0"}
 KINDS_OF_REQUEST = ("send", "rdma_read", "rdma_write")

@@ -3,16 +3,33 @@
 import importlib
 import os
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 
+from srdlab.cli.parser import Parser, StrayWord, UnknownOption
 from srdlab.cli.usage import build_parser
 from srdlab.util.errors import SrdlabError, UsageError, say
+
+
+def _parse(parser: Parser, words: list[str]) -> Namespace:
+    """Adds to an error what only the whole command knows."""
+    try:
+        return parser.parse(words)
+    except UnknownOption as error:
+        owners = [name for name, other in build_parser().subcommands.items() if error.option in other.options]
+        if not owners:
+            raise
+        raise UsageError(f"{error} ({error.option} belongs to: srdlab {', '.join(owners)})") from None
+    except StrayWord as error:
+        if words[0] != "hunt":
+            raise
+        raise UsageError(f"{error}, and a program to hunt in goes after --") from None
 
 
 def _dispatch(words: list[str]) -> int:
     parser = build_parser(words[0] if words else "")
     own, command = (words[: words.index("--")], words[words.index("--") + 1 :]) if "--" in words else (words, [])
-    arguments = parser.parse(own)
+    arguments = _parse(parser, own)
     if arguments.version:
         from importlib.metadata import version
 

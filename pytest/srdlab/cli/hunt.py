@@ -59,6 +59,8 @@ def _job(arguments: Namespace) -> Job:
             base = replace(choice, libfabric=_absolute(arguments.against))
         except SrdlabError as error:
             raise type(error)(str(error).replace("--libfabric", "--against", 1)) from None
+        if base.folders() == choice.folders():
+            say("warning: --libfabric and --against name the same build, so no failure can be new")
     return Job(choice, base, without, arguments.one_node)
 
 

@@ -18,7 +18,7 @@ from srdlab.targets import factory, report
 from srdlab.targets.options import HOST_OPTIONS
 from srdlab.targets.testbed import GRACE_SECONDS, HostLost, Outcome, Testbed
 from srdlab.util import values
-from srdlab.util.errors import EXIT_FAILURE, SrdlabError, UsageError, located, say
+from srdlab.util.errors import EXIT_FAILURE, EXIT_NOT_FOUND, SrdlabError, UsageError, located, say
 
 SEPARATOR = ":::"
 CONFIG_OPTIONS = (
@@ -137,6 +137,9 @@ def _explain_ending(run: Testbed, outcome: Outcome, is_pair: bool, timeout: floa
             say(f"{who} was ended by signal {process.signal} ({signal.strsignal(process.signal)})")
         elif is_pair:
             say(f"{who} exited with {process.status}")
+        if process.status == EXIT_NOT_FOUND and run.target == "hw":
+            host = run.identity(outcome.processes.index(process) % run.nodes)["hostname"]
+            say(f"srdlab copies no files to {host}, and a command starts there in the folder that ssh logs in to")
     for line in report.circumstances(run) if outcome.failed or outcome.timed_out else ():
         say(line)
     if outcome.timed_out:

@@ -1,7 +1,7 @@
 """An argument parser whose errors name the mistake and suggest what was meant."""
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any, NoReturn
@@ -17,6 +17,16 @@ class _UnknownChoice(SrdlabError):
     exit_status = EXIT_USAGE
 
 
+class UnknownOption(UsageError):
+    def __init__(self, option: str, choices: Iterable[str]) -> None:
+        super().__init__(str(unknown("option", option, choices)))
+        self.option = option
+
+
+class StrayWord(UsageError):
+    """A word that is no option or value, given to a subcommand that takes only options."""
+
+
 def _check_choice(what: str, choices: Sequence[str], word: str) -> str:
     if word not in choices:
         raise _UnknownChoice(unknown(what, word, choices))
@@ -28,6 +38,7 @@ class Parser(argparse.ArgumentParser):
         # The base class's constructor already calls add_argument(), for --help.
         self.options: dict[str, argparse.Action] = {}
         self.subcommands: dict[str, Parser] = {}
+        self._takes_operands = False
         formatter = argparse.RawDescriptionHelpFormatter
         super().__init__(allow_abbrev=False, exit_on_error=False, formatter_class=formatter, **settings)
 
@@ -41,6 +52,7 @@ class Parser(argparse.ArgumentParser):
 
     def _register(self, action: argparse.Action) -> argparse.Action:
         self.options |= dict.fromkeys(action.option_strings, action)
+        self._takes_operands |= not action.option_strings
         if action.choices:
             action.type = partial(_check_choice, action.dest, list(action.choices))
         return action
@@ -55,7 +67,7 @@ class Parser(argparse.ArgumentParser):
         if "names" in arguments:
             arguments.names += rest
         elif rest:
-            self.error(f"unrecognized arguments: {' '.join(rest)}")
+            parser.error(f"unrecognized arguments: {' '.join(rest)}")
         return arguments
 
     def error(self, message: str) -> NoReturn:
@@ -79,11 +91,13 @@ class Parser(argparse.ArgumentParser):
             elif word == "--":
                 break
             elif word.startswith("-"):
-                raise unknown("option", option, self.options)
+                raise UnknownOption(option, self.options)
             elif word in self.subcommands:
                 return self.subcommands[word]._check_options(list(rest))
             elif self.subcommands or self.get_default("takes_command"):
                 break
+            elif not self._takes_operands:
+                raise StrayWord(f"'{word}' is not an option of {self.prog}; a list is written with commas, as in a,b")
         return self
 
     def _explain(self, error: argparse.ArgumentError, words: Sequence[str]) -> NoReturn:

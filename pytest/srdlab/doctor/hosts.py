@@ -12,7 +12,7 @@ from srdlab.spec.config import spread
 from srdlab.targets import factory
 from srdlab.targets.options import Options, host_names
 from srdlab.targets.testbed import HostLost
-from srdlab.util.errors import EXIT_TIMEOUT, SrdlabError, last_line
+from srdlab.util.errors import EXIT_TIMEOUT, SrdlabError, UsageError, last_line
 from srdlab.util.values import plural, show_size
 
 TRANSFER_SECONDS = 30
@@ -115,6 +115,9 @@ def _transfer(options: Options, server: str, client: str) -> Findings:
 
 def examine(options: Options, libfabric: str | None) -> Findings:
     names, ready = host_names(options), {}
+    for name in names:
+        if names.count(name) > 1:
+            raise UsageError(f"--hosts names {name} twice")
     for name, prefix in zip(names, spread("--libfabric", libfabric, len(names)), strict=True):
         verdicts = set()
         for verdict, text in guarded(_alone({**options, "hosts": [name], "libfabric": [prefix]}, name)):

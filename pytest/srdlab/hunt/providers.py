@@ -52,6 +52,10 @@ class ProviderChoice:
     def prefixes(self, nodes: int) -> list[str | Path | None]:
         return spread("--libfabric", self.libfabric, lib.HUNT_MAX_NODES)[:nodes]
 
+    def folders(self) -> list[Path | None]:
+        """Where each node's libfabric.so.1 really is; None for the default build."""
+        return [libfabric_in(prefix).resolve() if prefix else None for prefix in self.prefixes(lib.HUNT_MAX_NODES)]
+
     def variables(self, plan: Plan) -> list[str]:
         """The run's environment, as [NODE:]NAME=VALUE. --env overrides the plan, and the plan overrides TUNABLES."""
         variables: list[str] = [*VARIABLES]

@@ -25,7 +25,9 @@ def check_provider(lab: Lab, node: int, provider: str) -> None:
 
 def check_expected(path: Path | None, updates: bool) -> None:
     if updates and not path:
-        raise UsageError("to update the expected failures, name a file of your own for them")
+        raise UsageError(
+            "to update the expected failures, name a file of your own with --expected (pytest: --srdlab-expected)"
+        )
     if path and updates and not os.access(path.resolve().parent, os.W_OK):
         raise UsageError(f"cannot update {path}: its folder is missing, or not writable")
     if path and (path.exists() or not updates):

@@ -67,18 +67,19 @@ class Link:
         self._multiplexer = Multiplexer(self._reader, self._writer)
         self._timeout, self._has_ended = timeout, has_ended
         self._connected, self._last_call_id = False, 0
+        self.login_output = b""  # what `connect` has read
 
     def connect(self, preamble: bytes = b"") -> None:
-        """Discards the server's output up to the end of the preamble, since a login shell may print first."""
+        """Skips the server's output up to the end of the preamble, since a login shell may print first."""
         self.server_stdin.close()
         self.server_stdout.close()
-        seen, deadline = b"", time.monotonic() + self._timeout
-        while not seen.endswith(preamble):
+        deadline = time.monotonic() + self._timeout
+        while not self.login_output.endswith(preamble):
             if not is_ready(self._reader, select.POLLIN, deadline - time.monotonic()):
                 raise TimedOut
             if not (byte := self._reader.read(1)):
                 raise Disconnected
-            seen += byte
+            self.login_output += byte
         self._connected = True
         start_thread(self._receive)
 

@@ -200,4 +200,11 @@ def libfabric_in(prefix: str | Path, option: str = "--libfabric") -> Path:
     for folder in (root / "lib", root / "lib64", *root.glob("lib/*-linux-gnu"), root / "src/.libs", root):
         if (folder / "libfabric.so.1").exists():
             return folder
-    raise UsageError(f"{option}: there is no libfabric.so.1 in {prefix} or its lib folder")
+    if root.is_file():
+        raise UsageError(f"{option}: {prefix} is a file; name the folder that has libfabric.so.1, or its prefix")
+    if (root / "include/rdma/fabric.h").exists() and (root / "configure.ac").exists():
+        raise UsageError(
+            f"{option}: {prefix} has libfabric's sources, but no build; build it, or name the build's folder"
+        )
+    hint = "" if root.exists() else ": that folder does not exist, and a release is written as 2.6 or 2.6.0"
+    raise UsageError(f"{option}: there is no libfabric.so.1 in {prefix} or its lib folder{hint}")

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 EXIT_USAGE = 2
 EXIT_TIMEOUT = 124
 EXIT_FAILURE = 125
+EXIT_NOT_FOUND = 127
 
 
 class SrdlabError(Exception):

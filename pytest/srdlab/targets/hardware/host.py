@@ -88,7 +88,11 @@ class Host:
         try:
             self._link.connect(f"{PREAMBLE}\n".encode())
         except (Disconnected, TimedOut):
-            raise HostLost(f"cannot reach {self.name}: {self._diagnose_loss()}") from None
+            why = self._diagnose_loss()
+            # EC2's images refuse the wrong user by a forced command, which names the right one on standard output.
+            if printed := last_line(self._link.login_output.decode(errors="replace"), ""):
+                why += f"; the login printed: {printed}"
+            raise HostLost(f"cannot reach {self.name}: {why}") from None
         try:
             self.call(os.getpid)
             host_build = installation.build_id() if has_our_files else self.call(installation.build_id)
@@ -96,7 +100,7 @@ class Host:
             host_build = "one without a build id"
         except HostLost:
             problem = f"{self.name} cannot run srdlab with {python}: {self._diagnose_loss()}"
-            raise SrdlabError(f"{problem}; install srdlab there, or name another Python") from None
+            raise SrdlabError(f"{problem}; install this build of srdlab there, or name another Python") from None
         if host_build != installation.build_id():
             builds = f"{self.name} has another build of srdlab ({host_build}) than this one ({installation.build_id()})"
             raise SrdlabError(f"{builds}; install the same there, or name another Python")
