@@ -1,6 +1,7 @@
 """The mistakes of a newcomer's first hour: each is either understood, or answered with its cause."""
 
 import shlex
+from pathlib import Path
 
 import pytest
 
@@ -63,3 +64,26 @@ def test_login_that_refuses_the_user_is_quoted(tmp_path):
 def test_program_that_is_missing_on_a_host(hosts):
     done = hosts.srdlab("pair", "--", "./only-here", "{port}", "{server}")
     assert (done.returncode, "srdlab copies no files to one, " in done.stderr) == (127, True), done.stderr
+
+
+def test_lab_takes_a_pair_as_the_command_does(lab):
+    result = lab.pair("srdlab-transfer -p srd -s 64 ::: env SIDE=client srdlab-transfer -p srd -s 64")
+    assert "received 64 bytes intact" in result.outputs[0]
+    assert lab.counters(1)["tx_pkts"] > 0
+
+
+def test_lab_runs_a_path(lab, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    program = Path("my program")
+    program.write_text("#!/bin/sh\necho on $SRDLAB_NODE")
+    program.chmod(0o755)
+    lab.allow("no-traffic")
+    assert lab.run(program, node=1).output == "on 1\n"
+
+
+@pytest.mark.slow
+def test_hunt_takes_a_command_with_placeholders_for_a_pair():
+    done = srdlab("hunt", "--strict", "--seeds", 1, "--", "srdlab-write-flag", "--fixed", "{port}", "{server}")
+    assert (done.returncode, "1 passed" in done.stdout) == (0, True), done.stdout + done.stderr
+    done = srdlab("hunt", "--seeds", 1, "--", "sh", "-c", "port=1; test ${port} = 1")
+    assert (done.returncode, "1 passed" in done.stdout) == (0, True), done.stdout + done.stderr

@@ -24,6 +24,7 @@ from srdlab.hunt.programs.side_by_side import try_seeds
 from srdlab.hunt.programs.trial import Choices, Program, Trial
 from srdlab.hunt.results import FORMAT_VERSION
 from srdlab.hunt.search import in_parallel
+from srdlab.process import pairing
 from srdlab.spec import warnings
 from srdlab.util import values
 from srdlab.util.errors import EXIT_FAILURE, UsageError, located, say
@@ -55,9 +56,9 @@ def _program(arguments: Namespace) -> Program:
         timeout = values.seconds(arguments.timeout or DEFAULT_TIMEOUT_SECONDS)
     with located("--allow"):
         allowed = warnings.kinds(arguments.allow)
-    command, client = launch.split_pair(arguments.command)
+    command, client = pairing.split_pair(arguments.command)
     faults = specs if specs or arguments.no_faults else None
-    is_pair = arguments.pair or client is not None
+    is_pair = arguments.pair or client is not None or pairing.has_placeholders(command)
     program = Program(command, client, is_pair, options, faults, timeout, allowed, os.sched_getaffinity(0))
     program.config(program.choices(0))  # checks the options
     return program

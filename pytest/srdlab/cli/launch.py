@@ -12,6 +12,7 @@ from typing import Any
 
 from srdlab.cli.output import output_path, refuse_overlap, write_json
 from srdlab.cli.targets import lab_options
+from srdlab.process.pairing import split_pair
 from srdlab.spec import faults, warnings
 from srdlab.spec.config import Config
 from srdlab.targets import factory, report
@@ -20,7 +21,6 @@ from srdlab.targets.testbed import GRACE_SECONDS, HostLost, Outcome, Testbed
 from srdlab.util import values
 from srdlab.util.errors import EXIT_FAILURE, EXIT_NOT_FOUND, SrdlabError, UsageError, located, say
 
-SEPARATOR = ":::"
 CONFIG_OPTIONS = (
     "nodes",
     "ranks_per_node",
@@ -66,15 +66,6 @@ def _outputs(arguments: Namespace) -> tuple[Path | None, Path | None]:
     outputs = output_path("--trace", arguments.trace), output_path("--report", arguments.report)
     refuse_overlap(outputs, [*arguments.faults, *(arguments.device or "").split(",")])
     return outputs
-
-
-def split_pair(command: list[str]) -> tuple[list[str], list[str] | None]:
-    if SEPARATOR not in command:
-        return command, None
-    server, client = command[: command.index(SEPARATOR)], command[command.index(SEPARATOR) + 1 :]
-    if not server or not client or SEPARATOR in client:
-        raise UsageError(f"{SEPARATOR} goes once, between the server's command and the client's")
-    return server, client
 
 
 def inherited_descriptors() -> list[int]:

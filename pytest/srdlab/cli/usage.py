@@ -208,7 +208,11 @@ def _add_hunt(hunt: Parser) -> None:
     add("--no-shrink", action="store_true", help="report failing seeds as they are")
     add("--out", default="srdlab-findings", metavar="DIR", help="where reproducers go (srdlab-findings)")
     add("--trace", metavar="FILE", help="record the seed or plan; of several seeds, the first that fails, or the last")
-    add("--pair", action="store_true", help="CMD is a server and its client, as for 'srdlab pair'; ::: implies it")
+    add(
+        "--pair",
+        action="store_true",
+        help="CMD is a server and its client, as for 'srdlab pair'; :::, {port} or {server} implies it",
+    )
     add("--no-faults", action="store_true", help="let the seeds of CMD choose only schedules")
     _add_program_options(hunt)
     hunt.set_defaults(command=[])

@@ -21,6 +21,7 @@ from srdlab.lab.operation import Operation
 from srdlab.lab.output import Output
 from srdlab.lab.pool import WorkerPool
 from srdlab.libfabric.terms import PATHS, Completion, Wishes
+from srdlab.process.pairing import split_pair
 from srdlab.process.spawn import Process
 from srdlab.spec import warnings
 from srdlab.spec.config import Config, as_assignments, check_node, spread
@@ -39,7 +40,7 @@ DEFAULT_PATIENCE_SECONDS = 20.0
 OWN_OPTIONS = ("provider", "one_node", "patience", "strict", "allow", "common_env", "common_faults")
 OPTIONS = (*Config.__dataclass_fields__, "target", *OWN_OPTIONS, *HOST_OPTIONS)
 NEEDS_TRAFFIC = "needs two nodes, with traffic between their cards"
-Command = str | Sequence[object]
+Command = str | Path | Sequence[object]
 Variables = Mapping[str, object] | None
 
 
@@ -85,6 +86,8 @@ class ActiveFault:
 
 
 def _words(command: Command) -> list[str]:
+    if isinstance(command, Path):
+        return [str(command.absolute())]  # Path("./program") has lost its "./", and would be looked for on PATH
     return shlex.split(command) if isinstance(command, str) else [str(word) for word in command]
 
 
@@ -412,7 +415,8 @@ class Lab:
         with ExitStack() as stack:
             logs = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(2)]
             streams = [{"env": _texts(env), "stdout": log, "stderr": log} for log in logs]
-            outcome = self.testbed.pair(_words(server), None if client is None else _words(client), timeout, *streams)
+            commands = split_pair(_words(server)) if client is None else (_words(server), _words(client))
+            outcome = self.testbed.pair(*commands, timeout, *streams)
             return _result(self.testbed, outcome, logs, check)
 
     # The end

@@ -6,8 +6,9 @@ import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from srdlab.util.errors import SrdlabError
+from srdlab.util.errors import SrdlabError, UsageError
 
+SEPARATOR = ":::"
 LOOPBACK = "127.0.0.1"
 # Below the ephemeral range, where an outgoing connection could take the port before the server binds it.
 PORTS = range(10000, 32000)
@@ -60,6 +61,21 @@ def free_port(address: str = LOOPBACK) -> int:
                 continue
         return port
     raise SrdlabError("cannot find a free TCP port")
+
+
+def split_pair(command: list[str]) -> tuple[list[str], list[str] | None]:
+    if SEPARATOR not in command:
+        return command, None
+    server, client = command[: command.index(SEPARATOR)], command[command.index(SEPARATOR) + 1 :]
+    if not server or not client or SEPARATOR in client:
+        raise UsageError(f"{SEPARATOR} goes once, between the server's command and the client's")
+    return server, client
+
+
+def has_placeholders(command: Sequence[str]) -> bool:
+    """A word with spaces is likely a script, whose braces are its own."""
+    words = [word for word in command if len(word.split()) == 1]
+    return _mentions(words, "{port}") or _mentions(words, "{server}")
 
 
 def _mentions(command: Sequence[str], placeholder: str) -> bool:
