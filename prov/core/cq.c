@@ -106,7 +106,8 @@ void srd_cq_write(struct srd_cq *cq, const struct srd_completion *completion, co
 {
 	struct srd_completion copy;
 
-	if (likely(!completion->prov_errno && !cq->owner && cq->tail - cq->head < cq->capacity)) {
+	/* A CQ that has an owner has no capacity. */
+	if (likely(!completion->prov_errno && cq->tail - cq->head < cq->capacity)) {
 		copy_completion(&slot_at(cq, cq->tail++)->completion, completion);
 	} else {
 		copy_completion(&copy, completion);
@@ -363,8 +364,8 @@ int srd_cq_open(struct fid_domain *domain, struct fi_cq_attr *attr, struct fid_c
 	cq = calloc(1, sizeof(*cq));
 	if (!cq)
 		return -FI_ENOMEM;
-	cq->capacity = FIRST_CAPACITY;
-	cq->ring = calloc(cq->capacity, sizeof(*cq->ring));
+	cq->capacity = attr->flags & FI_PEER ? 0 : FIRST_CAPACITY;
+	cq->ring = calloc(FIRST_CAPACITY, sizeof(*cq->ring));
 	error = cq->ring ? srd_wait_open(&cq->wait, srd_to_domain(domain), attr->wait_obj) : -FI_ENOMEM;
 	if (error) {
 		free(cq->ring);

@@ -86,7 +86,7 @@ int srd_request_check_transmit(const struct srd_ep *ep, struct srd_request *requ
 	if (request->length - prov_info->prefix >
 	    (request->flags & FI_INJECT ? options->inject_size : options->max_size)[kind])
 		return -FI_EMSGSIZE;
-	return srd_av_entry_at(ep->av, request->peer) ? 0 : -FI_EINVAL;
+	return 0;
 }
 
 int srd_request_check_receive(const struct srd_ep *ep, struct srd_request *request)

@@ -33,8 +33,12 @@ static inline ssize_t srd_request_transmit(const struct srd_path_ops *path, stru
 	if (unlikely(ep->is_idle))
 		srd_wait_activate(ep);
 	request.local.descs = descs;
-	error = srd_request_check_transmit(ep, &request) ?:
-			path->transmit(ep, &request, srd_av_entry_at(ep->av, request.peer));
+	error = srd_request_check_transmit(ep, &request);
+	if (likely(!error)) {
+		const struct srd_av_entry *to = srd_av_entry_at(ep->av, request.peer);
+
+		error = likely(to) ? path->transmit(ep, &request, to) : -FI_EINVAL;
+	}
 	if (error || !(given->flags & FI_MORE))
 		path->flush(ep);
 	return error;

@@ -63,7 +63,7 @@ static int copy(const struct srd_buffer *buffer, size_t offset, char *bytes, siz
 	if (unlikely(buffer->count != 1 || offset > only->length || length > only->length - offset ||
 		     (only->mr && (only->mr->closed || only->mr->hmem))))
 		return copy_iovs(buffer, offset, bytes, length, into_buffer);
-	memcpy(into_buffer ? only->start + offset : bytes, into_buffer ? bytes : only->start + offset, length);
+	srd_copy(into_buffer ? only->start + offset : bytes, into_buffer ? bytes : only->start + offset, length);
 	return 0;
 }
 

@@ -32,6 +32,14 @@ static bool has_shm_peers(const struct srd_rdm_ep *rdm)
 	return rdm->shm && rdm->shm->local_peer_count;
 }
 
+static NOINLINE void progress_shm(struct srd_rdm_ep *rdm)
+{
+	if (srd_shm_should_poll(rdm->shm))
+		srd_shm_progress(rdm->shm);
+	if (has_shm_peers(rdm))
+		srd_failure_watch_peers(rdm);
+}
+
 static HOT NOINLINE bool progress(struct srd_ep *ep)
 {
 	struct srd_wc wcs[COMPLETIONS_PER_POLL];
@@ -40,8 +48,8 @@ static HOT NOINLINE bool progress(struct srd_ep *ep)
 	bool has_news = count, card_has_news;
 
 	/* Poll shm first: a local upstream peer may switch to the card, and its earlier messages must match first. */
-	if (rdm->shm && srd_shm_should_poll(rdm->shm))
-		srd_shm_progress(rdm->shm);
+	if (unlikely(rdm->shm))
+		progress_shm(rdm);
 	for (const struct srd_wc *wc = wcs; wc < wcs + count; wc++) {
 		if (wc->opcode == SRD_OPCODE_SEND)
 			srd_rdm_wr_complete(wc->wr, wc->status);
@@ -61,8 +69,6 @@ static HOT NOINLINE bool progress(struct srd_ep *ep)
 		srd_backlog_progress(rdm);
 	if (ep->domain->mr_table.cache.count)
 		srd_mr_cache_refresh(&ep->domain->mr_table.cache);
-	if (has_shm_peers(rdm))
-		srd_failure_watch_peers(rdm);
 	flush(ep);
 	card_has_news = (rdm->zero_copy_qp && srd_zero_copy_progress(rdm)) || count;
 	srd_watchdog_note_poll(&ep->watchdog, card_has_news);
@@ -257,6 +263,7 @@ static int enable(struct srd_ep *ep)
 	int error;
 
 	rdm->mtu = card->mtu;
+	rdm->short_send_limit = srd_short_send_limit(card->mtu);
 	rdm->tx_pkts.mr_table = rdm->rx_pkts.mr_table = &ep->domain->mr_table;
 	error = srd_pkt_pool_grow(&rdm->tx_pkts, FIRST_SEND_BUFFERS) ?: srd_pkt_pool_grow(&rdm->rx_pkts, receives);
 	if (error)

@@ -23,6 +23,7 @@ static void cancel_all_but_injects(struct srd_peer *peer)
 
 void srd_rdm_begin_to_linger(struct srd_rdm_ep *rdm)
 {
+	srd_rdm_wr_list_short_sends(rdm);
 	list_for_each(struct srd_peer, peer, &rdm->peers, link) {
 		cancel_all_but_injects(srd_peer_hold(peer));
 		srd_timer_stop(&peer->back_off_timer);

@@ -12,23 +12,55 @@ static bool run_step(struct srd_job *job)
 	return true;
 }
 
+/* Sets up all but op->base. */
+static void start(struct srd_rdm_op *op, struct srd_peer *peer)
+{
+	memset(op, 0, offsetof(struct srd_rdm_op, base));
+	op->job.run = run_step;
+	op->peer = srd_peer_hold(peer);
+	op->refcount = 1;
+	list_init(&op->job.link);
+	list_append(&peer->op_list, &op->in_peer);
+	srd_failure_watch_peers(peer->rdm);
+}
+
 struct srd_rdm_op *srd_rdm_op_alloc(struct srd_peer *peer, uint64_t flags)
 {
 	struct srd_rdm_op *op = srd_pool_alloc(&peer->rdm->op_pool);
 
 	if (!op)
 		return NULL;
-	memset(op, 0, offsetof(struct srd_rdm_op, base) + SRD_OP_HEAD_SIZE);
-	op->job.run = run_step;
-	op->peer = srd_peer_hold(peer);
-	op->refcount = 1;
+	memset(&op->base, 0, SRD_OP_HEAD_SIZE);
 	op->base.flags = flags;
 	op->base.source = &peer->address;
-	list_init(&op->job.link);
-	list_append(&peer->op_list, &op->in_peer);
+	start(op, peer);
 	peer->rdm->op_count++;
-	srd_failure_watch_peers(peer->rdm);
 	return op;
+}
+
+COLD struct srd_rdm_op *srd_short_send_to_op(struct srd_peer *peer, struct srd_op *send, uint64_t msg_id)
+{
+	struct srd_rdm_op *op = container_of(send, struct srd_rdm_op, base);
+
+	start(op, peer);
+	op->msg_id = msg_id;
+	op->has_msg_id = true;
+	op->position = send->size;
+	return op;
+}
+
+struct srd_op *srd_short_send_alloc(struct srd_rdm_ep *rdm)
+{
+	struct srd_rdm_op *op = srd_pool_alloc(&rdm->op_pool);
+
+	rdm->op_count += op != NULL;
+	return op ? &op->base : NULL;
+}
+
+void srd_short_send_free(struct srd_rdm_ep *rdm, struct srd_op *send)
+{
+	srd_pool_free(&rdm->op_pool, container_of(send, struct srd_rdm_op, base));
+	rdm->op_count--;
 }
 
 struct srd_rdm_op *srd_rdm_op_for_request(struct srd_peer *peer, const struct srd_request *request)

@@ -19,7 +19,7 @@ enum srd_await {
 	SRD_AWAITS_BUFFER = 1 << 7,   /* a receive to read into, for which the peer must stay alive */
 };
 
-/* base is near the end, so that one memset() covers all that must start as zeroes. */
+/* All that comes before base starts as zeroes. */
 struct srd_rdm_op {
 	struct srd_job job;
 	bool (*step)(struct srd_rdm_op *op); /* what job runs next; NULL unless scheduled */
@@ -70,6 +70,14 @@ void srd_rdm_op_schedule(struct srd_rdm_op *op, bool (*step)(struct srd_rdm_op *
 void srd_rdm_op_fail(struct srd_rdm_op *op, int prov_errno);
 /* The same, unless the operation needs nothing more from its peer and can end as it would have. */
 void srd_rdm_op_abandon(struct srd_rdm_op *op, int prov_errno);
+/*
+ * A short send is one packet with a copy of all its data. Nearly all succeed at once, so only the base of the operation
+ * is filled in, and no peer lists it. Its WR makes it a whole operation on RNR, on failure and on closing.
+ */
+struct srd_op *srd_short_send_alloc(struct srd_rdm_ep *rdm);
+void srd_short_send_free(struct srd_rdm_ep *rdm, struct srd_op *send);
+/* The caller gets a reference. */
+struct srd_rdm_op *srd_short_send_to_op(struct srd_peer *peer, struct srd_op *send, uint64_t msg_id);
 /* Copies the header's sources to op->rma_iov. */
 void srd_rdm_op_take_sources(struct srd_rdm_op *op, const struct srd_header *header);
 
@@ -125,13 +133,18 @@ bool srd_rdm_post_pkt(struct srd_peer *peer, struct srd_rdm_op *op, const struct
  * Stages a WR for length bytes at op->position, and advances that. Without a header, the WR goes to the zero-copy QP.
  */
 bool srd_rdm_post_data(struct srd_rdm_op *op, const struct srd_header *header, size_t length);
-/* The same for an RDMA read or write. Unregistered memory goes through a packet buffer, so at most an MTU of it. */
+/* Stages a WR for a header and header->payload, which has the peer's next msg_id. The WR ends the short send. */
+bool srd_rdm_post_short_send(struct srd_peer *peer, struct srd_op *send, const struct srd_header *header);
+/* The same as srd_rdm_post_data() for an RDMA read or write. Unregistered memory goes through a packet buffer, so at
+ * most an MTU of it. */
 bool srd_rdm_post_rdma(struct srd_rdm_op *op, enum srd_opcode opcode, const struct fi_rma_iov *rma_iov, size_t length);
 /* Posts all staged WRs. */
 void srd_rdm_ring_doorbell(struct srd_rdm_ep *rdm);
 void srd_rdm_wr_complete(struct srd_wr *wr, int status);
 /* Stages a WR for the card, after a link has returned it. */
 void srd_rdm_wr_divert(struct srd_wr *wr);
+/* Makes whole operations of the short sends that are posted. */
+void srd_rdm_wr_list_short_sends(struct srd_rdm_ep *rdm);
 /* Fails the WRs that the card had, after the QP is stopped. */
 void srd_rdm_wr_fail_posted(struct srd_rdm_ep *rdm);
 /* Completes every posted WR as flushed, after the QP is destroyed. */

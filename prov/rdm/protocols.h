@@ -24,6 +24,8 @@ void srd_req_header(struct srd_header *header, struct srd_rdm_op *op, enum srd_p
 size_t srd_segment_size(const struct srd_rdm_op *op, const struct srd_header *header, uint64_t wanted);
 /* Posts the bytes from op->position to end in segments, each under that header with its own offset. */
 bool srd_rdm_post_segments(struct srd_rdm_op *op, struct srd_header *header, uint64_t end);
+/* A message of fewer bytes may be a short send (operation.h). */
+size_t srd_short_send_limit(size_t mtu);
 int srd_message_send(struct srd_peer *peer, const struct srd_request *request);
 
 /* rx.c */

@@ -100,45 +100,54 @@ static bool choose_protocol(struct srd_rdm_op *op)
 	return op->step(op);
 }
 
-/* Whether the message can be posted now, as one eager packet that needs no RECEIPT. */
-static bool is_simple(const struct srd_peer *peer, const struct srd_request *request)
+/* Whether the message can be copied now into one eager packet, which needs no RECEIPT and is not held for pacing. */
+static bool is_short(const struct srd_peer *peer, const struct srd_request *request)
 {
-	const uint64_t size = request->length;
+	const struct srd_mr *mr = request->local.count == 1 ? srd_iov_list_mr(&request->local, 0) : NULL;
 
-	return request->local.count == 1 && srd_backlog_is_clear(peer) && srd_handshake_received(peer) &&
-	       !peer->order_error && !(peer->features & SRD_FEATURE_USER_RECV_QP) &&
-	       !(request->flags & FI_DELIVERY_COMPLETE) &&
-	       size < MIN(peer->rdm->mtu, srd_tunables.inter_min_read_message_size) &&
-	       size + SRD_MAX_REQUEST_HEADER_SIZE <= peer->rdm->mtu;
+	return request->local.count == 1 && request->length < peer->rdm->short_send_limit &&
+	       !(request->flags & FI_DELIVERY_COMPLETE) && !(mr && request->length && (mr->closed || mr->hmem)) &&
+	       srd_backlog_is_clear(peer) && !peer->pacing.window && srd_handshake_received(peer) &&
+	       !peer->order_error && !(peer->features & SRD_FEATURE_USER_RECV_QP);
+}
+
+size_t srd_short_send_limit(size_t mtu)
+{
+	const size_t room = mtu - MIN(mtu, SRD_MAX_REQUEST_HEADER_SIZE);
+
+	return MIN(MIN(room, srd_tunables.max_memcpy_size) + (room > 0), srd_tunables.inter_min_read_message_size);
 }
 
 /* The header is srd_eager_send()'s. It is made here, where the compiler knows which of its fields are not needed. */
-static HOT NOINLINE int send_simple(struct srd_peer *peer, uint64_t flags, void *start, size_t length, void *desc,
-				    void *context, uint64_t tag, uint64_t data)
+static bool send_short(struct srd_peer *peer, const struct srd_request *request)
 {
-	const bool is_tagged = flags & FI_TAGGED;
-	struct srd_rdm_op *op = srd_rdm_op_for_request(
-		peer, &(struct srd_request){ .flags = flags,
-					     .context = context,
-					     .tag = tag,
-					     .data = data,
-					     .local = { &(struct iovec){ start, length }, &desc, 1 },
-					     .length = length });
+	const bool is_tagged = request->flags & FI_TAGGED;
+	struct srd_op *send = srd_short_send_alloc(peer->rdm);
 	struct srd_header header = { .type = is_tagged ? EAGER_TAGRTM : EAGER_MSGRTM,
 				     .flags = SRD_IS_MESSAGE | (is_tagged ? SRD_IS_TAGGED : 0) |
-					      (flags & FI_REMOTE_CQ_DATA ? SRD_HAS_CQ_DATA : 0),
-				     .tag = tag,
-				     .cq_data = data };
+					      (request->flags & FI_REMOTE_CQ_DATA ? SRD_HAS_CQ_DATA : 0),
+				     .msg_id = peer->next_msg_id,
+				     .tag = request->tag,
+				     .cq_data = request->data,
+				     .payload = request->local.iov->iov_base,
+				     .payload_size = request->length };
 
-	if (!op)
-		return -FI_ENOMEM;
-	take_msg_id(op);
-	header.msg_id = op->msg_id;
+	if (!send)
+		return false;
+	send->context = request->context;
+	send->flags = request->flags;
+	send->size = request->length;
+	send->tag = request->tag;
+	send->data = request->data;
+	srd_buffer_init(&send->buffer);
+	srd_buffer_add(&send->buffer, request->local.iov->iov_base, request->length,
+		       srd_iov_list_mr(&request->local, 0));
 	srd_header_set_source(peer, &header);
-	if (!srd_rdm_post_data(op, &header, length))
-		srd_rdm_op_schedule(op, srd_send_by_packets);
-	srd_rdm_op_put(op);
-	return 0;
+	if (likely(srd_rdm_post_short_send(peer, send, &header)))
+		return true;
+	srd_buffer_release(&send->buffer);
+	srd_short_send_free(peer->rdm, send);
+	return false;
 }
 
 static HOT NOINLINE int send_by_any_protocol(struct srd_peer *peer, const struct srd_request *request)
@@ -154,8 +163,7 @@ static HOT NOINLINE int send_by_any_protocol(struct srd_peer *peer, const struct
 
 int srd_message_send(struct srd_peer *peer, const struct srd_request *request)
 {
-	if (unlikely(!is_simple(peer, request)))
-		return send_by_any_protocol(peer, SRD_COPY_OF(request));
-	return send_simple(peer, request->flags, request->local.iov->iov_base, request->length,
-			   srd_iov_list_mr(&request->local, 0), request->context, request->tag, request->data);
+	if (likely(is_short(peer, request) && send_short(peer, request)))
+		return 0;
+	return send_by_any_protocol(peer, SRD_COPY_OF(request));
 }

@@ -8,10 +8,14 @@ struct rdm_wr {
 	struct srd_wr base;
 	struct srd_job job; /* for the repost after RNR, and while pacing holds it */
 	struct srd_peer *peer;
-	struct srd_rdm_op *op; /* held; or NULL */
-	struct srd_pkt *pkt;   /* or NULL, for RDMA on registered memory */
-	uint64_t offset;       /* in the operation's buffer */
-	uint8_t type;	       /* of the packet; 0 for RDMA and for headerless sends */
+	struct srd_rdm_op *op;	   /* held; or NULL */
+	struct srd_pkt *pkt;	   /* or NULL, for RDMA on registered memory */
+	struct srd_op *short_send; /* in the place of op; or NULL */
+	union {
+		uint64_t offset; /* in the operation's buffer */
+		uint64_t msg_id; /* of the short send */
+	};
+	uint8_t type; /* of the packet; 0 for RDMA and for headerless sends */
 	bool is_posted, was_refused;
 	bool is_in_window; /* it counts in its peer's pacing */
 	bool is_in_link;   /* posted to a local link, and not to the card */
@@ -241,6 +245,42 @@ bool srd_rdm_post_pkt(struct srd_peer *peer, struct srd_rdm_op *op, const struct
 	return true;
 }
 
+bool srd_rdm_post_short_send(struct srd_peer *peer, struct srd_op *send, const struct srd_header *header)
+{
+	char *in_ring = NULL, *pkt;
+	struct rdm_wr *wr;
+	size_t size;
+
+	if (peer->is_local && !srd_peer_reserve(peer, header->payload_size, &in_ring))
+		return false;
+	wr = alloc_wr(peer, NULL, SRD_OPCODE_SEND, true);
+	if (!wr)
+		return false;
+	wr->short_send = send;
+	wr->msg_id = peer->next_msg_id++;
+	pkt = in_ring ?: srd_pkt_bytes(wr->pkt);
+	size = srd_header_write(header, pkt);
+	srd_copy(pkt + size, header->payload, header->payload_size);
+	if (in_ring)
+		send_by_link(wr, header, size + header->payload_size);
+	else
+		stage_packet(wr, header, size + header->payload_size, true);
+	return true;
+}
+
+static void start_op(struct rdm_wr *wr)
+{
+	wr->op = srd_short_send_to_op(wr->peer, wr->short_send, wr->msg_id);
+	wr->short_send = NULL;
+}
+
+COLD void srd_rdm_wr_list_short_sends(struct srd_rdm_ep *rdm)
+{
+	srd_pool_for_each(struct rdm_wr, wr, &rdm->wr_pool)
+		if (wr->short_send)
+			start_op(wr);
+}
+
 /* Whether to send these bytes by an SGE of their own, and not copy them into the packet. */
 static bool can_gather(const struct srd_rdm_op *op, size_t length, struct srd_iov *iov)
 {
@@ -418,14 +458,12 @@ static COLD void failed(struct rdm_wr *wr, int status)
 		srd_peer_fail_ops(wr->peer, status);
 }
 
-void srd_rdm_wr_complete(struct srd_wr *nic_wr, int status)
+static HOT NOINLINE void complete_any(struct rdm_wr *wr, int status)
 {
-	struct rdm_wr *wr = container_of(nic_wr, struct rdm_wr, base);
 	struct srd_peer *peer = wr->peer;
 
-	wr->is_posted = false;
-	peer->rdm->posted_count--;
-	peer->posted_count--;
+	if (wr->short_send)
+		start_op(wr);
 	if (unlikely(wr->is_in_window))
 		srd_pacing_completed(peer, status);
 	if (unlikely(status == SRD_WC_RNR) && is_worth_retrying(wr)) {
@@ -440,6 +478,27 @@ void srd_rdm_wr_complete(struct srd_wr *nic_wr, int status)
 	else
 		succeeded(wr);
 	release(wr);
+}
+
+void srd_rdm_wr_complete(struct srd_wr *nic_wr, int status)
+{
+	struct rdm_wr *wr = container_of(nic_wr, struct rdm_wr, base);
+	struct srd_op *send = wr->short_send;
+	struct srd_peer *peer = wr->peer;
+	struct srd_rdm_ep *rdm = peer->rdm;
+
+	wr->is_posted = false;
+	rdm->posted_count--;
+	peer->posted_count--;
+	if (!send || unlikely(status)) {
+		complete_any(wr, status);
+		return;
+	}
+	peer->was_active = true;
+	rdm->counts.sent[wr->type]++;
+	release(wr);
+	srd_send_succeeded(&rdm->srx, send);
+	srd_short_send_free(rdm, send);
 }
 
 static COLD void fail_list(struct srd_wr *nic_wr, int prov_errno)

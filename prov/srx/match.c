@@ -124,6 +124,13 @@ static HOT NOINLINE void end_message(struct srd_srx *srx, struct srd_op *message
 		(multi->canceled ? end_canceled : release)(srx, multi);
 }
 
+void srd_send_succeeded(struct srd_srx *srx, struct srd_op *send)
+{
+	report_outgoing(srx, send, 0, NULL);
+	if (send->buffer.count)
+		srd_mr_put(send->buffer.iovs[0].mr);
+}
+
 /* A peer's request is reported only if it succeeds and brings CQ data. */
 void srd_op_complete(struct srd_srx *srx, struct srd_op *op, int prov_errno, const struct srd_av_entry *peer)
 {

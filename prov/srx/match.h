@@ -81,5 +81,7 @@ void srd_srx_fail_receives(struct srd_srx *srx, uint64_t count, int prov_errno);
 
 /* Writes the operation's completion, if it is to have one, and releases its buffer. */
 void srd_op_complete(struct srd_srx *srx, struct srd_op *op, int prov_errno, const struct srd_av_entry *peer);
+/* The same, for a send of at most one iov that has succeeded. */
+void srd_send_succeeded(struct srd_srx *srx, struct srd_op *send);
 
 #endif

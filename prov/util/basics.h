@@ -52,6 +52,20 @@ static inline size_t align_down(size_t value, size_t alignment)
 	return value & ~(alignment - 1);
 }
 
+/* memcpy(), without the call for 8 to 32 bytes, where that would cost more than the copy. */
+static inline void srd_copy(void *to, const void *from, size_t size)
+{
+	if (size - 8 <= 8) {
+		memcpy(to, from, 8);
+		memcpy((char *)to + size - 8, (const char *)from + size - 8, 8);
+	} else if (size - 16 <= 16) {
+		memcpy(to, from, 16);
+		memcpy((char *)to + size - 16, (const char *)from + size - 16, 16);
+	} else if (size) {
+		memcpy(to, from, size);
+	}
+}
+
 static inline void *as_pointer(uint64_t address)
 {
 	return (void *)(uintptr_t)address;

@@ -153,7 +153,7 @@ static uint64_t put_data(uint64_t *words, const struct srd_wr *wr)
 	const uint64_t op = wr->opcode == SRD_OPCODE_RDMA_READ ? EFA_OP_RDMA_READ : EFA_OP_RDMA_WRITE;
 
 	if (wr->is_inline) {
-		memcpy(words, as_pointer(first->addr), first->length);
+		srd_copy(words, as_pointer(first->addr), first->length);
 		return EFA_WQE_INLINE | (uint64_t)first->length << EFA_WQE_COUNT_SHIFT;
 	}
 	if (wr->opcode != SRD_OPCODE_SEND) {
