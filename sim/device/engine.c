@@ -12,6 +12,12 @@
 /* A queue that has been empty for this many scans is idle. */
 #define SCANS_UNTIL_IDLE 1024
 
+static void note_inbox_head(struct engine *engine, uint64_t head)
+{
+	store_relaxed(&engine->next_entry, sim_inbox_entry_at(engine->inbox_memory, head));
+	store_relaxed(&engine->next_stamp, sim_inbox_stamp(engine->model, head));
+}
+
 void sim_engine_init(struct engine *engine, struct model *model, struct process *self, uint32_t node)
 {
 	memset(engine, 0, sizeof(*engine));
@@ -22,10 +28,15 @@ void sim_engine_init(struct engine *engine, struct model *model, struct process 
 	engine->node = node;
 	engine->inbox = sim_inbox_by_number(model, engine->number);
 	engine->inbox_memory = sim_inbox_memory_of(model, engine->inbox);
+	note_inbox_head(engine, load_relaxed(&engine->inbox->head));
 	engine->round = 1;
 	sim_wait_queue_init(&engine->waiting);
 	sim_trace_populate(&model->fabric, &model->trace);
 }
+
+/* What an entry watches once its QP has gone. */
+static const _Atomic uint32_t no_doorbell;
+static const _Atomic uint16_t nothing_fetched;
 
 static struct watched_sq *find_watched(struct engine *engine, const _Atomic uint32_t *doorbell)
 {
@@ -38,7 +49,9 @@ static struct watched_sq *find_watched(struct engine *engine, const _Atomic uint
 void sim_engine_add_qp(struct engine *engine, struct qp *qp)
 {
 	/* In a deterministic run, every poll's turn in the engine is part of the schedule. */
-	struct watched_sq *entry = engine->fabric->virtual_clock ? NULL : find_watched(engine, NULL);
+	struct watched_sq *entry = engine->fabric->virtual_clock      ? NULL :
+				   find_watched(engine, &no_doorbell) ?:
+									find_watched(engine, NULL);
 
 	LIST_INSERT_HEAD(&engine->qps, qp, link);
 	if (entry) {
@@ -56,10 +69,12 @@ void sim_engine_remove_qp(struct engine *engine, struct qp *qp)
 	LIST_REMOVE(qp, link);
 	engine->next_to_scan = NULL;
 	engine->prefetch_qp = NULL;
-	if (entry)
-		store_relaxed(&entry->doorbell, NULL);
-	else
+	if (entry) {
+		store_relaxed(&entry->doorbell, &no_doorbell);
+		store_relaxed(&entry->fetched, &nothing_fetched);
+	} else {
 		atomic_fetch_sub(&engine->unwatched, 1);
+	}
 }
 
 /* Only start() is worth an inlined copy. */
@@ -215,8 +230,10 @@ static ALWAYS_INLINE bool scan_sq(struct engine *engine, struct qp *qp)
 	    !sim_engine_process_sq(engine, qp))
 		return false;
 	qp->last_busy_scan = engine->scans;
-	LIST_REMOVE(qp, link);
-	LIST_INSERT_HEAD(&engine->qps, qp, link);
+	if (qp != LIST_FIRST(&engine->qps)) {
+		LIST_REMOVE(qp, link);
+		LIST_INSERT_HEAD(&engine->qps, qp, link);
+	}
 	return true;
 }
 
@@ -244,8 +261,8 @@ bool sim_engine_drain_inbox(struct engine *engine)
 	uint64_t head = first;
 
 	/* Stops after one lap of the ring, so that a fast sender cannot keep the caller here. */
-	while (head - first < INBOX_SIZE &&
-	       (entry = sim_inbox_committed_at(engine->model, engine->inbox_memory, head))) {
+	while (entry = load_relaxed(&engine->next_entry),
+	       sim_inbox_has_stamp(entry, load_relaxed(&engine->next_stamp)) && head - first < INBOX_SIZE) {
 		if (entry->kind == INBOX_RECV)
 			sim_rq_place(engine, entry);
 		else if (entry->kind == INBOX_WRITE_PLACED)
@@ -253,6 +270,7 @@ bool sim_engine_drain_inbox(struct engine *engine)
 		else
 			sim_rdma_serve_copy(engine, entry);
 		head += entry->size;
+		note_inbox_head(engine, head);
 		sim_inbox_consume(engine->inbox, head);
 	}
 	return head != first;

@@ -19,6 +19,9 @@ struct engine {
 	struct process *self;
 	struct inbox *inbox; /* this process's */
 	struct inbox_memory *inbox_memory;
+	/* For sim_engine_has_work(): the entry at the inbox's head, and the stamp that will commit it */
+	const struct inbox_entry *_Atomic next_entry;
+	_Atomic uint64_t next_stamp;
 	uint32_t number, node;
 
 	/* Copy the program's memory by system call: slower, but safe from unmapped memory under any signal handler. */
@@ -30,7 +33,7 @@ struct engine {
 	/* For sim_engine_may_have_wqes(). Both words lie in the fabric, and so stay readable after their QP has gone.
 	 */
 	struct watched_sq {
-		const _Atomic uint32_t *_Atomic doorbell; /* NULL while the entry is free */
+		const _Atomic uint32_t *_Atomic doorbell; /* NULL from the first entry that has never been used */
 		const _Atomic uint16_t *_Atomic fetched;
 	} watched[MAX_WATCHED_SQS];
 	_Atomic uint32_t unwatched; /* QPs that have no entry */
@@ -83,7 +86,7 @@ bool sim_engine_has_due_wrs(const struct engine *engine);
 /* Whether sim_engine_progress() has anything to do. Safe while another thread is in the engine. */
 static inline bool sim_engine_has_work(const struct engine *engine)
 {
-	return sim_inbox_committed_at(engine->model, engine->inbox_memory, load_relaxed(&engine->inbox->head)) ||
+	return sim_inbox_has_stamp(load_relaxed(&engine->next_entry), load_relaxed(&engine->next_stamp)) ||
 	       (unlikely(load_relaxed(&engine->waiting.occupied)) && sim_engine_has_due_wrs(engine));
 }
 
@@ -94,8 +97,9 @@ static inline bool sim_engine_may_have_wqes(const struct engine *engine)
 	for (size_t i = 0; i < MAX_WATCHED_SQS; i++) {
 		const _Atomic uint32_t *doorbell = load_acquire(&engine->watched[i].doorbell);
 
-		if (doorbell &&
-		    (uint16_t)load_relaxed(doorbell) != load_relaxed(load_relaxed(&engine->watched[i].fetched)))
+		if (!doorbell)
+			break;
+		if ((uint16_t)load_relaxed(doorbell) != load_relaxed(load_relaxed(&engine->watched[i].fetched)))
 			return true;
 	}
 	return load_relaxed(&engine->unwatched);

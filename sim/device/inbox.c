@@ -74,6 +74,9 @@ ALWAYS_INLINE struct inbox_entry *sim_inbox_reserve(struct inbox *inbox, struct 
 	}
 	entry = sim_inbox_entry_at(memory, inbox->tail);
 	entry->size = size;
+	/* The receiver is about to poll the next entry, so the first that is worth fetching is the one after that. */
+	prefetch_to_write((char *)entry + size + INBOX_ALIGNMENT);
+	prefetch_to_write((char *)entry + size + INBOX_ALIGNMENT + CACHE_LINE);
 	return entry;
 }
 

@@ -76,14 +76,19 @@ static inline uint64_t sim_inbox_stamp(const struct model *model, uint64_t posit
 	return (position ^ model->inbox_salt) | 1;
 }
 
+static inline bool sim_inbox_has_stamp(const struct inbox_entry *entry, uint64_t stamp)
+{
+	/* Every entry has a second cache line, which should not cost a second trip to the sender's cache. */
+	__builtin_prefetch((const char *)entry + CACHE_LINE);
+	return load_acquire(&entry->stamp) == stamp;
+}
+
 static inline struct inbox_entry *sim_inbox_committed_at(const struct model *model, struct inbox_memory *memory,
 							 uint64_t position)
 {
 	struct inbox_entry *entry = sim_inbox_entry_at(memory, position);
 
-	/* Every entry has a second cache line, which should not cost a second trip to the sender's cache. */
-	__builtin_prefetch((const char *)entry + CACHE_LINE);
-	return load_acquire(&entry->stamp) == sim_inbox_stamp(model, position) ? entry : NULL;
+	return sim_inbox_has_stamp(entry, sim_inbox_stamp(model, position)) ? entry : NULL;
 }
 
 /* Gives the ring up to that position back to the senders. */

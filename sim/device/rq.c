@@ -20,6 +20,10 @@
 #define PREFETCH_BYTES_BEFORE (4 * CACHE_LINE)
 #define PREFETCH_BYTES_AFTER (2 * CACHE_LINE)
 
+/* Every inbox entry has so much, and a copy of a constant size needs no call. */
+#define LEAST_PAYLOAD_ROOM 32
+_Static_assert(offsetof(struct inbox_entry, payload) + LEAST_PAYLOAD_ROOM <= INBOX_ALIGNMENT, "it must fit an entry");
+
 struct recv_wqe {
 	uint16_t id, count;
 	struct wqe_sge sgl[MAX_RECV_SGE];
@@ -205,7 +209,9 @@ static ALWAYS_INLINE enum status stage_recv(struct engine *engine, struct work_r
 		if (cqe->status != STATUS_OK)
 			return status_for_sender(cqe->status);
 	}
-	if (!sim_payload_read(engine, wr, 0, entry->payload, wr->length))
+	if (sim_wr_is_inline(wr) && wr->length <= LEAST_PAYLOAD_ROOM)
+		memcpy(entry->payload, wr->wqe.bytes, LEAST_PAYLOAD_ROOM);
+	else if (!sim_payload_read(engine, wr, 0, entry->payload, wr->length))
 		return STATUS_INVALID_LKEY;
 	if (unlikely(wr->faults.corrupt_bytes))
 		sim_payload_corrupt(wr, 0, entry->payload, wr->length);

@@ -47,14 +47,14 @@ static __attribute__((noinline, unused)) bool sim_poll_enter_engine(void)
 }
 
 /* Serves the rings that the program drives itself, and places what the inbox holds. True if there was any work. */
-static inline bool sim_poll_run_engine(void)
+static ALWAYS_INLINE bool sim_poll_run_engine(void)
 {
 	const struct engine *engine = &sim_driver.engine;
 
 	if (!load_acquire(&sim_driver.attached))
 		return false;
 	store_relaxed(&sim_driver.polling.recent, true);
-	return (sim_engine_may_have_wqes(engine) || sim_engine_has_work(engine)) && sim_poll_enter_engine();
+	return (sim_engine_has_work(engine) || sim_engine_may_have_wqes(engine)) && sim_poll_enter_engine();
 }
 
 struct ibv_cq;

@@ -80,21 +80,21 @@ static void patch_slot(void **slot, void *originals[VARIANT_COUNT], void *const 
 
 /* The calls that look at the rings */
 
-static __attribute__((noinline)) bool run_engine(void)
+static ALWAYS_INLINE bool run_engine(void)
 {
 	return sim_poll_run_engine();
 }
 
-static bool before_read(void)
+static ALWAYS_INLINE bool before_read(void)
 {
 	is_reading = true;
 	return run_engine();
 }
 
 /* This run is for what the provider has posted as it progressed. With many QPs it costs too much for an idle read. */
-static void after_read(bool found_work)
+static ALWAYS_INLINE void after_read(bool found_work)
 {
-	if (found_work || !load_relaxed(&sim_driver.engine.unwatched))
+	if (load_relaxed(&sim_driver.engine.unwatched) ? found_work : sim_engine_may_have_wqes(&sim_driver.engine))
 		found_work |= run_engine();
 	is_reading = false;
 	/* If the provider polls through verbs, the verbs hooks have counted this poll already. */

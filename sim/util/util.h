@@ -73,7 +73,7 @@ static inline uint64_t mix(uint64_t state, uint64_t input)
 static inline void prefetch_to_write(const void *address)
 {
 #ifdef __x86_64__
-	__asm__ volatile("prefetchw (%0)" : : "r"(address));
+	__asm__ volatile("prefetchw %0" : : "m"(*(const char *)address));
 #else
 	__builtin_prefetch(address, 1);
 #endif
