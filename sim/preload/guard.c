@@ -82,6 +82,38 @@ EXPORT int sigaction(int number, const struct sigaction *action, struct sigactio
 	return result;
 }
 
+/* The kernel kills a thread that faults with the signal blocked, so the guard's signals stay out of the mask. */
+static const sigset_t *without_faults(int how, const sigset_t *set, sigset_t *copy)
+{
+	if (!set || how == SIG_UNBLOCK)
+		return set;
+	*copy = *set;
+	sigdelset(copy, SIGSEGV);
+	sigdelset(copy, SIGBUS);
+	return copy;
+}
+
+EXPORT int pthread_sigmask(int how, const sigset_t *set, sigset_t *old)
+{
+	sigset_t copy;
+
+	return NEXT(pthread_sigmask)(how, without_faults(how, set, &copy), old);
+}
+
+EXPORT int sigprocmask(int how, const sigset_t *set, sigset_t *old)
+{
+	sigset_t copy;
+
+	return NEXT(sigprocmask)(how, without_faults(how, set, &copy), old);
+}
+
+/* A signal handler may be the first caller of these two, and must not look a symbol up. */
+__attribute__((constructor)) static void look_up_mask_functions(void)
+{
+	pthread_sigmask(SIG_BLOCK, NULL, NULL);
+	sigprocmask(SIG_BLOCK, NULL, NULL);
+}
+
 static sighandler_t after_signal(int number, sighandler_t old)
 {
 	if ((void *)old == (void *)guard && program_action(number))
