@@ -7,6 +7,7 @@ import stat
 
 import pytest
 
+from file_memory import FileMemory
 from raw_ring import RawSendQueue
 from srdlab import verbs
 from srdlab.verbs import AddressHandle, Buffer, Card, Completion, CompletionQueue, Peer, QueuePair
@@ -331,9 +332,9 @@ def test_forked_child_may_use_the_inherited_context():
 @pytest.mark.parametrize("polling", [True, False])
 def test_memory_unmapped_while_registered_is_a_finding_and_no_crash(polling):
     link, control = Link.open(), fabric()
-    source, sink = link.source(8), link.post_receives(2)
-    for buffer in (source, sink):
-        ctypes.CDLL(None).mprotect(ctypes.c_void_p(buffer.local.address), 4096, 0)
+    source, sink = FileMemory(link.sender.card, 8), link.post_receives(2)
+    source.truncate()
+    ctypes.CDLL(None).mprotect(ctypes.c_void_p(sink.local.address), 4096, 0)
     link.sender.send(link.peer, source.local)
     link.sender.send(link.peer, inline=b"late")
     if not polling:

@@ -1,10 +1,10 @@
 """Each misuse has a faulty program that the checker names, and a corrected one about which it says nothing."""
 
-import ctypes
 import os
 
 import pytest
 
+from file_memory import FileMemory
 from raw_ring import RawSendQueue
 from srdlab.verbs import Card, CompletionQueue, QueuePair
 from support import Link, eventually, fabric
@@ -31,10 +31,10 @@ def overflow_cq_before_any_poll(faulty):
     return qp.number, 5
 
 
-def held_send(change, status, what="packet"):
+def held_send(change, status, what="packet", in_file=False):
     def program(faulty):
         link, control = Link.open(), fabric()
-        source = link.source(4096)
+        source = FileMemory(link.sender.card, 4096) if in_file else link.source(4096)
         link.post_receives(2, 4096)
         link.send_numbered([0])
         link.statuses()
@@ -53,10 +53,6 @@ def held_send(change, status, what="packet"):
 
 def scribble(_, source):
     source.memory[4095] = 1
-
-
-def protect(_, source):
-    ctypes.CDLL(None).mprotect(ctypes.c_void_p(source.local.address), 4096, 0)
 
 
 def deregister_under_receive(faulty):
@@ -93,7 +89,7 @@ PROGRAMS = {
     "ah-destroyed": held_send(lambda link, _: link.peer.ah.destroy(), 1),
     "buffer-changed": held_send(scribble, 0),
     "buffer-changed completion": held_send(scribble, 0, "completion"),
-    "buffer-unmapped": held_send(protect, 5),
+    "buffer-unmapped": held_send(lambda _, source: source.truncate(), 5, in_file=True),
     "bad-key local": wrong_key(remote=False),
     "bad-key remote": wrong_key(remote=True),
 }

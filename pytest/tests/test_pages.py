@@ -12,6 +12,7 @@ import threading
 
 import pytest
 
+from file_memory import FileMemory
 from seccomp import forbid_procmap_query
 from srd_in_worker import c_call, map_over
 from srdlab.verbs import Buffer, Card, MemoryRegion, QueuePair, Sge
@@ -247,7 +248,8 @@ def test_address_that_another_thread_has_just_unmapped_can_be_registered():
 @pytest.mark.inside
 def test_write_protected_memory_gets_its_data_in_a_thread_that_blocks_sigsegv():
     link, size = Link.open(), 1 << 20
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGSEGV])
+    rt_sigprocmask = 14  # past libc, whose functions leave SIGSEGV unblocked
+    c_call("syscall", rt_sigprocmask, signal.SIG_BLOCK, (1 << signal.SIGSEGV - 1).to_bytes(8, "little"), 0, 8)
     for use, length in (("send", 64), ("write", size), ("read", size)):
         buffers = link.source(b"s" * length), link.sink(b"t" * length)
         for buffer in buffers:
@@ -263,12 +265,10 @@ def test_write_protected_memory_gets_its_data_in_a_thread_that_blocks_sigsegv():
 @pytest.mark.inside
 def test_memory_that_cannot_be_written_is_reported():
     expected = []
-    address = c_call("mmap", 0, PAGE, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | mmap.MAP_ANON, -1, 0)
     for use, status, queue in (("send", 0, "receive"), ("write", 7, "send"), ("read", 5, "send")):
         link = Link.open()
-        c_call("mprotect", address, PAGE, mmap.PROT_READ | mmap.PROT_WRITE)
-        shared = MemoryRegion((link.sender if use == "read" else link.receiver).card, address, 8)
-        protect(shared, mmap.PROT_READ)
+        shared = FileMemory((link.sender if use == "read" else link.receiver).card, 8)
+        shared.truncate()
         start(link, use, *((shared, link.sink(8)) if use == "read" else (link.source(8), shared)))
         assert link.statuses() == [status]
         if use == "send":

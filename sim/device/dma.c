@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <setjmp.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -86,15 +87,60 @@ bool sim_dma_stream(void *to, const void *from, size_t length, uint64_t next)
 	RETURN_GUARDED(copy_and_prefetch(to, from, length, next));
 }
 
-bool sim_dma_force_write(uint64_t address, const void *from, size_t length)
+/* Raw calls from here on, which are no cancellation points. */
+static bool copy_by_file(long call, uint64_t address, const void *buffer, size_t length)
 {
-	const int saved_errno = errno;
-	/* Raw calls, which are no cancellation points. */
-	const long fd = syscall(SYS_openat, AT_FDCWD, "/proc/thread-self/mem", O_WRONLY | O_CLOEXEC);
-	const bool written = fd >= 0 && syscall(SYS_pwrite64, fd, from, length, address) == (long)length;
+	const long fd = syscall(SYS_openat, AT_FDCWD, "/proc/thread-self/mem", O_RDWR | O_CLOEXEC);
+	const bool copied = fd >= 0 && syscall(call, fd, buffer, length, address) == (long)length;
 
 	if (fd >= 0)
 		syscall(SYS_close, fd);
+	return copied;
+}
+
+/* The kernel forces no write to a shared mapping, but it maps the same page again, and that may be made writable. */
+static bool write_shared_page(uint64_t address, const void *from, size_t length, size_t page_size)
+{
+	const uint64_t offset = address % page_size;
+	const long alias = syscall(SYS_mremap, address - offset, 0L, page_size, (long)MREMAP_MAYMOVE);
+	bool written;
+
+	if (alias == -1)
+		return false;
+	written = !syscall(SYS_mprotect, alias, page_size, (long)(PROT_READ | PROT_WRITE)) &&
+		  sim_dma_copy_by_syscall(as_pointer(alias + offset), from, length);
+	syscall(SYS_munmap, alias, page_size);
+	return written;
+}
+
+static bool write_each_page(uint64_t address, const char *from, size_t length)
+{
+	const size_t page_size = sysconf(_SC_PAGESIZE);
+
+	for (size_t size; length; address += size, from += size, length -= size) {
+		size = MIN(length, page_size - address % page_size);
+		if (!copy_by_file(SYS_pwrite64, address, from, size) &&
+		    !write_shared_page(address, from, size, page_size))
+			return false;
+	}
+	return true;
+}
+
+bool sim_dma_force_read(void *to, uint64_t address, size_t length)
+{
+	const int saved_errno = errno;
+	const bool copied = copy_by_file(SYS_pread64, address, to, length);
+
+	errno = saved_errno;
+	return copied;
+}
+
+bool sim_dma_force_write(uint64_t address, const void *from, size_t length)
+{
+	const int saved_errno = errno;
+	const bool written =
+		copy_by_file(SYS_pwrite64, address, from, length) || write_each_page(address, from, length);
+
 	errno = saved_errno;
 	return written;
 }

@@ -22,7 +22,8 @@ bool sim_dma_copy_guarded(void *to, const void *from, size_t length);
 bool sim_dma_stream(void *to, const void *from, size_t length, uint64_t next);
 /* For the handler of SIGSEGV and SIGBUS. Does not return if the fault is in a guarded copy. */
 void sim_dma_recover(const siginfo_t *info, const ucontext_t *context);
-/* Writes to private memory whatever its protection. */
+/* These two reach memory whatever its protection. */
+__attribute__((cold)) bool sim_dma_force_read(void *to, uint64_t address, size_t length);
 __attribute__((cold)) bool sim_dma_force_write(uint64_t address, const void *from, size_t length);
 
 static inline bool sim_dma_copy(void *to, const void *from, size_t length, bool copy_by_syscall)
@@ -30,7 +31,14 @@ static inline bool sim_dma_copy(void *to, const void *from, size_t length, bool 
 	return copy_by_syscall ? sim_dma_copy_by_syscall(to, from, length) : sim_dma_copy_guarded(to, from, length);
 }
 
-/* A card writes to pinned pages that the program has since write-protected, as garbage collectors do. */
+/* A card reaches pinned pages that the program has since protected, as garbage collectors do. */
+
+static inline bool sim_dma_read(void *to, uint64_t address, size_t length, bool copy_by_syscall)
+{
+	return sim_dma_copy(to, as_pointer(address), length, copy_by_syscall) ||
+	       sim_dma_force_read(to, address, length);
+}
+
 static inline bool sim_dma_write(uint64_t address, const void *from, size_t length, bool copy_by_syscall)
 {
 	return sim_dma_copy(as_pointer(address), from, length, copy_by_syscall) ||

@@ -8,6 +8,7 @@
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
+#include <sys/sysmacros.h>
 #include <unistd.h>
 
 #include "util/util.h"
@@ -20,7 +21,8 @@
 struct vma_query {
 	uint64_t size, flags, address;
 	uint64_t start, end, permissions, page_size, offset, inode;
-	uint64_t unused[4];
+	uint32_t major, minor;
+	uint64_t unused[3];
 };
 #define VMA_QUERY _IOWR('f', 17, struct vma_query)
 enum { VMA_READABLE = 0x1, VMA_WRITABLE = 0x2, VMA_SHARED = 0x8, VMA_COVERING_OR_NEXT = 0x10 };
@@ -84,6 +86,7 @@ static char *after_prefix(char *line, const char *prefix)
 static bool read_mapping(struct mapping_list *list, struct mapping *mapping)
 {
 	char line[256], *rest;
+	unsigned int major;
 
 	if (!read_line(list, line, sizeof(line)))
 		return false;
@@ -93,10 +96,11 @@ static bool read_mapping(struct mapping_list *list, struct mapping *mapping)
 	mapping->writable = rest[2] == 'w';
 	mapping->shared = rest[4] == 's';
 	mapping->offset = strtoull(rest + sizeof(" rwxs"), &rest, 16);
-	rest = strchr(rest, ':');
-	if (!rest)
+	major = strtoul(rest, &rest, 16);
+	if (*rest != ':')
 		return false;
-	mapping->inode = strtoull(rest + strcspn(rest, " "), NULL, 10);
+	mapping->device = makedev(major, strtoul(rest + 1, &rest, 16));
+	mapping->inode = strtoull(rest, NULL, 10);
 
 	while (list->detailed && read_line(list, line, sizeof(line))) {
 		const char *kib = after_prefix(line, "KernelPageSize:"), *flags = after_prefix(line, "VmFlags:");
@@ -122,6 +126,7 @@ static int query_mapping(const struct mapping_list *list, uint64_t address, stru
 		.start = query.start,
 		.end = query.end,
 		.offset = query.offset,
+		.device = makedev(query.major, query.minor),
 		.inode = query.inode,
 		.page_size = query.page_size,
 		.readable = query.permissions & VMA_READABLE,

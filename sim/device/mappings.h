@@ -7,8 +7,8 @@
 
 struct mapping {
 	uint64_t start, end, offset;
-	uint64_t inode;	    /* 0 for private anonymous memory */
-	uint64_t page_size; /* above the system's for hugetlbfs; 0 if the list does not say */
+	uint64_t device, inode; /* 0 for private anonymous memory */
+	uint64_t page_size;	/* above the system's for hugetlbfs; 0 if the list does not say */
 	bool readable, writable, shared;
 	bool dont_fork; /* known only in a detailed list */
 };

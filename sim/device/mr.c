@@ -214,10 +214,10 @@ bool sim_mr_report_stale(struct engine *engine, const struct misuse_site *site, 
 		snprintf(place, sizeof(place), " on node %u", card->node);
 	if (replacement->call != REPLACED_BY_FORK)
 		snprintf(arguments, sizeof(arguments), " of %lu bytes at %#lx", replacement->end - replacement->start,
-			 (uint64_t)replacement->start);
+			 replacement->start - (replacement->call == REPLACED_BY_MREMAP ? mr->moved_by : 0));
 	sim_report_misuse(engine, site, MISUSE_STALE_MR,
 			  "%s %#x%s, registered for %lu bytes at %#lx, lost its pages to %s()%s%s",
-			  remote ? "rkey" : "lkey", key, place, mr->length, mr->address,
+			  remote ? "rkey" : "lkey", key, place, mr->length, mr->address - mr->moved_by,
 			  sim_replacing_call_name(replacement->call), arguments,
 			  replacement->by_libc ? " inside libc, as by free()" : "");
 	return true;

@@ -88,6 +88,9 @@ struct mr {
 	uint64_t budget_pages;		/* its share of max_mr_pages */
 	struct interval pages;		/* of host memory; empty for an accelerator's */
 	struct replacement replacement; /* the first of a list */
+	struct backing backing;		/* as of the last time that it had all its pages */
+	uint64_t moved_by;		/* what mremap() has added to address */
+	LIST_ENTRY(mr) moved_link;	/* le_prev is NULL outside the list */
 };
 
 /* The first CQE that may have overwritten an unread one. */

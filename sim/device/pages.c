@@ -2,6 +2,7 @@
 
 #include <infiniband/verbs.h>
 #include <sched.h>
+#include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -37,6 +38,20 @@ static struct mr *next_pinning(struct engine *engine, uint64_t start, uint64_t e
 static void leave_tree(struct pins *pins, const struct mr *mr)
 {
 	store_relaxed(&pins->root, sim_interval_remove(load_relaxed(&pins->root), &mr->pages));
+}
+
+static void enter_tree(struct pins *pins, struct mr *mr)
+{
+	store_relaxed(&pins->root, sim_interval_insert(load_relaxed(&pins->root), &mr->pages));
+}
+
+static void leave_moved(struct pins *pins, struct mr *mr)
+{
+	if (!mr->moved_link.le_prev)
+		return;
+	LIST_REMOVE(mr, moved_link);
+	mr->moved_link.le_prev = NULL;
+	store_relaxed(&pins->has_moved, !LIST_EMPTY(&pins->moved));
 }
 
 /* NULL for the number 0. */
@@ -86,7 +101,7 @@ void sim_pages_pin(struct engine *engine, struct mr *mr)
 	pins->bytes += mr->pages.end - mr->pages.start;
 	lock(pins);
 	mr->pages.id = ++pins->registrations;
-	store_relaxed(&pins->root, sim_interval_insert(load_relaxed(&pins->root), &mr->pages));
+	enter_tree(pins, mr);
 	unlock(pins);
 }
 
@@ -97,15 +112,21 @@ void sim_pages_unpin(struct engine *engine, struct mr *mr)
 	pins->bytes -= mr->pages.end - mr->pages.start;
 	lock(pins);
 	leave_tree(pins, mr);
+	leave_moved(pins, mr);
 	return_to_pool(engine, mr);
 	unlock(pins);
+}
+
+static bool may_lock(const struct engine *engine)
+{
+	return !holds_lock && (uint32_t)getpid() == engine->self->pid;
 }
 
 bool sim_pages_are_pinned(struct engine *engine, uint64_t start, uint64_t end)
 {
 	bool pinned;
 
-	if (start >= end || !load_relaxed(&engine->pins.root) || holds_lock || (uint32_t)getpid() != engine->self->pid)
+	if (start >= end || !load_relaxed(&engine->pins.root) || !may_lock(engine))
 		return false;
 	lock(&engine->pins);
 	pinned = next_pinning(engine, start, end, NULL);
@@ -177,10 +198,14 @@ static void add_replacement(struct engine *engine, struct mr *mr, const struct r
 			return;
 		last = each;
 	}
-	number = extend(last, new) ? 0 : take_from_pool(engine);
+	if (extend(last, new))
+		return;
+	number = take_from_pool(engine);
 	if (number) {
 		fill(pooled(engine->model, engine->number, number), new);
 		store_release(&last->next, number);
+	} else {
+		store_relaxed(&engine->pins.has_overflowed, true);
 	}
 }
 
@@ -193,10 +218,125 @@ void sim_pages_replace(struct engine *engine, const struct replacement *replacem
 		if (mr->pages.id > registrations)
 			continue;
 		add_replacement(engine, mr, replacement);
-		if (covers(replacement, mr->pages.start, mr->pages.end))
+		/* MADV_REMOVE takes the pages out of the shared object too. */
+		if (replacement->call == REPLACED_BY_MADVISE)
+			mr->backing.device = 0;
+		if (!mr->backing.device && covers(replacement, mr->pages.start, mr->pages.end))
 			leave_tree(&engine->pins, mr);
 	}
 	unlock(&engine->pins);
+}
+
+static void move(struct pins *pins, struct mr *mr, uint64_t distance)
+{
+	leave_tree(pins, mr);
+	leave_moved(pins, mr);
+	mr->address += distance;
+	mr->pages.start += distance;
+	mr->pages.end += distance;
+	mr->moved_by += distance;
+	enter_tree(pins, mr);
+	if (mr->moved_by) {
+		LIST_INSERT_HEAD(&pins->moved, mr, moved_link);
+		store_relaxed(&pins->has_moved, true);
+	}
+}
+
+void sim_pages_move(struct engine *engine, uint64_t start, uint64_t end, uint64_t to, uint64_t registrations)
+{
+	struct interval *next, place = { 0 };
+
+	lock(&engine->pins);
+	while ((next = sim_interval_next(load_relaxed(&engine->pins.root), start, end, &place))) {
+		struct mr *mr = container_of(next, struct mr, pages);
+
+		place = *next;
+		if (place.id <= registrations && start <= place.start && place.end <= end &&
+		    !load_relaxed(&mr->has_lost_pages))
+			move(&engine->pins, mr, to - start);
+	}
+	unlock(&engine->pins);
+}
+
+static bool is_free(uint64_t start, uint64_t end)
+{
+	struct mapping_list list;
+	struct mapping mapping;
+	bool is_taken;
+
+	if (!sim_mappings_open(&list, false))
+		return false;
+	is_taken = sim_mappings_next(&list, start, &mapping) && mapping.start < end;
+	sim_mappings_close(&list);
+	return !is_taken;
+}
+
+void sim_pages_check_moved(struct engine *engine)
+{
+	struct pins *pins = &engine->pins;
+
+	if (!load_relaxed(&pins->has_moved) || !may_lock(engine))
+		return;
+	lock(pins);
+	for (struct mr *mr = LIST_FIRST(&pins->moved), *next; mr; mr = next) {
+		next = LIST_NEXT(mr, moved_link);
+		if (is_free(mr->pages.start - mr->moved_by, mr->pages.end - mr->moved_by))
+			continue;
+		add_replacement(engine, mr,
+				&(struct replacement){ mr->pages.start, mr->pages.end, .call = REPLACED_BY_MREMAP });
+		leave_tree(pins, mr);
+		leave_moved(pins, mr);
+	}
+	unlock(pins);
+}
+
+/* Calls visit for each MR in the range, with what is now mapped at its pages. */
+static void visit_backings(struct engine *engine, uint64_t start, uint64_t end,
+			   void (*visit)(struct engine *engine, struct mr *mr, struct backing now))
+{
+	struct mapping mapping = { 0 };
+	struct mapping_list list;
+
+	if (!sim_pages_are_pinned(engine, start, end) || !sim_mappings_open(&list, false))
+		return;
+	lock(&engine->pins);
+	for (struct mr *mr = NULL; (mr = next_pinning(engine, start, end, mr));) {
+		const uint64_t first = mr->pages.start;
+		struct backing now = { 0 };
+
+		if (first >= mapping.end && !sim_mappings_next(&list, first, &mapping))
+			break;
+		if (mapping.shared && mapping.start <= first && mr->pages.end <= mapping.end)
+			now = (struct backing){ mapping.device, mapping.inode, mapping.offset + first - mapping.start };
+		visit(engine, mr, now);
+	}
+	unlock(&engine->pins);
+	sim_mappings_close(&list);
+}
+
+static void note_backing(struct engine *engine, struct mr *mr, struct backing now)
+{
+	if (!load_relaxed(&mr->has_lost_pages))
+		mr->backing = now;
+}
+
+static void regain(struct engine *engine, struct mr *mr, struct backing now)
+{
+	if (!now.device || memcmp(&now, &mr->backing, sizeof(now)) != 0)
+		return;
+	store_release(&mr->has_lost_pages, false);
+	return_to_pool(engine, mr);
+	store_relaxed(&mr->replacement.next, 0);
+}
+
+void sim_pages_note_backing(struct engine *engine, uint64_t start, uint64_t end)
+{
+	visit_backings(engine, start, end, note_backing);
+}
+
+void sim_pages_regain(struct engine *engine, uint64_t start, uint64_t end)
+{
+	visit_backings(engine, start, end, regain);
 }
 
 /*

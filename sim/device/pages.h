@@ -8,11 +8,17 @@
  *     sim_pages_replace()
  *     sim_pages_thaw()                          sim_pages_find_replacement() refuses the range
  *
+ * An MR keeps its pages in two cases that look like a replacement. It follows an mremap() of all of them, for as long
+ * as its old address stays free: a key that is used beside other memory there is what a stale MR cache gives. And it
+ * regains shared memory that is mapped again at the same address.
+ *
  * The hooks run inside free(), in any thread, while others are in the engine. So what they call here neither
  * allocates nor needs the engine to itself.
  */
 #ifndef SIM_DEVICE_PAGES_H
 #define SIM_DEVICE_PAGES_H
+
+#include <sys/queue.h>
 
 #include "device/interval_tree.h"
 #include "device/model.h"
@@ -42,10 +48,18 @@ struct replacement {
 	bool by_libc; /* and not by the program directly */
 };
 
+/* Where an MR's first page is in the shared object that holds them all. device is 0 if there is no such object. */
+struct backing {
+	uint64_t device, inode, offset;
+};
+
 /* The MRs of host memory that a process has. */
 struct pins {
 	_Atomic bool locked;
-	struct interval *_Atomic root; /* of those that have pages left */
+	struct interval *_Atomic root; /* of those that have pages left, or may regain them */
+	LIST_HEAD(, mr) moved;	       /* those whose old address is still free */
+	_Atomic bool has_moved;	       /* that list may have any */
+	_Atomic bool has_overflowed;   /* a replacement has found the pool empty, and is forgotten */
 	uint64_t registrations;
 	uint64_t bytes; /* what counts against memlock */
 	uint32_t pool_used, first_free;
@@ -63,7 +77,14 @@ bool sim_pages_are_pinned(struct engine *engine, uint64_t start, uint64_t end);
 uint64_t sim_pages_freeze(struct engine *engine, uint64_t start, uint64_t end);
 /* Notes the replacement in the MRs that it overlaps, of those that were among that many registrations. */
 void sim_pages_replace(struct engine *engine, const struct replacement *replacement, uint64_t registrations);
+/* The same for pages that are now at another address. MRs that do not lie within the range are left as they are. */
+void sim_pages_move(struct engine *engine, uint64_t start, uint64_t end, uint64_t to, uint64_t registrations);
+/* Before the range is unmapped, and after shared memory has been mapped there. */
+void sim_pages_note_backing(struct engine *engine, uint64_t start, uint64_t end);
+void sim_pages_regain(struct engine *engine, uint64_t start, uint64_t end);
 void sim_pages_thaw(struct engine *engine);
+/* After any call that maps memory: a moved MR whose old address is taken counts as replaced. */
+void sim_pages_check_moved(struct engine *engine);
 /* What fork() does on a kernel without copy-on-fork. */
 void sim_pages_share_with_child(struct engine *engine);
 

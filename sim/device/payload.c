@@ -15,23 +15,63 @@ bool sim_payload_check_pages(struct engine *engine, const struct work_request *w
 	return true;
 }
 
-static bool gather(struct engine *engine, const struct work_request *wr, uint32_t offset, void *into, uint32_t length)
+bool sim_payload_find_again(struct engine *engine, const struct work_request *wr, struct sge *sgl)
 {
-	if (unlikely(wr->wait.queued) && !sim_payload_check_pages(engine, wr))
-		return false;
-	for (const struct sge *sge = wr->sgl; length; sge++) {
+	uint32_t count;
+	const struct wqe_sge *keyed = sim_wr_wqe_sgl(wr, &count);
+
+	for (uint32_t i = 0; i < count; i++) {
+		uint64_t address = sgl[i].address;
+
+		if (sim_mr_resolve(engine->model, wr->qp->card, wr->qp, &keyed[i], 0, &address) == KEY_PAGES_REPLACED &&
+		    !sim_payload_check_pages(engine, wr))
+			return false;
+		sgl[i].address = address;
+	}
+	return true;
+}
+
+static __attribute__((cold, noinline)) bool read_protected(struct engine *engine, const struct work_request *wr,
+							   const struct sge *sge, uint32_t offset, void *into,
+							   uint32_t length)
+{
+	if (sim_dma_force_read(into, sge->address + offset, length))
+		return true;
+	report_wr_misuse(engine, wr, MISUSE_BUFFER_UNMAPPED, "its send buffer at %#lx can no longer be read",
+			 (uint64_t)sge->address);
+	return false;
+}
+
+static ALWAYS_INLINE bool gather_from(struct engine *engine, const struct work_request *wr, const struct sge *sgl,
+				      uint32_t offset, void *into, uint32_t length)
+{
+	for (const struct sge *sge = sgl; length; sge++) {
 		const uint32_t skipped = MIN(offset, sge->length), size = MIN(length, sge->length - skipped);
 
-		if (size && !sim_dma_copy(into, as_pointer(sge->address + skipped), size, engine->copy_by_syscall)) {
-			report_wr_misuse(engine, wr, MISUSE_BUFFER_UNMAPPED,
-					 "its send buffer at %#lx can no longer be read", (uint64_t)sge->address);
+		if (size && !sim_dma_copy(into, as_pointer(sge->address + skipped), size, engine->copy_by_syscall) &&
+		    !read_protected(engine, wr, sge, skipped, into, size))
 			return false;
-		}
 		into = (char *)into + size;
 		offset -= skipped;
 		length -= size;
 	}
 	return true;
+}
+
+static __attribute__((noinline)) bool gather_late(struct engine *engine, const struct work_request *wr, uint32_t offset,
+						  void *into, uint32_t length)
+{
+	struct sge sgl[MAX_SEND_SGE];
+
+	memcpy(sgl, wr->sgl, sizeof(sgl));
+	return sim_payload_find_again(engine, wr, sgl) && gather_from(engine, wr, sgl, offset, into, length);
+}
+
+static bool gather(struct engine *engine, const struct work_request *wr, uint32_t offset, void *into, uint32_t length)
+{
+	if (unlikely(wr->wait.queued))
+		return gather_late(engine, wr, offset, into, length);
+	return gather_from(engine, wr, wr->sgl, offset, into, length);
 }
 
 ALWAYS_INLINE bool sim_payload_read(struct engine *engine, const struct work_request *wr, uint32_t offset, void *into,

@@ -98,7 +98,7 @@ static struct wqe_sge next_chunk(const struct work_request *wr, uint32_t limit)
 /*
  * Returns 0, ESRCH, EACCES if the key has stopped working, or EPERM if the chunk must go through the target's inbox.
  * That is so where the system denies the copy, an earlier send to the same bytes is still staged, the target is
- * replacing pages, or a buffer is protected: each process can write past its own protection.
+ * replacing pages, or a buffer is protected: each process can get past its own protection.
  */
 static int copy_directly(struct engine *engine, struct work_request *wr, const struct target *target)
 {
@@ -179,7 +179,7 @@ void sim_rdma_serve_copy(struct engine *engine, const struct inbox_entry *entry)
 			const bool copied =
 				sim_mr_resolve(model, card, qp, chunk, access_needed(write), &address) == KEY_OK &&
 				(write ? sim_dma_write(address, bounce, chunk->length, true) :
-					 sim_dma_copy_by_syscall(bounce, as_pointer(address), chunk->length));
+					 sim_dma_read(bounce, address, chunk->length, true));
 
 			status = copied ? STATUS_OK : STATUS_BAD_ADDRESS;
 		}
@@ -257,7 +257,7 @@ bool sim_rdma_copy(struct engine *engine, struct work_request *wr)
 {
 	struct target target;
 
-	if (unlikely(wr->wait.queued) && !sim_payload_check_pages(engine, wr)) {
+	if (unlikely(wr->wait.queued) && !sim_payload_find_again(engine, wr, wr->sgl)) {
 		sim_rdma_abandon_copy(engine, wr);
 		return sim_wire_nak(engine, wr, STATUS_INVALID_LKEY);
 	}

@@ -137,6 +137,8 @@ void sim_wr_free(struct work_request *wr);
 /* payload.c */
 /* False, and a misuse, if the program has replaced pages of the local buffers. */
 bool sim_payload_check_pages(struct engine *engine, const struct work_request *wr);
+/* The same for a request that has waited. Also updates the addresses in sgl, since the pages may have moved. */
+bool sim_payload_find_again(struct engine *engine, const struct work_request *wr, struct sge *sgl);
 /* Copies part of the send buffers. False, and a misuse, if the card cannot reach them. */
 bool sim_payload_read(struct engine *engine, const struct work_request *wr, uint32_t offset, void *into,
 		      uint32_t length);

@@ -87,6 +87,8 @@ static int note_library(struct dl_phdr_info *library, size_t size, void *argumen
 void sim_driver_start_engine(struct model *model, struct process *self, uint32_t node)
 {
 	sim_guard_install();
+	if (sim_memory_hooks_have_failed())
+		sim_note_unwatched("a security policy forbids the model's hooks in libc");
 	store_relaxed(&sim_driver.avoids_faults, __tsan_init != NULL);
 	sim_engine_init(&sim_driver.engine, model, self, node);
 	store_relaxed(&sim_driver.polling.access, RING_DIRECT);

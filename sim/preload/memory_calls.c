@@ -2,12 +2,17 @@
 #include "preload/memory_calls.h"
 
 #include <errno.h>
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <stdio.h>
 #include <sys/mman.h>
 #include <sys/shm.h>
+#include <sys/statfs.h>
 #include <sys/syscall.h>
 
 #include "device/mappings.h"
 #include "preload/driver.h"
+#include "preload/run.h"
 #include "preload/shared_mappings.h"
 
 #ifndef MADV_DONTNEED_LOCKED
@@ -154,20 +159,48 @@ static void replace_private(const struct replacement *whole, uint64_t registrati
 	sim_mappings_close(&list);
 }
 
+static void note_range(const struct system_call *call, const struct change *change, struct range range,
+		       uint64_t registrations)
+{
+	const struct replacement replacement = { range.start, range.end, .call = change->call,
+						 .by_libc = call->by_libc };
+
+	if (change->spares_shared && range.start < range.end)
+		replace_private(&replacement, registrations);
+	else
+		sim_pages_replace(&sim_driver.engine, &replacement, registrations);
+}
+
 static void note_change(const struct system_call *call, struct change *change, long result, uint64_t registrations)
 {
-	/* A mapping that has not moved has lost only what it shrank by. */
-	if (call->number == SYS_mremap && (uint64_t)result == call->arguments[0])
-		change->ranges[0].start = whole_pages(call->arguments[0], call->arguments[2]).end;
-	for (const struct range *range = change->ranges; range < change->ranges + MAX_RANGES; range++) {
-		const struct replacement replacement = { range->start, range->end, .call = change->call,
-							 .by_libc = call->by_libc };
+	const uint64_t *arguments = call->arguments;
 
-		if (change->spares_shared && range->start < range->end)
-			replace_private(&replacement, registrations);
+	note_range(call, change, change->ranges[1], registrations);
+	if (call->number == SYS_mremap) {
+		const struct range kept = whole_pages(arguments[0], MIN(arguments[1], arguments[2]));
+
+		/* A mapping that has not moved has lost only what it shrank by. */
+		if ((uint64_t)result == arguments[0])
+			change->ranges[0].start = kept.end;
 		else
-			sim_pages_replace(&sim_driver.engine, &replacement, registrations);
+			sim_pages_move(&sim_driver.engine, kept.start, kept.end, result, registrations);
 	}
+	note_range(call, change, change->ranges[0], registrations);
+}
+
+/* Only where an inode number is proof of the same pages: a disk's file system gives a new file an old number. */
+static void note_shared_memory(const struct system_call *call, uint64_t address)
+{
+	const uint64_t *arguments = call->arguments;
+	struct shmid_ds segment;
+	struct statfs system;
+
+	if (call->number == SYS_shmat && !shmctl((int)arguments[0], IPC_STAT, &segment))
+		sim_pages_regain(&sim_driver.engine, address, address + segment.shm_segsz);
+	if (call->number == SYS_mmap && (arguments[3] & (MAP_SHARED | MAP_ANONYMOUS)) == MAP_SHARED &&
+	    sim_pages_are_pinned(&sim_driver.engine, address, address + arguments[1]) &&
+	    !fstatfs((int)arguments[4], &system) && (system.f_type == TMPFS_MAGIC || system.f_type == HUGETLBFS_MAGIC))
+		sim_pages_regain(&sim_driver.engine, address, address + arguments[1]);
 }
 
 /* The kernel picks only addresses that are free, so an MR there has lost its pages to a call that no hook saw. */
@@ -179,6 +212,17 @@ static void note_new_mapping(uint64_t address, uint64_t length)
 		sim_pages_replace(&sim_driver.engine,
 				  &(struct replacement){ range.start, range.end, .call = REPLACED_BY_MMAP },
 				  UINT64_MAX);
+}
+
+/* The note is a symlink to the reason, beside those of shared_mappings.c. */
+void sim_note_unwatched(const char *reason)
+{
+	const struct run *run = sim_run_get();
+	char path[MAX_RUN_PATH + sizeof("/../mapped/unwatched.4294967295")];
+
+	snprintf(path, sizeof(path), "%s/../mapped/unwatched.%u", run->root, run->node);
+	sim_raw_call(&(struct system_call){ .number = SYS_symlinkat,
+					    .arguments = { (uintptr_t)reason, AT_FDCWD, (uintptr_t)path } });
 }
 
 static long call_and_tell_card(const struct system_call *call)
@@ -196,6 +240,9 @@ static long call_and_tell_card(const struct system_call *call)
 			continue;
 		registrations = sim_pages_freeze(engine, range->start, range->end);
 		freezes++;
+		/* libc's allocator has no shared memory. */
+		if (!call->by_libc)
+			sim_pages_note_backing(engine, range->start, range->end);
 		/* A card has put these messages into the old pages already. */
 		if (sim_inbox_overlaps(engine->model, engine->inbox, range->start, range->end - range->start))
 			sim_driver_drain_inbox();
@@ -205,8 +252,13 @@ static long call_and_tell_card(const struct system_call *call)
 		note_change(call, &change, result, registrations);
 	else if (call->number == SYS_mmap && !(call->arguments[3] & MAP_FIXED) && took_effect(call, result))
 		note_new_mapping(result, call->arguments[1]);
+	if (took_effect(call, result))
+		note_shared_memory(call, result);
+	sim_pages_check_moved(engine);
 	while (freezes--)
 		sim_pages_thaw(engine);
+	if (load_relaxed(&engine->pins.has_overflowed) && atomic_exchange(&engine->pins.has_overflowed, false))
+		sim_note_unwatched("a process made more holes in its MRs than the model keeps");
 	errno = saved_errno;
 	return result;
 }

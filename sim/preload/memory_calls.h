@@ -15,7 +15,12 @@ struct system_call {
  */
 long sim_memory_call(const struct system_call *call);
 
+/* Warns the run that a replacement of registered pages may go unseen in this process. */
+void sim_note_unwatched(const char *reason);
+
 /* memory_hooks.c */
+/* Whether the system has refused to let a hook be written. */
+bool sim_memory_hooks_have_failed(void);
 /* The same result, past every hook. */
 long sim_raw_call(const struct system_call *call);
 /* Puts back the hooks that another library has taken out with its own. Cheap if nothing has changed. */

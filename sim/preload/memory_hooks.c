@@ -16,6 +16,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "device/dma.h"
 #include "preload/memory_calls.h"
 #include "util/util.h"
 
@@ -27,7 +28,7 @@
 /* sbrk() reads this, and brk() must keep it right. */
 EXPORT extern void *__curbrk;
 static uintptr_t libc_start, libc_size;
-static _Atomic bool functions_known;
+static _Atomic bool functions_known, has_failed;
 
 long sim_raw_call(const struct system_call *call)
 {
@@ -173,9 +174,14 @@ static void write_jump(uint8_t *code, const void *target)
 	const size_t length = code + sizeof(far) - page;
 	uint64_t word = code_at(code);
 
-	if (mprotect(page, length, PROT_READ | PROT_WRITE | PROT_EXEC))
-		return;
 	near.distance = (int32_t)distance;
+	/* A policy that forbids writable code may still allow what a debugger does. */
+	if (mprotect(page, length, PROT_READ | PROT_WRITE | PROT_EXEC)) {
+		if (!(near.distance == distance ? sim_dma_force_write((uintptr_t)code, &near, sizeof(near)) :
+						  sim_dma_force_write((uintptr_t)code, &far, sizeof(far))))
+			store_relaxed(&has_failed, true);
+		return;
+	}
 	if (near.distance == distance) {
 		/* One store, since another thread may be about to run this code. */
 		memcpy(&word, &near, sizeof(near));
@@ -240,6 +246,11 @@ void sim_memory_hooks_refresh(void)
 		install_all();
 }
 
+bool sim_memory_hooks_have_failed(void)
+{
+	return load_relaxed(&has_failed);
+}
+
 /* Before main(), when there is seldom another thread that could be in the middle of these functions. */
 __attribute__((constructor)) static void find_functions(void)
 {
@@ -270,6 +281,11 @@ long sim_raw_call(const struct system_call *call)
 
 void sim_memory_hooks_refresh(void)
 {
+}
+
+bool sim_memory_hooks_have_failed(void)
+{
+	return false;
 }
 
 #endif

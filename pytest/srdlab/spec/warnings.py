@@ -8,7 +8,7 @@ from srdlab.spec import protocol
 from srdlab.util import values
 
 NO_TRAFFIC, UNFIRED_FAULT, OTHER_LIBFABRIC = "no-traffic", "unfired-fault", "other-libfabric"
-NONDETERMINISM, SHARED_MEMORY = "nondeterminism", "shared-memory"
+NONDETERMINISM, SHARED_MEMORY, UNWATCHED_MEMORY = "nondeterminism", "shared-memory", "unwatched-memory"
 OTHER_PROVIDER, OLD_RDMA_CORE = "other-provider", "old-rdma-core"
 MISUSES = protocol.names_from(lib.srdlab_misuse_name)
 KINDS = (
@@ -19,6 +19,7 @@ KINDS = (
     OLD_RDMA_CORE,
     NONDETERMINISM,
     SHARED_MEMORY,
+    UNWATCHED_MEMORY,
     *MISUSES,
 )
 

@@ -98,6 +98,7 @@ static void move_away(void)
 	char *page = registered_page(ANONYMOUS);
 
 	REQUIRE(mremap(page, PAGE, 2 * PAGE, MREMAP_MAYMOVE) != page);
+	map(page, PAGE, ANONYMOUS | MAP_FIXED);
 }
 
 static void move_onto(void)

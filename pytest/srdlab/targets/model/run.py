@@ -16,7 +16,7 @@ from srdlab.process import fork_client, pairing
 from srdlab.process.spawn import Process
 from srdlab.spec.config import Config, instance_options
 from srdlab.spec.warnings import RunWarning
-from srdlab.targets.model import aslr, environment, explain, folder, loaded, shared_memory
+from srdlab.targets.model import aslr, environment, explain, folder, loaded, shared_memory, unwatched
 from srdlab.targets.model.launchers import hostname
 from srdlab.targets.model.no_card import NoCardWatch
 from srdlab.targets.options import HOST_OPTIONS, Options
@@ -182,7 +182,11 @@ class Run(Testbed):
         return self.fabric.misuse()
 
     def warnings(self) -> Iterable[RunWarning]:
-        return [*explain.warnings(self.fabric, self.config), *shared_memory.warnings(self._directory.path)]
+        path = self._directory.path
+        return [*explain.warnings(self.fabric, self.config), *shared_memory.warnings(path), *unwatched.warnings(path)]
+
+    def remarks(self) -> Iterable[str]:
+        return unwatched.remarks()
 
     def circumstances(self) -> Iterable[str]:
         return [*explain.why_unusable(self.fabric, self._no_card), *explain.first_death(self.fabric)]

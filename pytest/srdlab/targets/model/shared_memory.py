@@ -21,7 +21,7 @@ def warnings(directory: Path) -> Iterator[RunWarning]:
     """Memory that no node can write carries no data between them, and so does not count."""
     mappers: defaultdict[str, set[int]] = defaultdict(set)
     written: dict[str, Path] = {}
-    for note in (directory / NOTES).glob("*"):
+    for note in (directory / NOTES).glob("[0-9]*"):
         node, access, identity = note.name.split(".", 2)
         mappers[identity].add(int(node))
         if access == "w":
