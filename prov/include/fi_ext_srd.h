@@ -32,7 +32,34 @@ enum {
 	FI_SRD_ERR_NOT_IN_ORDER,
 };
 
-/* fi_open_ops(&ep->fid, FI_SRD_STATS_OPS, 0, (void **)&ops, NULL) gives a struct fi_srd_stats_ops. */
+/*
+ * fi_open_ops(&ep->fid, FI_SRD_STATS_OPS, 0, (void **)&ops, NULL) gives a struct fi_srd_stats_ops. The statistics are:
+ *
+ *     sent.TYPE, received.TYPE          packets that succeeded
+ *     rdma_reads, rdma_writes           RDMA work requests that succeeded
+ *     data_path_direct                  1 if the endpoint drives the card's rings itself, and otherwise 0
+ *     bare_sends                        headerless messages to a zero-copy receiver
+ *     local.sent, local.received        packets that went through a ring; they count by their type too
+ *     local.copies                      transfers that this endpoint fetched by one copy
+ *     shm.sent, shm.received            messages that went through libfabric's shm
+ *     shm.bounced                       those of them that needed a bounce buffer
+ *     peers, operations                 how many there are now
+ *     unexpected_messages               how many there are now
+ *     unexpected_bytes                  the memory that they take
+ *     unexpected_overflows              how often that has passed its limit
+ *     rnr_retries                       work requests that were posted again after RNR
+ *     device_errors                     work requests that failed
+ *     probes                            probes of silent peers
+ *     registration_fallbacks            operations that went by packets for want of a registration
+ *     early_packets                     packets that overtook an earlier message
+ *     stale_packets                     packets for an operation or a peer that is gone
+ *     malformed_packets                 packets that were not valid, and were dropped
+ *     mr_cache.regions, mr_cache.bytes  what the domain's cache holds
+ *     mr_cache.hits, mr_cache.misses    lookups in that cache
+ *     mr_cache.uncached                 registrations for one operation
+ *     mr_cache.invalidations            MRs that were dropped because their mapping changed
+ *     mr_cache.evictions                MRs that were dropped to make room
+ */
 #define FI_SRD_STATS_OPS "srd stats ops"
 
 struct fi_srd_stat {

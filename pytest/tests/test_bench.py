@@ -239,9 +239,10 @@ def test_refusal(tmp_path, words, status, message):
     assert (done.returncode, message in done.stderr) == (status, True), done.stderr
 
 
-def test_every_measure_is_documented():
-    page = (ROOT / "docs/performance.md").read_text()
-    assert [name for name in MEASURES if f"`{name}`" not in page] == []
+def test_every_measure_is_listed_with_a_summary():
+    listed = dict(line.split(maxsplit=1) for line in srdlab("bench", "--list").stdout.splitlines())
+    assert list(listed) == list(MEASURES)
+    assert all(each.summary and each.summary in listed[name] for name, each in MEASURES.items())
 
 
 @needs_valgrind

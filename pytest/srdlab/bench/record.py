@@ -1,4 +1,15 @@
-"""A whole run of the benchmarks, and its JSON form."""
+"""A whole run of the benchmarks, and its JSON form, which `srdlab bench --json` writes.
+
+- `version` is 1. `srdlab`, `command`, `started`, `target`, `machines` and `libfabric` say what ran, when and where.
+- `measures` has a list of rows for each measure. A row has `what` and `unit`, and in a sweep `size`. A sweep's last row
+  is the geometric mean, and has no size.
+- A row's `contenders` have their `samples` by round, with `median`, `least` and `most`. `absent` says why each other
+  contender has none.
+- A row's `comparisons` have `subject`, `rivals`, `at_most` or `at_least`, and `beyond_noise` for a size of a sweep.
+  Their results are the best `rival`, those `lacking`, the `value`, and a `verdict` of `met`, `missed`, `skipped` or
+  `no goal`.
+- `skipped` says why measures were left out, and `cut_short` why the run ended early.
+"""
 
 import os
 import platform
