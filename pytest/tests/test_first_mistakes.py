@@ -1,5 +1,6 @@
 """The mistakes of a newcomer's first hour: each is either understood, or answered with its cause."""
 
+import platform
 import shlex
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from srdlab.util import installation
 from support import srdlab
 
 STACK = installation.stack_prefixes()[0]
+needs_supervisor = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64, where the supervisor runs")
 
 
 @pytest.mark.parametrize(
@@ -82,8 +84,20 @@ def test_lab_runs_a_path(lab, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@needs_supervisor
 def test_hunt_takes_a_command_with_placeholders_for_a_pair():
     done = srdlab("hunt", "--strict", "--seeds", 1, "--", "srdlab-write-flag", "--fixed", "{port}", "{server}")
     assert (done.returncode, "1 passed" in done.stdout) == (0, True), done.stdout + done.stderr
     done = srdlab("hunt", "--seeds", 1, "--", "sh", "-c", "port=1; test ${port} = 1")
     assert (done.returncode, "1 passed" in done.stdout) == (0, True), done.stdout + done.stderr
+
+
+@pytest.mark.slow
+@needs_supervisor
+def test_replay_needs_no_folder_for_findings(tmp_path):
+    """`srdlab demo` runs one. A file in the folder's place stops root too, as a read-only folder would not."""
+    (tmp_path / "srdlab-findings").touch()
+    done = srdlab("hunt", "--no-shrink", "--seed", 1, "--", "false", cwd=tmp_path)
+    assert (done.returncode, done.stdout.startswith("FINDING")) == (1, True), done.stderr
+    done = srdlab("hunt", "--", "false", cwd=tmp_path)
+    assert (done.returncode, "--out: " in done.stderr) == (2, True)

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from srdlab.cli import launch
 from srdlab.cli.hunt_report import seed_list
-from srdlab.cli.hunt_search import Search, check_options, given
+from srdlab.cli.hunt_search import Search, check_options, given, is_replay
 from srdlab.cli.output import output_path, refuse_overlap, write_json
 from srdlab.cli.targets import flag
 from srdlab.hunt.programs.shrink import shrink
@@ -89,7 +89,7 @@ class ProgramHunt(Search[Trial]):
         super().__init__(arguments)
         self.report = output_path("--report", arguments.report)
         refuse_overlap([self.trace, self.json, self.report], [*arguments.faults, *(arguments.device or "").split(",")])
-        self.is_replay = bool(arguments.seed and arguments.no_shrink)
+        self.is_replay = is_replay(arguments)
         self.trials: list[Trial] = []
         self.unrepeated: list[int] = []  # seeds whose second run differed
         self.clash: Trial | None = None  # it failed beside other runs, and not alone

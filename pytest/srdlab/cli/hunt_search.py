@@ -44,6 +44,11 @@ def given(arguments: Namespace, names: Iterable[str]) -> list[str]:
     return [name for name in names if getattr(arguments, name) != getattr(defaults, name)]
 
 
+def is_replay(arguments: Namespace) -> bool:
+    """A replay writes no finding to --out, so it also runs in a folder that is read-only."""
+    return bool(arguments.plan or (arguments.command and arguments.seed and arguments.no_shrink))
+
+
 def check_options(arguments: Namespace) -> None:
     for option in (name for name, value in vars(arguments).items() if value == "" and name != "libfabric"):
         raise UsageError(f"{flag(option)} is empty")
@@ -51,7 +56,7 @@ def check_options(arguments: Namespace) -> None:
         raise UsageError(f"{flag(option)} {'does not go with' if arguments.command else 'needs'} a command after --")
     for option in given(arguments, ("first", "time", "hosts")) if arguments.seed or arguments.plan else ():
         raise UsageError(f"--{option} does not go with --seed or --plan")
-    if not arguments.plan:
+    if not is_replay(arguments):
         out = Path(arguments.out).absolute()
         nearest = next(each for each in (out, *out.parents) if each.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
