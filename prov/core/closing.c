@@ -44,7 +44,10 @@ COLD void srd_ep_note_failure(struct srd_ep *ep, uint64_t flags, int prov_errno)
 		srd_cntr_inc(closing->cntrs[srd_cntr_type_of(flags)], true);
 }
 
-/* Makes progress for as long as the debt goes on shrinking. Returns what is left. */
+/*
+ * Makes progress for as long as the debt goes on shrinking, and returns what is left. Injects for one peer must not be
+ * lost over buffers that the card has for another, so then this waits for the card to time out.
+ */
 static struct srd_debt linger(struct srd_ep *ep)
 {
 	const uint64_t long_linger_ns = MIN(srd_tunables.linger_timeout, UINT32_MAX) * NS_PER_MS;
@@ -55,7 +58,7 @@ static struct srd_debt linger(struct srd_ep *ep)
 	while ((debt = ep->path->review_debt(ep)).count) {
 		const uint64_t time_ns = now_ns();
 
-		if (debt.has_busy_peer || debt.has_injects)
+		if (debt.deserves_patience)
 			patience_ns = long_linger_ns;
 		if (debt.count < least) {
 			least = debt.count;

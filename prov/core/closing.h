@@ -11,10 +11,10 @@
 
 /* What a closing endpoint has yet to send. */
 struct srd_debt {
-	size_t count;	    /* of work requests and jobs */
-	bool has_busy_peer; /* one that answers RNR */
-	bool has_injects;
-	bool holds_buffers; /* the card may still use memory that fi_close() gives back to the application */
+	size_t count;		/* of work requests and jobs */
+	bool deserves_patience; /* it includes injects, or a peer answers RNR */
+	bool has_injects;	/* for a peer that may be alive */
+	bool holds_buffers;	/* the card may still use memory that fi_close() gives back to the application */
 };
 
 int srd_ep_close(struct fid *fid);

@@ -297,7 +297,7 @@ static struct srd_debt review_debt(struct srd_ep *ep)
 
 	srd_pool_for_each(const struct direct_send, send, &to_direct_ep(ep)->pool)
 		count += srd_is_inject(send->flags);
-	return (struct srd_debt){ .count = count, .has_injects = count };
+	return (struct srd_debt){ .count = count, .deserves_patience = true };
 }
 
 static void disable(struct srd_ep *ep)

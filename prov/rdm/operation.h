@@ -37,6 +37,7 @@ struct srd_rdm_op {
 	bool reached_peer, may_have_reached_peer; /* said of its REQ packets */
 	bool started_remote_op;			  /* its emulated read or write makes the peer start an operation */
 	bool unmatched;
+	bool lends_buffer; /* one of its WRs reads or writes the buffer after it is posted */
 
 	uint64_t position; /* the next byte to post */
 	uint64_t missing;  /* bytes that have yet to come in packets */

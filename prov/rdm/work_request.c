@@ -318,6 +318,7 @@ static bool post_data_to_card(struct srd_rdm_op *op, const struct srd_header *he
 	if (can_gather(op, length, &iov)) {
 		wr->base.sg_list[size > 0] = srd_iov_sge(&iov, length);
 		wr->base.num_sge += size > 0;
+		op->lends_buffer = true;
 		stage_packet(wr, header, size ?: length, false);
 	} else if ((prov_errno =
 			    srd_buffer_read(&op->base.buffer, op->position, srd_pkt_bytes(wr->pkt) + size, length))) {
@@ -379,6 +380,7 @@ HOT bool srd_rdm_post_rdma(struct srd_rdm_op *op, enum srd_opcode opcode, const 
 	if (copies && opcode == SRD_OPCODE_RDMA_WRITE &&
 	    (prov_errno = srd_buffer_read(&base->buffer, op->position, srd_pkt_bytes(wr->pkt), length)))
 		return give_up(wr, prov_errno);
+	op->lends_buffer |= !copies || opcode == SRD_OPCODE_RDMA_READ;
 	wr->base.remote_addr = rma_iov->addr;
 	wr->base.rkey = rma_iov->key;
 	wr->base.has_imm = opcode == SRD_OPCODE_RDMA_WRITE && base->flags & FI_REMOTE_CQ_DATA;

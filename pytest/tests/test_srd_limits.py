@@ -218,6 +218,16 @@ def test_closed_endpoint_lingers_beside_an_open_one_until_its_peer(lab, ending):
     lab.until(lambda: sender.qp not in qps(), "the closed endpoint's QP to go")
 
 
+def test_closing_takes_its_buffer_back_from_a_silent_peer(lab):
+    sender, receiver = lab.endpoints(2, tunables={"LINGER_TIMEOUT": 20})
+    with lab.fault("hold", to=receiver):
+        sender.send(receiver, sender.buffer(8 * K, register=True))
+        sender.inject(receiver, sender.buffer(8))
+        sender.close()
+        assert [qp for qp in lab.fabric.qps() if qp.node == 0] == []
+    assert sender.worker.output().count("FI_SRD_LINGER_TIMEOUT") == 1
+
+
 def test_inject_that_closing_gives_up_on_the_direct_path_is_reported(lab):
     sender, receiver = lab.endpoints(2, path="direct", tunables={"LINGER_TIMEOUT": 20})
     with lab.fault("rnr", to=receiver):
