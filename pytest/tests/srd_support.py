@@ -1,12 +1,15 @@
 """What the tests of the srd provider share: one operation of each protocol, and checks on its statistics."""
 
+import subprocess
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import count
 
+import pytest
+
 from srdlab.libfabric.terms import Flag
-from support import TESTS
+from support import ROOT, TESTS
 
 K, M = 1 << 10, 1 << 20
 IN_WORKER = {"PYTHONPATH": TESTS}  # the environment in which a worker finds srd_in_worker
@@ -150,3 +153,16 @@ def case(*what):
     except BaseException as error:
         error.add_note(f"in the case {what}")
         raise
+
+
+def sanitized(kind):
+    folder = ROOT / "build/sanitized" / kind
+    if not (folder / "libsrd-fi.so").exists():
+        pytest.skip(f"needs build/sanitized/{kind}, which `make test-all` builds")
+    return folder
+
+
+def address_sanitizer():
+    """The variables that give a program srd's build with ASan and UBSan."""
+    library = subprocess.run(["cc", "-print-file-name=libasan.so"], capture_output=True, text=True, timeout=30).stdout
+    return {"FI_PROVIDER_PATH": sanitized("address"), "LD_PRELOAD": library.strip()}

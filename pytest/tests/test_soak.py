@@ -35,6 +35,7 @@ from statistics import median
 
 import pytest
 
+from srd_support import address_sanitizer
 from support import ROOT, build
 
 SECONDS = float(os.environ.get("SOAK_SECONDS", 40))
@@ -76,6 +77,13 @@ def stacks_of(process):
 def is_stopped(process):
     stats = [path.read_text() for path in Path(f"/proc/{process.pid}/task").glob("*/stat")]
     return all(stat.rpartition(")")[2].split()[0] == "T" for stat in stats)
+
+
+def checking_leaks(folder):
+    """libfabric 2.1 never frees its efa provider's fi_info, so what libfabric itself allocates is excused."""
+    (folder / "excused").write_text("leak:libfabric.so\n")
+    options = {"ASAN_OPTIONS": "malloc_context_size=2", "LSAN_OPTIONS": f"suppressions={folder / 'excused'}"}
+    return address_sanitizer() | options
 
 
 class Soak:
@@ -211,10 +219,12 @@ class Soak:
 
 @pytest.mark.slow
 @pytest.mark.timeout(SECONDS + 600)
-def test_soak(lab, tmp_path):
-    lab.configure(nodes=len(set(NODES)))
+@pytest.mark.parametrize("is_sanitized", [False, True], ids=["plain", "address-sanitizer"])
+def test_soak(lab, tmp_path, is_sanitized):
+    lab.configure(nodes=len(set(NODES)), env=checking_leaks(tmp_path) if is_sanitized else {})
     soak = Soak(lab, tmp_path)
     soak.others_go_on(None, "awaited")
+    assert ("build/sanitized" in Path(f"/proc/{soak.members[STEADY].pid}/maps").read_text()) == is_sanitized
     # Long stops fill the steady member's pools: its own, one on its node, and one on the other node.
     for seat in STEADY, RESTLESS, SEATS - 1:
         soak.stop_one(seat, LONG_STOP_SECONDS)
@@ -238,7 +248,9 @@ def test_soak(lab, tmp_path):
     )
     assert counts["failed"]
     assert counts["opened"] > counts["SIGKILL"] + SEATS
-    assert [key for key in early if late[key] - early[key] > ALLOWED_GROWTH[key[0]]] == []
+    # ASan keeps freed memory in quarantine, and checks for leaks itself when a member exits.
+    grown = {what for what, whose in early if late[what, whose] - early[what, whose] > ALLOWED_GROWTH[what]}
+    assert grown <= ({"heap", "mappings"} if is_sanitized else set())
     assert [name for name in PROTOCOLS if not by_card[name]] == []
     # What the cards did not carry went within a node. There, one copy takes the place of long CTS.
     assert {name for name in PROTOCOLS if counts[f"received.{name}"] <= by_card[name]} <= {"LONGCTS_TAGRTM"}

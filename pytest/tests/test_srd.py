@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from srd_support import address_sanitizer, sanitized
 from srdlab.scenarios.fabtests_cases import CASES, FABRICS, Case, run_case
 from srdlab.spec import profile
 from srdlab.util import installation
@@ -271,13 +272,6 @@ def test_local_links_take_a_lock_only_to_open_and_close(lab, tmp_path):
     assert (messages, locks < messages / 2, lab.packets["EOR"]) == (160, True, 0)
 
 
-def sanitized(kind):
-    folder = ROOT / "build/sanitized" / kind
-    if not (folder / "libsrd-fi.so").exists():
-        pytest.skip(f"needs build/sanitized/{kind}, which `make test-all` builds")
-    return folder
-
-
 def newer_rdma_core():
     """The prefix with which srd drives the rings. The sanitizers' lane covers that path too, if it is installed."""
     prefix = ROOT / ".deps/libfabric-2.6"
@@ -300,11 +294,8 @@ def test_threads_under_the_thread_sanitizer(lab, tmp_path, libfabric):
 
 def run_sanitized(tmp_path, *words, pair="srd-srd"):
     """Returns the reports that blame anything but the interpreter and its hashlib, which leak by themselves."""
-    library = subprocess.run(["cc", "-print-file-name=libasan.so"], capture_output=True, text=True, timeout=30).stdout
     reports = tmp_path / "report"
-    variables = {
-        "FI_PROVIDER_PATH": sanitized("address"),
-        "LD_PRELOAD": library.strip(),
+    variables = address_sanitizer() | {
         # Its dlopen() forgets the caller's RUNPATH.
         "LD_LIBRARY_PATH": ":".join(f"{prefix}/lib" for prefix in installation.stack_prefixes()),
         # Deeper frames of the interpreter are garbage, and looking them up takes seconds.

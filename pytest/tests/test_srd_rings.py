@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from srd_support import KINDS, Exchange, case, endpoints_on, wait_until_idle
+from srd_support import KINDS, Exchange, address_sanitizer, case, endpoints_on, sanitized, wait_until_idle
 from srdlab.scenarios.fabtests_cases import Case, run_case
-from support import build, runtime, srdlab
+from support import ROOT, build, runtime, srdlab
 
 pytestmark = [pytest.mark.srdlab(provider="srd"), pytest.mark.srdlab_needs("model")]
 NEWER = [pytest.mark.slow, pytest.mark.versions]
@@ -135,3 +135,20 @@ def test_hunt_passes_on_both_paths(tmp_path):
     done = srdlab("hunt", *words, cwd=tmp_path, timeout=580)
     assert (done.returncode, "200 passed" in done.stdout) == (0, True), done.stdout[-6000:]
     assert 50 < int(re.findall(r"own-rings\D+(\d+)", done.stdout)[0]) < 200
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_hunt_under_the_address_sanitizer(tmp_path):
+    newer = ROOT / ".deps/libfabric-2.6"
+    variables = address_sanitizer() | {"LD_DEBUG": "files", "LD_DEBUG_OUTPUT": tmp_path / "loaded"}
+    words = [f"--env={name}={value}" for name, value in variables.items()] + ["--libfabric", newer] * newer.exists()
+    done = srdlab("hunt", "--provider", "srd", "--seeds", 200, *words, cwd=tmp_path, timeout=580)
+    assert (done.returncode, "200 passed" in done.stdout) == (0, True), done.stdout[-6000:]
+    assert ("own-rings=" in done.stdout) == newer.exists()
+    providers = {
+        path
+        for log in tmp_path.glob("loaded.*")
+        for path in re.findall(r"calling init: (.*)/libsrd-fi", log.read_text())
+    }
+    assert providers == {str(sanitized("address"))}
