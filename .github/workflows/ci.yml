@@ -18,7 +18,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        lane: [lint, unit, model, sanitizers, fuzz, versions, consumers, packaging, aarch64, rxe]
+        lane: [lint, unit, model, sanitizers, fuzz, versions, bench, consumers, packaging, aarch64, rxe]
     steps:
       - run: apt-get update && apt-get install -y --no-install-recommends bzip2 ca-certificates git make
       - uses: actions/checkout@v4
