@@ -149,6 +149,7 @@ static bool hand_over(struct srd_ep *ep)
 	closing->empty_av.domain = ep->domain;
 	ep->av = &closing->empty_av;
 	ep->closing = closing;
+	ep->outlives_close = true;
 	return true;
 }
 

@@ -90,6 +90,7 @@ struct srd_ep {
 	struct srd_ep_options options;
 	bool enabled, has_cntrs, manages_resources, low_latency, keeps_order, has_mr_local;
 	struct srd_closing *closing; /* NULL until fi_close() */
+	bool outlives_close;	     /* fi_close() has returned, and a thread sends its injects */
 	bool has_foreign_descs;	     /* an owner provider may pass us the descriptors of its other peers */
 };
 

@@ -43,8 +43,10 @@ void srd_pkt_dispatch(struct srd_rdm_ep *rdm, struct srd_peer *peer, const struc
 		srd_shm_progress(rdm->shm);
 	srd_handshake_answer(peer, header);
 	/* What a closing endpoint still has to send may be waiting for the HANDSHAKE. */
-	if (unlikely(rdm->ep.closing) && header->type != HANDSHAKE)
+	if (unlikely(rdm->ep.closing) && header->type != HANDSHAKE) {
+		peer->awaits_refusal |= header->type != PEER_ERROR;
 		return;
+	}
 	if (srd_pkt_is_sequenced(header->type))
 		srd_sequence_arrived(peer, header);
 	else

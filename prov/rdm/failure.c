@@ -95,6 +95,12 @@ void srd_failure_refuse(struct srd_peer *peer, uint32_t id, int prov_errno)
 	srd_failure_post_pending(peer);
 }
 
+void srd_failure_refuse_all(struct srd_peer *peer)
+{
+	queue_peer_error(peer, 0, SRD_ALL_OPS, SRD_WC_BAD_DEST_QPN);
+	srd_failure_post_pending(peer);
+}
+
 COLD void srd_failure_report(struct srd_rdm_op *op)
 {
 	struct srd_peer *peer = op->peer;
@@ -133,7 +139,7 @@ bool srd_peer_error_arrived(struct srd_peer *peer, const struct srd_header *head
 {
 	struct srd_rdm_op *op;
 
-	if (header->op > SRD_BY_SENDERS_ID)
+	if (header->op > SRD_ALL_OPS)
 		return false;
 	if (!is_from_srd(peer, header)) {
 		peer->rdm->counts.stale_packets++;
@@ -141,7 +147,10 @@ bool srd_peer_error_arrived(struct srd_peer *peer, const struct srd_header *head
 	}
 	srd_info(FI_LOG_EP_DATA, "the peer gave up an operation: %s",
 		 srd_strerror((int)header->prov_errno, NULL, NULL, 0));
-	if (header->op == SRD_BY_MSG_ID || header->op == SRD_BY_MSG_ID_NEVER_SEEN) {
+	if (header->op == SRD_ALL_OPS) {
+		peer->has_closed = true;
+		peer->order_error = SRD_WC_BAD_DEST_QPN;
+	} else if (header->op == SRD_BY_MSG_ID || header->op == SRD_BY_MSG_ID_NEVER_SEEN) {
 		srd_abort_note_peer_error(srd_map_get(&peer->unfinished, header->send_id), header);
 		srd_sequence_skip(peer, header->send_id);
 	} else if ((op = srd_rdm_op_hold(op_named_in(peer, header)))) {
@@ -275,6 +284,14 @@ static void fail_if_unanswerable(struct srd_peer *peer)
 	peer->lacked_ah = lacks_ah;
 }
 
+/* Not at once, since the peer's last packets may have come another way than the one that says that it has closed. */
+static void fail_if_closed(struct srd_peer *peer)
+{
+	if (peer->had_closed)
+		srd_peer_fail_ops(peer, SRD_WC_BAD_DEST_QPN);
+	peer->had_closed = peer->has_closed;
+}
+
 static void probe(struct srd_timer *timer)
 {
 	struct srd_rdm_ep *rdm = container_of(timer, struct srd_rdm_ep, probe_timer);
@@ -282,6 +299,7 @@ static void probe(struct srd_timer *timer)
 
 	list_for_each(struct srd_peer, peer, &rdm->peers, link) {
 		fail_if_unanswerable(srd_peer_hold(peer));
+		fail_if_closed(peer);
 		srd_failure_post_pending(peer);
 		/* Not as soon as a probe fails, since the missing message's completion may be behind the probe's. */
 		if (peer->is_gone && !peer->was_active && !srd_peer_is_removed(peer))

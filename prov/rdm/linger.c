@@ -50,6 +50,16 @@ static void add_debt(struct srd_debt *debt, const struct srd_peer *peer)
 	debt->has_injects |= has_injects && !holds_buffers;
 }
 
+/* While the QP lingers for one peer's injects, the card cannot tell the others that the endpoint is gone. */
+static void refuse_once_nothing_is_owed(struct srd_peer *peer)
+{
+	if (!peer->awaits_refusal || peer->posted_count || srd_peer_waiting_count(peer) ||
+	    !srd_handshake_received(peer))
+		return;
+	peer->awaits_refusal = false;
+	srd_failure_refuse_all(peer);
+}
+
 struct srd_debt srd_rdm_review_debt(struct srd_ep *ep)
 {
 	struct srd_debt debt = { 0 };
@@ -58,6 +68,8 @@ struct srd_debt srd_rdm_review_debt(struct srd_ep *ep)
 		srd_peer_hold(peer);
 		if (srd_backlog_is_backing_off(peer))
 			cancel_all_but_injects(peer);
+		if (ep->outlives_close)
+			refuse_once_nothing_is_owed(peer);
 		add_debt(&debt, peer);
 		srd_peer_put(peer);
 	}

@@ -105,10 +105,12 @@ struct srd_peer {
 	struct srd_pacing pacing;
 
 	/* failure.c */
-	struct list pending_errors; /* PEER_ERROR packets that are yet to be sent */
-	bool is_gone;		    /* its QP was gone at the last probe */
-	bool lacked_ah;		    /* the card had refused its AH at the last round of probes */
-	bool was_active;	    /* a packet has arrived or been acknowledged since the last round of probes */
+	struct list pending_errors;  /* PEER_ERROR packets that are yet to be sent */
+	bool is_gone;		     /* its QP was gone at the last probe */
+	bool has_closed, had_closed; /* it has said so: by now; by the last round of probes */
+	bool awaits_refusal;	     /* we are closing, and have dropped a packet of its */
+	bool lacked_ah;		     /* the card had refused its AH at the last round of probes */
+	bool was_active;	     /* a packet has arrived or been acknowledged since the last round of probes */
 
 	/* op_id.c */
 	struct srd_map ops_by_id;
@@ -238,6 +240,8 @@ void srd_failure_card_lost(struct srd_ep *ep);
 void srd_failure_of_control(struct srd_peer *peer, const void *pkt, size_t size, int status);
 /* Sends a PEER_ERROR for a request that we refuse outright. id names the peer's operation. */
 void srd_failure_refuse(struct srd_peer *peer, uint32_t id, int prov_errno);
+/* Tells the peer that this endpoint is closed. */
+void srd_failure_refuse_all(struct srd_peer *peer);
 void srd_failure_post_pending(struct srd_peer *peer);
 void srd_failure_forget(struct srd_peer *peer);
 /* Probes the dormant peers, so that those that have gone can be freed. */

@@ -93,7 +93,13 @@ enum srd_feature {
 #define SRD_FEATURE_SRD (1ULL << 63)
 
 /* The op field of a PEER_ERROR, which says what kind of id its send_id field holds. */
-enum srd_error_ref { SRD_BY_OP_ID, SRD_BY_MSG_ID, SRD_BY_MSG_ID_NEVER_SEEN, SRD_BY_SENDERS_ID };
+enum srd_error_ref {
+	SRD_BY_OP_ID,
+	SRD_BY_MSG_ID,
+	SRD_BY_MSG_ID_NEVER_SEEN,
+	SRD_BY_SENDERS_ID,
+	SRD_ALL_OPS, /* no id: the sender is closed, although its QP lingers for other peers */
+};
 
 /* The most that can come before a payload: the fields of a runt, all optional parts, and the RMA iovs. */
 #define SRD_MAX_REQUEST_HEADER_SIZE (48 + 40 + 8 + SRD_IOV_LIMIT * sizeof(struct fi_rma_iov))

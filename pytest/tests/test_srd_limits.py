@@ -15,6 +15,7 @@ pytestmark = [pytest.mark.srdlab(provider="srd"), pytest.mark.srdlab_needs("mode
 DEPTH = 32
 SMALL_QUEUES = {"RX_SIZE": DEPTH, "MAX_TIMEOUT": 10_000}
 JUNK, WANTED = 1, 2
+BAD_DEST_QPN = 9
 
 
 def pair(lab, node=1, **tunables):
@@ -216,6 +217,29 @@ def test_closed_endpoint_lingers_beside_an_open_one_until_its_peer(lab, ending):
         lab.wait(received)
         assert bytes(inbox) == sent
     lab.until(lambda: sender.qp not in qps(), "the closed endpoint's QP to go")
+
+
+@pytest.mark.parametrize("node", [0, 2])
+@pytest.mark.parametrize("is_known", [True, False])
+def test_closed_endpoint_that_lingers_for_one_peer_is_gone_for_the_others(lab, node, is_known):
+    lab.configure(nodes=3)
+    tunables = {"LINGER_TIMEOUT": 20, "PEER_PROBE_INTERVAL": 50}
+    closed, busy, other = (lab.endpoint(each, tunables=tunables) for each in (0, 1, node))
+    lab.connect(closed, busy)
+    if is_known:
+        lab.connect(closed, other)
+    else:
+        other.insert(closed)
+    received = busy.recv(busy.buffer(8))
+    with lab.fault("rnr", to=busy):
+        closed.inject(busy, closed.buffer(8))
+        closed.close()
+        for size in 200 * K, 8:
+            sent = other.send(closed, other.buffer(size))
+            lab.wait(sent, check=False)
+            assert sent.completion.provider_errno == BAD_DEST_QPN
+        assert other.stats["received.PEER_ERROR"]
+    lab.wait(received)
 
 
 def test_closing_takes_its_buffer_back_from_a_silent_peer(lab):
