@@ -286,7 +286,7 @@ ALWAYS_INLINE bool sim_engine_progress(struct engine *engine)
 {
 	bool found = sim_engine_drain_inbox(engine);
 
-	if (load_relaxed(&engine->waiting.occupied) && sim_engine_has_work(engine))
+	if (load_relaxed(&engine->waiting.occupied) && sim_engine_has_due_wrs(engine))
 		found |= sim_wait_queue_resume(engine);
 	return found;
 }

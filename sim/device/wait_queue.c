@@ -4,6 +4,8 @@
 #include "device/faults.h"
 
 #define COMMAND_NS (100 * NS_PER_US)
+#define WAIT_TO_PAUSE_RATIO 8
+#define LONGEST_PAUSE_NS (4000 * NS_PER_US)
 
 static void note_due(struct wait_queue *queue, uint64_t due_ns)
 {
@@ -41,6 +43,18 @@ static bool waits_for_wire(const struct work_request *wr)
 	return wr->wait.reason == SRDLAB_WAIT_WIRE || (wr->wait.reason == SRDLAB_WAIT_RNR && wr->leg != LEG_NONE);
 }
 
+/*
+ * Nothing announces that a target has made room, so its work requests ask for pass after pass. Thousands may wait for
+ * a stopped process, and so they ask less often the longer they have waited. Any pass still tries them all, in order.
+ */
+static uint64_t next_pass_for(const struct wait_queue *queue, struct work_request *wr)
+{
+	if (!queue->pass_ns || wr->wait.reason != SRDLAB_WAIT_ROOM || wr->state != WR_ON_WIRE)
+		return wr->wait.due_ns;
+	wr->blocked_since_ns = wr->blocked_since_ns ?: queue->pass_ns;
+	return queue->pass_ns + MIN((queue->pass_ns - wr->blocked_since_ns) / WAIT_TO_PAUSE_RATIO, LONGEST_PAUSE_NS);
+}
+
 void sim_wait_queue_init(struct wait_queue *queue)
 {
 	TAILQ_INIT(&queue->wrs);
@@ -62,10 +76,12 @@ void sim_wait_queue_add(struct wait_queue *queue, struct work_request *wr)
 		note_due(queue, wr->wait.due_ns);
 		return;
 	}
-	if (!wr->is_blocked)
+	if (!wr->is_blocked) {
 		TAILQ_INSERT_TAIL(&queue->blocked, wr, blocked_link);
+		wr->blocked_since_ns = 0;
+	}
 	wr->is_blocked = true;
-	note_pass_due(queue, wr->wait.due_ns);
+	note_pass_due(queue, next_pass_for(queue, wr));
 }
 
 /* If wr has stalled its send queue, lets the work requests behind it go. */
@@ -163,6 +179,7 @@ static bool resume_round(struct engine *engine)
 	engine->waiting.rescan = false;
 	store_relaxed(&engine->waiting.rules_epoch, load_acquire(&engine->model->rules.epoch));
 	engine->waiting.blocked_due_ns = NEVER;
+	engine->waiting.pass_ns = engine->fabric->virtual_clock ? 0 : now_ns;
 
 	for_each_blocked(engine, wr, next) {
 		struct work_request *chosen = choose_to_resume(engine, wr, now_ns);
@@ -172,11 +189,17 @@ static bool resume_round(struct engine *engine)
 			continue;
 		}
 		sim_engine_advance(engine, chosen);
-		moved |= chosen->wait.reason != SRDLAB_WAIT_ROOM && chosen->wait.reason != SRDLAB_WAIT_COPY;
+		if (chosen->wait.reason != SRDLAB_WAIT_ROOM && chosen->wait.reason != SRDLAB_WAIT_COPY) {
+			moved = true;
+			/* The queue is moving, so the next in it has not waited in vain. */
+			if (next)
+				next->blocked_since_ns = 0;
+		}
 		engine->waiting.rescan |= chosen != wr;
 		if (engine->waiting.rescan)
 			break;
 	}
+	engine->waiting.pass_ns = 0;
 	return moved;
 }
 

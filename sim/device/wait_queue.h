@@ -14,6 +14,7 @@ struct wait_queue {
 	TAILQ_HEAD(, work_request) wrs, blocked; /* oldest first */
 	struct due_node *timed;
 	uint64_t blocked_due_ns; /* when the next pass is due */
+	uint64_t pass_ns;	 /* during a pass by the real clock, when it began; else 0 */
 	uint64_t resumed_at_ns;	 /* while a timed work request is being advanced, the time that it was due; else 0 */
 	bool rescan;		 /* one that the current pass has left behind may have become due */
 

@@ -90,6 +90,7 @@ struct work_request {
 	struct wqe wqe;
 	struct work_request *next_free;
 	struct pieces pieces;
+	uint64_t blocked_since_ns; /* since when passes have found no room for it; or 0 */
 
 	/* Its places in the wait queue. A work request that is not in the queue is neither blocked nor timed. */
 	TAILQ_ENTRY(work_request) link, blocked_link;
