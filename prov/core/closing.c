@@ -45,14 +45,15 @@ COLD void srd_ep_note_failure(struct srd_ep *ep, uint64_t flags, int prov_errno)
 }
 
 /*
- * Makes progress for as long as the debt goes on shrinking, and returns what is left. Injects for one peer must not be
- * lost over buffers that the card has for another, so then this waits for the card to time out.
+ * Makes progress for as long as the debt goes on shrinking, and returns what is left. Only destroying the QP would take
+ * a buffer back from a silent peer, and that would lose the injects. So then this waits for the card to time out.
  */
 static struct srd_debt linger(struct srd_ep *ep)
 {
 	const uint64_t long_linger_ns = MIN(srd_tunables.linger_timeout, UINT32_MAX) * NS_PER_MS;
 	uint64_t since_ns = now_ns(), patience_ns = MIN(SHORT_LINGER_NS, long_linger_ns);
 	size_t least = SIZE_MAX;
+	bool has_explained = false;
 	struct srd_debt debt;
 
 	while ((debt = ep->path->review_debt(ep)).count) {
@@ -63,8 +64,14 @@ static struct srd_debt linger(struct srd_ep *ep)
 		if (debt.count < least) {
 			least = debt.count;
 			since_ns = time_ns;
-		} else if (time_ns - since_ns >= patience_ns && !(debt.has_injects && debt.holds_buffers)) {
-			break;
+		} else if (time_ns - since_ns >= patience_ns) {
+			if (!debt.has_injects || !debt.holds_buffers)
+				break;
+			if (!has_explained)
+				fputs("libfabric: srd: fi_close waits for the card to finish a transfer with a silent "
+				      "peer\n",
+				      stderr);
+			has_explained = true;
 		}
 		if (ep->path->progress(ep))
 			continue;
@@ -156,11 +163,11 @@ static bool hand_over(struct srd_ep *ep)
 /* False if a thread has taken the endpoint over. */
 static bool finish(struct srd_ep *ep)
 {
-	const bool can_outlive_close = ep->path->shut_down;
+	const struct srd_path_ops *path = ep->path;
 
-	if (can_outlive_close)
-		ep->path->shut_down(ep);
-	if (linger(ep).has_injects && can_outlive_close && hand_over(ep))
+	if (path->shut_down)
+		path->shut_down(ep);
+	if (linger(ep).has_injects && (!path->take_buffers_back || path->take_buffers_back(ep)) && hand_over(ep))
 		return false;
 	disable(ep);
 	return true;

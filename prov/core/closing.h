@@ -13,8 +13,8 @@
 struct srd_debt {
 	size_t count;		/* of work requests and jobs */
 	bool deserves_patience; /* it includes injects, or a peer answers RNR */
-	bool has_injects;	/* for a peer that may be alive */
-	bool holds_buffers;	/* the card may still use memory that fi_close() gives back to the application */
+	bool has_injects;
+	bool holds_buffers; /* the card may still use memory that fi_close() gives back to the application */
 };
 
 int srd_ep_close(struct fid *fid);

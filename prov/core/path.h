@@ -37,12 +37,14 @@ struct srd_path_ops {
 	void (*unbind_srx)(struct srd_ep *ep);
 
 	/* An endpoint that is enabled */
-	/*
-	 * Closing calls these three in turn. shut_down() cancels all but what the endpoint owes its peers. It is NULL
-	 * if the card keeps the application's receive buffers, since the QP then must not outlive fi_close().
-	 */
+	/* Closing calls these four in turn. shut_down() may be NULL. It cancels all but what the peers are owed. */
 	void (*shut_down)(struct srd_ep *ep);
 	struct srd_debt (*review_debt)(struct srd_ep *ep);
+	/*
+	 * Only if injects are to outlive fi_close(). NULL if the card has no buffer of the application's by then, and
+	 * false if it will not give them up.
+	 */
+	bool (*take_buffers_back)(struct srd_ep *ep);
 	void (*disable)(struct srd_ep *ep);
 	/* Lists its QPs, whose completion events a sleeper needs. NULL after the last. */
 	struct srd_qp *(*qp_at)(const struct srd_ep *ep, size_t index);

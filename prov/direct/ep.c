@@ -9,6 +9,7 @@
 #include "core/msg_calls.h"
 
 #define COMPLETIONS_PER_POLL 32
+#define FLUSH_TIMEOUT_NS (5000 * NS_PER_MS)
 
 struct direct_send {
 	struct srd_wr wr;
@@ -63,6 +64,12 @@ static COLD void fail_unposted(struct direct_ep *direct, struct srd_wr *wr)
 		next = wr->next;
 		finish(direct, container_of(wr, struct direct_send, wr), srd_ep_post_errno(&direct->ep), NULL);
 	}
+}
+
+static void stage(struct direct_ep *direct, struct srd_wr *wr)
+{
+	*direct->staged_end = wr;
+	direct->staged_end = &wr->next;
 }
 
 static void flush(struct srd_ep *ep)
@@ -165,8 +172,7 @@ static HOT int transmit(struct srd_ep *ep, const struct srd_request *request, co
 	to->ah_entry->refcount++;
 	to->ah_entry->wr_count++;
 	direct->send_count++;
-	*direct->staged_end = &send->wr;
-	direct->staged_end = &send->wr.next;
+	stage(direct, &send->wr);
 	return 0;
 }
 
@@ -297,7 +303,55 @@ static struct srd_debt review_debt(struct srd_ep *ep)
 
 	srd_pool_for_each(const struct direct_send, send, &to_direct_ep(ep)->pool)
 		count += srd_is_inject(send->flags);
-	return (struct srd_debt){ .count = count, .deserves_patience = true };
+	return (struct srd_debt){ .count = count, .deserves_patience = true, .has_injects = count };
+}
+
+static bool lends_send_buffers(struct direct_ep *direct)
+{
+	srd_pool_for_each(const struct direct_send, send, &direct->pool)
+		if (!send->wr.is_inline && !(send->flags & FI_INJECT))
+			return true;
+	return false;
+}
+
+/* Takes the completions of a flushed QP, and stages the injects among them again. False if some do not come. */
+static bool collect_flushed(struct direct_ep *direct, bool with_receives)
+{
+	const uint64_t deadline_ns = now_ns() + FLUSH_TIMEOUT_NS;
+	size_t staged = 0;
+
+	while (staged < direct->send_count || (with_receives && direct->rq.count)) {
+		struct srd_wc wc;
+
+		if (!direct->ep.qp->ops->poll(direct->ep.qp, &wc, 1)) {
+			if (now_ns() > deadline_ns)
+				return false;
+		} else if (wc.opcode == SRD_OPCODE_SEND && wc.status == SRD_WC_FLUSHED &&
+			   srd_is_inject(container_of(wc.wr, struct direct_send, wr)->flags)) {
+			((struct srd_wr *)wc.wr)->next = NULL;
+			stage(direct, wc.wr);
+			staged++;
+		} else {
+			complete(direct, &wc, NULL);
+		}
+	}
+	return true;
+}
+
+/* The card retries a refused send for ever, and can only give up all of them at once. */
+static COLD bool take_buffers_back(struct srd_ep *ep)
+{
+	struct direct_ep *direct = to_direct_ep(ep);
+	const struct srd_nic_ops *ops = ep->qp->ops;
+
+	if (!ops->refuse_peers || ops->refuse_peers(ep->qp))
+		return false;
+	if (!lends_send_buffers(direct))
+		return true;
+	flush(ep);
+	srd_direct_rq_post_staged(&direct->rq);
+	return !ops->flush_sends(ep->qp) && collect_flushed(direct, ops->restart) &&
+	       (!ops->restart || !ops->restart(ep->qp));
 }
 
 static void disable(struct srd_ep *ep)
@@ -321,6 +375,7 @@ static void disable(struct srd_ep *ep)
 	.msg_calls = &msg_calls, \
 	.enable = enable, \
 	.review_debt = review_debt, \
+	.take_buffers_back = take_buffers_back, \
 	.disable = disable, \
 	.qp_at = qp_at, \
 	.progress = progress, \

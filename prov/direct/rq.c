@@ -86,7 +86,7 @@ COLD void srd_direct_rq_fail_all(struct srd_direct_rq *rq, int prov_errno)
 		fail(rq, receive, prov_errno);
 }
 
-static void post_staged(struct srd_direct_rq *rq)
+void srd_direct_rq_post_staged(struct srd_direct_rq *rq)
 {
 	struct ibv_recv_wr *first = rq->first_staged, *bad_wr;
 
@@ -132,7 +132,7 @@ int srd_direct_rq_post(struct srd_direct_rq *rq, const struct srd_request *reque
 	const int error = stage(rq, request);
 
 	if (error || !(request->flags & FI_MORE))
-		post_staged(rq);
+		srd_direct_rq_post_staged(rq);
 	return error;
 }
 

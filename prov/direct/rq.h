@@ -22,6 +22,7 @@ void srd_direct_rq_destroy(struct srd_direct_rq *rq);
 /* After the QP is stopped. */
 void srd_direct_rq_fail_all(struct srd_direct_rq *rq, int prov_errno);
 int srd_direct_rq_post(struct srd_direct_rq *rq, const struct srd_request *request);
+void srd_direct_rq_post_staged(struct srd_direct_rq *rq);
 /* For a completion of SRD_OPCODE_RECV or SRD_OPCODE_RECV_RDMA_IMM. reader may be NULL. */
 void srd_direct_rq_complete(struct srd_direct_rq *rq, const struct srd_wc *wc, struct srd_cq_reader *reader);
 /*

@@ -123,6 +123,14 @@ struct srd_nic_ops {
 	bool (*is_lost)(struct srd_qp *qp);
 	/* Takes a lost QP off the card. From then on posting fails, and polling finds nothing. */
 	void (*stop)(struct srd_qp *qp);
+
+	/* The rest are for a QP that only has sends left to finish. */
+	/* From now on peers find it gone, and so its receives stay unused. */
+	int (*refuse_peers)(struct srd_qp *qp);
+	/* Makes every WR that the card has not delivered complete with SRD_WC_FLUSHED. */
+	int (*flush_sends)(struct srd_qp *qp);
+	/* NULL unless flush_sends() also flushes the receives. Once all have completed, this lets the QP send again. */
+	int (*restart)(struct srd_qp *qp);
 };
 
 extern const struct srd_nic_ops srd_efa_ops, srd_rc_ops;

@@ -37,17 +37,15 @@ static void add_debt(struct srd_debt *debt, const struct srd_peer *peer)
 {
 	const bool error_awaits_handshake =
 		!list_empty(&peer->pending_errors) && !srd_handshake_received(peer) && peer->was_active;
-	bool has_injects = false, holds_buffers = false;
+	bool has_injects = false;
 
 	list_for_each(const struct srd_rdm_op, op, &peer->op_list, in_peer) {
 		has_injects |= srd_is_inject(op->base.flags) && !op->prov_errno;
-		holds_buffers |= op->lends_buffer;
+		debt->holds_buffers |= op->lends_buffer;
 	}
 	debt->count += peer->posted_count + srd_peer_waiting_count(peer) + error_awaits_handshake;
 	debt->deserves_patience |= has_injects || srd_backlog_is_backing_off(peer);
-	debt->holds_buffers |= holds_buffers;
-	/* Only destroying the QP takes a buffer back from a peer that does not even answer RNR. It counts as dead. */
-	debt->has_injects |= has_injects && !holds_buffers;
+	debt->has_injects |= has_injects;
 }
 
 /* While the QP lingers for one peer's injects, the card cannot tell the others that the endpoint is gone. */

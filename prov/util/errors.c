@@ -48,7 +48,7 @@ static const struct meaning {
 	  "no message can arrive: unexpected messages have reached their limit (FI_SRD_MAX_UNEXPECTED_SIZE, by default "
 	  "the memory that is left), and none is being received" },
 	{ FI_SRD_ERR_INJECT_DROPPED, FI_ECANCELED,
-	  "an inject has failed: its endpoint was closed, and the peer did not take it within FI_SRD_LINGER_TIMEOUT" },
+	  "an inject has failed: its endpoint was closed, and the card or the process could not go on sending it" },
 	{ FI_SRD_ERR_ACCELERATOR, FI_EIO, "a copy to or from the accelerator failed" },
 	{ FI_SRD_ERR_NOT_IN_ORDER, FI_EOPNOTSUPP,
 	  "the data cannot be placed in order: a write needs both cards' RDMA and iovs that split no 128-byte block" },

@@ -136,6 +136,26 @@ def wait_until_idle(lab, *endpoints):
         assert endpoint.notices == []
 
 
+def check_direct_injects_outlive_closing(lab, sender, receiver, abandons_a_send, status_of_a_gone_peer):
+    """The receiver posts nothing until fi_close has returned."""
+    contents = [bytes([number]) * 8 for number in range(5)]
+    unused = sender.buffer(8)
+    sender.recv(unused)
+    for content in contents:
+        if abandons_a_send:
+            sender.send(receiver, sender.buffer(K, fill="random"))
+        sender.inject(receiver, sender.buffer(content))
+    sender.close()
+
+    (refused,) = lab.wait(receiver.send(sender, receiver.buffer(8, fill="random")), check=False)
+    assert refused.provider_errno in status_of_a_gone_peer
+    assert unused.untouched
+    inboxes = [receiver.buffer(K) for _ in contents]
+    entries = lab.wait(*(receiver.recv(inbox) for inbox in inboxes))
+    assert sorted(bytes(inbox)[: entry.length] for inbox, entry in zip(inboxes, entries, strict=True)) == contents
+    assert "inject has failed" not in sender.worker.output()
+
+
 def growth(endpoint, before, prefix=""):
     """The statistics with that prefix that have changed, and by how much."""
     return {

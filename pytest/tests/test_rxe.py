@@ -12,6 +12,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from srd_support import check_direct_injects_outlive_closing
 from srdlab.libfabric.terms import Flag, Option
 from srdlab.scenarios.steps import check_delivery, slices
 from srdlab.targets.rxe import device, image
@@ -90,6 +91,13 @@ def test_peer_that_never_answers_is_unreachable_and_a_busy_one_is_not(lab):
         lost, sent = lab.wait(sender.send(nobody, message), sender.send(busy, message), check=False)
     assert (lost.provider_errno, sent.error) == (15, None)
     lab.wait(received)
+
+
+@pytest.mark.parametrize("abandons_a_send", [False, True])
+def test_direct_injects_outlive_closing(lab, abandons_a_send):
+    sender, receiver = lab.endpoints(2, path="direct", tunables={"LINGER_TIMEOUT": 200, "VERBS_TIMEOUT": 2000})
+    unresponsive, unreachable = 13, 15
+    check_direct_injects_outlive_closing(lab, sender, receiver, abandons_a_send, {unresponsive, unreachable})
 
 
 def test_more_requests_than_a_connection_holds(lab):

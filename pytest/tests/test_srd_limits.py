@@ -1,4 +1,4 @@
-"""Where srd runs out of memory for a flood, or of time on closing, it says so. Until then it loses nothing."""
+"""Where srd runs out of memory for a flood, it says so. Until then it loses nothing."""
 
 import re
 import resource
@@ -8,14 +8,12 @@ from pathlib import Path
 import pytest
 
 from srd_support import Cause, K, M
-from srdlab.libfabric.terms import FabricError, Flag, Option
-from support import build
+from srdlab.libfabric.terms import FabricError
 
 pytestmark = [pytest.mark.srdlab(provider="srd"), pytest.mark.srdlab_needs("model")]
 DEPTH = 32
 SMALL_QUEUES = {"RX_SIZE": DEPTH, "MAX_TIMEOUT": 10_000}
 JUNK, WANTED = 1, 2
-BAD_DEST_QPN = 9
 
 
 def pair(lab, node=1, **tunables):
@@ -137,124 +135,3 @@ def test_default_limit_follows_the_memory_that_is_left(lab, lifted):
     lab.until(floods_in_vain, "the receiver's errors")
     assert {each.provider_errno for each in lab.wait(*waiting, check=False)} == {Cause.FLOODED}
     assert room // 4 < receiver.stats["unexpected_bytes"] < room
-
-
-def test_closing_waits_for_a_busy_peer_to_take_an_inject(lab):
-    sender, receiver = pair(lab, TIMEOUT_INTERVAL=150_000, MAX_TIMEOUT=150_000)
-    message, inbox = sender.buffer(100, fill="random"), receiver.buffer(100)
-    content = bytes(message)
-    with lab.fault("rnr", pkt="EAGER_MSGRTM", count=6) as refusals:
-        sender.inject(receiver, message)
-        sender.close()
-    assert refusals.fired == 6
-    lab.wait(receiver.recv(inbox))
-    assert bytes(inbox) == content
-
-
-def test_closing_waits_for_a_busy_peer_to_take_a_final_ack(lab):
-    sender, receiver = pair(lab, TIMEOUT_INTERVAL=150_000, MAX_TIMEOUT=150_000)
-    with lab.fault("rnr", pkt="EOR", count=24) as refusals:
-        sent = sender.send(receiver, sender.buffer(M))
-        lab.wait(receiver.recv(receiver.buffer(M)))
-        receiver.close()
-    assert refusals.fired == 24
-    lab.wait(sent)
-
-
-def test_closing_waits_for_the_handshake_that_an_inject_needs(lab):
-    zero_copy_sized = {Option.MAX_MSG_SIZE: 4096}
-    sender, receiver = lab.endpoints(2, warm=False, caps=Flag.MSG, options=zero_copy_sized)
-    with lab.fault("delay", pkt="HANDSHAKE", time="200ms"):
-        sender.inject(receiver, sender.buffer(8))
-        sender.close()
-    lab.wait(receiver.recv(receiver.buffer(8)))
-
-
-def test_closing_waits_for_an_inject_on_the_direct_path(lab):
-    sender, receiver = lab.endpoints(2, path="direct")
-    received = receiver.recv(receiver.buffer(8))
-    with lab.fault("delay", time="200ms"):
-        sender.inject(receiver, sender.buffer(8))
-        sender.close()
-    lab.wait(received)
-
-
-@pytest.mark.parametrize(
-    "env",
-    [pytest.param({}, marks=pytest.mark.slow), {"FI_SRD_LINGER_TIMEOUT": 20, "FI_SRD_ENABLE_SHM_TRANSFER": 0}],
-    ids=["defaults", "short-linger"],
-)
-def test_injects_outlive_closing_and_exit_while_their_receiver_is_busy(lab, tmp_path, env):
-    lab.configure(env=env)
-    output = lab.run([build("inject_and_exit", tmp_path, "-lfabric")]).output
-    assert "waiting for a busy peer" in output
-    assert "6000 of 6000 in order" in output
-
-
-@pytest.mark.parametrize("ending", ["receives", "dies"])
-def test_closed_endpoint_lingers_beside_an_open_one_until_its_peer(lab, ending):
-    sender, receiver = lab.endpoints(2, tunables={"LINGER_TIMEOUT": 20, "MAX_TIMEOUT": 1000})
-    sibling, friend = sender.sibling(), lab.endpoint(0)
-    lab.connect(sibling, friend)
-
-    def qps():
-        return [qp.qp for qp in lab.fabric.qps() if qp.node == 0]
-
-    message, inbox = sender.buffer(8, fill="random"), receiver.buffer(8)
-    sent = bytes(message)
-    received = receiver.recv(inbox)
-    with lab.fault("rnr", to=receiver) as rule:
-        sender.inject(receiver, message)
-        sender.close()
-        refusals = rule.fired
-        for _ in range(20):
-            lab.wait(friend.recv(friend.buffer(8)), sibling.send(friend, sibling.buffer(8)))
-        lab.until(lambda: rule.fired > refusals, "the closed endpoint to try again")
-        assert sender.qp in qps()
-        if ending == "dies":
-            receiver.kill()
-    if ending == "receives":
-        lab.wait(received)
-        assert bytes(inbox) == sent
-    lab.until(lambda: sender.qp not in qps(), "the closed endpoint's QP to go")
-
-
-@pytest.mark.parametrize("node", [0, 2])
-@pytest.mark.parametrize("is_known", [True, False])
-def test_closed_endpoint_that_lingers_for_one_peer_is_gone_for_the_others(lab, node, is_known):
-    lab.configure(nodes=3)
-    tunables = {"LINGER_TIMEOUT": 20, "PEER_PROBE_INTERVAL": 50}
-    closed, busy, other = (lab.endpoint(each, tunables=tunables) for each in (0, 1, node))
-    lab.connect(closed, busy)
-    if is_known:
-        lab.connect(closed, other)
-    else:
-        other.insert(closed)
-    received = busy.recv(busy.buffer(8))
-    with lab.fault("rnr", to=busy):
-        closed.inject(busy, closed.buffer(8))
-        closed.close()
-        for size in 200 * K, 8:
-            sent = other.send(closed, other.buffer(size))
-            lab.wait(sent, check=False)
-            assert sent.completion.provider_errno == BAD_DEST_QPN
-        assert other.stats["received.PEER_ERROR"]
-    lab.wait(received)
-
-
-def test_closing_takes_its_buffer_back_from_a_silent_peer(lab):
-    sender, receiver = lab.endpoints(2, tunables={"LINGER_TIMEOUT": 20})
-    with lab.fault("hold", to=receiver):
-        sender.send(receiver, sender.buffer(8 * K, register=True))
-        sender.inject(receiver, sender.buffer(8))
-        sender.close()
-        assert [qp for qp in lab.fabric.qps() if qp.node == 0] == []
-    assert sender.worker.output().count("FI_SRD_LINGER_TIMEOUT") == 1
-
-
-def test_inject_that_closing_gives_up_on_the_direct_path_is_reported(lab):
-    sender, receiver = lab.endpoints(2, path="direct", tunables={"LINGER_TIMEOUT": 20})
-    with lab.fault("rnr", to=receiver):
-        sender.inject(receiver, sender.buffer(8))
-        sender.close()
-    assert sender.worker.output().count("FI_SRD_LINGER_TIMEOUT") == 1

@@ -115,18 +115,18 @@ int sim_qp_create(struct engine *engine, struct context *context, struct pd *pd,
 	return 0;
 }
 
-/* Makes senders find the QP in that state, and places what they have staged for it already. */
-static void stop_receiving(struct engine *engine, struct qp *qp, enum ibv_qp_state state)
+/* Changes a QP's state or Q_Key, and places what senders have staged for it under the old one. */
+static void set_for_senders(struct engine *engine, _Atomic uint32_t *attribute, uint32_t value)
 {
 	sim_inbox_lock(engine->model, engine->inbox);
-	store_release(&qp->state, state);
+	store_release(attribute, value);
 	sim_inbox_unlock(engine->inbox);
 	sim_engine_drain_inbox(engine);
 }
 
 static void enter_error(struct engine *engine, struct qp *qp)
 {
-	stop_receiving(engine, qp, IBV_QPS_ERR);
+	set_for_senders(engine, &qp->state, IBV_QPS_ERR);
 	for_each_waiting(engine, wr, next)
 		if (wr->qp == qp)
 			sim_engine_abort(engine, wr, STATUS_FLUSHED);
@@ -137,7 +137,7 @@ static void enter_error(struct engine *engine, struct qp *qp)
 static void enter_reset(struct engine *engine, struct qp *qp)
 {
 	sim_wait_queue_land_packets(engine, qp);
-	stop_receiving(engine, qp, IBV_QPS_RESET);
+	set_for_senders(engine, &qp->state, IBV_QPS_RESET);
 	for_each_waiting(engine, wr, next)
 		if (wr->qp == qp)
 			sim_engine_retire(engine, wr);
@@ -185,8 +185,11 @@ int sim_qp_modify(struct engine *engine, struct qp *qp, const struct qp_change *
 
 	if (error)
 		return error;
-	if (change->mask & IBV_QP_QKEY)
+	/* A QP in RESET has no senders, and must not wait for the lock that a stopped sender to another may hold. */
+	if ((change->mask & IBV_QP_QKEY) && load_relaxed(&qp->state) == IBV_QPS_RESET)
 		store_release(&qp->qkey, change->qkey);
+	else if (change->mask & IBV_QP_QKEY)
+		set_for_senders(engine, &qp->qkey, change->qkey);
 	if (change->mask & IBV_QP_SQ_PSN)
 		qp->sq_psn = change->sq_psn;
 	if (change->mask & IBV_QP_RNR_RETRY)

@@ -101,16 +101,24 @@ static struct ibv_qp *create_ibv_qp(struct srd_nic *nic, const struct srd_qp_ini
 	return efadv_create_qp_ex(nic->context, &common, &efa_attr, sizeof(efa_attr));
 }
 
-static int move_to_rts(struct ibv_qp *ibv_qp, const struct srd_card *card, const struct srd_qp_init_attr *attr)
+static int modify(struct efa_qp *efa, struct ibv_qp_attr attr, int mask)
 {
-	struct ibv_qp_attr init = { .qp_state = IBV_QPS_INIT, .port_num = 1, .qkey = attr->qkey };
-	struct ibv_qp_attr rtr = { .qp_state = IBV_QPS_RTR };
-	struct ibv_qp_attr rts = { .qp_state = IBV_QPS_RTS, .rnr_retry = attr->rnr_retries };
-	const int retries = card->has_rnr_retry && !attr->datagram ? IBV_QP_RNR_RETRY : 0;
+	return -ibv_modify_qp(&efa->ibv_qp->qp_base, &attr, mask);
+}
 
-	return -(ibv_modify_qp(ibv_qp, &init, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY) ?:
-			 ibv_modify_qp(ibv_qp, &rtr, IBV_QP_STATE)					    ?:
-			 ibv_modify_qp(ibv_qp, &rts, IBV_QP_STATE | IBV_QP_SQ_PSN | retries));
+static int move_to(struct efa_qp *efa, enum ibv_qp_state state)
+{
+	return modify(efa, (struct ibv_qp_attr){ .qp_state = state }, IBV_QP_STATE);
+}
+
+static int move_to_rts(struct efa_qp *efa)
+{
+	const struct ibv_qp_attr init = { .qp_state = IBV_QPS_INIT, .port_num = 1, .qkey = efa->qkey };
+	const struct ibv_qp_attr rts = { .qp_state = IBV_QPS_RTS, .rnr_retry = efa->rnr_retries };
+
+	return modify(efa, init, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY) ?:
+		       move_to(efa, IBV_QPS_RTR)					       ?:
+		       modify(efa, rts, IBV_QP_STATE | IBV_QP_SQ_PSN | (efa->limits_rnr ? IBV_QP_RNR_RETRY : 0));
 }
 
 static void take_off_card(struct efa_qp *efa)
@@ -146,7 +154,7 @@ static int open_qp(struct srd_nic *nic, const struct srd_qp_init_attr *attr, str
 	efa->qp.drives_rings = efa->cq->ring.entries;
 	return (efa->qp.drives_rings ? srd_efa_rings_open_qp(efa, &cap) : 0) ?:
 		       srd_efa_cq_add_qp(efa)				     ?:
-									       move_to_rts(ibv_qp, nic->card, attr);
+									       move_to_rts(efa);
 }
 
 static int create_qp_on_path(struct srd_nic *nic, const struct srd_qp_init_attr *attr, bool wants_rings,
@@ -159,6 +167,9 @@ static int create_qp_on_path(struct srd_nic *nic, const struct srd_qp_init_attr 
 		return -ENOMEM;
 	*efa = (struct efa_qp){ .qp = { .ops = &srd_efa_ops, .event_fd = -1 },
 				.omits_source = attr->omits_source,
+				.limits_rnr = nic->card->has_rnr_retry && !attr->datagram,
+				.rnr_retries = attr->rnr_retries,
+				.qkey = attr->qkey,
 				.parked_end = &efa->first_parked,
 				.has_completions = attr->has_completions,
 				.owner = attr->owner };
@@ -229,6 +240,28 @@ static void stop(struct srd_qp *qp)
 	qp->ops = &stopped_ops;
 }
 
+/* The card refuses a packet that has another Q_Key as if there were no such QP. */
+static int refuse_peers(struct srd_qp *qp)
+{
+	struct efa_qp *efa = srd_to_efa_qp(qp);
+
+	efa->qkey ^= 1;
+	return modify(efa, (struct ibv_qp_attr){ .qkey = efa->qkey }, IBV_QP_QKEY);
+}
+
+static int flush_sends(struct srd_qp *qp)
+{
+	return move_to(srd_to_efa_qp(qp), IBV_QPS_ERR);
+}
+
+static int restart(struct srd_qp *qp)
+{
+	struct efa_qp *efa = srd_to_efa_qp(qp);
+
+	efa->sq.posted = efa->rq.posted = 0;
+	return move_to(efa, IBV_QPS_RESET) ?: move_to_rts(efa);
+}
+
 const struct srd_nic_ops srd_efa_ops = {
 	.describe = describe,
 	.create_ah = create_ah,
@@ -241,4 +274,7 @@ const struct srd_nic_ops srd_efa_ops = {
 	.arm = srd_efa_cq_arm,
 	.is_lost = is_lost,
 	.stop = stop,
+	.refuse_peers = refuse_peers,
+	.flush_sends = flush_sends,
+	.restart = restart,
 };

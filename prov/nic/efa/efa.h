@@ -57,6 +57,9 @@ struct efa_qp {
 	struct ibv_qp_ex *ibv_qp;
 	struct efa_wq sq, rq;
 	bool omits_source;
+	bool limits_rnr; /* the card takes rnr_retries for it */
+	uint8_t rnr_retries;
+	uint32_t qkey;
 	uint32_t cq_entries; /* its part of the CQ */
 	struct efa_parked *first_parked, **parked_end;
 	void (*has_completions)(void *owner);

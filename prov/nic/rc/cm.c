@@ -59,11 +59,12 @@ struct srd_cm {
 	size_t unsent;
 	uint64_t next_tick_ns;
 
-	pthread_mutex_t lock; /* for the next four; resolving a dead host can hold it for a second */
+	pthread_mutex_t lock; /* for the next five; resolving a dead host can hold it for a second */
 	void *accepted;	      /* a tsearch() tree of the latest passive id of each remote address */
 	struct list connecting;
 	uint32_t next_serial;
 	bool closing;
+	bool refuses_peers;
 
 	pthread_mutex_t qpn_lock; /* for the rest; held only briefly */
 	struct srd_map by_qpn;	  /* the passive ids, retired or not, by our QP number */
@@ -270,6 +271,24 @@ bool srd_cm_remote_of(struct srd_cm *cm, uint32_t qpn, struct srd_cm_address *re
 	return id;
 }
 
+/* Under the lock. */
+static void drop_accepted(struct srd_cm *cm, struct srd_cm_id *passive)
+{
+	tdelete(passive, &cm->accepted, compare_addresses);
+	pthread_mutex_lock(&cm->qpn_lock);
+	retire(cm, passive);
+	pthread_mutex_unlock(&cm->qpn_lock);
+}
+
+void srd_cm_refuse_peers(struct srd_cm *cm)
+{
+	pthread_mutex_lock(&cm->lock);
+	cm->refuses_peers = true;
+	while (cm->accepted)
+		drop_accepted(cm, *(struct srd_cm_id **)cm->accepted);
+	pthread_mutex_unlock(&cm->lock);
+}
+
 void srd_cm_probe_completed(struct srd_cm *cm, const struct ibv_wc *ibv_wc)
 {
 	struct srd_cm_id *passive, **latest;
@@ -282,12 +301,8 @@ void srd_cm_probe_completed(struct srd_cm *cm, const struct ibv_wc *ibv_wc)
 
 	pthread_mutex_lock(&cm->lock);
 	latest = tfind(passive, &cm->accepted, compare_addresses);
-	if (latest && *latest == passive) {
-		tdelete(passive, &cm->accepted, compare_addresses);
-		pthread_mutex_lock(&cm->qpn_lock);
-		retire(cm, passive);
-		pthread_mutex_unlock(&cm->qpn_lock);
-	}
+	if (latest && *latest == passive)
+		drop_accepted(cm, passive);
 	pthread_mutex_unlock(&cm->lock);
 }
 
@@ -406,7 +421,7 @@ static void take_completions(struct srd_cm *cm)
 		if (cm->closing || ibv_wc.status == IBV_WC_WR_FLUSH_ERR)
 			continue;
 		if (!ibv_wc.status && ibv_wc.byte_len == sizeof(struct slot) && ibv_wc.src_qp == message->from.qpn) {
-			if (message->kind == CM_REQ)
+			if (message->kind == CM_REQ && !cm->refuses_peers)
 				handle_request(cm, message);
 			else if (message->kind == CM_REP || message->kind == CM_REJ)
 				handle_reply(cm, message);

@@ -60,6 +60,8 @@ int srd_cm_connect(struct srd_cm *cm, struct srd_cm_id *id);
 void srd_cm_disconnect(struct srd_cm *cm, struct srd_cm_id *id);
 /* The address of the active side of a passive QP. False if qpn is not one. */
 bool srd_cm_remote_of(struct srd_cm *cm, uint32_t qpn, struct srd_cm_address *remote);
+/* Breaks every passive QP, and answers no further request. */
+void srd_cm_refuse_peers(struct srd_cm *cm);
 /* Takes the completion of a passive QP's probe. */
 void srd_cm_probe_completed(struct srd_cm *cm, const struct ibv_wc *ibv_wc);
 /*

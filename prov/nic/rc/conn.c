@@ -168,6 +168,19 @@ int srd_rc_conns_post(struct srd_rc_conns *conns, struct srd_wr *first)
 	return 0;
 }
 
+int srd_rc_conns_flush(struct srd_rc_conns *conns)
+{
+	struct ibv_qp_attr attr = { .qp_state = IBV_QPS_ERR };
+
+	list_for_each(struct rc_conn, conn, &conns->all, in_all) {
+		if (conn->posted && ibv_modify_qp(conn->cm_id.qp, &attr, IBV_QP_STATE))
+			return -EIO;
+		fail_waiting(conn, SRD_WC_FLUSHED);
+		mark_busy(conns, conn);
+	}
+	return 0;
+}
+
 static void add_wc(struct srd_wc **next, struct srd_wr *wr, enum srd_wc_status status)
 {
 	*(*next)++ = (struct srd_wc){ .wr = wr, .opcode = SRD_OPCODE_SEND, .status = status };

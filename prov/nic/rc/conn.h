@@ -21,6 +21,8 @@ void srd_rc_conns_init(struct srd_rc_conns *conns, struct srd_cm *cm);
 void srd_rc_conns_destroy(struct srd_rc_conns *conns);
 /* Takes all of the WRs, or none. */
 int srd_rc_conns_post(struct srd_rc_conns *conns, struct srd_wr *first);
+/* Ends every WR that is not delivered with SRD_WC_FLUSHED. Later ones go on new connections. */
+int srd_rc_conns_flush(struct srd_rc_conns *conns);
 /* False if ibv_wc is not from one of these connections. Appends a completion at *next, unless the WR is reposted. */
 bool srd_rc_conns_complete(struct srd_rc_conns *conns, const struct ibv_wc *ibv_wc, struct srd_wc **next);
 /* Connects, posts the WRs that have waited, and appends completions, up to end, for those that have failed unposted. */

@@ -305,6 +305,21 @@ static void arm(struct srd_qp *qp)
 	ibv_req_notify_cq(rc->cq, 0);
 }
 
+static int refuse_peers(struct srd_qp *qp)
+{
+	const struct rc_qp *rc = to_rc_qp(qp);
+
+	if (!rc->cm)
+		return -EOPNOTSUPP;
+	srd_cm_refuse_peers(rc->cm);
+	return 0;
+}
+
+static int flush_sends(struct srd_qp *qp)
+{
+	return to_rc_qp(qp)->cm ? srd_rc_conns_flush(&to_rc_qp(qp)->conns) : -EOPNOTSUPP;
+}
+
 const struct srd_nic_ops srd_rc_ops = {
 	.describe = describe,
 	.create_ah = create_ah,
@@ -315,4 +330,6 @@ const struct srd_nic_ops srd_rc_ops = {
 	.post_recv = post_recv,
 	.poll = poll_cq,
 	.arm = arm,
+	.refuse_peers = refuse_peers,
+	.flush_sends = flush_sends,
 };
