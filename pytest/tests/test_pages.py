@@ -323,6 +323,7 @@ def test_on_a_kernel_that_lists_mappings_only_as_text():
 def test_guard_stays_in_front_of_the_programs_handler(lab, tmp_path):
     program = build("own_handler", tmp_path, "-libverbs")
     killed = 128 + signal.SIGSEGV
-    expected = {"before": (0, 2), "after": (0, 2), "signal": (0, 2), "once": (killed, 2), "none": (killed, 1)}
+    expected = dict.fromkeys(("before", "after", "signal", "masked"), (0, 2))
+    expected |= {"once": (killed, 2), "none": (killed, 1)}
     results = {when: lab.run(["sh", "-c", f"ulimit -c 0; {program} {when}; exit"], check=False) for when in expected}
     assert {when: (each.status, each.output.count("round")) for when, each in results.items()} == expected

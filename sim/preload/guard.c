@@ -71,17 +71,6 @@ void sim_guard_install(void)
 	put_guard_in_front(SIGBUS);
 }
 
-EXPORT int sigaction(int number, const struct sigaction *action, struct sigaction *old)
-{
-	const int result = libc_sigaction(number, action, old);
-
-	if (!result && old && old->sa_sigaction == guard && program_action(number))
-		*old = *program_action(number);
-	if (!result && action)
-		put_guard_in_front(number);
-	return result;
-}
-
 /* The kernel kills a thread that faults with the signal blocked, so the guard's signals stay out of the mask. */
 static const sigset_t *without_faults(int how, const sigset_t *set, sigset_t *copy)
 {
@@ -91,6 +80,24 @@ static const sigset_t *without_faults(int how, const sigset_t *set, sigset_t *co
 	sigdelset(copy, SIGSEGV);
 	sigdelset(copy, SIGBUS);
 	return copy;
+}
+
+EXPORT int sigaction(int number, const struct sigaction *action, struct sigaction *old)
+{
+	struct sigaction copy;
+	int result;
+
+	if (action && !program_action(number)) {
+		copy = *action;
+		without_faults(SIG_BLOCK, &action->sa_mask, &copy.sa_mask);
+		action = &copy;
+	}
+	result = libc_sigaction(number, action, old);
+	if (!result && old && old->sa_sigaction == guard && program_action(number))
+		*old = *program_action(number);
+	if (!result && action)
+		put_guard_in_front(number);
+	return result;
 }
 
 EXPORT int pthread_sigmask(int how, const sigset_t *set, sigset_t *old)

@@ -1,8 +1,9 @@
 /*
  * A program with a SIGSEGV handler of its own, installed "before" or "after" it opens the card, or by "signal". The
  * handler must get each of the program's faults, and none of the card's. With "once" or "none", its last fault kills
- * it.
+ * it. With "masked", the card faults inside another signal's handler, whose sa_mask is full.
  */
+#include <pthread.h>
 #include <signal.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -88,15 +89,30 @@ static void make_card_fault(struct ibv_pd *pd)
 	const int fd = memfd_create("truncated", 0), before = faults;
 	char *inbox = map_page(MAP_PRIVATE | MAP_ANONYMOUS, -1);
 	const struct ibv_mr *into = register_memory(pd, inbox, PAGE), *truncated;
-	sigset_t blocked;
+	sigset_t was_blocked = { 0 }, blocked = { 0 };
 
+	sigprocmask(SIG_BLOCK, NULL, &was_blocked);
 	REQUIRE(!write_protect(inbox) && !ftruncate(fd, PAGE));
 	REQUIRE(!send_to_self(&self, register_memory(pd, message, sizeof(message)), into));
 	REQUIRE(!strcmp(inbox + UD_PREFIX, message));
 	truncated = register_memory(pd, map_page(MAP_SHARED, fd), PAGE);
 	REQUIRE(!ftruncate(fd, 0) && send_to_self(&self, truncated, into) == 5);
 	sigprocmask(SIG_BLOCK, NULL, &blocked);
-	REQUIRE(faults == before && sigisemptyset(&blocked));
+	REQUIRE(faults == before && !memcmp(&blocked, &was_blocked, sizeof(blocked)));
+}
+
+static void on_user_signal(int number, siginfo_t *info, void *context)
+{
+	make_card_fault(info->si_value.sival_ptr);
+}
+
+static void make_card_fault_in_handler(struct ibv_pd *pd)
+{
+	struct sigaction action = { .sa_sigaction = on_user_signal, .sa_flags = SA_SIGINFO };
+
+	sigfillset(&action.sa_mask);
+	REQUIRE(!sigaction(SIGUSR2, &action, NULL));
+	REQUIRE(!pthread_sigqueue(pthread_self(), SIGUSR2, (union sigval){ .sival_ptr = pd }));
 }
 
 int main(int argc, char **argv)
@@ -105,7 +121,7 @@ int main(int argc, char **argv)
 	struct ibv_pd *pd;
 
 	trap = map_page(MAP_PRIVATE | MAP_ANONYMOUS, -1);
-	if (!strcmp(when, "before"))
+	if (!strcmp(when, "before") || !strcmp(when, "masked"))
 		install(0);
 	pd = open_pd();
 	if (!strcmp(when, "after") || !strcmp(when, "once"))
@@ -114,7 +130,7 @@ int main(int argc, char **argv)
 		REQUIRE(signal(SIGSEGV, on_signal) == SIG_DFL);
 	reset_handler_in_child();
 	for (int round = 0; round < 2; round++) {
-		make_card_fault(pd);
+		(strcmp(when, "masked") ? make_card_fault : make_card_fault_in_handler)(pd);
 		printf("round %d\n", round);
 		fflush(stdout);
 		fault();
