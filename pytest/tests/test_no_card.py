@@ -113,3 +113,9 @@ def test_build_for_the_unit_tests_is_named(tmp_path):
 def test_build_that_has_the_real_data_path_too_is_not_named(tmp_path):
     (library := tmp_path / "libfabric.so.1").write_bytes(b"\0efa_unit_test_data_path_ops.c\0efa_ibv_post_send\0")
     assert not elf.has_stub_data_path(library)
+
+
+def test_commands_own_preload_does_not_take_the_card_away(lab):
+    output = lab.run(["sh", "-c", "ibv_devices; cat /proc/self/maps"], env={"LD_PRELOAD": "libm.so.6"}).output
+    assert "libm.so.6" in output
+    assert lab.testbed.cards(0)[0].name in output

@@ -37,6 +37,12 @@ def preload(env: dict[str, str], library: Path, directory: Path) -> None:
     env["ASAN_OPTIONS"] = joined("verify_asan_link_order=0", env.get("ASAN_OPTIONS"))
 
 
+def overridden(env: Mapping[str, str], overrides: Mapping[str, str]) -> dict[str, str]:
+    """A command's own LD_PRELOAD goes before the node's, since in its place it would turn the model or the tap off."""
+    preloads = joined(overrides.get("LD_PRELOAD"), env.get("LD_PRELOAD"))
+    return {**env, **overrides} | ({"LD_PRELOAD": preloads} if preloads else {})
+
+
 def _provider_path(env: Mapping[str, str], libfabric: Path | None) -> str:
     """FI_PROVIDER_PATH replaces libfabric's own search for providers, so it must name their folder too."""
     own = [folder / "libfabric" for folder in (libfabric, *installation.library_folders()) if folder]

@@ -234,7 +234,8 @@ def run_command(channel: Channel) -> None:
     (stdin, stdin_writer), (out, stdout), (closing, close_fd) = os.pipe(), os.pipe(), os.pipe()
     err, stderr = (out, os.dup(stdout)) if merged else os.pipe()
     try:
-        process = fork_client.launch(command, host_node.env | env, closing, stdin=stdin, stdout=stdout, stderr=stderr)
+        env = environment.overridden(host_node.env, env)
+        process = fork_client.launch(command, env, closing, stdin=stdin, stdout=stdout, stderr=stderr)
     except SrdlabError as error:
         for fd in {stdin_writer, out, err, closing, close_fd}:
             os.close(fd)

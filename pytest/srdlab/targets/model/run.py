@@ -13,6 +13,7 @@ from srdlab.control.state import FailedCommand, Misuse
 from srdlab.control.tap import Post, Tap
 from srdlab.control.trace import reader
 from srdlab.process import fork_client, pairing
+from srdlab.process.environment import overridden
 from srdlab.process.spawn import Process
 from srdlab.spec.config import Config, instance_options
 from srdlab.spec.warnings import RunWarning
@@ -78,7 +79,7 @@ class Run(Testbed):
         if node or self._is_starting_pair:
             env = {**environment.staying_on(node, self._env), **env}
         with aslr.disabled() if self.config.virtual_clock else nullcontext():
-            return self._spawn(command, {**environment.on_node(self._env, node), **env}, **streams)
+            return self._spawn(command, overridden(environment.on_node(self._env, node), env), **streams)
 
     def _spawn(self, command: Sequence[str], env: Mapping[str, str], **streams: Any) -> Process:
         return fork_client.launch(command, env, self._directory.keepalive_fd, **streams)
