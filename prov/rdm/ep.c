@@ -263,6 +263,7 @@ static int enable(struct srd_ep *ep)
 	int error;
 
 	rdm->mtu = card->mtu;
+	rdm->max_inline = card->max_inline;
 	rdm->short_send_limit = srd_short_send_limit(card->mtu);
 	rdm->tx_pkts.mr_table = rdm->rx_pkts.mr_table = &ep->domain->mr_table;
 	error = srd_pkt_pool_grow(&rdm->tx_pkts, FIRST_SEND_BUFFERS) ?: srd_pkt_pool_grow(&rdm->rx_pkts, receives);

@@ -52,7 +52,7 @@ struct srd_reclaim {
 
 struct srd_rdm_ep {
 	struct srd_ep ep;
-	size_t mtu, short_send_limit;
+	size_t mtu, max_inline, short_send_limit;
 	uint64_t features;
 
 	struct srd_map peers_by_qp; /* from srd_qp_key() to the latest peer with that QP number */

@@ -75,7 +75,7 @@ static inline size_t put_header(const struct srd_header *header, char *pkt)
 {
 	struct writer writer = { pkt, 0 };
 
-	put(&writer, (uint8_t[]){ header->type, PROTOCOL_VERSION, header->flags, header->flags >> 8 }, BASE_SIZE);
+	put_number(&writer, header->type | PROTOCOL_VERSION << 8 | (uint32_t)header->flags << 16, BASE_SIZE);
 #define F(name, width) put_number(&writer, header->name, width)
 	switch (header->type) {
 		SRD_PACKETS(AS_CASE) // NOLINT(bugprone-branch-clone)

@@ -161,7 +161,7 @@ static void describe_packet(struct rdm_wr *wr, const struct srd_header *header, 
 		wr->op->started_remote_op |= header->type == LONGCTS_RTW || header->type == DC_LONGCTS_RTW ||
 					     header->type == LONGCTS_RTR || header->type == LONGREAD_RTW;
 	wr->base.sg_list[0].length = size;
-	wr->base.is_inline = is_whole && size <= wr->peer->rdm->ep.domain->nic.card->max_inline;
+	wr->base.is_inline = is_whole && size <= wr->peer->rdm->max_inline;
 }
 
 /*
