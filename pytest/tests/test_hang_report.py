@@ -1,6 +1,7 @@
 """Each cause of a hang has a small program that the report names."""
 
 import os
+import pickle
 import re
 import shutil
 import signal
@@ -109,20 +110,24 @@ def busy(link):
 
 
 def peer_process(link, then):
+    """Returns its QP, and the buffer of its one receive."""
+    reader, writer = os.pipe()
     if not (pid := os.fork()):
-        qp = QueuePair(Card(1), depth=1024)
-        sink = Buffer(qp.card, 8192)
-        for _ in range(200):
-            qp.recv(sink.local)
+        qp = QueuePair(Card(1))
+        qp.peer(link.sender)
+        sink = Buffer(qp.card, 8)
+        qp.recv(sink.local)
+        os.write(writer, pickle.dumps(sink.remote))
         os.kill(os.getpid(), then)
     os.waitpid(pid, os.WUNTRACED)
-    return link.peer._replace(qpn=1)
+    return link.peer._replace(qpn=1), pickle.loads(os.read(reader, 4096))
 
 
 def stopped_peer(link):
-    peer, source = peer_process(link, signal.SIGSTOP), link.source(8192)
-    for _ in range(200):
-        link.sender.send(peer, source.local)
+    """The write must land after the message, which only the peer can place."""
+    (peer, sink), source = peer_process(link, signal.SIGSTOP), link.source(8)
+    link.sender.send(peer, source.local)
+    link.sender.write(peer, source.local, sink)
 
 
 def lost_datagram(_):

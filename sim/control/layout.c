@@ -83,12 +83,12 @@ static void lay_out_inboxes(struct model *model)
 {
 	struct fabric *fabric = &model->fabric;
 
-	model->inbox_memory =
-		sim_fabric_add_array(fabric, MAX_PROCESSES, align_up(sizeof(struct inbox_memory), fabric->page_size));
+	model->inbox_segments = sim_fabric_add_array(fabric, MAX_PROCESSES + SPARE_SEGMENTS, INBOX_SEGMENT_SIZE);
+	model->bounce_buffers = sim_fabric_add_array(fabric, MAX_PROCESSES, BOUNCE_SIZE);
 	if (getrandom(&model->inbox_salt, sizeof(model->inbox_salt), GRND_NONBLOCK) < 0)
 		model->inbox_salt = mix(fabric->start_ns, fabric->launcher_pid);
 	for (uint32_t index = 0; index < MAX_PROCESSES; index++)
-		sim_fabric_init_mutex(&model->inboxes[index].lock);
+		sim_inbox_init(model, &model->inboxes[index]);
 }
 
 void sim_layout_model(struct model *model, const struct srdlab_config *config)

@@ -18,8 +18,8 @@ static void reap(struct model *model, struct process *dead)
 	/* No target may still be copying through the bounce buffer when it is cleared. */
 	atomic_fetch_add(&inbox->copy_ticket, 1);
 	sim_hazard_wait(&model->fabric, inbox);
-	store_relaxed(&inbox->head, inbox->tail);
-	sim_fabric_clear_element(&model->fabric, &model->inbox_memory, number - 1);
+	sim_inbox_clear(model, inbox);
+	sim_fabric_clear_element(&model->fabric, &model->bounce_buffers, number - 1);
 	sim_fabric_clear_element(&model->fabric, &model->replacements, number - 1);
 	store_relaxed(&inbox->freezes, 0);
 	sim_inbox_unlock(inbox);

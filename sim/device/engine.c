@@ -11,10 +11,12 @@
 
 /* A queue that has been empty for this many scans is idle. */
 #define SCANS_UNTIL_IDLE 1024
+/* Idle queues that are not watched are scanned so many at a time, which saves most polls the lock. */
+#define IDLE_BATCH 8
 
 static void note_inbox_head(struct engine *engine, uint64_t head)
 {
-	store_relaxed(&engine->next_entry, sim_inbox_entry_at(engine->inbox_memory, head));
+	store_relaxed(&engine->next_entry, sim_inbox_entry_at(engine->inbox_segments, head));
 	store_relaxed(&engine->next_stamp, sim_inbox_stamp(engine->model, head));
 }
 
@@ -27,54 +29,53 @@ void sim_engine_init(struct engine *engine, struct model *model, struct process 
 	engine->number = sim_process_number(&model->fabric, self);
 	engine->node = node;
 	engine->inbox = sim_inbox_by_number(model, engine->number);
-	engine->inbox_memory = sim_inbox_memory_of(model, engine->inbox);
+	engine->inbox_segments = sim_inbox_segments(model);
 	note_inbox_head(engine, load_relaxed(&engine->inbox->head));
 	engine->round = 1;
 	sim_wait_queue_init(&engine->waiting);
 	sim_trace_populate(&model->fabric, &model->trace);
 }
 
-/* What an entry watches once its QP has gone. */
-static const _Atomic uint32_t no_doorbell;
-static const _Atomic uint16_t nothing_fetched;
-
-static struct watched_sq *find_watched(struct engine *engine, const _Atomic uint32_t *doorbell)
+static bool is_busy(const struct engine *engine, const struct qp *qp)
 {
-	for (size_t i = 0; i < MAX_WATCHED_SQS; i++)
-		if (load_relaxed(&engine->watched[i].doorbell) == doorbell)
-			return &engine->watched[i];
-	return NULL;
+	return qp && engine->scans - qp->last_busy_scan < SCANS_UNTIL_IDLE;
+}
+
+/* A poll in another thread may meanwhile miss a doorbell, which its next poll then sees. */
+static void choose_watched(struct engine *engine)
+{
+	const bool all_fit = engine->qp_count <= MAX_WATCHED_SQS;
+	struct qp *qp = LIST_FIRST(&engine->qps);
+	size_t count = 0;
+
+	/* In a deterministic run, every poll's turn in the engine is part of the schedule. */
+	if (engine->fabric->virtual_clock) {
+		store_relaxed(&engine->polls_per_scan, qp != NULL);
+		return;
+	}
+	for (; qp && count < MAX_WATCHED_SQS && (all_fit || is_busy(engine, qp)); qp = LIST_NEXT(qp, link), count++) {
+		store_relaxed(&engine->watched[count].fetched, (const _Atomic uint16_t *)&qp->sq_fetched);
+		store_release(&engine->watched[count].doorbell, &qp->doorbells->sq);
+	}
+	if (count < MAX_WATCHED_SQS)
+		store_relaxed(&engine->watched[count].doorbell, NULL);
+	store_relaxed(&engine->polls_per_scan, !qp ? 0 : is_busy(engine, qp) ? 1 : IDLE_BATCH);
 }
 
 void sim_engine_add_qp(struct engine *engine, struct qp *qp)
 {
-	/* In a deterministic run, every poll's turn in the engine is part of the schedule. */
-	struct watched_sq *entry = engine->fabric->virtual_clock      ? NULL :
-				   find_watched(engine, &no_doorbell) ?:
-									find_watched(engine, NULL);
-
 	LIST_INSERT_HEAD(&engine->qps, qp, link);
-	if (entry) {
-		store_relaxed(&entry->fetched, (const _Atomic uint16_t *)&qp->sq_fetched);
-		store_release(&entry->doorbell, &qp->doorbells->sq);
-	} else {
-		add_relaxed(&engine->unwatched, 1);
-	}
+	engine->qp_count++;
+	choose_watched(engine);
 }
 
 void sim_engine_remove_qp(struct engine *engine, struct qp *qp)
 {
-	struct watched_sq *entry = find_watched(engine, &qp->doorbells->sq);
-
 	LIST_REMOVE(qp, link);
+	engine->qp_count--;
 	engine->next_to_scan = NULL;
 	engine->prefetch_qp = NULL;
-	if (entry) {
-		store_relaxed(&entry->doorbell, &no_doorbell);
-		store_relaxed(&entry->fetched, &nothing_fetched);
-	} else {
-		atomic_fetch_sub(&engine->unwatched, 1);
-	}
+	choose_watched(engine);
 }
 
 /* Only start() is worth an inlined copy. */
@@ -224,10 +225,15 @@ bool sim_engine_process_all_sqs(struct engine *engine)
 	return found;
 }
 
+static ALWAYS_INLINE bool process_direct_sq(struct engine *engine, struct qp *qp)
+{
+	return (uint16_t)load_relaxed(&qp->doorbells->sq) != qp->sq_fetched && sim_ring_is_direct(&qp->sq_access) &&
+	       sim_engine_process_sq(engine, qp);
+}
+
 static ALWAYS_INLINE bool scan_sq(struct engine *engine, struct qp *qp)
 {
-	if ((uint16_t)load_relaxed(&qp->doorbells->sq) == qp->sq_fetched || !sim_ring_is_direct(&qp->sq_access) ||
-	    !sim_engine_process_sq(engine, qp))
+	if (!process_direct_sq(engine, qp))
 		return false;
 	qp->last_busy_scan = engine->scans;
 	if (qp != LIST_FIRST(&engine->qps)) {
@@ -237,43 +243,86 @@ static ALWAYS_INLINE bool scan_sq(struct engine *engine, struct qp *qp)
 	return true;
 }
 
-bool sim_engine_scan_sqs(struct engine *engine)
+static __attribute__((noinline)) bool scan_busy_and_some_idle(struct engine *engine)
 {
+	const uint32_t polls = MIN(load_relaxed(&engine->polls_since_scan), load_relaxed(&engine->polls_per_scan));
 	struct qp *qp = LIST_FIRST(&engine->qps), *next;
 	bool found = false;
 
 	engine->scans++;
-	for (; qp && engine->scans - qp->last_busy_scan < SCANS_UNTIL_IDLE; qp = next) {
+	store_relaxed(&engine->polls_since_scan, 0);
+	for (; is_busy(engine, qp); qp = next) {
 		next = LIST_NEXT(qp, link);
 		found |= scan_sq(engine, qp);
 	}
 	qp = engine->next_to_scan ?: qp;
-	if (!qp)
-		return found;
-	engine->next_to_scan = LIST_NEXT(qp, link);
-	return scan_sq(engine, qp) || found;
+	for (uint32_t left = MAX(polls, 1); qp && left; left--, qp = next) {
+		next = engine->next_to_scan = LIST_NEXT(qp, link);
+		found |= scan_sq(engine, qp);
+	}
+	choose_watched(engine);
+	return found;
+}
+
+ALWAYS_INLINE bool sim_engine_scan_sqs(struct engine *engine)
+{
+	bool found = false;
+	struct qp *qp;
+
+	if (unlikely(load_relaxed(&engine->polls_per_scan)))
+		return scan_busy_and_some_idle(engine);
+	LIST_FOREACH(qp, &engine->qps, link)
+		found |= process_direct_sq(engine, qp);
+	return found;
+}
+
+static __attribute__((cold, noinline)) void serve_rare_entry(struct engine *engine, const struct inbox_entry *entry)
+{
+	if (entry->kind == INBOX_WRITE_PLACED)
+		sim_comp_cntr_count_write(engine, entry);
+	else
+		sim_rdma_serve_copy(engine, entry);
+}
+
+/* Returns whether it has ended at a jump. */
+static ALWAYS_INLINE bool drain_segment(struct engine *engine, uint64_t *head)
+{
+	const struct inbox_entry *entry;
+
+	while (entry = load_relaxed(&engine->next_entry),
+	       sim_inbox_has_stamp(entry, load_relaxed(&engine->next_stamp))) {
+		if (entry->kind == INBOX_RECV)
+			sim_rq_place(engine, entry);
+		else if (entry->kind == INBOX_JUMP)
+			return true;
+		else
+			serve_rare_entry(engine, entry);
+		*head += entry->size;
+		note_inbox_head(engine, *head);
+		sim_inbox_consume(engine->inbox, *head);
+	}
+	return false;
+}
+
+/* Takes no jump that is made during the call, so that a fast sender cannot keep the caller here. */
+static __attribute__((noinline)) bool drain_past_jumps(struct engine *engine)
+{
+	const uint64_t tail = load_relaxed(&engine->inbox->tail);
+	uint64_t head;
+
+	do {
+		head = sim_inbox_consume_jump(engine->model, engine->inbox, load_relaxed(&engine->next_entry));
+		note_inbox_head(engine, head);
+	} while (drain_segment(engine, &head) && head <= tail);
+	return true;
 }
 
 bool sim_engine_drain_inbox(struct engine *engine)
 {
 	const uint64_t first = load_relaxed(&engine->inbox->head);
-	const struct inbox_entry *entry;
 	uint64_t head = first;
 
-	/* Stops after one lap of the ring, so that a fast sender cannot keep the caller here. */
-	while (entry = load_relaxed(&engine->next_entry),
-	       sim_inbox_has_stamp(entry, load_relaxed(&engine->next_stamp)) && head - first < INBOX_SIZE) {
-		if (entry->kind == INBOX_RECV)
-			sim_rq_place(engine, entry);
-		else if (entry->kind == INBOX_WRITE_PLACED)
-			sim_comp_cntr_count_write(engine, entry);
-		else
-			sim_rdma_serve_copy(engine, entry);
-		head += entry->size;
-		note_inbox_head(engine, head);
-		sim_inbox_consume(engine->inbox, head);
-	}
-	return head != first;
+	return drain_segment(engine, &head) ? drain_past_jumps(engine) : head != first;
 }
 
 __attribute__((noinline)) bool sim_engine_has_due_wrs(const struct engine *engine)

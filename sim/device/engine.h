@@ -18,7 +18,7 @@ struct engine {
 	struct fabric *fabric; /* the model's */
 	struct process *self;
 	struct inbox *inbox; /* this process's */
-	struct inbox_memory *inbox_memory;
+	char *inbox_segments;
 	/* For sim_engine_has_work(): the entry at the inbox's head, and the stamp that will commit it */
 	const struct inbox_entry *_Atomic next_entry;
 	_Atomic uint64_t next_stamp;
@@ -30,13 +30,17 @@ struct engine {
 	LIST_HEAD(, qp) qps;	 /* first the one in which sim_engine_scan_sqs() last found work */
 	struct qp *next_to_scan; /* of the idle ones */
 	uint64_t scans;
-	/* For sim_engine_may_have_wqes(). Both words lie in the fabric, and so stay readable after their QP has gone.
+	/*
+	 * For sim_engine_may_have_wqes(): the busy send queues, or all if they fit. Both words lie in the fabric, and
+	 * so stay readable after their QP has gone.
 	 */
 	struct watched_sq {
-		const _Atomic uint32_t *_Atomic doorbell; /* NULL from the first entry that has never been used */
+		const _Atomic uint32_t *_Atomic doorbell; /* NULL after the last */
 		const _Atomic uint16_t *_Atomic fetched;
 	} watched[MAX_WATCHED_SQS];
-	_Atomic uint32_t unwatched; /* QPs that have no entry */
+	uint32_t qp_count;
+	_Atomic uint32_t polls_per_scan; /* 0 if every send queue is watched */
+	_Atomic uint32_t polls_since_scan;
 	LIST_HEAD(, cq) cqs;
 	_Atomic bool overflow_suspected; /* of one of them, now or earlier */
 	_Atomic bool polled_in_vain;	 /* the program has polled one of them through verbs, and found it empty */
@@ -72,7 +76,7 @@ void sim_engine_remove_qp(struct engine *engine, struct qp *qp);
 /* Fetches the WQEs up to the doorbell, and takes each as far as it can go. */
 bool sim_engine_process_sq(struct engine *engine, struct qp *qp);
 bool sim_engine_process_all_sqs(struct engine *engine);
-/* Processes the busy direct send queues and one idle one, which is cheap enough for every poll. */
+/* Processes the direct send queues: all if they are few, or else the busy ones and an idle one for each poll. */
 bool sim_engine_scan_sqs(struct engine *engine);
 bool sim_engine_drain_inbox(struct engine *engine);
 /* Drains the inbox, and resumes the waiting work requests that are due. */
@@ -90,8 +94,17 @@ static inline bool sim_engine_has_work(const struct engine *engine)
 	       (unlikely(load_relaxed(&engine->waiting.occupied)) && sim_engine_has_due_wrs(engine));
 }
 
-/* False if no send queue has a WQE to fetch. Safe while another thread is in the engine. */
-static inline bool sim_engine_may_have_wqes(const struct engine *engine)
+/* Counts a poll. */
+static inline bool sim_engine_scan_is_due(struct engine *engine)
+{
+	const uint32_t polls = load_relaxed(&engine->polls_since_scan) + 1;
+
+	store_relaxed(&engine->polls_since_scan, polls);
+	return polls >= load_relaxed(&engine->polls_per_scan);
+}
+
+/* Whether a poll needs sim_engine_scan_sqs(). Safe while another thread is in the engine. */
+static inline bool sim_engine_may_have_wqes(struct engine *engine)
 {
 #pragma GCC unroll 4
 	for (size_t i = 0; i < MAX_WATCHED_SQS; i++) {
@@ -102,7 +115,7 @@ static inline bool sim_engine_may_have_wqes(const struct engine *engine)
 		if ((uint16_t)load_relaxed(doorbell) != load_relaxed(load_relaxed(&engine->watched[i].fetched)))
 			return true;
 	}
-	return load_relaxed(&engine->unwatched);
+	return unlikely(load_relaxed(&engine->polls_per_scan)) && sim_engine_scan_is_due(engine);
 }
 
 /* Takes a work request through its states, with the fault rules, until it completes or has to wait. */

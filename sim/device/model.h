@@ -1,7 +1,7 @@
 /*
  * The model: everything that the processes of a run share. It fills the fabric's memfd, as control/layout.c arranges:
  *
- *     struct model | memory of each inbox | for each card: objects, QP counters, QP memory, CQ memory | trace records
+ *     struct model | the inboxes' memory | for each card: objects, QP counters, QP memory, CQ memory | trace records
  */
 #ifndef SIM_DEVICE_MODEL_H
 #define SIM_DEVICE_MODEL_H
@@ -14,6 +14,7 @@
 #define MAX_MISUSES 1024
 #define MAX_FAILURES 1024
 #define MAX_LIBEFAS 4
+#define SPARE_SEGMENTS 1024 /* for all inboxes (inbox.h) */
 #define DEAD_PEER_NODE_BITS 16
 #define INBOX_ALIGNMENT (2 * CACHE_LINE) /* processors fetch lines in pairs */
 
@@ -33,8 +34,10 @@ struct node {
 struct inbox {
 	/* The senders' */
 	alignas(INBOX_ALIGNMENT) pthread_mutex_t lock;
-	uint64_t tail, head_seen;
+	_Atomic uint64_t tail;
+	uint64_t limit;		  /* entries fit up to here, with room for a jump behind them */
 	_Atomic uint32_t freezes; /* the owner's threads that are replacing registered pages (pages.h) */
+	uint64_t full_at_head, full_since_ns;
 
 	/* The owner's */
 	alignas(INBOX_ALIGNMENT) _Atomic uint64_t head;
@@ -62,7 +65,7 @@ struct model {
 	uint32_t card_count;
 	uint32_t wire; /* 1 if the wire takes time (flight.h) */
 	uint8_t accel_buses[SRDLAB_MAX_ACCELS];
-	struct array inbox_memory;
+	struct array inbox_segments, bounce_buffers;
 	struct array replacements; /* a pool for each process (pages.h) */
 	uint64_t inbox_salt;
 
@@ -73,7 +76,8 @@ struct model {
 	_Atomic uint32_t first_dead_peer;
 
 	struct node nodes[SRDLAB_MAX_NODES];
-	struct inbox inboxes[MAX_PROCESSES]; /* parallel to fabric.processes */
+	struct inbox inboxes[MAX_PROCESSES];		       /* parallel to fabric.processes */
+	_Atomic uint32_t spare_segment_owners[SPARE_SEGMENTS]; /* a process's number, or 0 */
 	struct card cards[SRDLAB_MAX_CARDS];
 	struct rule_table rules;
 	struct misuse_record misuses[MAX_MISUSES];

@@ -356,9 +356,18 @@ static inline char *sim_qp_memory(struct model *model, const struct card *card, 
 	return sim_fabric_element(&model->fabric, &card->qp_memory, qp->obj.index);
 }
 
+/* Field by field, since a wide load of what was just stored in pieces stalls the processor. */
 static inline void sim_qp_log_packet(struct qp *qp, struct recent_packet packet)
 {
-	qp->recent[qp->recent_count++ % SRDLAB_RECENT_PACKETS] = packet;
+	struct recent_packet *slot = &qp->recent[qp->recent_count++ % SRDLAB_RECENT_PACKETS];
+
+	slot->length = packet.length;
+	slot->peer_card = packet.peer_card;
+	slot->peer_qpn = packet.peer_qpn;
+	slot->op = packet.op;
+	slot->type = packet.type;
+	slot->status = packet.status;
+	slot->received = packet.received;
 }
 
 #endif

@@ -136,7 +136,7 @@ void sim_rdma_abandon_copy(struct engine *engine, const struct work_request *wr)
 static bool ask_target_to_copy(struct engine *engine, struct work_request *wr, const struct target *target)
 {
 	const struct wqe_sge chunk = next_chunk(wr, BOUNCE_SIZE);
-	uint8_t *bounce = engine->inbox_memory->bounce;
+	uint8_t *bounce = sim_bounce_buffer(engine->model, engine->number);
 	const bool write = wr->op != SRDLAB_OP_READ;
 	struct inbox_entry *entry;
 
@@ -168,7 +168,7 @@ void sim_rdma_serve_copy(struct engine *engine, const struct inbox_entry *entry)
 	const struct card *card = &model->cards[entry->card];
 	const struct qp *qp = sim_object_find(model, card, OBJECT_QP, entry->qpn);
 	const struct wqe_sge *chunk = &entry->copy.remote;
-	uint8_t *bounce = sim_inbox_memory_of(model, initiator)->bounce;
+	uint8_t *bounce = sim_bounce_buffer(model, entry->copy.initiator);
 	const bool write = entry->copy.write;
 	enum status status = STATUS_BAD_DEST_QP;
 	uint64_t address;
@@ -213,7 +213,7 @@ static enum status collect_copy(struct engine *engine, struct work_request *wr)
 {
 	const enum status status = (uint8_t)load_relaxed(&engine->inbox->copy_result);
 	const uint32_t length = next_chunk(wr, BOUNCE_SIZE).length;
-	uint8_t *bounce = engine->inbox_memory->bounce;
+	uint8_t *bounce = sim_bounce_buffer(engine->model, engine->number);
 
 	engine->bounce_owner = NULL;
 	if (status == STATUS_BAD_ADDRESS)

@@ -188,10 +188,10 @@ static ALWAYS_INLINE enum status stage_recv(struct engine *engine, struct work_r
 	entry->kind = INBOX_RECV;
 	entry->source_card = wr->qp->card->index;
 	entry->packet_type = 0;
-	entry->rq_consumed = target->qp->rq_consumed;
-	entry->recvs_consumed = target->qp->recvs_consumed;
 	entry->recv.payload_length = 0;
 	if (wr->op != SRDLAB_OP_SEND && target->qp->unsolicited_write_recv) {
+		entry->rq_consumed = target->qp->rq_consumed;
+		entry->recvs_consumed = target->qp->recvs_consumed;
 		cqe->flags |= CQE_UNSOLICITED;
 		return status_for_sender(cqe->status);
 	}
@@ -199,8 +199,8 @@ static ALWAYS_INLINE enum status stage_recv(struct engine *engine, struct work_r
 	if (wr->faults.force_rnr || !peek_recv_wqe(target->card, target->qp, target->qp_memory, &recv))
 		return STATUS_RNR;
 	cqe->id = recv.id;
-	entry->rq_consumed += recv.count;
-	entry->recvs_consumed++;
+	entry->rq_consumed = target->qp->rq_consumed + recv.count;
+	entry->recvs_consumed = target->qp->recvs_consumed + 1;
 	if (wr->op != SRDLAB_OP_SEND || unlikely(wr->faults.recv_status))
 		return status_for_sender(cqe->status);
 

@@ -43,7 +43,6 @@ static __attribute__((noinline)) void locate_owner(struct engine *engine, struct
 	target->owner = owner;
 	target->process = sim_process_by_number(engine->fabric, owner);
 	target->inbox = sim_inbox_by_number(engine->model, owner);
-	target->inbox_memory = sim_inbox_memory_of(engine->model, target->inbox);
 }
 
 /* 0 unless the QP exists. */
@@ -169,7 +168,7 @@ ALWAYS_INLINE struct inbox_entry *sim_wire_reserve(struct engine *engine, const 
 	if (unlikely(*full_in_round == engine->round))
 		return NULL;
 	if (sim_inbox_try_lock(engine->model, target->inbox)) {
-		entry = sim_inbox_reserve(target->inbox, target->inbox_memory, payload_length);
+		entry = sim_inbox_reserve(engine->model, target->inbox, engine->inbox_segments, payload_length);
 		if (entry)
 			return entry;
 		sim_inbox_unlock(target->inbox);

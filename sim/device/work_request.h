@@ -159,7 +159,6 @@ struct target {
 	struct qp_counters *counters;
 	struct process *process;
 	struct inbox *inbox;
-	struct inbox_memory *inbox_memory;
 };
 
 /* NULL if no live process has a QP that would take this work request. The result lasts until the next look-up. */

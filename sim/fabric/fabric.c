@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "fabric/process.h"
@@ -69,7 +70,7 @@ void sim_fabric_clear_element(struct fabric *fabric, const struct array *array, 
 {
 	void *element = sim_fabric_element(fabric, array, index);
 
-	/* mlockall() forbids punching holes. */
-	if (madvise(element, array->stride, MADV_REMOVE))
+	/* A raw call, since libfabric's hook on madvise() takes a lock. mlockall() forbids punching holes. */
+	if (syscall(SYS_madvise, element, array->stride, (long)MADV_REMOVE))
 		memset(element, 0, array->stride);
 }

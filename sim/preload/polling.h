@@ -49,7 +49,7 @@ static __attribute__((noinline, unused)) bool sim_poll_enter_engine(void)
 /* Serves the rings that the program drives itself, and places what the inbox holds. True if there was any work. */
 static ALWAYS_INLINE bool sim_poll_run_engine(void)
 {
-	const struct engine *engine = &sim_driver.engine;
+	struct engine *engine = &sim_driver.engine;
 
 	if (!load_acquire(&sim_driver.attached))
 		return false;

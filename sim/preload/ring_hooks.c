@@ -94,7 +94,7 @@ static ALWAYS_INLINE bool before_read(void)
 /* This run is for what the provider has posted as it progressed. With many QPs it costs too much for an idle read. */
 static ALWAYS_INLINE void after_read(bool found_work)
 {
-	if (load_relaxed(&sim_driver.engine.unwatched) ? found_work : sim_engine_may_have_wqes(&sim_driver.engine))
+	if (load_relaxed(&sim_driver.engine.polls_per_scan) ? found_work : sim_engine_may_have_wqes(&sim_driver.engine))
 		found_work |= run_engine();
 	is_reading = false;
 	/* If the provider polls through verbs, the verbs hooks have counted this poll already. */

@@ -200,7 +200,8 @@ static void lock_and_reserve(struct bench *bench)
 	struct inbox *target = bench->sides[1].engine.inbox;
 
 	sim_inbox_lock(bench->fabric->model, target);
-	memset(sim_inbox_reserve(target, bench->sides[1].engine.inbox_memory, 64)->payload, 0xff, 64);
+	memset(sim_inbox_reserve(bench->fabric->model, target, bench->sides[1].engine.inbox_segments, 64)->payload,
+	       0xff, 64);
 }
 
 /* Leaves things as they are between writing the stamp and the bookkeeping after it. */
@@ -212,7 +213,8 @@ static void commit_halfway(struct bench *bench)
 	side_post_send(&bench->sides[0], 0, 1);
 	sim_engine_step(&bench->sides[0].engine);
 	sim_inbox_lock(bench->fabric->model, receiver->engine.inbox);
-	receiver->engine.inbox->tail = receiver->qp->rq_consumed = 0;
+	receiver->engine.inbox->tail = receiver->engine.inbox->head;
+	receiver->qp->rq_consumed = 0;
 }
 
 static void sender_dies_holding_the_lock(void **state, void (*act)(struct bench *), int delivered)
@@ -286,34 +288,150 @@ static void control_api_refuses_nonsense(void **state)
 	assert_int_equal(srdlab_fault_add(bench->fabric, &fault), -ENOSPC);
 }
 
+/* Polls as the hooks do. Returns how many of the polls needed the engine. */
+static int scans_in(struct engine *engine, int polls)
+{
+	int scans = 0;
+
+	while (polls--) {
+		if (sim_engine_may_have_wqes(engine)) {
+			sim_engine_scan_sqs(engine);
+			scans++;
+		}
+	}
+	return scans;
+}
+
 static void doorbells_show_without_the_lock(void **state)
 {
 	SIDES(state);
 	struct engine *engine = &sender->engine;
-	struct qp_doorbells doorbells[MAX_WATCHED_SQS] = { 0 };
-	struct qp others[MAX_WATCHED_SQS] = { 0 };
+	struct qp *idle[3 * MAX_WATCHED_SQS];
 
-	assert_true(sim_engine_may_have_wqes(engine));
-	sim_engine_remove_qp(engine, sender->qp);
+	assert_int_equal(scans_in(engine, 10), 10);
 	engine->fabric->virtual_clock = false;
-	sim_engine_add_qp(engine, sender->qp);
-	assert_false(sim_engine_may_have_wqes(engine));
+	for (size_t i = 0; i < ARRAY_SIZE(idle); i++) {
+		idle[i] = add_idle_qp(sender);
+		assert_int_equal(scans_in(engine, 10), i + 2 <= MAX_WATCHED_SQS ? 0 : 10);
+	}
+	scans_in(engine, 2000);
+	assert_int_equal(scans_in(engine, 800), 100);
+
+	/* An idle queue is found within about a poll for each QP, and a busy one at once. */
+	for (int id = 0; id < 2; id++) {
+		side_post_receive(receiver, id);
+		side_post_send(sender, id, 1);
+		scans_in(engine, id ? 1 : 2 * ARRAY_SIZE(idle));
+		expect_completion(sender, id, STATUS_OK);
+	}
+	assert_int_equal(scans_in(engine, 800), 100);
+
+	for (size_t i = 0; i < ARRAY_SIZE(idle); i++)
+		sim_qp_destroy(engine, idle[i]);
+	assert_int_equal(scans_in(engine, 10), 0);
+}
+
+static void post_numbered(struct side *sender, struct side *receiver)
+{
+	for (int id = 0; id < BENCH_DEPTH; id++) {
+		memset(sender->memory[id], id + 1, BENCH_SLOT_SIZE);
+		side_post_receive(receiver, id);
+		side_post_send(sender, id, BENCH_SLOT_SIZE);
+	}
+	sim_engine_step(&sender->engine);
+}
+
+static int spare_segments_in_use(const struct bench *bench)
+{
+	int count = 0;
+
+	for (size_t i = 0; i < SPARE_SEGMENTS; i++)
+		count += !!bench->fabric->model->spare_segment_owners[i];
+	return count;
+}
+
+/* The receiver's engine does not run, as if its process were stopped. */
+static void fill_past_the_own_segment(struct bench *bench)
+{
+	struct side *sender = &bench->sides[0];
+
+	post_numbered(sender, &bench->sides[1]);
+	assert_true(sender->engine.waiting.occupied);
+	assert_int_equal(spare_segments_in_use(bench), 0);
+	srdlab_advance_clock(bench->fabric, NS_PER_S);
+	sim_engine_step(&sender->engine);
+	for (int id = 0; id < BENCH_DEPTH; id++)
+		expect_completion(sender, id, STATUS_OK);
+	assert_int_equal(spare_segments_in_use(bench), 2);
+}
+
+static void stopped_receiver_takes_a_message_for_each_receive(void **state)
+{
+	SIDES(state);
+
+	/* Each round starts at another place in a segment. */
+	for (int round = 0; round < 5; round++) {
+		memset(receiver->memory, 0, sizeof(receiver->memory));
+		fill_past_the_own_segment(bench);
+		assert_true(sim_inbox_overlaps(bench->fabric->model, receiver->engine.inbox,
+					       (uintptr_t)receiver->memory[BENCH_DEPTH - 1], 1));
+		assert_true(sim_engine_drain_inbox(&receiver->engine));
+		for (int id = 0; id < BENCH_DEPTH; id++)
+			expect_completion(receiver, id, STATUS_OK);
+		assert_memory_equal(receiver->memory, sender->memory, sizeof(sender->memory));
+
+		for (int id = 0; id < BENCH_DEPTH / 2 + 7 * round; id++) {
+			side_post_receive(receiver, id);
+			side_post_send(sender, id, BENCH_SLOT_SIZE);
+			sim_engine_step(&sender->engine);
+			sim_engine_step(&receiver->engine);
+			expect_completion(sender, id, STATUS_OK);
+			expect_completion(receiver, id, STATUS_OK);
+		}
+		assert_int_equal(spare_segments_in_use(bench), 0);
+	}
+}
+
+static void dead_receiver_gives_its_spare_segments_back(void **state)
+{
+	struct bench *bench = *state;
+	struct engine *engine = &bench->sides[1].engine;
+
+	fill_past_the_own_segment(bench);
+	sim_process_unlock_slot(engine->self);
+	side_open(&bench->sides[1], bench->fabric, 1);
+	assert_int_equal(spare_segments_in_use(bench), 0);
+	assert_false(sim_engine_drain_inbox(engine));
+}
+
+/* Leaves things as they are between writing a jump's stamp and moving the tail. */
+static void jump_halfway(struct bench *bench)
+{
+	struct engine *engine = &bench->sides[1].engine;
+	const uint64_t tail = engine->inbox->tail;
+
+	sim_inbox_lock(engine->model, engine->inbox);
+	sim_inbox_reserve(engine->model, engine->inbox, engine->inbox_segments, INBOX_SEGMENT_SIZE - BENCH_SLOT_SIZE);
+	engine->inbox->tail = tail;
+}
+
+static void death_in_a_jump_that_the_receiver_has_taken_loses_nothing(void **state)
+{
+	SIDES(state);
+
+	fill_past_the_own_segment(bench);
+	sim_engine_drain_inbox(&receiver->engine);
+	while (side_next_completion(receiver))
+		;
+	in_dying_process(bench, jump_halfway);
+	sim_engine_drain_inbox(&receiver->engine);
+	assert_int_equal(spare_segments_in_use(bench), 0);
 
 	side_post_receive(receiver, 0);
 	side_post_send(sender, 0, 1);
-	assert_true(sim_engine_may_have_wqes(engine));
-	assert_true(sim_engine_scan_sqs(engine));
-
-	for (size_t i = 0; i < ARRAY_SIZE(others); i++) {
-		assert_false(sim_engine_may_have_wqes(engine));
-		others[i].doorbells = &doorbells[i];
-		sim_engine_add_qp(engine, &others[i]);
-	}
-	for (size_t i = 0; i < ARRAY_SIZE(others); i++) {
-		assert_true(sim_engine_may_have_wqes(engine));
-		sim_engine_remove_qp(engine, &others[i]);
-	}
-	assert_false(sim_engine_may_have_wqes(engine));
+	sim_engine_step(&sender->engine);
+	sim_engine_step(&receiver->engine);
+	expect_completion(receiver, 0, STATUS_OK);
 }
 
 #define ON_BENCH(test) cmocka_unit_test_setup_teardown(test, bench_set_up, bench_tear_down)
@@ -325,6 +443,9 @@ int main(void)
 		ON_BENCH(rnr_retries_are_spaced_by_the_clock),
 		ON_BENCH(delay_and_partition_follow_the_clock),
 		ON_BENCH(full_inbox_delays_and_keeps_order),
+		ON_BENCH(stopped_receiver_takes_a_message_for_each_receive),
+		ON_BENCH(dead_receiver_gives_its_spare_segments_back),
+		ON_BENCH(death_in_a_jump_that_the_receiver_has_taken_loses_nothing),
 		ON_BENCH(scans_visit_idle_sqs_in_turn_and_busy_ones_always),
 		ON_BENCH(doorbells_show_without_the_lock),
 		ON_BENCH(counters_outlive_the_qp),
