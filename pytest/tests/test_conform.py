@@ -180,7 +180,9 @@ def test_the_probes_find_what_the_fidelity_page_says(healthy):
 
 def test_a_card_that_behaves_otherwise_shows_in_the_table(healthy):
     faults = ["error:status=13,op=write-imm", "kill:op=write"]
-    card = results.collect({"target": "model", "set": ["max_ah=77", "latency=1ns"], "faults": faults, "seed": 1})
+    # At this rate no packet waits for its turn, so none can be overtaken, however the process is scheduled.
+    values = ["max_ah=77", "latency=1ns", "packet_rate=1000000000"]
+    card = results.collect({"target": "model", "set": values, "faults": faults, "seed": 1})
     rows = compare.rows(card, healthy)
     different = {row.probe.name for row in rows if row.verdict is compare.Verdict.DIFFERS}
     assert different >= {"max_ah", "refused_write", "reordering", "packets_for_write"}
