@@ -95,3 +95,9 @@ def let_arrive(lab: Lab, sender: Endpoint, receiver: Endpoint) -> Counter[str]:
     received = receiver.recv(receiver.buffer(1), tag=MARKER_TAG)
     lab.wait(received, sender.send(receiver, sender.buffer(1), tag=MARKER_TAG))
     return MARKER
+
+
+def skip_without_mr_cache(lab: Lab, sender: Endpoint) -> None:
+    """Call this after a long message from an unregistered buffer."""
+    if sender.granted.provider == "efa" and not lab.packets[LONG_READ.request()]:
+        pytest.skip("needs an MR cache, without which efa never registers a message for reading")

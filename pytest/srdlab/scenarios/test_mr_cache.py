@@ -4,7 +4,7 @@ import pytest
 
 from srdlab.libfabric.memory import Iov
 from srdlab.scenarios import pages
-from srdlab.scenarios.protocols import LONG_READ, M
+from srdlab.scenarios.protocols import LONG_READ, M, skip_without_mr_cache
 from srdlab.scenarios.steps import transfer
 
 pytestmark = pytest.mark.srdlab_needs("rdma-read", "two-nodes")
@@ -22,4 +22,5 @@ def test_buffer_with_new_pages_is_registered_again(lab, replace):
         sender.worker.call(Iov.fill, message.iov, number)
         transfer(lab, sender, receiver, message, inbox)
         assert inbox == message
+        skip_without_mr_cache(lab, sender)
         assert receiver.counters["rdma_read_bytes"] == number * len(message)

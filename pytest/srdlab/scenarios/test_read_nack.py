@@ -11,6 +11,7 @@ from srdlab.scenarios.protocols import (
     M,
     expected_or_not,
     let_arrive,
+    skip_without_mr_cache,
     tagged_or_not,
 )
 from srdlab.scenarios.steps import check_delivery, transfer
@@ -122,8 +123,7 @@ def test_write_falls_back_to_long_cts(lab, upstream, cause):
 def test_sender_that_cannot_register_chooses_long_cts_itself(lab):
     sender, receiver = lab.endpoints(2)
     check_delivery(lab, sender, receiver, 2 * M)
-    if sender.granted.provider == "efa" and not lab.packets[LONG_READ.request()]:
-        pytest.skip("needs an MR cache, without which efa never registers a message for reading")
+    skip_without_mr_cache(lab, sender)
     LONG_READ.check(lab, receiver, 2 * M)
     lab.reset_counts()
     with lab.fault("mr-exhausted", node=sender, size="1M..4M"):
