@@ -26,8 +26,7 @@ static _Atomic size_t thread_count;
 
 COLD void srd_ep_note_failure(struct srd_ep *ep, uint64_t flags, int prov_errno)
 {
-	const bool was_dropped = prov_errno == SRD_WC_FLUSHED || prov_errno == FI_SRD_ERR_CANCELED ||
-				 prov_errno == FI_SRD_ERR_ADDRESS_REMOVED;
+	const bool was_dropped = prov_errno == SRD_WC_FLUSHED || prov_errno == FI_SRD_ERR_CANCELED;
 	const struct srd_completion completion = { .entry.flags = flags & SRD_REPORTED_FLAGS,
 						   .source = FI_ADDR_NOTAVAIL,
 						   .prov_errno = was_dropped ? FI_SRD_ERR_INJECT_DROPPED : prov_errno };

@@ -399,7 +399,7 @@ static bool post_again(struct srd_job *job)
 	if (op && !(op->base.flags & FI_INJECT) && !srd_buffer_is_open(&op->base.buffer))
 		return give_up(wr, FI_SRD_ERR_MR_CLOSED);
 	if (op && (srd_peer_is_removed(wr->peer) || !wr->peer->rdm->ep.qp))
-		srd_rdm_op_fail(op, FI_SRD_ERR_ADDRESS_REMOVED);
+		srd_rdm_op_fail(op, wr->peer->rdm->ep.qp ? FI_SRD_ERR_ADDRESS_REMOVED : FI_SRD_ERR_CANCELED);
 	if (!(op && op->prov_errno) && wr->peer->rdm->ep.qp)
 		return try_to_stage(wr);
 	release(wr);

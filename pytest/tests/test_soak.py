@@ -9,7 +9,7 @@ about once a second, with operations under way. One at a time gets SIGSTOP, some
 timer in the process raises the signal, so that it often comes inside libfabric. The soak fails on:
 
 - Wrong data. Buffers are overwritten as soon as srd gives them back, and an MR's memory once the MR is closed.
-- A lost message. Only the last messages of an endpoint that has gone may be missing.
+- A lost message. Only the last messages of an endpoint that has gone may be missing, and closing drops no inject.
 - A hang: an operation takes 30 seconds, not counting the time for which its peer is stopped.
 - An error with a peer that is alive, even if stopped.
 - Holding up others. After each signal, all other pairs must exchange messages of all sizes before the process is
@@ -220,7 +220,7 @@ class Soak:
 @pytest.mark.slow
 @pytest.mark.timeout(SECONDS + 600)
 @pytest.mark.parametrize("is_sanitized", [False, True], ids=["plain", "address-sanitizer"])
-def test_soak(lab, tmp_path, is_sanitized):
+def test_soak(lab, tmp_path, capfd, is_sanitized):
     lab.configure(nodes=len(set(NODES)), env=checking_leaks(tmp_path) if is_sanitized else {})
     soak = Soak(lab, tmp_path)
     soak.others_go_on(None, "awaited")
@@ -234,6 +234,7 @@ def test_soak(lab, tmp_path, is_sanitized):
     while time.monotonic() < end or len(samples) < MIN_SAMPLES or not all(soak.counts[name] for name in signals):
         soak.go_on()
     soak.finish()
+    assert "an inject has failed" not in "".join(capfd.readouterr())
 
     counts, by_card, quarter = soak.counts, lab.fabric.packets(), len(samples) // 4
     early, late = (

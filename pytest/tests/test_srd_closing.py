@@ -133,6 +133,18 @@ def test_closing_keeps_an_inject_until_the_card_gives_a_buffer_back(lab):
     assert sender.worker.output().count("fi_close waits for the card") == 1
 
 
+def test_injects_that_removing_an_address_cancels_are_not_blamed_on_closing(lab):
+    sender, receiver = lab.endpoints(2, tunables=SLOW_RETRIES)
+    message = sender.buffer(8)
+    with lab.fault("rnr", to=receiver) as refusals, sender.paused():
+        for _ in range(20):
+            sender.inject(receiver, message)
+        sender.remove(receiver)
+        sender.close()
+    assert refusals.fired >= 20
+    assert "inject has failed" not in sender.worker.output()
+
+
 def test_stopped_peer_gets_the_inject_behind_more_than_its_inbox_holds(lab):
     sender, receiver = lab.endpoints(2, tunables={"LINGER_TIMEOUT": 20})
     message, inbox = sender.buffer(8, fill="random"), receiver.buffer(8)
