@@ -44,6 +44,7 @@ enum {
  *     shm.sent, shm.received            messages that went through libfabric's shm
  *     shm.bounced                       those of them that needed a bounce buffer
  *     peers, operations                 how many there are now
+ *     send_buffers                      how many registered buffers for packets there are now
  *     unexpected_messages               how many there are now
  *     unexpected_bytes                  the memory that they take
  *     unexpected_overflows              how often that has passed its limit

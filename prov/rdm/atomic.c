@@ -194,7 +194,7 @@ static void serve_write(struct srd_peer *peer, const struct srd_header *header, 
 	if (header->type != DC_WRITE_RTA)
 		return;
 	if (prov_errno)
-		srd_failure_refuse(peer, header->send_id, prov_errno);
+		srd_peer_error_refuse(peer, header->send_id, prov_errno);
 	else
 		srd_control_post(
 			peer, NULL,
@@ -209,7 +209,7 @@ static void serve_fetch(struct srd_peer *peer, const struct srd_header *header, 
 	const int prov_errno = results ? apply(peer, header, unit, results) : FI_SRD_ERR_NO_MEMORY;
 
 	if (prov_errno)
-		srd_failure_refuse(peer, header->recv_id, prov_errno);
+		srd_peer_error_refuse(peer, header->recv_id, prov_errno);
 	else
 		srd_control_post(peer, NULL,
 				 &(struct srd_header){ .type = ATOMRSP,

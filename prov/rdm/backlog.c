@@ -23,7 +23,7 @@ static void enqueue(struct srd_peer *peer, struct srd_job *job, struct list *aft
 
 NOINLINE void srd_backlog_submit(struct srd_peer *peer, struct srd_job *job, bool urgent)
 {
-	if (srd_backlog_is_backing_off(peer) || (peer->backlog_size && !urgent) || !job->run(job))
+	if (srd_backlog_is_paused(peer) || (peer->backlog_size && !urgent) || !job->run(job))
 		enqueue(peer, job, urgent ? &peer->backlog : peer->backlog.prev);
 }
 
@@ -67,9 +67,11 @@ COLD void srd_backlog_retry(struct srd_peer *peer, struct srd_job *job)
 
 static void run_backlog(struct srd_peer *peer)
 {
-	if (srd_backlog_is_backing_off(peer) && peer->rdm->ep.qp)
+	const bool has_qp = peer->rdm->ep.qp;
+
+	if (srd_backlog_is_paused(peer) && has_qp)
 		return;
-	if (unlikely(peer->pacing.held_count))
+	if (unlikely(peer->pacing.held_count) && !(srd_backlog_is_backing_off(peer) && has_qp))
 		srd_pacing_progress(peer);
 	while (peer->backlog_size) {
 		struct srd_job *job = list_pop(&peer->backlog, struct srd_job, link);

@@ -42,21 +42,21 @@ static const void *copy(void *to, const void *from, size_t size)
 	return size ? memcpy(to, from, size) : to;
 }
 
-NOINLINE void srd_control_post(struct srd_peer *peer, struct srd_rdm_op *op, const struct srd_header *header)
+NOINLINE bool srd_control_post(struct srd_peer *peer, struct srd_rdm_op *op, const struct srd_header *header)
 {
 	/* Responses go ahead of the backlog, whose jobs may be waiting for the peer's reaction to them. */
 	const bool urgent = !op || !srd_pkt_is_req(header->type);
 	struct control_pkt *control;
 
-	if (!srd_backlog_is_backing_off(peer) && (urgent || !peer->backlog_size) && post(peer, op, *header))
-		return;
+	if (!srd_backlog_is_paused(peer) && (urgent || !peer->backlog_size) && post(peer, op, *header))
+		return true;
 	control = malloc(sizeof(*control) + header->payload_size);
 	if (!control) {
 		if (op)
 			srd_rdm_op_fail(op, FI_SRD_ERR_NO_MEMORY);
 		else
 			srd_ep_report_error(&peer->rdm->ep, FI_SRD_ERR_NO_MEMORY);
-		return;
+		return false;
 	}
 	*control = (struct control_pkt){ { .run = run }, srd_peer_hold(peer), srd_rdm_op_hold(op), .header = *header };
 	control->header.targets =
@@ -65,4 +65,5 @@ NOINLINE void srd_control_post(struct srd_peer *peer, struct srd_rdm_op *op, con
 		copy(control->sources, header->sources, header->source_count * sizeof(struct fi_rma_iov));
 	control->header.payload = copy(control->payload, header->payload, header->payload_size);
 	srd_backlog_submit(peer, &control->job, urgent);
+	return true;
 }

@@ -52,7 +52,7 @@ void srd_pkt_dispatch(struct srd_rdm_ep *rdm, struct srd_peer *peer, const struc
 	else
 		srd_pkt_handle(peer, header);
 	if (unlikely(!list_empty(&peer->pending_errors)))
-		srd_failure_post_pending(peer);
+		srd_peer_error_post_pending(peer);
 }
 
 /* Each test stands for a step of srd_pkt_dispatch() or srd_sequence_arrived() that would have something to do. */

@@ -99,7 +99,7 @@ static HOT NOINLINE int start_rma_or_atomic(struct srd_peer *peer, const struct 
 
 static NOINLINE void post_pending_errors(struct srd_peer *peer)
 {
-	srd_failure_post_pending(peer);
+	srd_peer_error_post_pending(peer);
 }
 
 static HOT NOINLINE bool has_room_in_ring(struct srd_peer *peer, size_t length)
@@ -237,6 +237,7 @@ static void add_stats(const struct srd_ep *ep, struct srd_stats *stats)
 	const struct srd_rdm_ep *rdm = srd_to_rdm_ep(ep);
 
 	srd_stats_add(stats, "operations", rdm->op_count + rdm->zero_copy_rq.count);
+	srd_stats_add(stats, "send_buffers", rdm->tx_pkts.count);
 	srd_stats_add(stats, "unexpected_messages", rdm->srx.unexpected_count);
 	srd_stats_add(stats, "unexpected_bytes", rdm->srx.held_bytes);
 	srd_stats_add(stats, "unexpected_overflows", rdm->srx.overflows);

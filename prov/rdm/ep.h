@@ -69,6 +69,7 @@ struct srd_rdm_ep {
 	size_t posted_count;
 	struct srd_wr *first_staged, **staged_end;
 	struct srd_pkt_pool tx_pkts, rx_pkts;
+	struct srd_timer trim_timer; /* of tx_pkts */
 	size_t receives_used, refill_threshold;
 	struct srd_flood flood;
 	struct srd_qp *zero_copy_qp;	   /* or NULL */

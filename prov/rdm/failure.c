@@ -1,25 +1,14 @@
 /*
- * When an operation fails here, the peer may be waiting: for that operation's next packet, or for its msg_id before it
- * delivers later messages. A PEER_ERROR ends the wait. Only srd gets one. Any other peer cannot get past a lost
- * message, so we fail our later messages to it, which would otherwise seem sent and never be received.
+ * What a failed control packet, a dead peer or a lost card does to the operations that wait.
  *
  * A dead peer sends nothing, so a peer that stays silent while operations wait for it is probed with an empty packet.
  */
 #include "rdm/protocols.h"
 
-/* Half way to the distance at which the peer would take a past msg_id for a future one. */
-#define MAX_MSG_ID_AGE (1U << 30)
 /* Dormant peers are swept when they are more than this many, and twice as many as the last sweep has left. */
 #define MIN_DORMANT_TO_SWEEP 4096
 #define SWEEP_BATCH 16
 #define SWEEP_INTERVAL_NS NS_PER_MS
-
-struct pending_error {
-	struct list link;
-	uint32_t id;
-	enum srd_error_ref reference;
-	int prov_errno;
-};
 
 static void fail_each(struct srd_peer *peer, void (*fail)(struct srd_rdm_op *op, int prov_errno), int prov_errno)
 {
@@ -51,119 +40,6 @@ void srd_peer_fail_transmits(struct srd_peer *peer, int prov_errno)
 	fail_each(peer, fail_if_transmit, prov_errno);
 }
 
-COLD void srd_failure_post_pending(struct srd_peer *peer)
-{
-	struct pending_error *pending;
-
-	while (srd_handshake_received(peer) &&
-	       (pending = list_pop(&peer->pending_errors, struct pending_error, link))) {
-		if (peer->features & SRD_FEATURE_SRD)
-			srd_control_post(peer, NULL,
-					 &(struct srd_header){ .type = PEER_ERROR,
-							       .send_id = pending->id,
-							       .op = pending->reference,
-							       .prov_errno = pending->prov_errno });
-		else if (pending->reference == SRD_BY_MSG_ID_NEVER_SEEN && !peer->order_error)
-			peer->order_error = pending->prov_errno == SRD_WC_BAD_DEST_QPN ? SRD_WC_BAD_DEST_QPN :
-											 FI_SRD_ERR_ORDER_LOST;
-		free(pending);
-	}
-}
-
-static void queue_peer_error(struct srd_peer *peer, uint32_t id, enum srd_error_ref reference, int prov_errno)
-{
-	struct pending_error *pending = malloc(sizeof(*pending));
-
-	if (!pending) {
-		peer->order_error = FI_SRD_ERR_ORDER_LOST;
-		return;
-	}
-	*pending = (struct pending_error){ .id = id, .reference = reference, .prov_errno = prov_errno };
-	list_append(&peer->pending_errors, &pending->link);
-	srd_failure_watch_peers(peer->rdm);
-}
-
-void srd_failure_forget(struct srd_peer *peer)
-{
-	for (struct pending_error *pending; (pending = list_pop(&peer->pending_errors, struct pending_error, link));)
-		free(pending);
-}
-
-void srd_failure_refuse(struct srd_peer *peer, uint32_t id, int prov_errno)
-{
-	queue_peer_error(peer, id, SRD_BY_OP_ID, prov_errno);
-	srd_failure_post_pending(peer);
-}
-
-void srd_failure_refuse_all(struct srd_peer *peer)
-{
-	queue_peer_error(peer, 0, SRD_ALL_OPS, SRD_WC_BAD_DEST_QPN);
-	srd_failure_post_pending(peer);
-}
-
-COLD void srd_failure_report(struct srd_rdm_op *op)
-{
-	struct srd_peer *peer = op->peer;
-
-	if (op->prov_errno == FI_SRD_ERR_PEER_GAVE_UP ||
-	    (op->prov_errno == FI_SRD_ERR_BAD_KEY && op->base.flags & (FI_READ | FI_WRITE)))
-		return;
-	if (op->has_remote_id) {
-		queue_peer_error(peer, op->remote_id, SRD_BY_OP_ID, op->prov_errno);
-	} else if (!op->has_msg_id) {
-		if (op->may_have_reached_peer && op->base.flags & FI_RMA && op->started_remote_op)
-			queue_peer_error(peer, op->id, SRD_BY_SENDERS_ID, op->prov_errno);
-	} else if (!op->may_have_reached_peer && op->msg_id + 1 == peer->next_msg_id) {
-		peer->next_msg_id--; /* the next message reuses its msg_id */
-	} else if (op->reached_peer && peer->next_msg_id - op->msg_id > MAX_MSG_ID_AGE) {
-		queue_peer_error(peer, op->id, SRD_BY_SENDERS_ID, op->prov_errno);
-	} else {
-		queue_peer_error(peer, op->msg_id, op->reached_peer ? SRD_BY_MSG_ID : SRD_BY_MSG_ID_NEVER_SEEN,
-				 op->prov_errno);
-	}
-	srd_failure_post_pending(peer);
-}
-
-static struct srd_rdm_op *op_named_in(struct srd_peer *peer, const struct srd_header *header)
-{
-	return (header->op == SRD_BY_OP_ID ? srd_rdm_op_find : srd_rdm_op_find_by_remote_id)(peer, header->send_id);
-}
-
-/* Among homogeneous peers, libfabric's efa sends its own PEER_ERROR, which is longer, whatever our features. */
-static bool is_from_srd(const struct srd_peer *peer, const struct srd_header *header)
-{
-	return srd_handshake_received(peer) ? peer->features & SRD_FEATURE_SRD : !header->payload_size;
-}
-
-bool srd_peer_error_arrived(struct srd_peer *peer, const struct srd_header *header)
-{
-	struct srd_rdm_op *op;
-
-	if (header->op > SRD_ALL_OPS)
-		return false;
-	if (!is_from_srd(peer, header)) {
-		peer->rdm->counts.stale_packets++;
-		return true;
-	}
-	srd_info(FI_LOG_EP_DATA, "the peer gave up an operation: %s",
-		 srd_strerror((int)header->prov_errno, NULL, NULL, 0));
-	if (header->op == SRD_ALL_OPS) {
-		peer->has_closed = true;
-		peer->order_error = SRD_WC_BAD_DEST_QPN;
-	} else if (header->op == SRD_BY_MSG_ID || header->op == SRD_BY_MSG_ID_NEVER_SEEN) {
-		srd_abort_note_peer_error(srd_map_get(&peer->unfinished, header->send_id), header);
-		srd_sequence_skip(peer, header->send_id);
-	} else if ((op = srd_rdm_op_hold(op_named_in(peer, header)))) {
-		srd_abort_note_peer_error(op, header);
-		srd_rdm_op_abandon(op, header->prov_errno == FI_SRD_ERR_BAD_KEY ? FI_SRD_ERR_BAD_KEY :
-										  FI_SRD_ERR_PEER_GAVE_UP);
-		srd_rdm_op_put(op);
-	} else {
-		peer->rdm->counts.stale_packets++;
-	}
-	return true;
-}
-
 static bool means_death(int status)
 {
 	return status == SRD_WC_BAD_DEST_QPN || status == SRD_WC_UNRESPONSIVE || status == SRD_WC_UNREACHABLE ||
@@ -177,14 +53,13 @@ void srd_failure_of_control(struct srd_peer *peer, const void *pkt, size_t size,
 	if (!srd_header_read(&header, pkt, size))
 		return;
 	srd_info(FI_LOG_EP_DATA, "a packet of type %u failed: %s", header.type, srd_strerror(status, NULL, NULL, 0));
-	/* A PEER_ERROR is sent again with the next traffic, in case the peer is still there. */
-	if (header.type == PEER_ERROR && status != SRD_WC_BAD_DEST_QPN)
-		queue_peer_error(peer, header.send_id, header.op, (int)header.prov_errno);
+	if (header.type == PEER_ERROR)
+		srd_peer_error_failed(peer, &header, status);
 	srd_handshake_advance(peer, header.type == HANDSHAKE ? SRD_ON_HANDSHAKE_FAILED : SRD_ON_CONTROL_FAILED);
 
 	/* The peer's operation is waiting for this final ack. */
 	if (status != SRD_WC_BAD_DEST_QPN && (header.type == EOR || header.type == RECEIPT || header.type == ATOMRSP))
-		srd_failure_refuse(peer, header.type == ATOMRSP ? header.recv_id : header.send_id, status);
+		srd_peer_error_refuse(peer, header.type == ATOMRSP ? header.recv_id : header.send_id, status);
 	if (means_death(status) || header.type == EAGER_RTW)
 		srd_peer_fail_ops(peer, status);
 	if (means_death(status) && peer->rdm->shm)
@@ -300,7 +175,7 @@ static void probe(struct srd_timer *timer)
 	list_for_each(struct srd_peer, peer, &rdm->peers, link) {
 		fail_if_unanswerable(srd_peer_hold(peer));
 		fail_if_closed(peer);
-		srd_failure_post_pending(peer);
+		srd_peer_error_post_pending(peer);
 		/* Not as soon as a probe fails, since the missing message's completion may be behind the probe's. */
 		if (peer->is_gone && !peer->was_active && !srd_peer_is_removed(peer))
 			srd_sequence_skip_gaps(peer);

@@ -28,7 +28,7 @@ void srd_rdm_begin_to_linger(struct srd_rdm_ep *rdm)
 		cancel_all_but_injects(srd_peer_hold(peer));
 		srd_timer_stop(&peer->back_off_timer);
 		peer->back_off_ns = 0;
-		srd_failure_post_pending(peer);
+		srd_peer_error_post_pending(peer);
 		srd_peer_put(peer);
 	}
 }
@@ -55,7 +55,7 @@ static void refuse_once_nothing_is_owed(struct srd_peer *peer)
 	    !srd_handshake_received(peer))
 		return;
 	peer->awaits_refusal = false;
-	srd_failure_refuse_all(peer);
+	srd_peer_error_refuse_all(peer);
 }
 
 struct srd_debt srd_rdm_review_debt(struct srd_ep *ep)

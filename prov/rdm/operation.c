@@ -120,7 +120,7 @@ COLD void srd_rdm_op_fail(struct srd_rdm_op *op, int prov_errno)
 	op->awaits = 0;
 	/* An unexpected message cannot end until a receive takes it, so tell its sender now. */
 	if (op->unmatched) {
-		srd_failure_report(op);
+		srd_peer_error_report(op);
 		op->has_remote_id = false;
 	}
 	if (!list_empty(&op->job.link)) {
@@ -151,7 +151,7 @@ static COLD void report_failure(struct srd_rdm_op *op)
 {
 	struct srd_ep *ep = &op->peer->rdm->ep;
 
-	srd_failure_report(op);
+	srd_peer_error_report(op);
 	srd_ep_note_failure(ep, op->base.flags, op->prov_errno);
 	if (op->base.flags & FI_REMOTE_WRITE &&
 	    (op->prov_errno == FI_SRD_ERR_MR_CLOSED || op->prov_errno == FI_SRD_ERR_ACCELERATOR))

@@ -118,10 +118,10 @@ struct srd_rdm_op *srd_rdm_op_find_by_remote_id(const struct srd_peer *peer, uin
 /* Finds and holds the peer's operation with that id, if it awaits such a packet. Otherwise counts a stale packet. */
 struct srd_rdm_op *srd_rdm_op_awaiting(struct srd_peer *peer, uint32_t id, enum srd_await wait);
 
-/* failure.c */
+/* peer_error.c */
 
 /* Sends a PEER_ERROR for a failed operation, if the peer may be waiting and knows that packet. */
-void srd_failure_report(struct srd_rdm_op *op);
+void srd_peer_error_report(struct srd_rdm_op *op);
 
 /* work_request.c. A post returns false if it must wait. It may also fail the operation, and then returns true. */
 
@@ -153,7 +153,10 @@ void srd_rdm_wr_flush_all(struct srd_rdm_ep *rdm);
 
 /* control.c */
 
-/* Posts one packet, now or from the backlog, with a copy of all that the header points to. op may be NULL. */
-void srd_control_post(struct srd_peer *peer, struct srd_rdm_op *op, const struct srd_header *header);
+/*
+ * Posts one packet, now or from the backlog, with a copy of all that the header points to. op may be NULL. False for
+ * want of memory, which it reports.
+ */
+bool srd_control_post(struct srd_peer *peer, struct srd_rdm_op *op, const struct srd_header *header);
 
 #endif

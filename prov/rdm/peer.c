@@ -29,7 +29,7 @@ static uint64_t dormant_key(uint32_t qpn, uint32_t qkey)
 static void destroy(struct srd_peer *peer)
 {
 	srd_sequence_forget(peer);
-	srd_failure_forget(peer);
+	srd_peer_error_forget(peer);
 	srd_map_clear(&peer->ops_by_id, NULL);
 	list_remove(&peer->link);
 	free(peer);

@@ -104,8 +104,11 @@ struct srd_peer {
 
 	struct srd_pacing pacing;
 
+	/* peer_error.c */
+	struct list pending_errors; /* PEER_ERROR packets that are yet to be posted */
+	size_t posted_errors;	    /* with the card, or waiting for it */
+
 	/* failure.c */
-	struct list pending_errors;  /* PEER_ERROR packets that are yet to be sent */
 	bool is_gone;		     /* its QP was gone at the last probe */
 	bool has_closed, had_closed; /* it has said so: by now; by the last round of probes */
 	bool awaits_refusal;	     /* we are closing, and have dropped a packet of its */
@@ -190,6 +193,16 @@ static inline bool srd_backlog_is_backing_off(const struct srd_peer *peer)
 	return srd_timer_is_running(&peer->back_off_timer);
 }
 
+/*
+ * With FI_RM_DISABLED the application's requests must meet the RNR that is to fail them. So a back-off then stops the
+ * backlog only if refused jobs are in it, and not if pacing holds them all.
+ */
+static inline bool srd_backlog_is_paused(const struct srd_peer *peer)
+{
+	return srd_backlog_is_backing_off(peer) &&
+	       (peer->rdm->ep.manages_resources || peer->last_refused != &peer->backlog);
+}
+
 static inline bool srd_backlog_is_clear(const struct srd_peer *peer)
 {
 	return !peer->backlog_size && !srd_backlog_is_backing_off(peer);
@@ -228,6 +241,18 @@ void srd_sequence_lose_message(struct srd_peer *peer);
 void srd_sequence_address_removed(struct srd_peer *peer);
 void srd_sequence_forget(struct srd_peer *peer);
 
+/* peer_error.c */
+
+/* Sends a PEER_ERROR for a request that we refuse outright. id names the peer's operation. */
+void srd_peer_error_refuse(struct srd_peer *peer, uint32_t id, int prov_errno);
+/* Tells the peer that this endpoint is closed. */
+void srd_peer_error_refuse_all(struct srd_peer *peer);
+void srd_peer_error_post_pending(struct srd_peer *peer);
+void srd_peer_error_forget(struct srd_peer *peer);
+/* The work request of a PEER_ERROR has ended. */
+void srd_peer_error_delivered(struct srd_peer *peer);
+void srd_peer_error_failed(struct srd_peer *peer, const struct srd_header *header, int status);
+
 /* failure.c */
 
 /* Fails the operations that need more of the peer. Those that are wholly with the card end as they would have. */
@@ -238,12 +263,6 @@ void srd_peer_fail_transmits(struct srd_peer *peer, int prov_errno);
 void srd_failure_card_lost(struct srd_ep *ep);
 /* Handles the failed work completion of a control packet that belongs to no operation. */
 void srd_failure_of_control(struct srd_peer *peer, const void *pkt, size_t size, int status);
-/* Sends a PEER_ERROR for a request that we refuse outright. id names the peer's operation. */
-void srd_failure_refuse(struct srd_peer *peer, uint32_t id, int prov_errno);
-/* Tells the peer that this endpoint is closed. */
-void srd_failure_refuse_all(struct srd_peer *peer);
-void srd_failure_post_pending(struct srd_peer *peer);
-void srd_failure_forget(struct srd_peer *peer);
 /* Probes the dormant peers, so that those that have gone can be freed. */
 void srd_failure_sweep_dormant(struct srd_rdm_ep *rdm);
 void srd_failure_start_probing(struct srd_rdm_ep *rdm);

@@ -6,15 +6,17 @@
 
 struct srd_pkt {
 	struct srd_pkt *next;
+	struct srd_pkt_slab *slab;
 	struct ibv_recv_wr wr; /* used only for receiving */
 	struct ibv_sge sge;
 };
 
-/* A pool grows by slabs, and never shrinks. */
+/* A pool grows and shrinks by slabs. */
 struct srd_pkt_pool {
 	struct srd_mr_table *mr_table;
 	struct srd_pkt_slab *slabs;
 	struct srd_pkt *first_free;
+	size_t count;
 };
 
 static inline char *srd_pkt_bytes(const struct srd_pkt *pkt)
@@ -23,6 +25,8 @@ static inline char *srd_pkt_bytes(const struct srd_pkt *pkt)
 }
 
 int srd_pkt_pool_grow(struct srd_pkt_pool *pool, size_t count);
+/* Frees slabs that are not in use, as long as that many buffers remain. */
+void srd_pkt_pool_trim(struct srd_pkt_pool *pool, size_t kept);
 void srd_pkt_pool_destroy(struct srd_pkt_pool *pool);
 
 /* NULL if none is free. */

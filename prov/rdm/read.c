@@ -85,7 +85,7 @@ bool srd_read_arrived(struct srd_peer *peer, const struct srd_header *header)
 		return false;
 	op = srd_rdm_op_alloc(peer, FI_RMA | FI_REMOTE_READ);
 	if (!op) {
-		srd_failure_refuse(peer, header->recv_id, FI_SRD_ERR_NO_MEMORY);
+		srd_peer_error_refuse(peer, header->recv_id, FI_SRD_ERR_NO_MEMORY);
 		return true;
 	}
 	srd_rdm_op_set_remote_id(op, header->recv_id);

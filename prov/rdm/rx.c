@@ -102,7 +102,7 @@ static COLD void refuse(struct srd_peer *peer, const struct srd_header *header, 
 	srd_ep_report_error(&peer->rdm->ep, prov_errno);
 	srd_sequence_lose_message(peer);
 	if (sender_waits)
-		srd_failure_refuse(peer, header->send_id, prov_errno);
+		srd_peer_error_refuse(peer, header->send_id, prov_errno);
 }
 
 HOT NOINLINE struct srd_rdm_op *srd_message_start(struct srd_peer *peer, const struct srd_header *header, uint64_t size)

@@ -82,7 +82,7 @@ static void reset_msg_ids(struct srd_peer *peer)
 	peer->next_msg_id = 0;
 	peer->order_error = 0;
 	srd_handshake_advance(peer, SRD_ON_PEER_RESET);
-	srd_failure_forget(peer);
+	srd_peer_error_forget(peer);
 }
 
 void srd_sequence_address_removed(struct srd_peer *peer)

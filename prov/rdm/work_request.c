@@ -3,6 +3,7 @@
 #include "rdm/protocols.h"
 
 #define SEND_BUFFERS_PER_SLAB 64
+#define TRIM_INTERVAL_NS (2000 * NS_PER_MS)
 
 struct rdm_wr {
 	struct srd_wr base;
@@ -79,10 +80,32 @@ void srd_rdm_wr_divert(struct srd_wr *nic_wr)
 	append_to_staged(wr);
 }
 
+static bool has_surplus_buffers(const struct srd_rdm_ep *rdm)
+{
+	return rdm->tx_pkts.count >= rdm->ep.tx.size + 2 * SEND_BUFFERS_PER_SLAB;
+}
+
+/* Each peer that refuses packets takes up to a send queue's worth of pinned buffers. One such worth is kept. */
+static void trim_send_buffers(struct srd_timer *timer)
+{
+	struct srd_rdm_ep *rdm = container_of(timer, struct srd_rdm_ep, trim_timer);
+
+	srd_pkt_pool_trim(&rdm->tx_pkts, rdm->ep.tx.size);
+	if (has_surplus_buffers(rdm))
+		srd_timer_start(&rdm->ep.timers, timer, TRIM_INTERVAL_NS, trim_send_buffers);
+}
+
+static COLD void add_send_buffers(struct srd_rdm_ep *rdm)
+{
+	srd_pkt_pool_grow(&rdm->tx_pkts, SEND_BUFFERS_PER_SLAB);
+	if (has_surplus_buffers(rdm))
+		srd_timer_start(&rdm->ep.timers, &rdm->trim_timer, TRIM_INTERVAL_NS, trim_send_buffers);
+}
+
 static struct srd_pkt *alloc_pkt(struct srd_rdm_ep *rdm)
 {
 	if (unlikely(!rdm->tx_pkts.first_free))
-		srd_pkt_pool_grow(&rdm->tx_pkts, SEND_BUFFERS_PER_SLAB);
+		add_send_buffers(rdm);
 	return srd_pkt_alloc(&rdm->tx_pkts);
 }
 
@@ -164,15 +187,19 @@ static void describe_packet(struct rdm_wr *wr, const struct srd_header *header, 
 	wr->base.is_inline = is_whole && size <= wr->peer->rdm->max_inline;
 }
 
-/*
- * Pacing is for the QP that takes the peer's messages. A zero-copy receiver's other QP must stay within reach, and with
- * FI_RM_DISABLED a packet that was held would not meet the RNR that is to fail it.
- */
+/* With FI_RM_DISABLED, RNR fails the application's own requests. Responses and control packets are still retried. */
+static bool outlasts_rnr(const struct rdm_wr *wr)
+{
+	return wr->peer->rdm->ep.manages_resources || !(wr->op || wr->short_send) ||
+	       (wr->type && !srd_pkt_is_req(wr->type));
+}
+
+/* Pacing is for the QP that takes the peer's messages. A zero-copy receiver's other QP must stay within reach. */
 static bool can_be_paced(const struct rdm_wr *wr)
 {
 	const bool is_zero_copy = wr->peer->features & SRD_FEATURE_USER_RECV_QP;
 
-	return wr->base.opcode == SRD_OPCODE_SEND && !wr->type == is_zero_copy && wr->peer->rdm->ep.manages_resources;
+	return wr->base.opcode == SRD_OPCODE_SEND && !wr->type == is_zero_copy && outlasts_rnr(wr);
 }
 
 static bool try_to_stage(struct rdm_wr *wr)
@@ -406,16 +433,6 @@ static bool post_again(struct srd_job *job)
 	return true;
 }
 
-/* With FI_RM_DISABLED, RNR fails the application's own requests. Responses and control packets are still retried. */
-static bool is_worth_retrying(const struct rdm_wr *wr)
-{
-	const struct srd_rdm_op *op = wr->op;
-
-	if (!op)
-		return true;
-	return !op->prov_errno && (wr->peer->rdm->ep.manages_resources || (wr->type && !srd_pkt_is_req(wr->type)));
-}
-
 static void succeeded(struct rdm_wr *wr)
 {
 	struct srd_rdm_ep *rdm = wr->peer->rdm;
@@ -434,6 +451,8 @@ static void succeeded(struct rdm_wr *wr)
 		++*(wr->base.opcode == SRD_OPCODE_RDMA_READ ? &rdm->counts.rdma_reads : &rdm->counts.rdma_writes);
 	if (!op && wr->type == HANDSHAKE)
 		srd_handshake_delivered(wr->peer, srd_pkt_bytes(wr->pkt), wr->base.sg_list[0].length);
+	if (!op && wr->type == PEER_ERROR)
+		srd_peer_error_delivered(wr->peer);
 	if (op && srd_pkt_is_req(wr->type))
 		op->reached_peer = op->may_have_reached_peer = true;
 	if (op && wr->base.opcode == SRD_OPCODE_RDMA_READ && wr->pkt)
@@ -468,7 +487,7 @@ static HOT NOINLINE void complete_any(struct rdm_wr *wr, int status)
 		start_op(wr);
 	if (unlikely(wr->is_in_window))
 		srd_pacing_completed(peer, status);
-	if (unlikely(status == SRD_WC_RNR) && is_worth_retrying(wr)) {
+	if (unlikely(status == SRD_WC_RNR) && outlasts_rnr(wr) && !(wr->op && wr->op->prov_errno)) {
 		peer->rdm->counts.rnr_retries++;
 		wr->was_refused = true;
 		wr->job.run = post_again;
