@@ -7,6 +7,7 @@ import pytest
 
 from new_verbs import RingReader, on_rdma_core_65
 from srdlab.verbs import Card, CompletionQueue, QueuePair
+from support import build, runtime
 from test_ring_checks import complete
 
 ARM, EVENTS_SHIFT = 1 << 31, 29
@@ -29,3 +30,13 @@ def test_arming_that_the_next_doorbell_overwrites():
         assert select.select([qp.cq], [], [], 2)[0]
         qp.cq.take_event()
         reader.read(1)
+
+
+@pytest.mark.slow
+@pytest.mark.versions
+@pytest.mark.srdlab(nodes=1)
+@pytest.mark.parametrize("provider", ["efa", "srd"])
+def test_provider_that_polls_after_arming_is_woken(lab, tmp_path, provider):
+    lab.configure(libfabric=runtime("libfabric-2.6"))
+    program = build("silent_completion", tmp_path, "-lfabric")
+    assert "woken" in lab.run([program, provider, f"{provider}-direct"], timeout=30).output

@@ -167,12 +167,6 @@ class Soak:
     def stop_one(self, seat, seconds):
         member = self.members[seat]
         self.signal(seat, SIGSTOP, is_stopped)
-        # The model does a card's work in the process. A stop there stalls the card too, so the others need not go on.
-        while self.lab.fabric.is_held_up_by(member.pid):
-            time.sleep(seconds)
-            member.send_signal(SIGCONT)
-            self.counts["SIGSTOP inside the card"] += 1
-            self.signal(seat, SIGSTOP, is_stopped)
         self.board[seat].is_stopped = True
         time.sleep(seconds)
         self.others_go_on(seat, "stopped")

@@ -144,24 +144,6 @@ int srdlab_get_card(const struct srdlab_fabric *fabric, uint32_t node, uint32_t 
 	return 0;
 }
 
-bool srdlab_is_held_up_by(struct srdlab_fabric *fabric, uint32_t pid)
-{
-	struct model *model = fabric->model;
-
-	for (uint32_t number = 1; number <= load_acquire(&model->fabric.process_high_water); number++) {
-		const struct process *process = sim_process_by_number(&model->fabric, number);
-		const struct inbox *inbox = sim_inbox_by_number(model, number);
-		const uint32_t holder = sim_mutex_holder(&inbox->lock);
-
-		if (holder && !syscall(SYS_tgkill, pid, holder, 0))
-			return true;
-		if (process->pid == pid && sim_process_alive(process) &&
-		    (atomic_load(&process->hazard) || atomic_load(&inbox->freezes)))
-			return true;
-	}
-	return false;
-}
-
 int srdlab_advance_clock(struct srdlab_fabric *fabric, uint64_t delta_ns)
 {
 	if (!fabric->model->fabric.virtual_clock)

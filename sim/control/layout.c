@@ -3,7 +3,9 @@
 #include <string.h>
 #include <sys/random.h>
 
+#include "device/bounce.h"
 #include "device/comp_cntr.h"
+#include "device/inbox_lock.h"
 
 static bool within(uint64_t value, uint64_t low, uint64_t high)
 {
@@ -56,6 +58,7 @@ static void lay_out_card(struct fabric *fabric, struct card *card, uint32_t card
 			sim_fabric_add_array(fabric, tables[kind].capacity, align_up(tables[kind].size, CACHE_LINE));
 	}
 	card->qp_counters = sim_fabric_add_array(fabric, profile->max_qp, sizeof(struct qp_counters));
+	card->received = sim_fabric_add_array(fabric, MAX_PROCESSES, CACHE_LINE);
 	card->key_index_bits = ceil_log2(profile->max_mr);
 
 	/* A QP: doorbell page, send ring, receive ring, work requests. A CQ: doorbell page, rings. */
@@ -83,8 +86,9 @@ static void lay_out_inboxes(struct model *model)
 {
 	struct fabric *fabric = &model->fabric;
 
-	model->inbox_segments = sim_fabric_add_array(fabric, MAX_PROCESSES + SPARE_SEGMENTS, INBOX_SEGMENT_SIZE);
-	model->bounce_buffers = sim_fabric_add_array(fabric, MAX_PROCESSES, BOUNCE_SIZE);
+	model->segments = sim_fabric_add_array(fabric, SEGMENTS, SEGMENT_SIZE);
+	model->bounce_buffers =
+		sim_fabric_add_array(fabric, MAX_PROCESSES, align_up(sizeof(struct bounce), fabric->page_size));
 	if (getrandom(&model->inbox_salt, sizeof(model->inbox_salt), GRND_NONBLOCK) < 0)
 		model->inbox_salt = mix(fabric->start_ns, fabric->launcher_pid);
 	for (uint32_t index = 0; index < MAX_PROCESSES; index++)

@@ -1,8 +1,8 @@
 /* Attaching a process to the model, and reaping one that has died. */
 #include <sched.h>
 
-#include "device/inbox.h"
-#include "device/objects.h"
+#include "device/bounce.h"
+#include "device/inbox_lock.h"
 
 /* Another process that is reaping the slot is worth a short wait, but it may be stopped in a debugger. */
 #define REAP_ATTEMPTS 1000
@@ -13,16 +13,13 @@ static void reap(struct model *model, struct process *dead)
 	const uint32_t number = sim_process_number(&model->fabric, dead);
 	struct inbox *inbox = sim_inbox_by_number(model, number);
 
-	sim_inbox_lock(model, inbox);
+	sim_inbox_close(model, inbox);
 	sim_objects_reap(model, number);
-	/* No target may still be copying through the bounce buffer when it is cleared. */
-	atomic_fetch_add(&inbox->copy_ticket, 1);
-	sim_hazard_wait(&model->fabric, inbox);
-	sim_inbox_clear(model, inbox);
-	sim_fabric_clear_element(&model->fabric, &model->bounce_buffers, number - 1);
+	sim_spares_reap(model, number);
+	sim_bounce_reap(model, number);
 	sim_fabric_clear_element(&model->fabric, &model->replacements, number - 1);
 	store_relaxed(&inbox->freezes, 0);
-	sim_inbox_unlock(inbox);
+	sim_inbox_reopen(model, inbox);
 
 	sim_process_vacate_slot(dead);
 }

@@ -39,7 +39,8 @@ struct card {
 	uint8_t gid[16], pci_bus;
 	struct object_table tables[OBJECT_KINDS];
 	struct array qp_memory, cq_memory, qp_counters;
-	uint64_t rq_offset, wrs_offset;		    /* within a QP's memory */
+	struct array received;		/* a struct traffic for each process, of the sends that it has delivered here */
+	uint64_t rq_offset, wrs_offset; /* within a QP's memory */
 	_Atomic bool answered_by[SRDLAB_MAX_CARDS]; /* tells an unresponsive card from an unreachable one */
 	_Atomic uint32_t last_lost_file_id; /* a reset or removal has ended the contexts up to this one (reset.h) */
 	_Atomic uint32_t removed_by;	    /* the id of the last rule that removed the card, or 0 */

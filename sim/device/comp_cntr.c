@@ -9,6 +9,7 @@
 
 #include "device/dma.h"
 #include "device/engine.h"
+#include "device/inbox_lock.h"
 #include "device/refusal.h"
 
 int sim_comp_cntr_create(struct engine *engine, struct context *context,
@@ -122,15 +123,14 @@ bool sim_comp_cntr_finish_rdma(struct engine *engine, struct work_request *wr)
 		return sim_wr_finish(wr, STATUS_OK);
 	entry = sim_wire_reserve(engine, &target, 0);
 	if (!entry)
-		return sim_wr_wait(wr, SRDLAB_WAIT_ROOM, 0);
+		return sim_wire_wait_for_room(engine, wr, &target);
 
+	entry->kind = INBOX_WRITE_PLACED;
 	/* The QP may have gone meanwhile. Only the inbox lock keeps it in place. */
-	if (target_counts(engine, wr, &locked)) {
-		entry->kind = INBOX_WRITE_PLACED;
-		sim_wire_commit(engine, &target, entry);
-	} else {
-		sim_inbox_unlock(target.inbox);
-	}
+	if (!target_counts(engine, wr, &locked))
+		sim_inbox_unlock(engine, target.inbox);
+	else if (!sim_wire_commit(engine, &target, entry, NULL))
+		return sim_wire_wait_for_room(engine, wr, &target);
 	return sim_wr_finish(wr, STATUS_OK);
 }
 

@@ -10,17 +10,27 @@ const char *srdlab_counter_path(uint32_t index)
 	return index < COUNTER_COUNT ? paths[index] : NULL;
 }
 
-/* Adds up the word at that offset in each of the card's struct qp_counters. */
-static uint64_t sum_over_qps(struct model *model, const struct card *card, size_t offset)
+/* Adds up the word at that offset in each of the array's first elements. */
+static uint64_t sum(struct model *model, const struct array *array, uint32_t count, size_t offset)
 {
 	uint64_t total = 0;
 
-	for (uint32_t qpn = 0; qpn < load_acquire(&card->tables[OBJECT_QP].high_water); qpn++) {
-		const char *counters = sim_fabric_element(&model->fabric, &card->qp_counters, qpn);
+	while (count--) {
+		const char *counters = sim_fabric_element(&model->fabric, array, count);
 
 		total += load_relaxed((const _Atomic uint64_t *)(counters + offset));
 	}
 	return total;
+}
+
+static uint64_t sum_over_qps(struct model *model, const struct card *card, size_t offset)
+{
+	return sum(model, &card->qp_counters, load_acquire(&card->tables[OBJECT_QP].high_water), offset);
+}
+
+static uint64_t sum_over_senders(struct model *model, const struct card *card, size_t offset)
+{
+	return sum(model, &card->received, load_acquire(&model->fabric.process_high_water), offset);
 }
 
 uint64_t sim_counter_value(struct model *model, const struct card *card, enum counter counter)
@@ -36,10 +46,10 @@ uint64_t sim_counter_value(struct model *model, const struct card *card, enum co
 		return others + sum_over_qps(model, card, offsetof(struct qp_counters, sent.bytes));
 	case COUNTER_rx_pkts:
 	case COUNTER_recv_wrs:
-		return others + sum_over_qps(model, card, offsetof(struct qp_counters, received.packets));
+		return others + sum_over_senders(model, card, offsetof(struct traffic, packets));
 	case COUNTER_rx_bytes:
 	case COUNTER_recv_bytes:
-		return others + sum_over_qps(model, card, offsetof(struct qp_counters, received.bytes));
+		return others + sum_over_senders(model, card, offsetof(struct traffic, bytes));
 	default:
 		return others;
 	}

@@ -31,11 +31,10 @@ struct traffic {
 };
 
 /*
- * Sends are counted for each QPN, over all the QPs that have had it, and added up when a counter is read. Each word
- * then has one writer at a time, and needs no locked instruction.
+ * Sends are counted for each QPN, over all the QPs that have had it, and their arrivals for each sending process. The
+ * counts are added up when a counter is read. Each word then has one writer, and needs no locked instruction.
  */
 struct qp_counters {
-	alignas(CACHE_LINE) struct traffic received; /* under the owner's inbox lock */
 	alignas(CACHE_LINE) struct traffic sent;
 	_Atomic uint64_t delivered_by_type[256];
 };

@@ -121,25 +121,28 @@ static bool has_unread(const struct cq *cq, uint32_t doorbell)
 
 /*
  * A program that rings the doorbell itself may have overwritten an arming before the model saw it. An event too many
- * does less harm than a missing one. libfabric's providers arm again after a poll that finds a CQE.
+ * does less harm than a missing one. A libfabric provider arms only inside the calls that wait.
  */
-static bool may_hide_arming(const struct cq *cq)
+static bool may_hide_arming(const struct engine *engine, const struct cq *cq, uint32_t doorbell)
 {
-	return cq->was_rung && sim_ring_is_direct(&cq->access) && (!cq->read_by_provider || cq->is_handed_on);
+	if (cq->read_by_provider && !cq->is_handed_on)
+		return engine->provider_waits && doorbell != cq->doorbell_when_sampled;
+	return cq->was_rung && sim_ring_is_direct(&cq->access);
 }
 
-static uint32_t sample_doorbell(struct cq *cq)
+static uint32_t sample_doorbell(const struct engine *engine, struct cq *cq)
 {
 	const uint32_t doorbell = load_relaxed(cq->doorbell);
 
 	cq->was_rung |= doorbell != 0;
-	if (((doorbell & CQ_DOORBELL_ARM) || may_hide_arming(cq)) &&
+	if (((doorbell & CQ_DOORBELL_ARM) || may_hide_arming(engine, cq, doorbell)) &&
 	    !(((doorbell >> CQ_DOORBELL_EVENTS_SHIFT) ^ cq->events) & CQ_DOORBELL_EVENTS_MASK))
 		cq->armed = true;
+	cq->doorbell_when_sampled = doorbell;
 	return doorbell;
 }
 
-void sim_cq_notify(struct model *model, struct cq *cq)
+void sim_cq_notify(struct engine *engine, struct cq *cq)
 {
 	uint32_t doorbell;
 
@@ -147,15 +150,36 @@ void sim_cq_notify(struct model *model, struct cq *cq)
 		return;
 	/* Pairs with the program, which arms and then polls: the card or the program sees the other's write. */
 	atomic_thread_fence(memory_order_seq_cst);
-	doorbell = sample_doorbell(cq);
+	doorbell = sample_doorbell(engine, cq);
 	if (!cq->armed)
 		return;
 	if (!has_unread(cq, doorbell)) {
-		store_relaxed(&sim_process_by_number(&model->fabric, load_relaxed(&cq->obj.owner))->wants_wake, true);
+		store_relaxed(&engine->self->wants_wake, true);
 	} else if (post_event(cq, cq->user_handle)) {
 		cq->armed = false;
 		cq->events++;
 	}
+}
+
+static void notify_all(struct engine *engine)
+{
+	struct cq *cq;
+
+	LIST_FOREACH(cq, &engine->cqs, link)
+		sim_cq_notify(engine, cq);
+}
+
+void sim_cq_begin_provider_wait(struct engine *engine)
+{
+	notify_all(engine);
+	engine->provider_waits++;
+}
+
+void sim_cq_end_provider_wait(struct engine *engine, bool may_sleep)
+{
+	if (may_sleep)
+		notify_all(engine);
+	engine->provider_waits--;
 }
 
 static inline struct cq *cq_for(const struct qp *qp, const struct cqe *cqe, uint32_t *sub)
@@ -202,11 +226,11 @@ static __attribute__((noinline)) void write_in_full(struct engine *engine, struc
 	}
 	/* Once the CQE is there, another thread may poll it and overwrite the arming. */
 	if (cq->event_fd >= 0)
-		sample_doorbell(cq);
+		sample_doorbell(engine, cq);
 	put_cqe(cq, sub, cqe);
 	if (qp->counted_ops)
 		sim_comp_cntr_count_cqe(engine, qp, cqe);
-	sim_cq_notify(engine->model, cq);
+	sim_cq_notify(engine, cq);
 }
 
 ALWAYS_INLINE void sim_cq_write(struct engine *engine, struct qp *qp, const struct cqe *cqe, uint32_t sequence)

@@ -11,14 +11,14 @@
 #define STREAM_PARTS 4
 #define STREAM_STEP ((size_t)STREAM_PARTS * CACHE_LINE)
 
-int sim_dma_copy_remote(uint32_t tid, uint64_t remote, void *local, size_t length, bool write)
+int sim_dma_copy_remote(uint32_t tid, const struct shared_iovec *remote, void *local, size_t length, bool write)
 {
-	const struct iovec local_iov = { local, length }, remote_iov = { as_pointer(remote), length };
+	const struct iovec local_iov = { local, length };
 	/* The kernel reads whole words, and clang leaves the upper half of an int that it passes on the stack. */
 	const unsigned long iov_count = 1, flags = 0;
 	/* A raw call, so that sanitizers do not take DMA for the program's own access. */
 	const long copied = syscall(write ? SYS_process_vm_writev : SYS_process_vm_readv, tid, &local_iov, iov_count,
-				    &remote_iov, iov_count, flags);
+				    remote, iov_count, flags);
 
 	if (copied >= 0)
 		return (size_t)copied == length ? 0 : EFAULT;
@@ -28,7 +28,8 @@ int sim_dma_copy_remote(uint32_t tid, uint64_t remote, void *local, size_t lengt
 bool sim_dma_copy_by_syscall(void *to, const void *from, size_t length)
 {
 	const int saved_errno = errno;
-	const int error = sim_dma_copy_remote(syscall(SYS_gettid), (uintptr_t)from, to, length, false);
+	const struct shared_iovec source = { (uintptr_t)from, length };
+	const int error = sim_dma_copy_remote(syscall(SYS_gettid), &source, to, length, false);
 
 	errno = saved_errno;
 	return error == EPERM ? sim_dma_copy_guarded(to, from, length) : !error;

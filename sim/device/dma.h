@@ -8,13 +8,13 @@
 #include <stdint.h>
 #include <string.h>
 
-#include "util/util.h"
+#include "fabric/fabric.h"
 
 /* The least length for which sim_dma_stream() pays. */
 #define DMA_STREAM_MIN 2048
 
 /* Copies to or from another process. Returns 0, EFAULT for unmapped memory, ESRCH, or EPERM where that is denied. */
-int sim_dma_copy_remote(uint32_t tid, uint64_t remote, void *local, size_t length, bool write);
+int sim_dma_copy_remote(uint32_t tid, const struct shared_iovec *remote, void *local, size_t length, bool write);
 /* These two copy within this process, and return false if either side faults. */
 bool sim_dma_copy_by_syscall(void *to, const void *from, size_t length);
 bool sim_dma_copy_guarded(void *to, const void *from, size_t length);

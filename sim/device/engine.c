@@ -3,6 +3,7 @@
 #include <infiniband/verbs.h>
 #include <string.h>
 
+#include "device/bounce.h"
 #include "device/comp_cntr.h"
 #include "device/faults.h"
 #include "device/misuse.h"
@@ -16,8 +17,8 @@
 
 static void note_inbox_head(struct engine *engine, uint64_t head)
 {
-	store_relaxed(&engine->next_entry, sim_inbox_entry_at(engine->inbox_segments, head));
-	store_relaxed(&engine->next_stamp, sim_inbox_stamp(engine->model, head));
+	store_relaxed(&engine->next_entry, sim_inbox_entry_at(engine->segments, head));
+	store_relaxed(&engine->next_stamp_base, sim_inbox_stamp_base(engine->model, head));
 }
 
 void sim_engine_init(struct engine *engine, struct model *model, struct process *self, uint32_t node)
@@ -29,7 +30,7 @@ void sim_engine_init(struct engine *engine, struct model *model, struct process 
 	engine->number = sim_process_number(&model->fabric, self);
 	engine->node = node;
 	engine->inbox = sim_inbox_by_number(model, engine->number);
-	engine->inbox_segments = sim_inbox_segments(model);
+	engine->segments = sim_segment_at(model, 0);
 	note_inbox_head(engine, load_relaxed(&engine->inbox->head));
 	engine->round = 1;
 	sim_wait_queue_init(&engine->waiting);
@@ -107,7 +108,7 @@ void sim_engine_retire(struct engine *engine, struct work_request *wr)
 {
 	if (wr->wait.queued) {
 		sim_wait_queue_remove(&engine->waiting, wr);
-		sim_rdma_abandon_copy(engine, wr);
+		sim_bounce_release(engine, wr);
 	}
 	sim_wr_free(wr);
 }
@@ -287,33 +288,32 @@ static __attribute__((cold, noinline)) void serve_rare_entry(struct engine *engi
 /* Returns whether it has ended at a jump. */
 static ALWAYS_INLINE bool drain_segment(struct engine *engine, uint64_t *head)
 {
-	const struct inbox_entry *entry;
+	uint64_t stamp;
 
-	while (entry = load_relaxed(&engine->next_entry),
-	       sim_inbox_has_stamp(entry, load_relaxed(&engine->next_stamp))) {
+	while ((stamp = sim_engine_next_stamp(engine)) == STAMP_ENTRY) {
+		const struct inbox_entry *entry = load_relaxed(&engine->next_entry);
+
 		if (entry->kind == INBOX_RECV)
 			sim_rq_place(engine, entry);
-		else if (entry->kind == INBOX_JUMP)
-			return true;
 		else
 			serve_rare_entry(engine, entry);
 		*head += entry->size;
 		note_inbox_head(engine, *head);
 		sim_inbox_consume(engine->inbox, *head);
 	}
-	return false;
+	return stamp <= STAMP_LAST;
 }
 
 /* Takes no jump that is made during the call, so that a fast sender cannot keep the caller here. */
 static __attribute__((noinline)) bool drain_past_jumps(struct engine *engine)
 {
-	const uint64_t tail = load_relaxed(&engine->inbox->tail);
+	const uint64_t last = sim_inbox_last_position(engine->inbox);
 	uint64_t head;
 
 	do {
-		head = sim_inbox_consume_jump(engine->model, engine->inbox, load_relaxed(&engine->next_entry));
+		head = sim_inbox_consume_jump(engine->model, engine->inbox);
 		note_inbox_head(engine, head);
-	} while (drain_segment(engine, &head) && head <= tail);
+	} while (drain_segment(engine, &head) && head <= last);
 	return true;
 }
 
@@ -351,7 +351,7 @@ bool sim_engine_step(struct engine *engine)
 	found |= sim_engine_process_all_sqs(engine);
 	found |= sim_engine_drain_inbox(engine);
 	LIST_FOREACH(cq, &engine->cqs, link) {
-		sim_cq_notify(engine->model, cq);
+		sim_cq_notify(engine, cq);
 		sim_cq_review_suspicion(engine, cq, false);
 	}
 	return found;

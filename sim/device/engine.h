@@ -18,10 +18,11 @@ struct engine {
 	struct fabric *fabric; /* the model's */
 	struct process *self;
 	struct inbox *inbox; /* this process's */
-	char *inbox_segments;
-	/* For sim_engine_has_work(): the entry at the inbox's head, and the stamp that will commit it */
+	char *segments;
+	uint64_t locked_position; /* in the inbox that it has locked */
+	/* For sim_engine_has_work(): the entry at the inbox's head, and the base of its stamp */
 	const struct inbox_entry *_Atomic next_entry;
-	_Atomic uint64_t next_stamp;
+	_Atomic uint64_t next_stamp_base;
 	uint32_t number, node;
 
 	/* Copy the program's memory by system call: slower, but safe from unmapped memory under any signal handler. */
@@ -42,6 +43,7 @@ struct engine {
 	_Atomic uint32_t polls_per_scan; /* 0 if every send queue is watched */
 	_Atomic uint32_t polls_since_scan;
 	LIST_HEAD(, cq) cqs;
+	int provider_waits;		 /* the threads in a libfabric call that may arm one of them */
 	_Atomic bool overflow_suspected; /* of one of them, now or earlier */
 	_Atomic bool polled_in_vain;	 /* the program has polled one of them through verbs, and found it empty */
 
@@ -56,7 +58,13 @@ struct engine {
 	const struct qp *prefetch_qp;
 	uint16_t prefetch_position;
 
-	const struct work_request *bounce_owner; /* the one work request that is using the bounce buffer */
+	/* bounce.c */
+	struct {
+		uint64_t count, own_since_ns;
+		bool is_with[MAX_PROCESSES]; /* the target of that number has a chunk to copy */
+	} bounces;
+
+	uint64_t last_packet_record; /* its position in the trace */
 
 	uint32_t card_resets;	  /* the model's count, when this process last caught up */
 	uint32_t seen_by_tail[2]; /* requests for which chaos has drawn its long tail: the others, and the writes */
@@ -87,10 +95,15 @@ bool sim_engine_step(struct engine *engine);
 /* For an engine that has waiting work requests: whether any may go on. */
 bool sim_engine_has_due_wrs(const struct engine *engine);
 
+static inline uint64_t sim_engine_next_stamp(const struct engine *engine)
+{
+	return sim_inbox_read_stamp(load_relaxed(&engine->next_entry), load_relaxed(&engine->next_stamp_base));
+}
+
 /* Whether sim_engine_progress() has anything to do. Safe while another thread is in the engine. */
 static inline bool sim_engine_has_work(const struct engine *engine)
 {
-	return sim_inbox_has_stamp(load_relaxed(&engine->next_entry), load_relaxed(&engine->next_stamp)) ||
+	return sim_engine_next_stamp(engine) <= STAMP_LAST ||
 	       (unlikely(load_relaxed(&engine->waiting.occupied)) && sim_engine_has_due_wrs(engine));
 }
 

@@ -7,6 +7,7 @@
 #define SIM_DEVICE_MODEL_H
 
 #include "device/card.h"
+#include "fabric/hazard.h"
 #include "fabric/process.h"
 #include "fault/table.h"
 #include "trace/trace.h"
@@ -14,7 +15,8 @@
 #define MAX_MISUSES 1024
 #define MAX_FAILURES 1024
 #define MAX_LIBEFAS 4
-#define SPARE_SEGMENTS 1024 /* for all inboxes (inbox.h) */
+#define SPARES_FOR_FULL_INBOXES 1024 /* of the spare segments (spares.h) */
+#define SPARE_SEGMENTS (SPARES_FOR_FULL_INBOXES + 64)
 #define DEAD_PEER_NODE_BITS 16
 #define INBOX_ALIGNMENT (2 * CACHE_LINE) /* processors fetch lines in pairs */
 
@@ -30,20 +32,22 @@ struct node {
 	} libefas[MAX_LIBEFAS];
 };
 
+/* How long an inbox has been at one position. */
+struct standstill {
+	_Atomic uint64_t position, since_ns;
+};
+
 /* The lock and positions of a process's inbox (inbox.h), which stay when its memory is cleared. */
 struct inbox {
-	/* The senders' */
-	alignas(INBOX_ALIGNMENT) pthread_mutex_t lock;
-	_Atomic uint64_t tail;
-	uint64_t limit;		  /* entries fit up to here, with room for a jump behind them */
+	/* The senders' (inbox_lock.h) */
+	alignas(INBOX_ALIGNMENT) _Atomic uint64_t lock;
+	_Atomic uint64_t tail;	  /* the end of the last entry whose sender has finished */
+	_Atomic uint64_t limit;	  /* entries fit up to here, with room for a jump behind them */
 	_Atomic uint32_t freezes; /* the owner's threads that are replacing registered pages (pages.h) */
-	uint64_t full_at_head, full_since_ns;
+	struct standstill held, full;
 
 	/* The owner's */
 	alignas(INBOX_ALIGNMENT) _Atomic uint64_t head;
-
-	/* The RDMA chunk in the owner's bounce buffer, and the target's answer (rdma.c) */
-	alignas(CACHE_LINE) _Atomic uint64_t copy_ticket, copy_result;
 };
 
 struct misuse_record {
@@ -65,7 +69,7 @@ struct model {
 	uint32_t card_count;
 	uint32_t wire; /* 1 if the wire takes time (flight.h) */
 	uint8_t accel_buses[SRDLAB_MAX_ACCELS];
-	struct array inbox_segments, bounce_buffers;
+	struct array segments, bounce_buffers;
 	struct array replacements; /* a pool for each process (pages.h) */
 	uint64_t inbox_salt;
 
@@ -76,8 +80,8 @@ struct model {
 	_Atomic uint32_t first_dead_peer;
 
 	struct node nodes[SRDLAB_MAX_NODES];
-	struct inbox inboxes[MAX_PROCESSES];		       /* parallel to fabric.processes */
-	_Atomic uint32_t spare_segment_owners[SPARE_SEGMENTS]; /* a process's number, or 0 */
+	struct inbox inboxes[MAX_PROCESSES]; /* parallel to fabric.processes */
+	_Atomic uint64_t spare_holders[SPARE_SEGMENTS];
 	struct card cards[SRDLAB_MAX_CARDS];
 	struct rule_table rules;
 	struct misuse_record misuses[MAX_MISUSES];

@@ -6,6 +6,7 @@
 #include <sys/resource.h>
 
 #include "device/engine.h"
+#include "device/inbox_lock.h"
 #include "device/misuse.h"
 #include "device/refusal.h"
 
@@ -113,12 +114,11 @@ static void invalidate(struct engine *engine, const struct card *card, struct mr
 
 	if (!lkey)
 		return;
-	sim_inbox_lock(engine->model, engine->inbox);
 	atomic_store(&mr->lkey, 0);
-	sim_inbox_unlock(engine->inbox);
+	sim_inbox_await_sender(engine->model, engine->inbox, &engine->self->hazard);
 	sim_engine_drain_inbox(engine);
 	if (mr->access & REMOTE_ACCESS)
-		sim_hazard_wait(engine->fabric, mr);
+		sim_hazard_end_copies(engine->fabric, mr);
 
 	for_each_waiting(engine, wr, next) {
 		if (wr->qp->card != card || !uses_key(wr, lkey))

@@ -18,7 +18,6 @@
 struct comp_cntr;
 struct engine;
 struct misuse_site;
-struct misuse_site;
 struct work_request;
 
 /* The head of every object. */
@@ -89,6 +88,7 @@ struct mr {
 	struct interval pages;		/* of host memory; empty for an accelerator's */
 	struct replacement replacement; /* the first of a list */
 	struct backing backing;		/* as of the last time that it had all its pages */
+	_Atomic bool was_frozen;	/* a freeze, now or earlier, has been for some of its pages */
 	uint64_t moved_by;		/* what mremap() has added to address */
 	LIST_ENTRY(mr) moved_link;	/* le_prev is NULL outside the list */
 };
@@ -124,7 +124,7 @@ struct cq {
 	/* CQEs read so far. Only the verbs hooks can count them, since a poll need not ring the doorbell. */
 	_Atomic uint16_t polled;
 	uint32_t writes_until_check; /* for overflow */
-	uint32_t events;
+	uint32_t events, doorbell_when_sampled;
 	int event_fd, channel_fd; /* both ends of its completion channel, or -1 */
 	uint64_t user_handle;
 	char *rings;
@@ -164,17 +164,33 @@ struct recent_packet {
 	bool received;
 };
 
+/* How far senders have consumed a receive queue. */
+union rq_cursor {
+	struct {
+		uint16_t consumed, doorbell_seen; /* in descriptors, of which a receive has one for each SGE */
+		/* Counts receives from a random start, so that no stopped sender finds the cursor as it left it. */
+		uint32_t serial;
+	};
+	uint64_t word;
+};
+
+/* What taking one receive does to a cursor. */
+struct rq_step {
+	_Atomic uint64_t *cursor;
+	union rq_cursor before, after;
+};
+
 struct qp {
 	/* Read by senders */
 	struct object obj;
 	_Atomic uint32_t state, qkey;
 	uint32_t rq_depth; /* in descriptors */
+	uint32_t rq_first_serial;
 	bool datagram, unsolicited_write_recv;
 	uint8_t counted_ops; /* a bit for each of its cntrs */
 
 	/* Written by senders, under the owner's inbox lock */
-	alignas(CACHE_LINE) uint16_t rq_consumed, rq_doorbell_seen;
-	uint32_t recvs_consumed; /* a receive takes a descriptor for each SGE */
+	alignas(CACHE_LINE) _Atomic uint64_t rq_cursor;
 
 	/* The owner's */
 	alignas(CACHE_LINE) struct card *card;
@@ -308,7 +324,10 @@ int sim_cq_destroy(struct engine *engine, struct card *card, struct cq *cq, uint
 /* sequence is the work request's number in its queue, for the misuse if the CQ overflows. */
 void sim_cq_write(struct engine *engine, struct qp *qp, const struct cqe *cqe, uint32_t sequence);
 /* Acts on an arming doorbell. */
-void sim_cq_notify(struct model *model, struct cq *cq);
+void sim_cq_notify(struct engine *engine, struct cq *cq);
+/* Around a libfabric call that may arm a CQ. may_sleep says that the program now relies on that arming. */
+void sim_cq_begin_provider_wait(struct engine *engine);
+void sim_cq_end_provider_wait(struct engine *engine, bool may_sleep);
 
 static inline size_t sim_cq_ring_size(const struct cq *cq)
 {
@@ -350,6 +369,11 @@ int sim_qp_create(struct engine *engine, struct context *context, struct pd *pd,
 		  struct qp **qp);
 int sim_qp_modify(struct engine *engine, struct qp *qp, const struct qp_change *change);
 void sim_qp_destroy(struct engine *engine, struct qp *qp);
+
+static inline union rq_cursor sim_qp_rq_cursor(const struct qp *qp)
+{
+	return (union rq_cursor){ .word = load_relaxed(&qp->rq_cursor) };
+}
 
 static inline char *sim_qp_memory(struct model *model, const struct card *card, const struct qp *qp)
 {

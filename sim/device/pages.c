@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "device/engine.h"
+#include "device/inbox_lock.h"
 #include "device/mappings.h"
 
 /* A signal handler may unmap memory while its thread has the lock. */
@@ -138,18 +139,22 @@ uint64_t sim_pages_freeze(struct engine *engine, uint64_t start, uint64_t end)
 {
 	uint64_t registrations;
 
-	/* A sender that takes the inbox's lock from here on finds the inbox frozen, and lets go. */
-	atomic_fetch_add(&engine->inbox->freezes, 1);
-	while (sim_mutex_holder(&engine->inbox->lock) && !sim_mutex_is_mine(&engine->inbox->lock))
-		sched_yield();
-
 	lock(&engine->pins);
-	for (const struct mr *mr = NULL; (mr = next_pinning(engine, start, end, mr));)
+	atomic_fetch_add(&engine->inbox->freezes, 1);
+	for (struct mr *mr = NULL; (mr = next_pinning(engine, start, end, mr));) {
+		atomic_store(&mr->was_frozen, true);
 		if (mr->access & (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE))
-			sim_hazard_wait(engine->fabric, mr);
+			sim_hazard_end_copies(engine->fabric, mr);
+	}
+	sim_inbox_await_sender(engine->model, engine->inbox, &engine->self->freeze_hazard);
 	registrations = engine->pins.registrations;
 	unlock(&engine->pins);
 	return registrations;
+}
+
+bool sim_pages_are_frozen(const struct inbox *inbox, const struct mr *mr)
+{
+	return atomic_load(&inbox->freezes) && mr && atomic_load(&mr->was_frozen);
 }
 
 void sim_pages_thaw(struct engine *engine)

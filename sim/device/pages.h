@@ -3,7 +3,7 @@
  * address, so it notes where a process has replaced those pages since, and refuses to go there.
  *
  *     a hook on munmap()                        the card, in any process
- *     sim_pages_freeze()                        delivers nothing to this process
+ *     sim_pages_freeze()                        keeps out of the MRs in the range
  *     the system call
  *     sim_pages_replace()
  *     sim_pages_thaw()                          sim_pages_find_replacement() refuses the range
@@ -71,10 +71,12 @@ void sim_pages_unpin(struct engine *engine, struct mr *mr);
 /* Whether an MR of this process has pages in the range. False in a child, whose engine is still its parent's. */
 bool sim_pages_are_pinned(struct engine *engine, uint64_t start, uint64_t end);
 /*
- * Waits for peers' copies that are under way in the range, and lets no new one or any message in until the thaw.
+ * Waits for peers' copies that are under way in the range, and lets nothing into its MRs until the thaw.
  * Returns the count of registrations so far: another thread may map and register the range again at once.
  */
 uint64_t sim_pages_freeze(struct engine *engine, uint64_t start, uint64_t end);
+/* For peers, before they resolve a key. The inbox is that of the MR's owner, and mr may be NULL. */
+bool sim_pages_are_frozen(const struct inbox *inbox, const struct mr *mr);
 /* Notes the replacement in the MRs that it overlaps, of those that were among that many registrations. */
 void sim_pages_replace(struct engine *engine, const struct replacement *replacement, uint64_t registrations);
 /* The same for pages that are now at another address. MRs that do not lie within the range are left as they are. */

@@ -8,6 +8,7 @@
 
 #include "device/comp_cntr.h"
 #include "device/engine.h"
+#include "device/inbox_lock.h"
 #include "device/refusal.h"
 
 #define PRIVILEGED_QKEY 0x80000000
@@ -109,6 +110,7 @@ int sim_qp_create(struct engine *engine, struct context *context, struct pd *pd,
 	qp->recv_cq_index = qp->recv_cq->obj.index;
 	qp->send_sub_cq = attach_to_cq(qp->send_cq, &qp->send_cq->send_sub_cqs);
 	qp->recv_sub_cq = attach_to_cq(qp->recv_cq, &qp->recv_cq->recv_sub_cqs);
+	sim_rq_reset(qp);
 	sim_engine_add_qp(engine, qp);
 	sim_object_publish(&qp->obj);
 	*created = qp;
@@ -118,9 +120,8 @@ int sim_qp_create(struct engine *engine, struct context *context, struct pd *pd,
 /* Changes a QP's state or Q_Key, and places what senders have staged for it under the old one. */
 static void set_for_senders(struct engine *engine, _Atomic uint32_t *attribute, uint32_t value)
 {
-	sim_inbox_lock(engine->model, engine->inbox);
 	store_release(attribute, value);
-	sim_inbox_unlock(engine->inbox);
+	sim_inbox_await_sender(engine->model, engine->inbox, &engine->self->hazard);
 	sim_engine_drain_inbox(engine);
 }
 
@@ -145,7 +146,8 @@ static void enter_reset(struct engine *engine, struct qp *qp)
 	qp->free_wrs = NULL;
 	qp->wrs_used = 0;
 	qp->sequence_at_reset = qp->sequence;
-	qp->sq_fetched = qp->rq_consumed = qp->rq_doorbell_seen = 0;
+	qp->sq_fetched = 0;
+	sim_rq_reset(qp);
 	qp->rnr_retry = RNR_RETRY_FOREVER;
 }
 
@@ -185,10 +187,7 @@ int sim_qp_modify(struct engine *engine, struct qp *qp, const struct qp_change *
 
 	if (error)
 		return error;
-	/* A QP in RESET has no senders, and must not wait for the lock that a stopped sender to another may hold. */
-	if ((change->mask & IBV_QP_QKEY) && load_relaxed(&qp->state) == IBV_QPS_RESET)
-		store_release(&qp->qkey, change->qkey);
-	else if (change->mask & IBV_QP_QKEY)
+	if (change->mask & IBV_QP_QKEY)
 		set_for_senders(engine, &qp->qkey, change->qkey);
 	if (change->mask & IBV_QP_SQ_PSN)
 		qp->sq_psn = change->sq_psn;

@@ -1,24 +1,25 @@
 /*
  * RDMA read and write. The initiator's process copies straight to or from the target's, a chunk at a time, checking the
- * key again for each. Where the system denies that, the chunks go through the initiator's bounce buffer:
+ * key again for each. Where the system denies that, the chunks go through a bounce buffer of the initiator's:
  *
  *     initiator                                 target's thread
  *     (write: fill the bounce buffer)
  *     INBOX_COPY with a ticket   ------------>  check ticket and key, copy
- *     (read: empty it)           <------------  copy_result = ticket and status
+ *     (read: empty it)           <------------  a status, in the bounce buffer
  */
 #include <errno.h>
 #include <infiniband/verbs.h>
 
+#include "device/bounce.h"
 #include "device/dma.h"
 #include "device/engine.h"
 #include "device/flight.h"
+#include "device/inbox_lock.h"
 #include "device/misuse.h"
 #include "device/tracepoints.h"
 
 /* Deregistering an MR waits for at most one copy of this size. */
 #define CHUNK_SIZE (4 << 20)
-#define RESULT_STATUS_BITS 8
 
 static uint32_t access_needed(bool write)
 {
@@ -103,96 +104,98 @@ static struct wqe_sge next_chunk(const struct work_request *wr, uint32_t limit)
 static int copy_directly(struct engine *engine, struct work_request *wr, const struct target *target)
 {
 	const struct wqe_sge chunk = next_chunk(wr, CHUNK_SIZE);
+	const struct mr *mr = sim_mr_slot(engine->model, target->card, chunk.key);
+	struct shared_iovec *remote = &engine->self->remote_iov;
 	const bool write = wr->op != SRDLAB_OP_READ;
-	uint64_t address;
 	int error = EPERM;
 
 	if (target->process->pid_namespace != engine->self->pid_namespace || wr->faults.corrupt_bytes)
 		return EPERM;
-	sim_hazard_set(engine->fabric, engine->self, sim_mr_slot(engine->model, target->card, chunk.key));
-	if (load_acquire(&target->inbox->freezes))
+	sim_hazard_begin_copy(engine->fabric, engine->self, mr, chunk.length);
+	if (sim_pages_are_frozen(target->inbox, mr))
 		error = EPERM;
-	else if (sim_mr_resolve(engine->model, target->card, target->qp, &chunk, access_needed(write), &address) !=
-		 KEY_OK)
+	else if (sim_mr_resolve(engine->model, target->card, target->qp, &chunk, access_needed(write),
+				&remote->address) != KEY_OK)
 		error = EACCES;
-	else if (!sim_inbox_overlaps(engine->model, target->inbox, address, chunk.length))
-		error = sim_dma_copy_remote(load_relaxed(&target->process->tid), address,
+	else if (!sim_inbox_overlaps(engine->model, target->inbox, remote->address, chunk.length))
+		error = sim_dma_copy_remote(load_relaxed(&target->process->tid), remote,
 					    as_pointer(wr->sgl[0].address + wr->copied), chunk.length, write);
-	sim_hazard_clear(engine->self);
+	sim_hazard_clear(&engine->self->hazard);
 	if (!error)
 		wr->copied += chunk.length;
-	return error == EFAULT ? EPERM : error;
+	/* If the target has called the copy off, the next attempt finds the reason. */
+	if (error == EFAULT)
+		return load_relaxed(&remote->length) ? EPERM : 0;
+	return error;
 }
 
-void sim_rdma_abandon_copy(struct engine *engine, const struct work_request *wr)
+static bool stage_chunk(struct engine *engine, const struct work_request *wr, const struct target *target,
+			struct wqe_sge chunk)
 {
-	if (engine->bounce_owner != wr)
-		return;
-	engine->bounce_owner = NULL;
-	atomic_fetch_add(&engine->inbox->copy_ticket, 1);
-	sim_hazard_wait(engine->fabric, engine->inbox);
+	struct inbox_entry *entry = sim_wire_reserve(engine, target, 0);
+
+	if (!entry)
+		return false;
+	if (sim_pages_are_frozen(target->inbox, sim_mr_slot(engine->model, target->card, chunk.key))) {
+		sim_inbox_unlock(engine, target->inbox);
+		return false;
+	}
+	entry->kind = INBOX_COPY;
+	entry->copy.remote = chunk;
+	entry->copy.write = wr->op != SRDLAB_OP_READ;
+	entry->copy.initiator = engine->number;
+	entry->copy.initiator_tid = load_relaxed(&engine->self->tid);
+	entry->copy.bounce_offset = (const char *)wr->bounce - (const char *)engine->fabric;
+	entry->copy.ticket = load_relaxed(&wr->bounce->ticket);
+	return sim_wire_commit(engine, target, entry, NULL);
 }
 
 static bool ask_target_to_copy(struct engine *engine, struct work_request *wr, const struct target *target)
 {
 	const struct wqe_sge chunk = next_chunk(wr, BOUNCE_SIZE);
-	uint8_t *bounce = sim_bounce_buffer(engine->model, engine->number);
-	const bool write = wr->op != SRDLAB_OP_READ;
-	struct inbox_entry *entry;
 
-	if (engine->bounce_owner)
+	if (wr->bounce || !sim_bounce_take(engine, wr, target->owner))
 		return sim_wr_wait(wr, SRDLAB_WAIT_COPY, 0);
-	if (write) {
-		if (!sim_payload_read(engine, wr, wr->copied, bounce, chunk.length))
+	if (wr->op != SRDLAB_OP_READ) {
+		if (!sim_payload_read(engine, wr, wr->copied, wr->bounce->data, chunk.length)) {
+			sim_bounce_release(engine, wr);
 			return sim_wr_finish(wr, STATUS_INVALID_LKEY);
-		sim_payload_corrupt(wr, wr->copied, bounce, chunk.length);
+		}
+		sim_payload_corrupt(wr, wr->copied, wr->bounce->data, chunk.length);
 	}
-	entry = sim_wire_reserve(engine, target, 0);
-	if (!entry)
-		return sim_wr_wait(wr, SRDLAB_WAIT_ROOM, 0);
+	if (stage_chunk(engine, wr, target, chunk))
+		return sim_wr_wait(wr, SRDLAB_WAIT_COPY, 0);
+	sim_bounce_release(engine, wr);
+	return sim_wire_wait_for_room(engine, wr, target);
+}
 
-	engine->bounce_owner = wr;
-	entry->kind = INBOX_COPY;
-	entry->copy.remote = chunk;
-	entry->copy.write = write;
-	entry->copy.initiator = engine->number;
-	entry->copy.ticket = atomic_fetch_add(&engine->inbox->copy_ticket, 1) + 1;
-	sim_wire_commit(engine, target, entry);
-	return sim_wr_wait(wr, SRDLAB_WAIT_COPY, 0);
+static enum status copy_chunk(struct engine *engine, const struct inbox_entry *entry, struct bounce *bounce)
+{
+	const struct card *card = &engine->model->cards[entry->card];
+	const struct qp *qp = sim_object_find(engine->model, card, OBJECT_QP, entry->qpn);
+	const struct wqe_sge *chunk = &entry->copy.remote;
+	const bool write = entry->copy.write;
+	uint64_t address;
+
+	if (!qp || load_relaxed(&qp->obj.owner) != engine->number)
+		return STATUS_BAD_DEST_QP;
+	if (sim_mr_resolve(engine->model, card, qp, chunk, access_needed(write), &address) != KEY_OK)
+		return STATUS_BAD_ADDRESS;
+	if (write)
+		return sim_dma_write(address, bounce->data, chunk->length, true) ? STATUS_OK : STATUS_BAD_ADDRESS;
+	return sim_dma_read(bounce->data, address, chunk->length, true) ? STATUS_OK : STATUS_BAD_ADDRESS;
 }
 
 void sim_rdma_serve_copy(struct engine *engine, const struct inbox_entry *entry)
 {
-	struct model *model = engine->model;
-	struct inbox *initiator = sim_inbox_by_number(model, entry->copy.initiator);
-	const struct card *card = &model->cards[entry->card];
-	const struct qp *qp = sim_object_find(model, card, OBJECT_QP, entry->qpn);
-	const struct wqe_sge *chunk = &entry->copy.remote;
-	uint8_t *bounce = sim_bounce_buffer(model, entry->copy.initiator);
-	const bool write = entry->copy.write;
-	enum status status = STATUS_BAD_DEST_QP;
-	uint64_t address;
+	struct bounce *bounce = sim_bounce_open(engine, entry);
 
-	sim_hazard_set(&model->fabric, engine->self, initiator);
-	if (atomic_load(&initiator->copy_ticket) == entry->copy.ticket) {
-		if (qp && load_relaxed(&qp->obj.owner) == engine->number) {
-			const bool copied =
-				sim_mr_resolve(model, card, qp, chunk, access_needed(write), &address) == KEY_OK &&
-				(write ? sim_dma_write(address, bounce, chunk->length, true) :
-					 sim_dma_read(bounce, address, chunk->length, true));
-
-			status = copied ? STATUS_OK : STATUS_BAD_ADDRESS;
-		}
-		store_release(&initiator->copy_result, entry->copy.ticket << RESULT_STATUS_BITS | status);
+	if (bounce) {
+		bounce->status = copy_chunk(engine, entry, bounce);
+		store_release(&bounce->is_answered, true);
 	}
-	sim_hazard_clear(engine->self);
+	sim_hazard_clear(&engine->self->hazard);
 	sim_process_wake_if_asked(sim_process_by_number(engine->fabric, entry->copy.initiator));
-}
-
-static bool copy_is_done(const struct engine *engine)
-{
-	return load_acquire(&engine->inbox->copy_result) >> RESULT_STATUS_BITS ==
-	       load_relaxed(&engine->inbox->copy_ticket);
 }
 
 /* A key that was deregistered during the transfer is the target's right, and no misuse. */
@@ -211,11 +214,10 @@ static void report_failed_chunk(struct engine *engine, const struct work_request
 
 static enum status collect_copy(struct engine *engine, struct work_request *wr)
 {
-	const enum status status = (uint8_t)load_relaxed(&engine->inbox->copy_result);
+	const enum status status = wr->bounce->status;
 	const uint32_t length = next_chunk(wr, BOUNCE_SIZE).length;
-	uint8_t *bounce = sim_bounce_buffer(engine->model, engine->number);
+	uint8_t *bounce = wr->bounce->data;
 
-	engine->bounce_owner = NULL;
 	if (status == STATUS_BAD_ADDRESS)
 		report_failed_chunk(engine, wr);
 	if (status != STATUS_OK)
@@ -258,12 +260,13 @@ bool sim_rdma_copy(struct engine *engine, struct work_request *wr)
 	struct target target;
 
 	if (unlikely(wr->wait.queued) && !sim_payload_find_again(engine, wr, wr->sgl)) {
-		sim_rdma_abandon_copy(engine, wr);
+		sim_bounce_release(engine, wr);
 		return sim_wire_nak(engine, wr, STATUS_INVALID_LKEY);
 	}
-	if (engine->bounce_owner == wr && copy_is_done(engine)) {
+	if (wr->bounce && load_acquire(&wr->bounce->is_answered)) {
 		const enum status status = collect_copy(engine, wr);
 
+		sim_bounce_release(engine, wr);
 		if (status != STATUS_OK)
 			return sim_wire_nak(engine, wr, status);
 	}
@@ -271,13 +274,13 @@ bool sim_rdma_copy(struct engine *engine, struct work_request *wr)
 		int error = ESRCH;
 
 		if (sim_wire_find_target(engine, wr, &target))
-			error = engine->bounce_owner == wr ? EPERM : copy_directly(engine, wr, &target);
+			error = wr->bounce ? EPERM : copy_directly(engine, wr, &target);
 		if (error == EPERM)
 			return ask_target_to_copy(engine, wr, &target);
 		if (error == EACCES)
 			report_stale_target(engine, wr);
 		if (error) {
-			sim_rdma_abandon_copy(engine, wr);
+			sim_bounce_release(engine, wr);
 			return sim_wire_nak(engine, wr, error == ESRCH ? STATUS_BAD_DEST_QP : STATUS_BAD_ADDRESS);
 		}
 	}

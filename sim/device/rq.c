@@ -11,6 +11,7 @@
 
 #include "device/dma.h"
 #include "device/engine.h"
+#include "device/inbox_lock.h"
 #include "device/misuse.h"
 #include "device/packet_type.h"
 #include "device/tracepoints.h"
@@ -23,6 +24,9 @@
 /* Every inbox entry has so much, and a copy of a constant size needs no call. */
 #define LEAST_PAYLOAD_ROOM 32
 _Static_assert(offsetof(struct inbox_entry, payload) + LEAST_PAYLOAD_ROOM <= INBOX_ALIGNMENT, "it must fit an entry");
+
+/* In the place of a status: the receive's buffer is frozen. */
+#define TRY_AGAIN ((enum status)UINT8_MAX)
 
 struct recv_wqe {
 	uint16_t id, count;
@@ -62,24 +66,40 @@ static ALWAYS_INLINE void read_recv_wqe(const struct rx_desc *ring, uint32_t dep
 
 bool sim_rq_has_recv(struct model *model, const struct target *target)
 {
-	return target->qp->rq_depth && rq_doorbell(target->qp_memory) != target->qp->rq_consumed;
+	return target->qp->rq_depth && rq_doorbell(target->qp_memory) != sim_qp_rq_cursor(target->qp).consumed;
 }
 
-/* Under the inbox lock. The doorbell is on the receiver's cache line, so it is read only when it has to be. */
-static ALWAYS_INLINE bool peek_recv_wqe(const struct card *card, struct qp *qp, const char *memory,
-					struct recv_wqe *recv)
+/* Reads the receive at the cursor, and moves past it. The doorbell is on the receiver's cache line, so it is read
+ * rarely. */
+static ALWAYS_INLINE bool next_recv_wqe(const struct card *card, const struct qp *qp, const char *memory,
+					union rq_cursor *cursor, struct recv_wqe *recv)
 {
 	const struct rx_desc *ring = rq_ring(card, memory);
-	const uint16_t position = qp->rq_consumed;
+	const uint16_t position = cursor->consumed;
+	const uint16_t end = cursor->doorbell_seen == position ? rq_doorbell(memory) : cursor->doorbell_seen;
 	const uint32_t depth = qp->rq_depth;
 
-	if (qp->rq_doorbell_seen == position)
-		qp->rq_doorbell_seen = rq_doorbell(memory);
-	if (qp->rq_doorbell_seen == position || !depth)
+	if (end == position || !depth)
 		return false;
-	read_recv_wqe(ring, depth, position, qp->rq_doorbell_seen, recv);
+	read_recv_wqe(ring, depth, position, end, recv);
 	__builtin_prefetch(&ring[(position + CACHE_LINE / sizeof(*ring)) & (depth - 1)]);
+	*cursor = (union rq_cursor){ { position + recv->count, end, cursor->serial + 1 } };
 	return true;
+}
+
+/* A receive's number in its queue, counted from 1. */
+static uint32_t recv_number(const struct qp *qp, uint32_t serial)
+{
+	return serial - qp->rq_first_serial;
+}
+
+static __attribute__((cold)) bool is_frozen(struct engine *engine, const struct target *target,
+					    const struct recv_wqe *recv)
+{
+	for (uint32_t i = 0; i < recv->count; i++)
+		if (sim_pages_are_frozen(target->inbox, sim_mr_slot(engine->model, target->card, recv->sgl[i].key)))
+			return true;
+	return false;
 }
 
 /* Works out where the payload goes, and returns the receive's status. */
@@ -99,9 +119,13 @@ static __attribute__((noinline)) enum status resolve_recv_sgl(struct engine *eng
 			check = sim_mr_resolve(engine->model, target->card, target->qp, sge, IBV_ACCESS_LOCAL_WRITE,
 					       &address);
 		if (check != KEY_OK) {
-			const struct misuse_site site = { target->card, target->qp, target->qp->recvs_consumed + 1,
-							  true };
+			const struct misuse_site site = {
+				target->card, target->qp,
+				recv_number(target->qp, sim_qp_rq_cursor(target->qp).serial + 1), true
+			};
 
+			if (!sim_inbox_is_still_locked(engine, target->inbox))
+				return STATUS_INVALID_LKEY;
 			if (check == KEY_PAGES_REPLACED && sim_mr_report_stale(engine, &site, target->card, sge, false))
 				return STATUS_INVALID_LKEY;
 			sim_report_misuse(engine, &site, check == KEY_STALE ? MISUSE_MR_DESTROYED : MISUSE_BAD_KEY,
@@ -165,8 +189,19 @@ static ALWAYS_INLINE void account_for_send(struct engine *engine, struct work_re
 	wr->packet_type = sim_wr_packet_type(wr, payload);
 	if (wr->packet_type)
 		sim_counter_add_exclusive(&wr->qp->counters->delivered_by_type[wr->packet_type], 1);
-	sim_count_packet(&target->counters->received, wr->length);
+	sim_count_packet(target->received, wr->length);
 	sim_trace_outcome(engine, wr, STATUS_OK, payload);
+}
+
+/* The inbox lock was broken, so the send is delivered again. */
+static __attribute__((cold)) void undo_accounting(struct engine *engine, const struct work_request *wr,
+						  const struct target *target)
+{
+	if (wr->packet_type)
+		sim_counter_add_exclusive(&wr->qp->counters->delivered_by_type[wr->packet_type], -1ULL);
+	sim_counter_add_exclusive(&target->received->packets, -1ULL);
+	sim_counter_add_exclusive(&target->received->bytes, -(uint64_t)wr->length);
+	sim_trace_lose_last_packet(engine);
 }
 
 /* What the sender hears of a receive that ends with this status. */
@@ -177,9 +212,9 @@ static enum status status_for_sender(enum status recv_status)
 	return recv_status == STATUS_TOO_LONG ? STATUS_SHORT_RECEIVE : STATUS_BAD_RESPONSE;
 }
 
-/* Fills the inbox entry, under the inbox lock. Returns the status of the sender's completion. */
+/* Fills the inbox entry, under the inbox lock. Returns the status of the sender's completion, or TRY_AGAIN. */
 static ALWAYS_INLINE enum status stage_recv(struct engine *engine, struct work_request *wr, const struct target *target,
-					    struct inbox_entry *entry)
+					    struct inbox_entry *entry, union rq_cursor *cursor)
 {
 	struct cqe *cqe = &entry->recv.cqe;
 	struct recv_wqe recv;
@@ -190,20 +225,22 @@ static ALWAYS_INLINE enum status stage_recv(struct engine *engine, struct work_r
 	entry->packet_type = 0;
 	entry->recv.payload_length = 0;
 	if (wr->op != SRDLAB_OP_SEND && target->qp->unsolicited_write_recv) {
-		entry->rq_consumed = target->qp->rq_consumed;
-		entry->recvs_consumed = target->qp->recvs_consumed;
+		entry->rq_consumed = cursor->consumed;
+		entry->rq_serial = cursor->serial;
 		cqe->flags |= CQE_UNSOLICITED;
 		return status_for_sender(cqe->status);
 	}
 
-	if (wr->faults.force_rnr || !peek_recv_wqe(target->card, target->qp, target->qp_memory, &recv))
+	if (wr->faults.force_rnr || !next_recv_wqe(target->card, target->qp, target->qp_memory, cursor, &recv))
 		return STATUS_RNR;
 	cqe->id = recv.id;
-	entry->rq_consumed = target->qp->rq_consumed + recv.count;
-	entry->recvs_consumed = target->qp->recvs_consumed + 1;
+	entry->rq_consumed = cursor->consumed;
+	entry->rq_serial = cursor->serial;
 	if (wr->op != SRDLAB_OP_SEND || unlikely(wr->faults.recv_status))
 		return status_for_sender(cqe->status);
 
+	if (unlikely(atomic_load(&target->inbox->freezes)) && is_frozen(engine, target, &recv))
+		return TRY_AGAIN;
 	if (unlikely(!resolve_first_sge(engine, target, recv.sgl, wr->length, entry->recv.sgl))) {
 		cqe->status = resolve_recv_sgl(engine, target, &recv, wr->length, entry->recv.sgl);
 		if (cqe->status != STATUS_OK)
@@ -221,40 +258,58 @@ static ALWAYS_INLINE enum status stage_recv(struct engine *engine, struct work_r
 	return STATUS_OK;
 }
 
+static __attribute__((noinline)) bool fail_delivery(struct engine *engine, struct work_request *wr,
+						    const struct target *target, struct inbox_entry *entry,
+						    struct rq_step step, enum status status)
+{
+	const bool is_final = status != TRY_AGAIN && sim_inbox_is_still_locked(engine, target->inbox);
+
+	if (!is_final || (status != STATUS_SHORT_RECEIVE && status != STATUS_BAD_RESPONSE))
+		sim_inbox_unlock(engine, target->inbox);
+	else if (!sim_wire_commit(engine, target, entry, &step))
+		return sim_wire_wait_for_room(engine, wr, target);
+	/* The sender could not read its buffer, which it learns of even for a datagram. */
+	if (status == STATUS_INVALID_LKEY) {
+		sim_trace_outcome(engine, wr, status, NULL);
+		return sim_wr_finish(wr, status);
+	}
+	if (!is_final)
+		return sim_wire_wait_for_room(engine, wr, target);
+	return status == STATUS_RNR ? sim_wire_rnr_nak(engine, wr) : sim_wire_nak(engine, wr, status);
+}
+
 ALWAYS_INLINE bool sim_rq_deliver(struct engine *engine, struct work_request *wr)
 {
 	const struct target *target = sim_wire_look_up(engine, wr);
 	struct inbox_entry *entry;
-	enum status status;
+	enum status status = STATUS_BAD_DEST_QP;
+	struct rq_step step = { 0 };
 
 	if (unlikely(!target))
 		return sim_wire_nak(engine, wr, STATUS_BAD_DEST_QP);
 	entry = sim_wire_reserve(engine, target, wr->op == SRDLAB_OP_SEND ? wr->length : 0);
 	if (unlikely(!entry))
-		return sim_wr_wait(wr, SRDLAB_WAIT_ROOM, 0);
+		return sim_wire_wait_for_room(engine, wr, target);
 
 	/* The QP may have gone meanwhile. Only the inbox lock keeps it in place. */
-	status = sim_wire_target_remains(wr, target) ? stage_recv(engine, wr, target, entry) : STATUS_BAD_DEST_QP;
-
-	if (status == STATUS_OK || status == STATUS_SHORT_RECEIVE || status == STATUS_BAD_RESPONSE)
-		sim_wire_commit(engine, target, entry);
-	else
-		sim_inbox_unlock(target->inbox);
-
-	if (status == STATUS_OK)
-		return sim_wr_finish(wr, STATUS_OK);
-	/* The sender could not read its buffer, which it learns of even for a datagram. */
-	if (unlikely(status == STATUS_INVALID_LKEY)) {
-		sim_trace_outcome(engine, wr, status, NULL);
-		return sim_wr_finish(wr, status);
+	if (sim_wire_target_remains(wr, target)) {
+		step.cursor = &target->qp->rq_cursor;
+		step.before = step.after = sim_qp_rq_cursor(target->qp);
+		status = stage_recv(engine, wr, target, entry, &step.after);
 	}
-	return status == STATUS_RNR ? sim_wire_rnr_nak(engine, wr) : sim_wire_nak(engine, wr, status);
+	if (unlikely(status != STATUS_OK))
+		return fail_delivery(engine, wr, target, entry, step, status);
+	if (likely(sim_wire_commit(engine, target, entry, &step)))
+		return sim_wr_finish(wr, STATUS_OK);
+	if (wr->op == SRDLAB_OP_SEND)
+		undo_accounting(engine, wr, target);
+	return sim_wire_wait_for_room(engine, wr, target);
 }
 
 static __attribute__((cold)) bool report_unwritable(struct engine *engine, const struct qp *qp,
 						    const struct inbox_entry *entry, uint64_t address)
 {
-	sim_report_misuse(engine, &(struct misuse_site){ qp->card, qp, entry->recvs_consumed, true },
+	sim_report_misuse(engine, &(struct misuse_site){ qp->card, qp, recv_number(qp, entry->rq_serial), true },
 			  MISUSE_BUFFER_UNMAPPED, "its buffer at %#lx can no longer be written", address);
 	return false;
 }
@@ -326,31 +381,40 @@ void sim_rq_place(struct engine *engine, const struct inbox_entry *entry)
 		    });
 	if (cqe.source_ahn == UNKNOWN_AH && qp->recv_cq->with_sgid && !write)
 		memcpy(cqe.source_gid, engine->model->cards[entry->source_card].gid, sizeof(cqe.source_gid));
-	sim_cq_write(engine, qp, &cqe, entry->recvs_consumed);
+	sim_cq_write(engine, qp, &cqe, recv_number(qp, entry->rq_serial));
 	if (engine->prefetch_qp)
 		sim_rq_prefetch(engine);
 	engine->prefetch_qp = qp->rq_depth ? qp : NULL;
 	engine->prefetch_position = entry->rq_consumed + PREFETCH_DISTANCE;
 }
 
+void sim_rq_reset(struct qp *qp)
+{
+	const uint32_t count = recv_number(qp, sim_qp_rq_cursor(qp).serial);
+
+	qp->rq_first_serial = mix(qp->rq_first_serial, qp->obj.generation);
+	store_relaxed(&qp->rq_cursor, ((union rq_cursor){ .serial = qp->rq_first_serial + count }).word);
+}
+
 void sim_rq_flush(struct engine *engine, struct qp *qp)
 {
+	union rq_cursor cursor = sim_qp_rq_cursor(qp);
 	struct recv_wqe recv;
 
-	while (peek_recv_wqe(qp->card, qp, sim_qp_memory(engine->model, qp->card, qp), &recv)) {
+	while (next_recv_wqe(qp->card, qp, sim_qp_memory(engine->model, qp->card, qp), &cursor, &recv)) {
 		const struct cqe cqe = {
 			.id = recv.id, .status = STATUS_FLUSHED, .flags = CQE_RECV_QUEUE, .qpn = qp->obj.index
 		};
 
-		qp->rq_consumed += recv.count;
-		sim_cq_write(engine, qp, &cqe, ++qp->recvs_consumed);
+		store_relaxed(&qp->rq_cursor, cursor.word);
+		sim_cq_write(engine, qp, &cqe, recv_number(qp, cursor.serial));
 	}
 }
 
 uint32_t sim_rq_count_posted(struct model *model, const struct card *card, const struct qp *qp)
 {
 	const char *memory = sim_qp_memory(model, card, qp);
-	uint16_t position = qp->rq_consumed;
+	uint16_t position = sim_qp_rq_cursor(qp).consumed;
 	const uint16_t end = rq_doorbell(memory);
 	struct recv_wqe recv;
 	uint32_t posted = 0;

@@ -56,6 +56,18 @@ void sim_trace_packet(struct engine *engine, const struct work_request *wr, enum
 	if (record->data_size && !wr->packet_type && (payload || !sim_wr_read_packet_type(engine, wr)))
 		record->header.flags |= TRACE_USER_DATA;
 	sim_trace_commit(record, position);
+	engine->last_packet_record = position;
+}
+
+void sim_trace_lose_last_packet(struct engine *engine)
+{
+	struct trace_record *record;
+
+	if (!engine->model->trace.capacity)
+		return;
+	record = sim_trace_record_at(engine->fabric, &engine->model->trace, engine->last_packet_record);
+	if (load_acquire(&record->stamp) == (uint32_t)(engine->last_packet_record + 1))
+		record->header.flags |= TRACE_LOST;
 }
 
 void sim_trace_note(struct engine *engine, enum trace_kind kind, const struct card *card, uint32_t qpn,

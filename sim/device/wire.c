@@ -11,6 +11,7 @@
 
 #include "device/engine.h"
 #include "device/faults.h"
+#include "device/inbox_lock.h"
 #include "device/tracepoints.h"
 
 #define MAX_BACKOFF_SHIFT 4
@@ -33,7 +34,7 @@ static __attribute__((noinline)) bool locate_qp(struct engine *engine, struct ta
 		.card = card,
 		.qp = sim_object_at(engine->model, card, OBJECT_QP, qpn),
 		.qp_memory = sim_fabric_element(engine->fabric, &card->qp_memory, qpn),
-		.counters = sim_fabric_element(engine->fabric, &card->qp_counters, qpn),
+		.received = sim_fabric_element(engine->fabric, &card->received, engine->number - 1),
 	};
 	return true;
 }
@@ -162,27 +163,29 @@ void sim_wire_time_out(struct engine *engine, struct work_request *wr)
 ALWAYS_INLINE struct inbox_entry *sim_wire_reserve(struct engine *engine, const struct target *target,
 						   uint32_t payload_length)
 {
-	uint32_t *full_in_round = &engine->full_in_round[target->owner - 1];
-	struct inbox_entry *entry;
-
-	if (unlikely(*full_in_round == engine->round))
+	if (unlikely(engine->full_in_round[target->owner - 1] == engine->round))
 		return NULL;
-	if (sim_inbox_try_lock(engine->model, target->inbox)) {
-		entry = sim_inbox_reserve(engine->model, target->inbox, engine->inbox_segments, payload_length);
-		if (entry)
-			return entry;
-		sim_inbox_unlock(target->inbox);
-	}
-	*full_in_round = engine->round;
-	sim_process_wake_if_asked(target->process);
-	return NULL;
+	return sim_inbox_reserve(engine, target->inbox, payload_length);
 }
 
-ALWAYS_INLINE void sim_wire_commit(struct engine *engine, const struct target *target, struct inbox_entry *entry)
+ALWAYS_INLINE bool sim_wire_commit(struct engine *engine, const struct target *target, struct inbox_entry *entry,
+				   const struct rq_step *step)
 {
 	entry->card = target->card->index;
 	entry->qpn = target->qp->obj.index;
-	sim_inbox_commit(engine->model, target->inbox, target->qp, entry);
-	sim_inbox_unlock(target->inbox);
+	if (unlikely(!sim_inbox_commit(engine, target->inbox, entry, step)))
+		return false;
 	sim_process_wake_if_asked(target->process);
+	return true;
+}
+
+__attribute__((noinline)) bool sim_wire_wait_for_room(struct engine *engine, struct work_request *wr,
+						      const struct target *target)
+{
+	uint32_t *full_in_round = &engine->full_in_round[target->owner - 1];
+
+	if (*full_in_round != engine->round)
+		sim_process_wake_if_asked(target->process);
+	*full_in_round = engine->round;
+	return sim_wr_wait(wr, SRDLAB_WAIT_ROOM, 0);
 }

@@ -90,6 +90,8 @@ struct work_request {
 	struct wqe wqe;
 	struct work_request *next_free;
 	struct pieces pieces;
+	struct bounce *bounce; /* or NULL (bounce.h) */
+	uint16_t bounce_target, bounce_spare;
 	uint64_t blocked_since_ns; /* since when passes have found no room for it; or 0 */
 
 	/* Its places in the wait queue. A work request that is not in the queue is neither blocked nor timed. */
@@ -156,7 +158,7 @@ struct target {
 	struct card *card;
 	struct qp *qp;
 	const char *qp_memory;
-	struct qp_counters *counters;
+	struct traffic *received; /* by that card from this process */
 	struct process *process;
 	struct inbox *inbox;
 };
@@ -176,8 +178,11 @@ bool sim_wire_retransmit(struct work_request *wr);
 void sim_wire_time_out(struct engine *engine, struct work_request *wr);
 /* Locks the target's inbox and reserves an entry. NULL, with nothing locked, if the inbox is busy or full. */
 struct inbox_entry *sim_wire_reserve(struct engine *engine, const struct target *target, uint32_t payload_length);
-/* Commits the entry and unlocks the inbox. */
-void sim_wire_commit(struct engine *engine, const struct target *target, struct inbox_entry *entry);
+/* As sim_inbox_commit(), for an entry that names the target's QP. */
+bool sim_wire_commit(struct engine *engine, const struct target *target, struct inbox_entry *entry,
+		     const struct rq_step *step);
+/* The work request could not be staged. It waits, and so do the later ones for that inbox. */
+bool sim_wire_wait_for_room(struct engine *engine, struct work_request *wr, const struct target *target);
 
 /* rq.c */
 bool sim_rq_has_recv(struct model *model, const struct target *target);
@@ -186,6 +191,8 @@ bool sim_rq_deliver(struct engine *engine, struct work_request *wr);
 void sim_rq_prefetch(struct engine *engine);
 /* In the target's process: scatters the payload and writes the CQE. */
 void sim_rq_place(struct engine *engine, const struct inbox_entry *entry);
+/* For a new QP, or one that senders no longer reach. Its receives go on being numbered. */
+void sim_rq_reset(struct qp *qp);
 void sim_rq_flush(struct engine *engine, struct qp *qp);
 uint32_t sim_rq_count_posted(struct model *model, const struct card *card, const struct qp *qp);
 
@@ -194,7 +201,5 @@ bool sim_rdma_accept(struct engine *engine, struct work_request *wr);
 bool sim_rdma_copy(struct engine *engine, struct work_request *wr);
 /* In the target's process: copies a chunk to or from the initiator's bounce buffer. */
 void sim_rdma_serve_copy(struct engine *engine, const struct inbox_entry *entry);
-/* Gives up a chunk that the work request has asked its target to copy. */
-void sim_rdma_abandon_copy(struct engine *engine, const struct work_request *wr);
 
 #endif

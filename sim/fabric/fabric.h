@@ -4,7 +4,7 @@
  * the run; device/model.h draws the whole.
  *
  * Any process may die at any instruction. So shared state is claimed by one atomic write and published by another, no
- * count has to match a table, and the only locks are robust mutexes.
+ * count has to match a table, and a lock is a robust mutex or can be broken.
  */
 #ifndef SIM_FABRIC_FABRIC_H
 #define SIM_FABRIC_FABRIC_H
@@ -23,6 +23,12 @@ struct array {
 	uint64_t offset, stride;
 };
 
+/* A struct iovec whose length other processes may change. */
+struct shared_iovec {
+	uint64_t address;
+	_Atomic uint64_t length;
+};
+
 /* A process that has a card open. Its fields are grouped by who writes them. */
 struct process {
 	pthread_mutex_t liveness; /* held by one of its threads to the end; the kernel marks it on death or exec */
@@ -30,10 +36,14 @@ struct process {
 	uint32_t pid, node;
 	uint64_t pid_namespace;
 
-	alignas(CACHE_LINE) _Atomic uint64_t hazard; /* see sim_hazard_set() */
-	_Atomic uint64_t cpus;			     /* its affinity mask, folded into one word */
+	/* hazard.h */
+	alignas(CACHE_LINE) _Atomic uint64_t hazard; /* the engine's */
+	_Atomic uint64_t freeze_hazard;		     /* of the thread that is replacing registered pages */
+	_Atomic uint32_t copier_tid;
+	struct shared_iovec remote_iov;
 
 	alignas(CACHE_LINE) _Atomic uint32_t wake_futex;
+	_Atomic uint64_t cpus; /* its affinity mask, folded into one word */
 	_Atomic bool wants_wake;
 	_Atomic bool must_die; /* set by a kill fault in another PID namespace, from which no signal would arrive */
 };

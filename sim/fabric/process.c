@@ -1,33 +1,12 @@
 #include "fabric/process.h"
 
 #include <errno.h>
-#include <sched.h>
 #include <stdio.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-static bool guards(const struct robust_list_head *head, const struct robust_list *entry, const pthread_mutex_t *mutex)
-{
-	return (const char *)entry + head->futex_offset == (const char *)mutex;
-}
-
-/* The kernel knows where libc lists the robust mutexes that a thread holds. */
-bool sim_mutex_is_mine(const pthread_mutex_t *mutex)
-{
-	const struct robust_list_head *head;
-
-	if (sim_mutex_holder(mutex) != syscall(SYS_gettid))
-		return false;
-	if (syscall(SYS_get_robust_list, 0, &head, &(size_t){ 0 }) || guards(head, head->list_op_pending, mutex))
-		return true;
-	/* The lowest bit of a link marks a mutex that inherits priority. */
-	for (const struct robust_list *entry = &head->list;
-	     (entry = as_pointer((uintptr_t)entry->next & ~1UL)) != &head->list;)
-		if (guards(head, entry, mutex))
-			return true;
-	return false;
-}
+#include "fabric/hazard.h"
 
 uint64_t sim_pid_namespace(const char *folder)
 {
@@ -69,7 +48,8 @@ void sim_process_occupy_slot(struct fabric *fabric, struct process *process)
 
 void sim_process_vacate_slot(struct process *process)
 {
-	sim_hazard_clear(process);
+	sim_hazard_clear(&process->hazard);
+	sim_hazard_clear(&process->freeze_hazard);
 	store_release(&process->tid, 0);
 }
 
@@ -91,17 +71,4 @@ void sim_process_wake_all(struct fabric *fabric)
 	for (uint32_t index = 0; index < load_acquire(&fabric->process_high_water); index++)
 		if (sim_process_alive(&fabric->processes[index]))
 			sim_process_wake(&fabric->processes[index]);
-}
-
-void sim_hazard_wait(struct fabric *fabric, const void *object)
-{
-	const uint64_t offset = (const char *)object - (const char *)fabric;
-
-	atomic_thread_fence(memory_order_seq_cst);
-	for (uint32_t index = 0; index < load_acquire(&fabric->process_high_water); index++) {
-		const struct process *process = &fabric->processes[index];
-
-		while (atomic_load(&process->hazard) == offset && sim_process_alive(process))
-			sched_yield();
-	}
 }

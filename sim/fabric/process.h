@@ -1,4 +1,4 @@
-/* The processes on a fabric: their slots, whether they are alive, waking them, and hazard pointers. */
+/* The processes on a fabric: their slots, whether they are alive, and waking them. */
 #ifndef SIM_FABRIC_PROCESS_H
 #define SIM_FABRIC_PROCESS_H
 
@@ -23,8 +23,6 @@ static inline uint32_t sim_mutex_holder(const pthread_mutex_t *mutex)
 	return load_acquire((const _Atomic uint32_t *)mutex) & FUTEX_TID_MASK;
 }
 
-/* Whether the calling thread holds the mutex. Its tid would not tell, since each PID namespace has its own. */
-bool sim_mutex_is_mine(const pthread_mutex_t *mutex);
 /* The identity of the PID namespace of the process that has this folder in /proc, or 0. */
 uint64_t sim_pid_namespace(const char *folder);
 
@@ -60,22 +58,5 @@ static inline void sim_process_wake_if_asked(struct process *process)
 	if (unlikely(load_relaxed(&process->wants_wake)) && atomic_exchange(&process->wants_wake, false))
 		sim_process_wake(process);
 }
-
-/*
- * A hazard pointer keeps another process's memory in place during a copy. The copier sets its hazard to an object in
- * the fabric, and then checks that the object is still valid. Whoever invalidates the object then waits.
- */
-static inline void sim_hazard_set(struct fabric *fabric, struct process *self, const void *object)
-{
-	atomic_store(&self->hazard, (const char *)object - (const char *)fabric);
-	atomic_thread_fence(memory_order_seq_cst);
-}
-
-static inline void sim_hazard_clear(struct process *self)
-{
-	store_release(&self->hazard, 0);
-}
-
-void sim_hazard_wait(struct fabric *fabric, const void *object);
 
 #endif

@@ -261,12 +261,6 @@ size_t srdlab_list_processes(struct srdlab_fabric *fabric, struct srdlab_process
 size_t srdlab_list_misuse(const struct srdlab_fabric *fabric, struct srdlab_misuse *entries, size_t capacity);
 size_t srdlab_list_qps(struct srdlab_fabric *fabric, struct srdlab_qp_state *entries, size_t capacity);
 
-/*
- * The model does a card's work inside the processes. This tells whether a stopped process is in the middle of a
- * delivery or a copy that others would wait for, which a real card would finish without it.
- */
-bool srdlab_is_held_up_by(struct srdlab_fabric *fabric, uint32_t pid);
-
 /* Writes what has been recorded so far as pcapng, and says how many records the size bound left out. */
 int srdlab_write_trace(const struct srdlab_fabric *fabric, const char *path, uint64_t *dropped);
 

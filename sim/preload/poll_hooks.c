@@ -169,7 +169,7 @@ static int req_notify_cq(struct ibv_cq *verbs_cq, int solicited_only)
 	struct cq *cq = sim_own_object(OBJECT_CQ, verbs_cq->handle);
 
 	if (cq && sim_driver_lock()) {
-		sim_cq_notify(sim_driver.engine.model, cq);
+		sim_cq_notify(&sim_driver.engine, cq);
 		sim_engine_progress(&sim_driver.engine);
 		/* The program is about to sleep, and leave waiting work requests to the progress thread. */
 		store_relaxed(&sim_driver.polling.recent, false);

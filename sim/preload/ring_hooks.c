@@ -138,15 +138,35 @@ static void before_sleep(void)
 		sim_process_wake(sim_driver.engine.self);
 }
 
-#define AS_WAIT(call) (before_sleep(), call)
-#define AS_TRYWAIT(call) \
+static bool begin_wait(void)
+{
+	if (!load_relaxed(&is_enabled) || !load_acquire(&sim_driver.attached) || !sim_driver_lock())
+		return false;
+	sim_cq_begin_provider_wait(&sim_driver.engine);
+	sim_driver_unlock();
+	return true;
+}
+
+static void end_wait(bool has_begun, bool may_sleep)
+{
+	if (has_begun && sim_driver_lock()) {
+		sim_cq_end_provider_wait(&sim_driver.engine, may_sleep);
+		sim_driver_unlock();
+	}
+	if (may_sleep)
+		before_sleep();
+}
+
+#define AS_ARMING(call, may_sleep) \
 	({ \
-		const int result = AFTER_ENGINE(call); \
+		const bool has_begun = begin_wait(); \
+		const __typeof__(call) result = (call); \
 \
-		if (!result) \
-			before_sleep(); \
+		end_wait(has_begun, may_sleep); \
 		result; \
 	})
+#define AS_WAIT(call) (before_sleep(), AS_ARMING(call, false))
+#define AS_TRYWAIT(call) AFTER_ENGINE(AS_ARMING(call, !result))
 
 HOOK(ssize_t, cq_read, (struct fid_cq * cq, void *entries, size_t count), (cq, entries, count), AS_CQ_READ);
 HOOK(ssize_t, cq_readfrom, (struct fid_cq * cq, void *entries, size_t count, fi_addr_t *sources),

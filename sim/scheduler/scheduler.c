@@ -230,7 +230,8 @@ uint64_t srdlab_sched_now_ns(void)
 bool srdlab_sched_read_memory(uint32_t rank, uint64_t address, void *copy, size_t length)
 {
 	return srdlab_sched_rank_alive(rank) &&
-	       !sim_dma_copy_remote(process_of(rank)->pid, address, copy, length, false);
+	       !sim_dma_copy_remote(process_of(rank)->pid, &(struct shared_iovec){ address, length }, copy, length,
+				    false);
 }
 
 static uint32_t count_own(enum object_kind kind)

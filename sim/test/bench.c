@@ -1,8 +1,11 @@
 #include "test/bench.h"
 
+#include <errno.h>
 #include <infiniband/verbs.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #define QKEY 1
 #define FULL_ACCESS (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE)
@@ -150,4 +153,24 @@ const struct cqe *side_next_completion(struct side *side)
 		return NULL;
 	store_release(cq->doorbell, ++side->cq_read & UINT16_MAX);
 	return entry;
+}
+
+void side_expect_completion(struct side *side, uint16_t id, enum status status)
+{
+	const struct cqe *entry = side_next_completion(side);
+
+	assert_non_null(entry);
+	assert_int_equal(entry->id, id);
+	assert_int_equal(entry->status, status);
+}
+
+void bench_need_robust_lists(void)
+{
+	void *head;
+	size_t length;
+
+	if (syscall(SYS_get_robust_list, 0, &head, &length) && errno == ENOSYS) {
+		print_message("needs robust futexes, which qemu-user lacks\n");
+		skip();
+	}
 }

@@ -44,5 +44,10 @@ void side_post_send(struct side *side, uint16_t id, uint32_t length);
 void side_post_rdma(struct side *side, const struct side *target, enum wire_op op, uint32_t offset, uint32_t length);
 /* The next CQE, or NULL. Does not run the engine. */
 const struct cqe *side_next_completion(struct side *side);
+void side_expect_completion(struct side *side, uint16_t id, enum status status);
+/* Skips the test where no process would learn of another's death. */
+void bench_need_robust_lists(void);
+
+#define ON_BENCH(test) cmocka_unit_test_setup_teardown(test, bench_set_up, bench_tear_down)
 
 #endif

@@ -1,7 +1,7 @@
-/* What only a hand-driven engine can show: exact timing, staging, and a death between two given instructions. */
+/* What only a hand-driven engine can show: exact timing, staging, and what a death leaves behind. */
 #include <errno.h>
+#include <poll.h>
 #include <string.h>
-#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -10,15 +10,6 @@
 #define SIDES(state) \
 	struct bench *bench = *(state); \
 	struct side *sender = &bench->sides[0], *receiver = &bench->sides[1]
-
-static void expect_completion(struct side *side, uint16_t id, enum status status)
-{
-	const struct cqe *entry = side_next_completion(side);
-
-	assert_non_null(entry);
-	assert_int_equal(entry->id, id);
-	assert_int_equal(entry->status, status);
-}
 
 /* Shows that nothing completes until exactly that much time has passed. */
 static void pass_time(struct bench *bench, struct side *side, uint64_t time_ns)
@@ -38,12 +29,12 @@ static void send_completes_before_the_receiver_runs(void **state)
 	side_post_receive(receiver, 5);
 	side_post_send(sender, 3, 7);
 	sim_engine_step(&sender->engine);
-	expect_completion(sender, 3, STATUS_OK);
+	side_expect_completion(sender, 3, STATUS_OK);
 	assert_null(side_next_completion(receiver));
 
 	memset(sender->memory[3], 0, 7);
 	sim_engine_step(&receiver->engine);
-	expect_completion(receiver, 5, STATUS_OK);
+	side_expect_completion(receiver, 5, STATUS_OK);
 	assert_string_equal((char *)receiver->memory[5], "staged");
 }
 
@@ -55,7 +46,7 @@ static void rnr_retries_are_spaced_by_the_clock(void **state)
 	sim_engine_step(&sender->engine);
 	pass_time(bench, sender, BENCH_RNR_DELAY_NS);
 	pass_time(bench, sender, BENCH_RNR_DELAY_NS);
-	expect_completion(sender, 0, STATUS_RNR);
+	side_expect_completion(sender, 0, STATUS_RNR);
 	assert_false(sim_engine_step(&receiver->engine));
 }
 
@@ -74,7 +65,7 @@ static void delay_and_partition_follow_the_clock(void **state)
 	sim_engine_step(&sender->engine);
 	pass_time(bench, sender, 777);
 	pass_time(bench, sender, BENCH_TIMEOUT_NS);
-	expect_completion(sender, 0, STATUS_UNREACHABLE);
+	side_expect_completion(sender, 0, STATUS_UNREACHABLE);
 	assert_false(sim_engine_step(&receiver->engine));
 }
 
@@ -93,8 +84,8 @@ static void full_inbox_delays_and_keeps_order(void **state)
 	while (sim_engine_step(&receiver->engine))
 		sim_engine_step(&sender->engine);
 	for (int id = 0; id < BENCH_DEPTH; id++) {
-		expect_completion(sender, id, STATUS_OK);
-		expect_completion(receiver, id, STATUS_OK);
+		side_expect_completion(sender, id, STATUS_OK);
+		side_expect_completion(receiver, id, STATUS_OK);
 		assert_memory_equal(receiver->memory[id], sender->memory[id], id % 4 ? BENCH_SLOT_SIZE : 1);
 	}
 }
@@ -127,7 +118,7 @@ static int scans_until_sent(struct side *sender, struct side *receiver)
 	side_post_send(sender, 0, 1);
 	while (!sim_engine_scan_sqs(&sender->engine))
 		assert_in_range(++scans, 0, 100);
-	expect_completion(sender, 0, STATUS_OK);
+	side_expect_completion(sender, 0, STATUS_OK);
 	return scans;
 }
 
@@ -168,24 +159,12 @@ static void counters_outlive_the_qp(void **state)
 	assert_int_equal(sim_counter_value(bench->fabric->model, to, COUNTER_rx_pkts), 1);
 }
 
-/* Without robust mutexes, no process learns of another's death. */
-static void need_robust_lists(void)
-{
-	void *head;
-	size_t length;
-
-	if (syscall(SYS_get_robust_list, 0, &head, &length) && errno == ENOSYS) {
-		print_message("needs robust futexes, which qemu-user lacks\n");
-		skip();
-	}
-}
-
 static void in_dying_process(struct bench *bench, void (*act)(struct bench *bench))
 {
 	pid_t child;
 	int status;
 
-	need_robust_lists();
+	bench_need_robust_lists();
 	child = fork();
 	if (!child) {
 		act(bench);
@@ -193,55 +172,6 @@ static void in_dying_process(struct bench *bench, void (*act)(struct bench *benc
 	}
 	assert_int_equal(waitpid(child, &status, 0), child);
 	assert_int_equal(status, 0);
-}
-
-static void lock_and_reserve(struct bench *bench)
-{
-	struct inbox *target = bench->sides[1].engine.inbox;
-
-	sim_inbox_lock(bench->fabric->model, target);
-	memset(sim_inbox_reserve(bench->fabric->model, target, bench->sides[1].engine.inbox_segments, 64)->payload,
-	       0xff, 64);
-}
-
-/* Leaves things as they are between writing the stamp and the bookkeeping after it. */
-static void commit_halfway(struct bench *bench)
-{
-	struct side *receiver = &bench->sides[1];
-
-	side_open(&bench->sides[0], bench->fabric, 0);
-	side_post_send(&bench->sides[0], 0, 1);
-	sim_engine_step(&bench->sides[0].engine);
-	sim_inbox_lock(bench->fabric->model, receiver->engine.inbox);
-	receiver->engine.inbox->tail = receiver->engine.inbox->head;
-	receiver->qp->rq_consumed = 0;
-}
-
-static void sender_dies_holding_the_lock(void **state, void (*act)(struct bench *), int delivered)
-{
-	SIDES(state);
-
-	side_post_receive(receiver, 0);
-	side_post_receive(receiver, 1);
-	in_dying_process(bench, act);
-	side_post_send(sender, 9, 1);
-	sim_engine_step(&sender->engine);
-	expect_completion(sender, 9, STATUS_OK);
-
-	sim_engine_step(&receiver->engine);
-	for (int id = 0; id <= delivered; id++)
-		expect_completion(receiver, id, STATUS_OK);
-	assert_null(side_next_completion(receiver));
-}
-
-static void death_before_the_stamp_delivers_nothing(void **state)
-{
-	sender_dies_holding_the_lock(state, lock_and_reserve, 0);
-}
-
-static void death_after_the_stamp_delivers_once(void **state)
-{
-	sender_dies_holding_the_lock(state, commit_halfway, 1);
 }
 
 static void claim_without_publishing(struct bench *bench)
@@ -263,6 +193,31 @@ static void half_made_objects_are_reaped(void **state)
 	while (sim_object_claim(&side->engine, side->qp->card, OBJECT_MR, NULL))
 		claimed++;
 	assert_int_equal(claimed, side->qp->card->profile.max_mr - 1);
+}
+
+static void providers_arming_survives_its_next_doorbell(void **state)
+{
+	SIDES(state);
+	struct cq *cq = sender->qp->send_cq;
+	struct pollfd event = { .events = POLLIN };
+	int channel[2];
+
+	assert_int_equal(pipe(channel), 0);
+	event.fd = cq->channel_fd = channel[0];
+	cq->event_fd = channel[1];
+	cq->read_by_provider = true;
+	/* Reading a CQE rings the doorbell. That is taken for an arming only if the program goes to sleep. */
+	for (int id = 0; id < 3; id++) {
+		side_post_receive(receiver, id);
+		side_post_send(sender, id, 1);
+		sim_engine_step(&sender->engine);
+		assert_int_equal(poll(&event, 1, 0), id == 2);
+		sim_cq_begin_provider_wait(&sender->engine);
+		side_expect_completion(sender, id, STATUS_OK);
+		sim_cq_end_provider_wait(&sender->engine, id == 1);
+	}
+	close(channel[0]);
+	close(channel[1]);
 }
 
 static void control_api_refuses_nonsense(void **state)
@@ -322,7 +277,7 @@ static void doorbells_show_without_the_lock(void **state)
 		side_post_receive(receiver, id);
 		side_post_send(sender, id, 1);
 		scans_in(engine, id ? 1 : 2 * ARRAY_SIZE(idle));
-		expect_completion(sender, id, STATUS_OK);
+		side_expect_completion(sender, id, STATUS_OK);
 	}
 	assert_int_equal(scans_in(engine, 800), 100);
 
@@ -346,7 +301,7 @@ static int spare_segments_in_use(const struct bench *bench)
 	int count = 0;
 
 	for (size_t i = 0; i < SPARE_SEGMENTS; i++)
-		count += !!bench->fabric->model->spare_segment_owners[i];
+		count += !!bench->fabric->model->spare_holders[i];
 	return count;
 }
 
@@ -361,7 +316,7 @@ static void fill_past_the_own_segment(struct bench *bench)
 	srdlab_advance_clock(bench->fabric, NS_PER_S);
 	sim_engine_step(&sender->engine);
 	for (int id = 0; id < BENCH_DEPTH; id++)
-		expect_completion(sender, id, STATUS_OK);
+		side_expect_completion(sender, id, STATUS_OK);
 	assert_int_equal(spare_segments_in_use(bench), 2);
 }
 
@@ -377,7 +332,7 @@ static void stopped_receiver_takes_a_message_for_each_receive(void **state)
 					       (uintptr_t)receiver->memory[BENCH_DEPTH - 1], 1));
 		assert_true(sim_engine_drain_inbox(&receiver->engine));
 		for (int id = 0; id < BENCH_DEPTH; id++)
-			expect_completion(receiver, id, STATUS_OK);
+			side_expect_completion(receiver, id, STATUS_OK);
 		assert_memory_equal(receiver->memory, sender->memory, sizeof(sender->memory));
 
 		for (int id = 0; id < BENCH_DEPTH / 2 + 7 * round; id++) {
@@ -385,8 +340,8 @@ static void stopped_receiver_takes_a_message_for_each_receive(void **state)
 			side_post_send(sender, id, BENCH_SLOT_SIZE);
 			sim_engine_step(&sender->engine);
 			sim_engine_step(&receiver->engine);
-			expect_completion(sender, id, STATUS_OK);
-			expect_completion(receiver, id, STATUS_OK);
+			side_expect_completion(sender, id, STATUS_OK);
+			side_expect_completion(receiver, id, STATUS_OK);
 		}
 		assert_int_equal(spare_segments_in_use(bench), 0);
 	}
@@ -404,38 +359,6 @@ static void dead_receiver_gives_its_spare_segments_back(void **state)
 	assert_false(sim_engine_drain_inbox(engine));
 }
 
-/* Leaves things as they are between writing a jump's stamp and moving the tail. */
-static void jump_halfway(struct bench *bench)
-{
-	struct engine *engine = &bench->sides[1].engine;
-	const uint64_t tail = engine->inbox->tail;
-
-	sim_inbox_lock(engine->model, engine->inbox);
-	sim_inbox_reserve(engine->model, engine->inbox, engine->inbox_segments, INBOX_SEGMENT_SIZE - BENCH_SLOT_SIZE);
-	engine->inbox->tail = tail;
-}
-
-static void death_in_a_jump_that_the_receiver_has_taken_loses_nothing(void **state)
-{
-	SIDES(state);
-
-	fill_past_the_own_segment(bench);
-	sim_engine_drain_inbox(&receiver->engine);
-	while (side_next_completion(receiver))
-		;
-	in_dying_process(bench, jump_halfway);
-	sim_engine_drain_inbox(&receiver->engine);
-	assert_int_equal(spare_segments_in_use(bench), 0);
-
-	side_post_receive(receiver, 0);
-	side_post_send(sender, 0, 1);
-	sim_engine_step(&sender->engine);
-	sim_engine_step(&receiver->engine);
-	expect_completion(receiver, 0, STATUS_OK);
-}
-
-#define ON_BENCH(test) cmocka_unit_test_setup_teardown(test, bench_set_up, bench_tear_down)
-
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
@@ -445,13 +368,11 @@ int main(void)
 		ON_BENCH(full_inbox_delays_and_keeps_order),
 		ON_BENCH(stopped_receiver_takes_a_message_for_each_receive),
 		ON_BENCH(dead_receiver_gives_its_spare_segments_back),
-		ON_BENCH(death_in_a_jump_that_the_receiver_has_taken_loses_nothing),
 		ON_BENCH(scans_visit_idle_sqs_in_turn_and_busy_ones_always),
 		ON_BENCH(doorbells_show_without_the_lock),
 		ON_BENCH(counters_outlive_the_qp),
-		ON_BENCH(death_before_the_stamp_delivers_nothing),
-		ON_BENCH(death_after_the_stamp_delivers_once),
 		ON_BENCH(half_made_objects_are_reaped),
+		ON_BENCH(providers_arming_survives_its_next_doorbell),
 		ON_BENCH(control_api_refuses_nonsense),
 	};
 

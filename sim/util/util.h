@@ -22,6 +22,7 @@
 #define EXPORT __attribute__((visibility("default")))
 /* For the few steps of a healthy send. With LTO, this inlines a function in other files too. */
 #define ALWAYS_INLINE inline __attribute__((always_inline))
+#define likely(condition) __builtin_expect(!!(condition), 1)
 #define unlikely(condition) __builtin_expect(!!(condition), 0)
 #define container_of(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
 

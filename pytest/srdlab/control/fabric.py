@@ -228,10 +228,6 @@ class Fabric:
         entries, used = self._list(lib.srdlab_list_qps, "srdlab_qp_state")
         return [qp_state_of(entries[index]) for index in used]
 
-    def is_held_up_by(self, pid: int) -> bool:
-        """Whether a stopped process is in the middle of a card's work, for which other processes would wait."""
-        return bool(lib.srdlab_is_held_up_by(self._handle, pid))
-
     def write_trace(self, path: Path) -> int:
         """Returns how many records the size bound left out."""
         dropped = ffi.new("uint64_t *")

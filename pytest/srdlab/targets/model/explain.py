@@ -40,7 +40,7 @@ def why_no_traffic(fabric: Fabric, no_card: NoCardWatch) -> str:
             "nor can a static program, one with a cleared environment, or another user's"
         )
     elif len(users) == 1:
-        why = f"only node {users[0]} opened a card, and within one node libfabric's efa provider uses shm"
+        why = f"only node {users[0]} opened a card, and within one node efa and srd use shared memory"
     else:
         why = "cards were opened, and then another provider or shared memory was used"
     return why
