@@ -43,7 +43,8 @@ static void add_debt(struct srd_debt *debt, const struct srd_peer *peer)
 		has_injects |= srd_is_inject(op->base.flags) && !op->prov_errno;
 		debt->holds_buffers |= op->lends_buffer;
 	}
-	debt->count += peer->posted_count + srd_peer_waiting_count(peer) + error_awaits_handshake;
+	debt->count += peer->posted_count + srd_peer_waiting_count(peer) + error_awaits_handshake +
+		       srd_peer_error_count_queued(peer);
 	debt->deserves_patience |= has_injects || srd_backlog_is_backing_off(peer);
 	debt->has_injects |= has_injects;
 }

@@ -248,6 +248,8 @@ void srd_peer_error_refuse(struct srd_peer *peer, uint32_t id, int prov_errno);
 /* Tells the peer that this endpoint is closed. */
 void srd_peer_error_refuse_all(struct srd_peer *peer);
 void srd_peer_error_post_pending(struct srd_peer *peer);
+/* How many PEER_ERRORs wait for the posted ones to be delivered. */
+size_t srd_peer_error_count_queued(const struct srd_peer *peer);
 void srd_peer_error_forget(struct srd_peer *peer);
 /* The work request of a PEER_ERROR has ended. */
 void srd_peer_error_delivered(struct srd_peer *peer);

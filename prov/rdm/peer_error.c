@@ -22,42 +22,35 @@ struct pending_error {
 	bool is_unused; /* these are msg_ids of which no packet can have reached the peer */
 };
 
-static void drop(struct pending_error *pending)
+/* Returns whether all of them are posted. */
+static bool post(struct srd_peer *peer, struct pending_error *pending)
 {
-	list_remove(&pending->link);
-	free(pending);
-}
-
-static bool post_first(struct srd_peer *peer, const struct pending_error *pending)
-{
-	const bool is_posted = peer->posted_errors < MAX(peer->rdm->ep.tx.size / SEND_QUEUE_SHARES, 1) &&
-			       srd_control_post(peer, NULL,
-						&(struct srd_header){ .type = PEER_ERROR,
-								      .send_id = pending->id,
-								      .op = pending->reference,
-								      .prov_errno = pending->prov_errno });
-
-	peer->posted_errors += is_posted;
-	return is_posted;
+	for (; pending->count; pending->id++, pending->count--, peer->posted_errors++)
+		if (peer->posted_errors >= MAX(peer->rdm->ep.tx.size / SEND_QUEUE_SHARES, 1) ||
+		    !srd_control_post(peer, NULL,
+				      &(struct srd_header){ .type = PEER_ERROR,
+							    .send_id = pending->id,
+							    .op = pending->reference,
+							    .prov_errno = pending->prov_errno }))
+			return false;
+	return true;
 }
 
 COLD void srd_peer_error_post_pending(struct srd_peer *peer)
 {
-	while (srd_handshake_received(peer) && !list_empty(&peer->pending_errors)) {
-		struct pending_error *pending = container_of(peer->pending_errors.next, struct pending_error, link);
+	const bool is_srd = peer->features & SRD_FEATURE_SRD;
+	struct pending_error *pending;
 
-		if (!(peer->features & SRD_FEATURE_SRD)) {
-			if (pending->reference == SRD_BY_MSG_ID_NEVER_SEEN && !peer->order_error)
-				peer->order_error = pending->prov_errno == SRD_WC_BAD_DEST_QPN ? SRD_WC_BAD_DEST_QPN :
-												 FI_SRD_ERR_ORDER_LOST;
-			drop(pending);
-			continue;
-		}
-		if (!post_first(peer, pending))
+	while (srd_handshake_received(peer) &&
+	       (pending = list_pop(&peer->pending_errors, struct pending_error, link))) {
+		if (is_srd && !post(peer, pending)) {
+			list_prepend(&peer->pending_errors, &pending->link);
 			return;
-		pending->id++;
-		if (!--pending->count)
-			drop(pending);
+		}
+		if (!is_srd && pending->reference == SRD_BY_MSG_ID_NEVER_SEEN && !peer->order_error)
+			peer->order_error = pending->prov_errno == SRD_WC_BAD_DEST_QPN ? SRD_WC_BAD_DEST_QPN :
+											 FI_SRD_ERR_ORDER_LOST;
+		free(pending);
 	}
 }
 
@@ -89,15 +82,26 @@ static void give_up_msg_id(struct srd_peer *peer, uint64_t msg_id, int prov_errn
 	struct pending_error *last = unused_before(peer, msg_id);
 
 	if (msg_id + 1 == peer->next_msg_id) {
-		for (peer->next_msg_id--; last; last = unused_before(peer, peer->next_msg_id)) {
+		peer->next_msg_id--;
+		if (last) {
 			peer->next_msg_id -= last->count;
-			drop(last);
+			list_remove(&last->link);
+			free(last);
 		}
 	} else if (last && last->prov_errno == prov_errno) {
 		last->count++;
 	} else if ((last = enqueue(peer, msg_id, SRD_BY_MSG_ID_NEVER_SEEN, prov_errno))) {
 		last->is_unused = true;
 	}
+}
+
+size_t srd_peer_error_count_queued(const struct srd_peer *peer)
+{
+	size_t count = 0;
+
+	list_for_each(const struct pending_error, pending, &peer->pending_errors, link)
+		count += pending->count;
+	return peer->posted_errors ? count : 0;
 }
 
 void srd_peer_error_forget(struct srd_peer *peer)

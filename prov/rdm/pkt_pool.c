@@ -70,7 +70,7 @@ COLD void srd_pkt_pool_trim(struct srd_pkt_pool *pool, size_t kept)
 	for (struct srd_pkt *pkt = pool->first_free; pkt; pkt = pkt->next)
 		pkt->slab->free_count++;
 	for (struct srd_pkt_slab *slab = pool->slabs; slab; slab = slab->next) {
-		slab->is_surplus = slab->free_count == slab->count && pool->count - slab->count >= kept;
+		slab->is_surplus = slab->next && slab->free_count == slab->count && pool->count - slab->count >= kept;
 		pool->count -= slab->is_surplus ? slab->count : 0;
 		slab->free_count = 0;
 	}

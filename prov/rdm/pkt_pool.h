@@ -25,7 +25,7 @@ static inline char *srd_pkt_bytes(const struct srd_pkt *pkt)
 }
 
 int srd_pkt_pool_grow(struct srd_pkt_pool *pool, size_t count);
-/* Frees slabs that are not in use, as long as that many buffers remain. */
+/* Frees unused slabs while that many buffers remain. The first slab stays, since empty receives use its key. */
 void srd_pkt_pool_trim(struct srd_pkt_pool *pool, size_t kept);
 void srd_pkt_pool_destroy(struct srd_pkt_pool *pool);
 

@@ -82,3 +82,21 @@ def test_send_buffers_for_refusing_peers_are_given_back(lab):
     lab.wait(*sends)
     lab.until(lambda: sender.stats["send_buffers"] == depth, "the surplus buffers to be freed")
     check_next_message(lab, sender, receivers[0])
+
+
+def test_closing_goes_on_for_as_long_as_peer_errors_get_through(lab):
+    tunables = {"TX_SIZE": DEPTH, "PEER_PROBE_INTERVAL": 0}
+    sender, receiver = lab.endpoints(2, tunables=tunables, options=NO_RETRY, manages_resources=False)
+    lost, message, inbox = sender.buffer(8), sender.buffer(8, fill="random"), receiver.buffer(8)
+    received = receiver.recv(inbox, tag=1)
+    # Four at a time, they take longer than srd waits for a peer that takes nothing.
+    lab.fault("delay", node=sender, pkt="PEER_ERROR", time="200ms")
+    with lab.fault("rnr", node=sender, pkt="EAGER_MSGRTM"):
+        with lab.fault("hold", node=sender):
+            sends = [sender.send(receiver, lost) for _ in range(3 * DEPTH // 4)]
+            sent = sender.send(receiver, message, tag=1)
+        lab.wait(*sends, check=False)
+    lab.wait(sent)
+    sender.close()
+    lab.wait(received)
+    assert inbox == message

@@ -7,11 +7,12 @@
 #define LOCK_ATTEMPTS 64
 #define JUMP_SIZE INBOX_ALIGNMENT
 
-enum inbox_state { INBOX_FREE, INBOX_HELD, INBOX_BROKEN, INBOX_CLOSED };
+/* INBOX_CLOSED comes on top of another state. */
+enum inbox_state { INBOX_FREE = 0, INBOX_HELD = 1, INBOX_BROKEN = 2, INBOX_CLOSED = 4 };
 
 static enum inbox_state state_of(uint64_t lock)
 {
-	return lock & INBOX_CLOSED;
+	return lock % INBOX_ALIGNMENT;
 }
 
 static uint64_t position_of(uint64_t lock)
@@ -248,11 +249,11 @@ void sim_inbox_init(struct model *model, struct inbox *inbox)
 void sim_inbox_close(struct model *model, struct inbox *inbox)
 {
 	const uint64_t lock = atomic_fetch_or(&inbox->lock, INBOX_CLOSED), position = position_of(lock);
-	const bool was_taken = state_of(lock) == INBOX_HELD || state_of(lock) == INBOX_BROKEN;
 
 	/* A stopped holder must not commit, or it could take a receive of the next owner's. */
-	if (was_taken && atomic_load(&inbox->head) <= position)
+	if (lock & (INBOX_HELD | INBOX_BROKEN) && atomic_load(&inbox->head) <= position)
 		sim_inbox_jump(model, position, sim_inbox_own_segment(model, inbox));
+	atomic_store(&inbox->lock, position | INBOX_CLOSED);
 }
 
 void sim_inbox_reopen(struct model *model, struct inbox *inbox)

@@ -4,6 +4,7 @@
 #include <infiniband/verbs.h>
 
 #include "device/engine.h"
+#include "device/inbox_lock.h"
 
 uint32_t sim_qp_state_when_lost(struct model *model, const struct card *card, const struct qp *qp)
 {
@@ -24,6 +25,14 @@ void sim_card_reset(struct model *model, struct card *card, uint32_t removed_by)
 	sim_process_wake_all(&model->fabric);
 }
 
+/* A reset that is not yet counted may have set the state while a sender was taking a receive. */
+static void flush_receives(struct engine *engine, struct qp *qp)
+{
+	sim_inbox_await_sender(engine->model, engine->inbox, &engine->self->hazard);
+	sim_engine_drain_inbox(engine);
+	sim_rq_flush(engine, qp);
+}
+
 void sim_card_reset_catch_up(struct engine *engine)
 {
 	const uint32_t resets = load_acquire(&engine->model->card_resets);
@@ -41,7 +50,7 @@ void sim_card_reset_catch_up(struct engine *engine)
 						     .state = sim_qp_state_when_lost(engine->model, qp->card, qp) });
 		/* libefa does not know of the state, and goes on posting receives. */
 		else if (load_relaxed(&qp->state) == IBV_QPS_ERR)
-			sim_rq_flush(engine, qp);
+			flush_receives(engine, qp);
 	}
 }
 

@@ -30,6 +30,7 @@ static inline bool sim_segment_has_hazard(struct model *model, uint32_t segment)
 uint32_t sim_spare_take(struct model *model, uint64_t holder, uint32_t among);
 /* For a segment that has not been written to. Does nothing if it has been released meanwhile. */
 void sim_spare_put_back(struct model *model, uint32_t segment, uint64_t holder);
+/* For the process that holds it. */
 void sim_spare_release(struct model *model, uint32_t segment);
 void sim_spares_reap(struct model *model, uint32_t number);
 

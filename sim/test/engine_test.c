@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <poll.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -202,7 +203,7 @@ static void providers_arming_survives_its_next_doorbell(void **state)
 	struct pollfd event = { .events = POLLIN };
 	int channel[2];
 
-	assert_int_equal(pipe(channel), 0);
+	assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM, 0, channel), 0);
 	event.fd = cq->channel_fd = channel[0];
 	cq->event_fd = channel[1];
 	cq->read_by_provider = true;
