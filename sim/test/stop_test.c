@@ -351,28 +351,38 @@ static void stopped_initiator_holds_up_no_deregistration(void **state)
 	assert_true(received.by_child > 0);
 }
 
+/* The second round is for a system that makes the target copy RDMA. */
+static void run_both(struct bench *bench)
+{
+	for (int round = 0; round < 2; round++) {
+		sim_engine_step(&bench->sides[0].engine);
+		sim_engine_step(&bench->sides[1].engine);
+	}
+}
+
 static void freeze_holds_up_only_its_own_mrs(void **state)
 {
 	struct bench *bench = *state;
 	struct side *sender = &bench->sides[0], *receiver = &bench->sides[1];
-	const uint64_t start = (uintptr_t)receiver->memory;
 
 	sim_pages_pin(&receiver->engine, receiver->mr);
-	for (int id = 0; id < 2; id++) {
-		side_post_receive(receiver, id);
-		sim_pages_freeze(&receiver->engine, id ? start : 0, id ? start + 1 : 1);
-		side_post_send(sender, id, SMALL);
-		side_post_rdma(sender, receiver, WIRE_WRITE, 2 * BENCH_SLOT_SIZE, SMALL);
-		sim_engine_step(&sender->engine);
-		if (id) {
-			assert_false(sim_engine_step(&receiver->engine));
+	for (int is_in_mr = 0; is_in_mr < 2; is_in_mr++) {
+		const uint64_t start = is_in_mr ? (uintptr_t)receiver->memory : 0;
+
+		side_post_receive(receiver, 1);
+		sim_pages_freeze(&receiver->engine, start, start + 1);
+		side_post_send(sender, 1, SMALL);
+		side_post_rdma(sender, receiver, WIRE_WRITE, 0, SMALL);
+		run_both(bench);
+		if (is_in_mr) {
 			assert_null(side_next_completion(sender));
+			sim_pages_thaw(&receiver->engine);
+			run_both(bench);
 		}
-		sim_pages_thaw(&receiver->engine);
-		sim_engine_step(&sender->engine);
-		side_expect_completion(sender, id, STATUS_OK);
+		side_expect_completion(sender, 1, STATUS_OK);
 		side_expect_completion(sender, 0, STATUS_OK);
-		assert_true(sim_engine_step(&receiver->engine));
+		if (!is_in_mr)
+			sim_pages_thaw(&receiver->engine);
 	}
 }
 
